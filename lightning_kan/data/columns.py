@@ -1,0 +1,60 @@
+"""Finds the target and split columns that a user's options, or a fitted preprocessing, stand for."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from lightning_kan.data.errors import DataError, quoted
+from lightning_kan.data.preprocessing import Preprocessing
+from lightning_kan.data.sources import open_labels
+from lightning_kan.data.table import Table, fold
+
+
+def names_columns(target: Any, source: Any) -> bool:
+    """Whether `target` names columns. Otherwise it is the labels themselves."""
+    if not isinstance(target, list | tuple):
+        return target is None or isinstance(target, str | int | np.integer)
+    # Labels repeat and columns do not, which tells [0, 1, 0] from a list of positions.
+    is_file = isinstance(source, str | os.PathLike)
+    return all(isinstance(item, str | int) for item in target) and (is_file or len(set(target)) == len(target))
+
+
+def find_targets(table: Table, target: Any, labels: Any, fitted: Preprocessing | None) -> tuple[Table, list[str]]:
+    """The table that holds the labels, and their columns in the order of y. Raises DataError for a mismatch."""
+    if labels is not None:
+        table = open_labels(labels, table.rows)
+        names = table.names
+    elif target is not None:
+        names = table.select(target, "target")
+    elif fitted is not None:
+        if missing := [name for name in fitted.target_names if table.find(name) is None]:
+            raise DataError(
+                f"{table.origin} lacks the target column {quoted(missing)}; add it, or name another in target"
+            )
+        names = table.select(fitted.target_names, "target")
+    else:
+        names = []
+    if not names:
+        raise DataError(f"no target is given; set target to the column of labels, among {quoted(table.names, 12)}")
+    if fitted is None:
+        return table, names
+    if len(names) != len(fitted.targets):
+        raise DataError(
+            f"target gives {len(names)} columns, but training had {len(fitted.targets)} "
+            f"({quoted(fitted.target_names)}); give as many"
+        )
+    # A glob follows this table's column order, which need not be that of training.
+    by_name = {fold(name): name for name in names}
+    trained = [fold(name) for name in fitted.target_names]
+    return table, [by_name[name] for name in trained] if sorted(by_name) == sorted(trained) else names
+
+
+def find_split_column(table: Table, split_column: str | int | None, fitted: Preprocessing | None) -> str | None:
+    """The column that was asked for, which must exist, or else that of training, if this table has it."""
+    if split_column is None:
+        return table.find(fitted.split.column) if fitted and fitted.split and fitted.split.column else None
+    names = table.select(split_column, "split_column")
+    if len(names) > 1:
+        raise DataError(f"split_column {split_column!r} matches {quoted(names)}; name one of them")
+    return names[0]

@@ -1,0 +1,180 @@
+"""Everything that is fitted on the training rows, and that a checkpoint must carry to read another table."""
+
+import logging
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_kan.data.errors import DataError, quoted
+from lightning_kan.data.features import Feature, Numeric, OneHot, fit_feature
+from lightning_kan.data.labels import BinaryTarget
+from lightning_kan.data.sources import SLAB, open_table
+from lightning_kan.data.splits import SPELLINGS, SplitRecord
+from lightning_kan.data.table import CsvOptions, Table
+
+log = logging.getLogger(__name__)
+
+STATE_VERSION = 1
+ENCODERS: dict[str, Any] = {"Numeric": Numeric, "OneHot": OneHot, "BinaryTarget": BinaryTarget}
+# What pandas and R leave when they save a frame's row numbers. In a sorted file those give the label away.
+ROW_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
+
+
+@dataclass
+class Preprocessing:
+    """Turns a table into the model's input and labels. Two are equal when they encode alike.
+
+    Attributes:
+        features: The encoder of each feature column, in the order of the output.
+        targets: The encoder of each target column.
+        columns: All the columns of the training table, in order, to match a table that has no names.
+        named: Whether the training table had names of its own.
+        split: How the latest fit chose its validation rows.
+    """
+
+    features: list[Feature]
+    targets: list[BinaryTarget]
+    columns: list[str]
+    named: bool
+    split: SplitRecord | None = field(default=None, compare=False)
+
+    @classmethod
+    def fit(
+        cls,
+        table: Table,
+        rows: np.ndarray,
+        targets: list[BinaryTarget],
+        *,
+        excluded: Collection[str],
+        text_columns: Collection[str],
+        max_categories: int,
+    ) -> Self:
+        """Fits every column but the excluded ones on `rows`. Raises DataError where that leaves none."""
+        features: list[Feature] = []
+        for name in table.names:
+            if name in excluded:
+                continue
+            if ROW_INDEX.fullmatch(name):
+                log.info("column %r is a saved row index, so it is no feature; rename it to use it", name)
+                continue
+            feature = fit_feature(table, name, rows, as_text=name in text_columns, max_categories=max_categories)
+            if isinstance(feature, OneHot) and "train" in feature.categories and {*feature.categories} <= {*SPELLINGS}:
+                log.warning("column %r looks like a split but is used as a feature; name it in split_column", name)
+            features.append(feature)
+        if not features:
+            raise DataError(
+                f"{table.origin} has no feature columns, only {quoted(table.names)}; add some, or ignore fewer"
+            )
+        return cls(features, targets, list(table.names), table.named)
+
+    @property
+    def feature_names(self) -> list[str]:
+        """The name of each column of x, such as `age`, `age is missing` or `city=oslo`."""
+        return [name for feature in self.features for name in feature.names]
+
+    @property
+    def width(self) -> int:
+        """The number of columns of x."""
+        return len(self.feature_names)
+
+    @property
+    def target_names(self) -> list[str]:
+        """The name of each column of y."""
+        return [target.column for target in self.targets]
+
+    def transform(self, source: Any, csv: CsvOptions | None = None) -> Tensor:
+        """Encodes a file, a data frame or an array as float32 (n, width), in its own row order.
+
+        Raises DataError for a missing column or an unreadable cell.
+        """
+        table = open_table(source, csv, self.columns if self.named else ())
+        return torch.from_numpy(self.encode_features(self.align(table)))
+
+    def align(self, table: Table) -> Table:
+        """Gives a table the training names by position, where one of the two has none. Other tables pass unchanged.
+
+        Raises DataError unless its number of columns fits exactly one layout.
+        """
+        features = {feature.column for feature in self.features}
+        if table.named and (self.named or all(map(table.find, features))):
+            return table
+        targets, everything = set(self.target_names), set(self.columns)
+        layouts = {
+            tuple(name for name in self.columns if name in kept)
+            for kept in (everything, everything - targets, features | targets, features)
+        }
+        fitting = [layout for layout in layouts if len(layout) == len(table.names)]
+        if len(fitting) != 1:
+            counts = " or ".join(map(str, sorted({len(features), len(self.columns)})))
+            raise DataError(
+                f"{table.origin} has {len(table.names)} columns, which can only be matched by position; "
+                f"give {counts} in the training order, or name them as in training ({quoted(self.columns, 3)})"
+            )
+        return replace(table, names=list(fitting[0]), named=True)
+
+    def encode_features(self, table: Table) -> np.ndarray:
+        """An aligned table as float32 (n, width). Columns are found by name, and others are ignored."""
+        names = self._find(table, [feature.column for feature in self.features])
+        x = np.zeros((table.rows, self.width), np.float32)
+        # Narrow features go through a slab, since one column of a wide row-major matrix costs as much to write as 16.
+        slab = np.zeros((SLAB, table.rows), np.float32).T
+        start = held = 0
+        for feature, name in zip(self.features, names, strict=True):
+            width = len(feature.names)
+            if held + width > SLAB:
+                x[:, start - held : start] = slab[:, :held]
+                slab[:, :held], held = 0, 0
+            if width > SLAB:
+                feature.encode(table, name, x[:, start : start + width])
+            else:
+                feature.encode(table, name, slab[:, held : held + width])
+                held += width
+            start += width
+        x[:, start - held : start] = slab[:, :held]
+        return x
+
+    def _find(self, table: Table, wanted: list[str]) -> list[str]:
+        trained = set(self.columns)
+        found = {name: table.find(name) for name in wanted}
+        # Where training had both "a" and "A", neither stands in for the other.
+        missing = [name for name, match in found.items() if match is None or (match != name and match in trained)]
+        if missing:
+            spare = replace(table, names=[name for name in table.names if name not in trained])
+            hint = advice if (advice := spare.advice(missing[0])).endswith("?") else "add it"
+            raise DataError(f"{table.origin} lacks the training column {quoted(missing)}; {hint}")
+        return [match for match in found.values() if match is not None]
+
+    def state_dict(self) -> dict[str, Any]:
+        """The fitted state, in builtins only, so that it loads with `torch.load(weights_only=True)`."""
+        return {
+            "version": STATE_VERSION,
+            "features": _dump(self.features),
+            "targets": _dump(self.targets),
+            "columns": list(self.columns),
+            "named": self.named,
+            "split": asdict(self.split) if self.split else None,
+        }
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> Self:
+        """The inverse of `state_dict`. Raises DataError for a state of another version."""
+        if state.get("version") != STATE_VERSION:
+            raise DataError(
+                f"the saved preprocessing has version {state.get('version')!r}, not {STATE_VERSION}; "
+                "load it with the release of lightning-kan that wrote it"
+            )
+        split = SplitRecord(**state["split"]) if state["split"] else None
+        return cls(_load(state["features"]), _load(state["targets"]), list(state["columns"]), state["named"], split)
+
+
+def _dump(encoders: Sequence[Feature | BinaryTarget]) -> list[dict[str, Any]]:
+    return [{"type": type(encoder).__name__, "fields": dict(vars(encoder))} for encoder in encoders]
+
+
+def _load(states: list[dict[str, Any]]) -> list[Any]:
+    return [ENCODERS[state["type"]](**state["fields"]) for state in states]

@@ -1,0 +1,146 @@
+"""A table whose columns are read on demand, and the ways in which a user names them."""
+
+import difflib
+import fnmatch
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import pyarrow as pa
+
+from lightning_kan.data.errors import DataError, quoted
+
+
+@dataclass(frozen=True)
+class CsvOptions:
+    """Settles what a text file leaves ambiguous. Whatever is None is worked out from the file.
+
+    Args:
+        header: Whether the first row of the table holds the column names.
+        delimiter: The character between cells. A space stands for any run of spaces and tabs.
+        encoding: The name of a Python codec, such as cp1251.
+        decimal: The decimal mark, a point or a comma.
+        date_format: A strptime format for the dates that are not in ISO order.
+    """
+
+    header: bool | None = None
+    delimiter: str | None = None
+    encoding: str | None = None
+    decimal: str | None = None
+    date_format: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.delimiter == "\\t":  # as a shell passes it
+            object.__setattr__(self, "delimiter", "\t")
+        if self.delimiter is not None and (len(self.delimiter.encode()) != 1 or self.delimiter in '"\r\n'):
+            raise DataError(f"csv.delimiter is {self.delimiter!r}; give one ASCII character, such as ';'")
+        if self.decimal not in (None, ".", ","):
+            raise DataError(f"csv.decimal is {self.decimal!r}; give '.' or ','")
+
+
+def fold(text: str) -> str:
+    """The form in which names and text cells are compared: without case, padding or Unicode variants."""
+    return unicodedata.normalize("NFKC", text).strip().strip("\0").casefold()
+
+
+def positional_names(count: int) -> list[str]:
+    """Names for the columns of an array, or of a file with no header."""
+    return [f"x{position}" for position in range(count)]
+
+
+@dataclass(frozen=True)
+class Table:
+    """Columns of equal length, read one at a time so that no second copy of a whole table is needed.
+
+    Attributes:
+        origin: What messages call the table.
+        names: The column names. A repeated one raises DataError.
+        rows: The number of rows.
+        read: Gives the column at a position.
+        named: False where the names are made up, so that only positions have meaning.
+        typed: False where the source stores everything as text.
+        options: How numbers and dates in text cells are written, where that is known.
+    """
+
+    origin: str
+    names: list[str]
+    rows: int
+    read: Callable[[int], pa.Array | pa.ChunkedArray]
+    named: bool = True
+    typed: bool = True
+    options: CsvOptions = CsvOptions()
+
+    def __post_init__(self) -> None:
+        if repeated := [name for name, count in Counter(self.names).items() if count > 1]:
+            raise DataError(f"{self.origin} has more than one column named {quoted(repeated)}; rename or remove one")
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {name: position for position, name in enumerate(self.names)}
+
+    @cached_property
+    def _folded(self) -> dict[str, list[str]]:
+        groups: dict[str, list[str]] = {}
+        for name in self.names:
+            groups.setdefault(fold(name), []).append(name)
+        return groups
+
+    def column(self, name: str) -> pa.Array:
+        """The column with exactly this name, in one piece, and with any text as `large_string`."""
+        column = self.read(self._positions[name])
+        if pa.types.is_string(column.type) or pa.types.is_string_view(column.type):
+            column = column.cast(pa.large_string())
+        if isinstance(column, pa.ChunkedArray):
+            column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        return column.storage if isinstance(column, pa.ExtensionArray) else column
+
+    def find(self, name: str) -> str | None:
+        """The column called `name`, or else the only one that differs from it just by case or padding."""
+        if name in self._positions:
+            return name
+        matches = self._folded.get(fold(name), [])
+        return matches[0] if len(matches) == 1 else None
+
+    def select(self, wanted: str | int | Sequence[str | int], option: str) -> list[str]:
+        """The columns that names, globs or positions stand for. Raises DataError, naming `option`, for a miss."""
+        items = [wanted] if isinstance(wanted, str | int) else wanted
+        return list(dict.fromkeys(name for item in items for name in self._select_one(item, option)))
+
+    def _select_one(self, item: str | int, option: str) -> list[str]:
+        if isinstance(item, bool):
+            raise DataError(f"{option} holds {item}, which is how YAML reads a bare yes or no; put the name in quotes")
+        if isinstance(item, int):
+            if self._positions.get(str(item), item) == item:
+                return [self._at(item, option)]
+            if item >= len(self.names):
+                return [str(item)]
+            raise DataError(
+                f"{option} {item} could be a name or a position; write '{item}' in quotes for the column of that name, "
+                f"or {item - len(self.names)} for the position"
+            )
+        if (name := self.find(item)) is not None:
+            return [name]
+        if re.fullmatch(r"-?\d+", item):
+            return [self._at(int(item), option)]
+        if matches := [name for name in self.names if fnmatch.fnmatchcase(fold(name), fold(item))]:
+            return matches
+        raise DataError(f"{option} column {item!r} not found in {self.origin}; {self.advice(item)}")
+
+    def _at(self, position: int, option: str) -> str:
+        count = len(self.names)
+        if not -count <= position < count:
+            raise DataError(
+                f"{option} is position {position}, but {self.origin} has {count} columns; give 0 to {count - 1}"
+            )
+        return self.names[position]
+
+    def advice(self, name: str) -> str:
+        """What to tell a user who asked for a column that is not here."""
+        if not self.named:
+            return "it has no column names, so give a position (-1 is the last), or set csv.header if a file has them"
+        if close := difflib.get_close_matches(fold(name), self._folded, n=1):
+            return f"did you mean {self._folded[close[0]][0]!r}?"
+        return f"its columns are {quoted(self.names, 12)}"
