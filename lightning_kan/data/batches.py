@@ -1,6 +1,7 @@
 """A data set that gathers a whole batch at once."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,6 +39,6 @@ class TableRows(Dataset[Batch]):
         return x if self.y is None else (x, self.y.index_select(0, rows))
 
 
-def collate(batch: Batch) -> Batch:
+def collate(batch: Any) -> Batch:
     """Passes on what `TableRows.__getitems__` has already gathered."""
     return batch

@@ -17,7 +17,7 @@ def names_columns(target: Any, source: Any) -> bool:
         return target is None or isinstance(target, str | int | np.integer)
     # Labels repeat and columns do not, which tells [0, 1, 0] from a list of positions.
     is_file = isinstance(source, str | os.PathLike)
-    return all(isinstance(item, str | int) for item in target) and (is_file or len(set(target)) == len(target))
+    return all(isinstance(item, str | int | np.integer) for item in target) and (is_file or len(set(target)) == len(target))
 
 
 def find_targets(table: Table, target: Any, labels: Any, fitted: Preprocessing | None) -> tuple[Table, list[str]]:

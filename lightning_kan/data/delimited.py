@@ -91,9 +91,12 @@ def _as_utf8(data: bytes, origin: str, encoding: str | None) -> bytes:
 
 
 def _is_utf8(data: bytes) -> bool:
+    decoder = codecs.getincrementaldecoder("utf-8")()
     try:
-        pa.array([data], pa.large_binary()).cast(pa.large_string()) if not data.isascii() else None
-    except pa.ArrowInvalid:
+        # In pieces, as the decoded whole can be four times the size of the file.
+        for start in range(0, len(data), 1 << 20):
+            decoder.decode(data[start : start + (1 << 20)])
+    except UnicodeDecodeError:
         return False
     return True
 

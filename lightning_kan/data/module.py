@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -48,15 +48,15 @@ class TableDataModule(LightningDataModule):
     def __init__(
         self,
         path: str | Any,
-        target: str | list[str | int] | Any = None,
+        target: str | bool | int | Sequence[str | bool | int] | Sized | None = None,
         split_column: str | int | None = None,
         batch_size: int = 512,
         *,
         val_fraction: float = 0.15,
         seed: int = 0,
         positive_label: str | bool | int | float | None = None,
-        ignore_columns: str | Sequence[str | int] = (),
-        text_columns: str | Sequence[str | int] = (),
+        ignore_columns: str | int | Sequence[str | bool | int] = (),
+        text_columns: str | int | Sequence[str | bool | int] = (),
         max_categories: int = 64,
         csv: CsvOptions | None = None,
     ) -> None:
@@ -70,8 +70,9 @@ class TableDataModule(LightningDataModule):
             if not valid:
                 raise DataError(f"{option} is {value}; give {wanted}")
         self.path = path
-        target = int(target) if isinstance(target, np.integer) else target
-        self.target, self._labels = (target, None) if names_columns(target, path) else (None, target)
+        by_name = names_columns(target, path)
+        self.target: Any = target if by_name else None
+        self._labels = None if by_name else target
         self.split_column = split_column
         self.batch_size = batch_size
         self.val_fraction = float(val_fraction)

@@ -9,9 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import pyarrow as pa
 
 from lightning_kan.data.errors import DataError, quoted
+
+YAML_WORDS = {True: ("yes", "true", "on"), False: ("no", "false", "off")}
 
 
 @dataclass(frozen=True)
@@ -106,13 +109,17 @@ class Table:
 
     def select(self, wanted: str | int | Sequence[str | int], option: str) -> list[str]:
         """The columns that names, globs or positions stand for. Raises DataError, naming `option`, for a miss."""
-        items = [wanted] if isinstance(wanted, str | int) else wanted
+        items = [wanted] if isinstance(wanted, str | int | np.integer) else wanted
         return list(dict.fromkeys(name for item in items for name in self._select_one(item, option)))
 
     def _select_one(self, item: str | int, option: str) -> list[str]:
-        if isinstance(item, bool):
-            raise DataError(f"{option} holds {item}, which is how YAML reads a bare yes or no; put the name in quotes")
-        if isinstance(item, int):
+        if isinstance(item, bool):  # which is how YAML reads a bare yes or no
+            matches = [name for name in self.names if fold(name) in YAML_WORDS[item]]
+            if len(matches) != 1:
+                raise DataError(f"{option} holds {item}, which is no column of {self.origin}; put the name in quotes")
+            return matches
+        if not isinstance(item, str):
+            item = int(item)
             if self._positions.get(str(item), item) == item:
                 return [self._at(item, option)]
             if item >= len(self.names):
