@@ -10,9 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_kan.kan import plain
-
-BACKENDS = ("auto", "plain", "cpu")
+from lightning_kan.kan import backends, plain
 
 
 class GaussianBasis(nn.Module):
@@ -120,12 +118,7 @@ class FastKANLayer(nn.Module):
 
     @backend.setter
     def backend(self, name: str) -> None:
-        if name == "triton":
-            raise NotImplementedError(
-                "backend='triton' is not available in this version; use 'auto', which runs plain PyTorch on a GPU"
-            )
-        if name not in BACKENDS:
-            raise ValueError(f"unknown backend {name!r}; choose from {', '.join(map(repr, BACKENDS))}")
+        backends.check_name(name)
         self._backend = name
 
     def forward(self, x: Tensor, use_layernorm: bool = True) -> Tensor:
@@ -134,8 +127,24 @@ class FastKANLayer(nn.Module):
             got = f"{x.shape[-1]} (shape {tuple(x.shape)})" if x.dim() else "a scalar"
             raise ValueError(f"this layer takes {self.input_dim} features in the last dimension, but got {got}")
         z = self.layernorm(x) if use_layernorm and self.layernorm is not None else x
+        if self.backend != "plain" and self._has_stock_parts():
+            rbf = self.rbf
+            base = (self.base_linear.weight, self.base_linear.bias) if self.use_base_update else (None, None)
+            y = backends.run_kernel(self.backend, z, x, rbf.grid, rbf.denominator, self.spline_linear.weight, *base)
+            if y is not None:
+                return y
         y = self.spline_linear(self.rbf(z).flatten(-2))
         return y + self.base_linear(self.base_activation(x)) if self.use_base_update else y
+
+    def _has_stock_parts(self) -> bool:
+        """Whether a kernel, which reads the submodules' weights and never calls them, would compute what they do."""
+        if type(self.rbf) is not GaussianBasis or not isinstance(self.rbf.denominator, float):
+            return False
+        if not _is_stock(self.spline_linear, SplineLinear):
+            return False
+        return not self.use_base_update or (
+            _is_stock(self.base_linear, nn.Linear) and backends.is_silu(self.base_activation)
+        )
 
     @torch.no_grad()
     def plot_curve(
@@ -156,7 +165,7 @@ class FastKANLayer(nn.Module):
         return x, self.rbf(x.to(heights.dtype)) @ heights
 
     def extra_repr(self) -> str:
-        return f"{self.input_dim}, {self.output_dim}, backend={self.backend!r}"
+        return f"{self.input_dim}, {self.output_dim}, backend={self.backend}"
 
 
 class FastKAN(nn.Module):
@@ -201,6 +210,11 @@ class FastKAN(nn.Module):
         for layer in self.layers:
             x = layer(x)
         return x
+
+
+def _is_stock(linear: nn.Module, kind: type[nn.Linear]) -> bool:
+    # Pruning and weight norm leave the weight as a bare attribute, which a hook recomputes when the module is called.
+    return type(linear) is kind and "weight" not in linear.__dict__
 
 
 def _check_count(name: str, value: object, least: int) -> None:
