@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 def is_transformed(tensor: Tensor) -> bool:
     """Whether ``tensor`` is inside ``torch.func`` (``vmap``, ``grad``, ``jvp``...) or has a forward-mode tangent.
 
-    Within ``torch.compile`` a bare ``vmap`` does not show, so an operator needs its own rule for that.
+    Within ``torch.compile`` a bare ``vmap`` does not show; torch then calls the operator once for each item.
     """
     if forward_ad.unpack_dual(tensor).tangent is not None:
         return True

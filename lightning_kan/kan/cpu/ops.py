@@ -162,14 +162,9 @@ def _differentiate(ctx: Any, y_grad: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(gradient if needed else None for gradient, needed in zip(gradients, needs, strict=True))
 
 
-def _map_over(info: Any, in_dims: tuple[int | None, ...], *arguments: Any) -> tuple[Tensor, int]:
-    return torch.vmap(plain.layer, in_dims)(*arguments), 0
-
-
 _library.impl("layer", _layer, "CPU")
 _library.impl("layer_backward", _layer_backward, "CPU")
 torch.library.register_fake("lightning_kan::layer", _empty_output, lib=_library)
 torch.library.register_fake("lightning_kan::layer_backward", _empty_gradients, lib=_library)
 torch.library.register_autograd("lightning_kan::layer", _differentiate, setup_context=_save, lib=_library)
 torch.library.register_autocast("lightning_kan::layer", "cpu", torch.float32, lib=_library)
-torch.library.register_vmap("lightning_kan::layer", _map_over, lib=_library)

@@ -1,0 +1,217 @@
+"""Times FastKAN's ``cpu`` backend beside its peers, and prints a Markdown report: ``python -m benchmarks.speed``.
+
+Every round runs each contender in turn, so that a change in the machine's speed falls on all alike, and each figure is
+the median over the rounds. The peer ``torch.compile`` needs a C++ compiler.
+"""
+
+import argparse
+import functools
+import os
+import platform
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from benchmarks import contenders, memory, peak
+from benchmarks.contenders import Problem, Work
+from benchmarks.whole_trainer import WholeTrainer
+from lightning_kan.kan.cpu.simd import LANES
+
+NARROW, WIDE = (768, 64, 1), (292, 768, 64, 3)
+_TILES = (None, 288, 576)
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How much to measure."""
+
+    shapes: Sequence[tuple[int, ...]] = (NARROW, WIDE)
+    batch_size: int = 512
+    rounds: int = 9
+    repeats: int = 5
+    trainer_steps: int = 40
+    compile: bool = True
+
+
+QUICK = Effort(shapes=[(24, 8, 1), (12, 16, 8, 3)], batch_size=64, rounds=1, repeats=1, trainer_steps=2, compile=False)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One comparison. ``target`` is a lower bound on ``ratio``, or an upper one with ``at_most``."""
+
+    what: str
+    ours: str
+    peer: str
+    ratio: float
+    meaning: str
+    target: float | None = None
+    at_most: bool = False
+
+    def markdown(self) -> str:
+        verdict = ""
+        if self.target is not None:
+            met = self.ratio <= self.target if self.at_most else self.ratio >= self.target
+            verdict = f"{'at most' if self.at_most else 'at least'} {self.target:.3g}: {'met' if met else 'MISSED'}"
+        return f"| {self.what} | {self.ours} | {self.peer} | {self.ratio:.2f} {self.meaning} | {verdict} |"
+
+
+def _median_seconds(work: Work, repeats: int) -> float:
+    work()  # The contender before this one has emptied the caches.
+    seconds = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds)
+
+
+def _mean_seconds(work: Work, repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    return (time.perf_counter() - start) / repeats
+
+
+def compare(problem: Problem, threads: int, effort: Effort) -> list[Row]:
+    """Measure every contender on ``threads`` threads."""
+    works = {
+        "step": contenders.training_step(problem, "cpu", fused=True),
+        "plain step": contenders.training_step(problem, "plain", fused=False),
+        "inference": contenders.inference(problem, "cpu"),
+        "plain inference": contenders.inference(problem, "plain"),
+        **{f"products {tile}": contenders.matrix_products(problem, tile) for tile in _TILES},
+    }
+    if effort.compile:
+        torch.compiler.reset()  # Its code is made for one number of threads.
+        works["compiled step"] = contenders.training_step(problem, "plain", fused=True, compiled=True)
+    timers: dict[str, Callable[[], float]] = {
+        name: functools.partial(_median_seconds, work, effort.repeats) for name, work in works.items()
+    }
+    # The Trainer's time is a mean over its steps, slow ones included, so it is set against the same of the bare step.
+    timers["bare"] = functools.partial(_mean_seconds, works["step"], effort.trainer_steps)
+    timers["trainer"] = WholeTrainer(problem, effort.trainer_steps).seconds_per_batch
+
+    for work in works.values():
+        work()
+    samples: dict[str, list[float]] = {name: [] for name in timers}
+    core_flops = 0.0
+    for _ in range(effort.rounds):
+        for name, timer in timers.items():
+            samples[name].append(timer())
+            core_flops = max(core_flops, peak.core_flops())
+    seconds = {name: statistics.median(values) for name, values in samples.items()}
+    seconds["products"] = min(seconds[f"products {tile}"] for tile in _TILES)
+    peak_bytes = [memory.peak_extra_bytes(works[name]) for name in ("step", "plain step")]
+    return _rows(problem, threads, seconds, peak_bytes, threads * core_flops)
+
+
+def _rows(problem: Problem, threads: int, seconds: dict[str, float], peak_bytes: list[int], flops: float) -> list[Row]:
+    def target(widths: tuple[int, ...], value: float) -> float | None:
+        return value if threads == 1 and problem.widths == widths else None
+
+    def ms(name: str) -> str:
+        return f"{seconds[name] * 1e3:.1f} ms"
+
+    def speedup(what: str, ours: str, peer: str, least: float) -> Row:
+        return Row(what, ms(ours), ms(peer), seconds[peer] / seconds[ours], "x as fast", target(NARROW, least))
+
+    rows = [speedup("Step, against plain with stock AdamW", "step", "plain step", 3)]
+    if "compiled step" in seconds:
+        rows.append(speedup("Step, against `torch.compile` with fused AdamW", "step", "compiled step", 1.3))
+    achieved = problem.step_flops() / seconds["step"]
+    return [
+        *rows,
+        speedup("Inference, against plain", "inference", "plain inference", 2),
+        Row(
+            "A step's peak extra memory, against plain",
+            f"{peak_bytes[0] / 1e6:.1f} MB",
+            f"{peak_bytes[1] / 1e6:.1f} MB",
+            peak_bytes[0] / peak_bytes[1],
+            "of the memory",
+            target(NARROW, 1 / 3),
+            at_most=True,
+        ),
+        Row(
+            "Whole `Trainer`, against the bare step",
+            f"{problem.batch_size / seconds['trainer']:,.0f} rows/s",
+            f"{problem.batch_size / seconds['bare']:,.0f} rows/s",
+            seconds["bare"] / seconds["trainer"],
+            "of the rate",
+            target(NARROW, 0.85),
+        ),
+        Row(
+            "Step, against its matrix products alone",
+            ms("step"),
+            ms("products"),
+            seconds["step"] / seconds["products"],
+            "x the time",
+            target(WIDE, 1.25),
+            at_most=True,
+        ),
+        Row(
+            "Step, against the peak FMA rate",
+            f"{achieved / 1e9:.0f} GFLOP/s",
+            f"{flops / 1e9:.0f} GFLOP/s",
+            achieved / flops,
+            "of the peak",
+        ),
+    ]
+
+
+def hardware() -> str:
+    """Describe the processor and the libraries in a line."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    processor = names[0] if names else platform.processor() or platform.machine()
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "numba", "lightning"))
+    return (
+        f"{processor}, {os.cpu_count()} logical cores, {LANES * 32}-bit vectors; "
+        f"{platform.system()}, Python {platform.python_version()}, {libraries}."
+    )
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+    parser.add_argument("--threads", type=_positive, nargs="+", default=[1, 2], help="thread counts (default: 1 2)")
+    parser.add_argument("--shape", choices=["narrow", "wide"], help=f"only {list(NARROW)}, or only {list(WIDE)}")
+    parser.add_argument("--rounds", type=_positive, help=f"rounds to take medians over (default: {Effort.rounds})")
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--quick", action="store_true", help="only check that it runs: tiny shapes, no torch.compile")
+    options = parser.parse_args(argv)
+    effort = QUICK if options.quick else Effort()
+    effort = replace(effort, rounds=options.rounds or effort.rounds, compile=effort.compile and not options.no_compile)
+    shapes = {"narrow": effort.shapes[:1], "wide": effort.shapes[1:], None: effort.shapes}[options.shape]
+
+    print(f"{hardware()} Medians of {effort.rounds} interleaved round(s).")
+    threads_before = torch.get_num_threads()
+    try:
+        for widths in shapes:
+            # Enough rows that a fit stays within its first epoch once the validation rows are held out.
+            problem = Problem.random(widths, effort.batch_size, batches=effort.trainer_steps * 5 // 4 + 1)
+            for threads in options.threads:
+                print(f"Measuring {list(widths)} on {threads} thread(s)...", file=sys.stderr)
+                torch.set_num_threads(threads)
+                rows = compare(problem, threads, effort)
+                print(f"\n### `{list(widths)}`, batch {effort.batch_size}, {threads} thread{'s' * (threads > 1)}\n")
+                print("| Measure | Ours | Peer | Ratio | Target |\n|---|--:|--:|---|---|")
+                print("\n".join(row.markdown() for row in rows), flush=True)
+    finally:
+        torch.set_num_threads(threads_before)
+
+
+if __name__ == "__main__":
+    main()
