@@ -33,8 +33,8 @@ class TableRows(Dataset[Batch]):
         return self.x[row] if self.y is None else (self.x[row], self.y[row])
 
     def __getitems__(self, indices: Sequence[int]) -> Batch:
-        # NumPy converts a list of ints several times as fast as torch does.
-        rows = self.rows[torch.from_numpy(np.asarray(indices, np.int64))]
+        # NumPy indexes by a list of ints several times as fast as torch does.
+        rows = torch.from_numpy(self.rows.numpy()[np.fromiter(indices, np.int64, len(indices))])
         x = self.x.index_select(0, rows)
         return x if self.y is None else (x, self.y.index_select(0, rows))
 

@@ -51,7 +51,7 @@ class Parsed(NamedTuple):
 def category(value: object) -> str:
     """One spelling for a value, the same from a typed file and from a CSV. It is empty for a missing value."""
     text = "" if value is None else fold(value.decode(errors="replace") if isinstance(value, bytes) else str(value))
-    return "" if text in MISSING else re.sub(r"^\+?(-?\d+)([.,]0+)?$", r"\1", text)
+    return "" if text in MISSING else re.sub(r"^\+?(-?\d+)(\.0+|,00?)?$", r"\1", text)
 
 
 def categories(column: pa.Array, name: str) -> tuple[list[str], np.ndarray]:
@@ -78,6 +78,8 @@ def typed_numbers(column: pa.Array) -> np.ndarray:
         ticks = TICKS_PER_SECOND[column.type.unit]
         seconds, rest = np.divmod(column.cast(pa.int64()).fill_null(0).to_numpy(), ticks)
         return np.where(column.is_null().to_numpy(zero_copy_only=False), np.nan, seconds + rest / ticks)
+    if pa.types.is_floating(column.type):
+        return column.to_numpy(zero_copy_only=False).astype(np.float64, copy=False)
     return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
 
@@ -100,12 +102,15 @@ def parse_numbers(text: pa.Array, name: str, decimal: str | None) -> Parsed:
     readings = {mark: _with_mark(cells, mark) / divisor for mark in NUMBER_FORMS}
     best = _best_readings(readings, indices)
     if len(best) == 2 and decimal is None:
-        differing = np.flatnonzero(np.abs(np.nan_to_num(readings["."]) / 2 - np.nan_to_num(readings[","]) / 2) > 0)
-        both = differing[~np.isnan(readings["."][differing]) & ~np.isnan(readings[","][differing])]
-        if len(both) and 2 * np.isnan(readings["."])[indices].sum() < len(text) + empty[indices].sum():
+        point, comma = readings["."], readings[","]
+        unreadable = np.isnan(point) | np.isnan(comma)
+        differing = np.flatnonzero(~unreadable & (point != comma))
+        # A column that is mostly words is text, however its few numbers read.
+        if len(differing) and (unreadable & ~empty)[indices].sum() < (~unreadable)[indices].sum():
+            first = differing[0]
             raise DataError(
-                f"column {name!r} holds {cells[both[0]].as_py()!r}, which could be {readings['.'][both[0]]:g} "
-                f"or {readings[','][both[0]]:g}; set csv.decimal to '.' or ','"
+                f"column {name!r} holds {cells[first].as_py()!r}, which could be {point[first]:g} or "
+                f"{comma[first]:g}; set csv.decimal to '.' or ','"
             )
     mark = decimal if decimal in best else best[0]
     values = readings[mark]

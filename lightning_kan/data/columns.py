@@ -1,23 +1,37 @@
 """Finds the target and split columns that a user's options, or a fitted preprocessing, stand for."""
 
 import os
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
+from lightning_kan.data.cells import categories
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.data.sources import open_labels
 from lightning_kan.data.table import Table, fold
 
 
+class Labels(Protocol):
+    """An array, tensor, series or list of labels. Under `Any`, a command line would read the name `a: b` as a dict."""
+
+    def __len__(self) -> int: ...
+
+
 def names_columns(target: Any, source: Any) -> bool:
     """Whether `target` names columns. Otherwise it is the labels themselves."""
     if not isinstance(target, list | tuple):
         return target is None or isinstance(target, str | int | np.integer)
+    if not all(isinstance(item, str | int | np.integer) for item in target):
+        return False
     # Labels repeat and columns do not, which tells [0, 1, 0] from a list of positions.
-    is_file = isinstance(source, str | os.PathLike)
-    return all(isinstance(item, str | int | np.integer) for item in target) and (is_file or len(set(target)) == len(target))
+    return isinstance(source, str | os.PathLike) or len(set(target)) == len(target)
+
+
+def expected_names(target: Any, split_column: str | int | None, fitted: Preprocessing | None) -> list[str]:
+    """The names that a file's header should hold."""
+    asked = [*target, split_column] if isinstance(target, list | tuple) else [target, split_column]
+    return [name for name in asked if isinstance(name, str)] + (fitted.columns if fitted and fitted.named else [])
 
 
 def find_targets(table: Table, target: Any, labels: Any, fitted: Preprocessing | None) -> tuple[Table, list[str]]:
@@ -48,6 +62,16 @@ def find_targets(table: Table, target: Any, labels: Any, fitted: Preprocessing |
     by_name = {fold(name): name for name in names}
     trained = [fold(name) for name in fitted.target_names]
     return table, [by_name[name] for name in trained] if sorted(by_name) == sorted(trained) else names
+
+
+def copies_of_labels(table: Table, labels: Table) -> list[str]:
+    """The columns that the labels were cut from and that are still in the table, where they would give them away."""
+
+    def contents(source: Table, name: str) -> tuple[list[str], bytes]:
+        found, codes = categories(source.column(name), name)
+        return found, codes.tobytes()
+
+    return [name for name in labels.names if name in table.names and contents(table, name) == contents(labels, name)]
 
 
 def find_split_column(table: Table, split_column: str | int | None, fitted: Preprocessing | None) -> str | None:

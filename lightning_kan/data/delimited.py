@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_kan.data.errors import DataError, quoted
-from lightning_kan.data.layout import Layout, find_layout
+from lightning_kan.data.layout import BLANK, Layout, find_layout
 from lightning_kan.data.table import CsvOptions, Table, fold
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def read_delimited(data: bytes, origin: str, options: CsvOptions, expected: Coll
         columns.__getitem__,
         named=layout.named,
         typed=False,
-        options=replace(options, decimal=options.decimal or layout.decimal),
+        options=replace(options, decimal=layout.decimal),
     )
 
 
@@ -144,7 +144,7 @@ def _checked_rows(data: bytes, layout: Layout, origin: str) -> Iterator[list[str
     line = layout.skipped_lines + 1
     try:
         for row in reader:
-            if any(cell.strip() for cell in row) and row != ["```"]:
+            if not all(map(BLANK.fullmatch, row)) and row != ["```"]:
                 if len(row) < width or any(cell.strip() for cell in row[width:]):
                     raise DataError(
                         f"line {line} of {origin} has {len(row)} cells where the table has {width} "
@@ -161,7 +161,7 @@ def _checked_rows(data: bytes, layout: Layout, origin: str) -> Iterator[list[str
 def _without_blank_rows(columns: list[pa.ChunkedArray]) -> list[pa.ChunkedArray]:
     blank = np.ones(len(columns[0]), bool)
     for column in columns:
-        blank &= pc.equal(pc.utf8_trim_whitespace(column), "").fill_null(True).to_numpy()
+        blank &= pc.match_substring_regex(column, f"^{BLANK.pattern}$").fill_null(True).to_numpy()
         if not blank.any():
             return columns
     keep = pa.array(~blank)

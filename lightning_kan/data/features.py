@@ -60,15 +60,18 @@ class Numeric:
         size = len(self.mean)
         values = _read(table, name, self.kind, self.style, size)
         mean, scale = np.array(self.mean), np.array(self.scale)
-        step = 1 + (1 << 16) // size
+        # Dividing by infinity sends every value of a constant column to 0.
+        divisor = np.where(scale, scale, np.inf)
+        step = 1 + (1 << 14) // size
         for start in range(0, len(values), step):
             block, target = values[start : start + step], out[start : start + step]
-            missing = np.isnan(block)
             with np.errstate(over="ignore", invalid="ignore"):
-                scores = ((block.astype(np.float32) if self.single else block) - mean) / np.where(scale, scale, 1)
-            scores[missing | (scale == 0)] = 0
+                scores = (block.astype(np.float32) if self.single else block) - mean
+                scores /= divisor
+            scores[np.isnan(scores)] = 0
             target[:, :size] = scores.clip(-CLIP, CLIP, out=scores)
-            target[:, size:] = missing[:, self.gaps]
+            if self.gaps:
+                target[:, size:] = np.isnan(block[:, self.gaps])
 
 
 @dataclass(frozen=True)
@@ -161,7 +164,7 @@ def _fit_numeric(
 ) -> Numeric:
     means, scales, gaps = [], [], []
     for position in range(values.shape[1]):
-        present = values[rows, position].astype(np.float64, copy=False)
+        present = values[:, position][rows].astype(np.float64, copy=False)
         if (missing := np.isnan(present)).any():
             present = present[~missing]
             gaps += [position] if len(present) else []
@@ -268,10 +271,10 @@ def _vectors(column: pa.Array, name: str, size: int | None) -> np.ndarray:
             f"column {name!r} has {lengths[row]} values in data row {row + 1}, not {size}; give every row {size}"
         )
     flat = column.flatten()
-    narrow = (
-        flat.cast(pa.float32()).to_numpy(zero_copy_only=False) if item.bit_width <= 16 or item == pa.float32() else None
-    )
-    values = (typed_numbers(flat) if narrow is None else narrow).reshape(-1, size)
+    if item.bit_width <= 16 or item == pa.float32():  # float32 holds these exactly, in half the memory
+        values = flat.cast(pa.float32()).to_numpy(zero_copy_only=False).reshape(-1, size)
+    else:
+        values = typed_numbers(flat).reshape(-1, size)
     if not present.all():
         values, given = np.full((len(column), size), np.nan, values.dtype), values
         values[present] = given

@@ -19,8 +19,11 @@ SAMPLE_LINES = 200
 # In the order that breaks a tie: commas also occur inside numbers, and spaces inside anything.
 DELIMITERS = "\t;|, "
 NUMERIC = re.compile(r"[-+\u2212($€£]*[.,]?\d[\d.,/:' \xa0\u202f-]*([eE][-+]?\d+|T[\d:.+Z-]+)?[)%€ ]*|[-+]?inf")
-DECIMAL_COMMA = re.compile(r"-?(\d+,(\d{1,2}|\d{4,})|0,\d+|\d{1,3}([. \xa0\u202f]\d{3})+,\d+)")
-DECIMAL_POINT = re.compile(r"-?(\d+\.(\d{1,2}|\d{4,})|0\.\d+|\d{1,3}(,\d{3})+\.\d+)")
+# A row of only these is a rule or a spacer.
+BLANK = re.compile("[\\s\xa0-]*")
+DECIMAL_COMMA = re.compile(r"-?(\d+,(\d{1,2}|\d{4,})|(0|\d{4,}),\d+|\d{1,3}([. \xa0\u202f]\d{3})+,\d+)")
+DECIMAL_POINT = re.compile(r"-?(\d+\.(\d{1,2}|\d{4,})|(0|\d{4,})\.\d+|\d{1,3}(,\d{3})+\.\d+)")
+POINT_OR_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,8 @@ def find_layout(lines: Iterator[str], origin: str, options: CsvOptions, expected
     else:
         names = positional_names(cells - all(row.length < cells for row in body))
     skipped = rows[first].end if named else rows[first].start
-    return Layout(delimiter, skipped, max(cells, len(names)), names, named, _find_decimal(body))
+    decimal = options.decimal or _find_decimal(body, delimiter, origin)
+    return Layout(delimiter, skipped, max(cells, len(names)), names, named, decimal)
 
 
 def _reader(lines: Iterable[str], delimiter: str, *, strict: bool = False) -> Any:
@@ -103,7 +107,7 @@ def _rows(sample: list[str], delimiter: str) -> list[Row]:
     rows, start = [], 0
     for cells in reader:
         cells = [cell.strip() for cell in cells]
-        if any(cells):
+        if not all(map(BLANK.fullmatch, cells)):
             rows.append(Row(start, reader.line_num, cells))
         start = reader.line_num
     return rows
@@ -128,8 +132,8 @@ def _find_delimiter(sample: list[str]) -> str:
             return delimiter
         width = _usual_width(rows)
         share = sum(len(row.cells) == width for row in rows) / len(rows)
-        padding = delimiter == " " and (share < 1 and (bool(shares) or width < 3))
-        if width > 1 and not padding:
+        within_text = delimiter == " " and share < 1 and (bool(shares) or width < 3)
+        if width > 1 and not within_text:
             shares[delimiter] = share
     return max(shares, key=shares.__getitem__, default=",")
 
@@ -170,8 +174,11 @@ def _is_title(row: Row, width: int, length: int) -> bool:
 
 
 def _is_header(row: Row, body: list[Row], origin: str) -> bool:
-    if row.length > 2 and row.cells[-row.length :] == [str(i) for i in range(row.length)]:
-        return True  # pandas numbers the columns that have no names
+    # pandas numbers the columns that have no names, but a short row of data can count up by chance.
+    filled = [cell for cell in row.cells if cell]
+    counts_up = len(filled) > 2 and filled == [str(i) for i in range(len(filled))]
+    if counts_up and len(filled) > 4:
+        return True
     words = values = 0
     for position, cell in enumerate(row.cells):
         if fold(cell) in MISSING:
@@ -182,7 +189,7 @@ def _is_header(row: Row, body: list[Row], origin: str) -> bool:
             values += 1
         elif 2 * sum(map(_is_number, below)) > len(below):
             words += 1
-    if words and values >= words:
+    if counts_up or 0 < words <= values:
         raise DataError(
             f"line {row.start + 1} of {origin} ({quoted(row.cells)}) could be column names or data; "
             "set csv.header to true or false"
@@ -190,7 +197,18 @@ def _is_header(row: Row, body: list[Row], origin: str) -> bool:
     return words > 0 or values == 0
 
 
-def _find_decimal(rows: list[Row]) -> str | None:
+def _find_decimal(rows: list[Row], delimiter: str, origin: str) -> str | None:
     cells = {cell for row in rows for cell in row.cells}
     marks = [mark for mark, form in ((",", DECIMAL_COMMA), (".", DECIMAL_POINT)) if any(map(form.fullmatch, cells))]
-    return marks[0] if len(marks) == 1 else None
+    if marks:
+        return marks[0] if len(marks) == 1 else None
+    for row in rows:
+        for cell in filter(POINT_OR_THOUSANDS.fullmatch, row.cells):
+            if delimiter != ";":
+                return "."
+            # Semicolons come from the countries that write a thousand as 1.000.
+            raise DataError(
+                f"line {row.start + 1} of {origin} holds {cell!r}, which could be {cell} or {cell.replace('.', '')}; "
+                "set csv.decimal to '.' or ','"
+            )
+    return None

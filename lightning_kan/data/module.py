@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,14 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_kan.data.batches import Batch, TableRows, collate
-from lightning_kan.data.columns import find_split_column, find_targets, names_columns
+from lightning_kan.data.columns import (
+    Labels,
+    copies_of_labels,
+    expected_names,
+    find_split_column,
+    find_targets,
+    names_columns,
+)
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.labels import BinaryTarget, fit_targets
 from lightning_kan.data.preprocessing import Preprocessing
@@ -48,7 +55,7 @@ class TableDataModule(LightningDataModule):
     def __init__(
         self,
         path: str | Any,
-        target: str | bool | int | Sequence[str | bool | int] | Sized | None = None,
+        target: str | bool | int | Sequence[str | bool | int] | Labels | None = None,
         split_column: str | int | None = None,
         batch_size: int = 512,
         *,
@@ -169,12 +176,7 @@ class TableDataModule(LightningDataModule):
             if self.path is None:
                 raise DataError("there is no table: path is None, or a pickle kept only the encoded rows; give a path")
             fitted = self._preprocessing
-            expected = list(fitted.columns) if fitted and fitted.named else []
-            for option in (self.target, self.split_column):
-                expected += [
-                    item for item in (option if isinstance(option, list | tuple) else [option]) if isinstance(item, str)
-                ]
-            table = open_table(self.path, self.csv, expected)
+            table = open_table(self.path, self.csv, expected_names(self.target, self.split_column, fitted))
             self._table = fitted.align(table) if fitted else table
         return self._table
 
@@ -201,9 +203,8 @@ class TableDataModule(LightningDataModule):
         y = _encode_labels(targets, labels, names)
         split = split_rows(y, parts, self.val_fraction, self.seed)
         check_split(y, split, names)
-        if labels is not table and labels.named:
-            # Labels cut from a frame are often still in it, where they would be a perfect feature.
-            names = [name for name in names if name in table.names]
+        if labels is not table:
+            names = copies_of_labels(table, labels)
         fitted = Preprocessing.fit(
             table,
             split.train,
@@ -213,7 +214,7 @@ class TableDataModule(LightningDataModule):
             max_categories=self.max_categories,
         )
         x = fitted.encode_features(table)
-        fitted.split = SplitRecord(column, self.val_fraction, self.seed, fingerprint(x, y))
+        fitted.split = SplitRecord(column, self.val_fraction, self.seed, fingerprint(x, y, parts))
         self._x, self._y, self._marks = torch.from_numpy(x), torch.from_numpy(y), (column, parts)
         self._split, self._table = (fitted.split, split), None
         return fitted
@@ -238,23 +239,23 @@ class TableDataModule(LightningDataModule):
     def _record(self) -> SplitRecord:
         """The record of the fit if this is its table, whatever seed this module has, and otherwise a new one."""
         x, y = self._encoded()
-        record = SplitRecord(self._read_marks()[0], self.val_fraction, self.seed, fingerprint(x.numpy(), y.numpy()))
+        column, parts = self._read_marks()
+        record = SplitRecord(column, self.val_fraction, self.seed, fingerprint(x.numpy(), y.numpy(), parts))
         known = self.preprocessing.split
         return known if known and known.fingerprint == record.fingerprint else record
 
     def _split_by(self, record: SplitRecord) -> Split:
         if self._split is None or self._split[0] != record:
             y = self._encoded()[1].numpy()
-            split = split_rows(y, self._read_marks()[1], record.val_fraction, record.seed)
-            if self._training:
-                check_split(y, split, self.preprocessing.target_names)
-            self._split = record, split
+            self._split = record, split_rows(y, self._read_marks()[1], record.val_fraction, record.seed)
         return self._split[1]
 
     def _training_split(self) -> Split:
         record = self._record()
         split = self._split_by(record)
-        self.preprocessing.split = record
+        if record != self.preprocessing.split:
+            check_split(self._encoded()[1].numpy(), split, self.preprocessing.target_names)
+            self.preprocessing.split = record
         return split
 
     def _loader(self, rows: np.ndarray | None, *, shuffle: bool = False) -> DataLoader[Batch]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.features import Feature, Numeric, OneHot, fit_feature
 from lightning_kan.data.labels import BinaryTarget
-from lightning_kan.data.sources import SLAB, open_table
+from lightning_kan.data.sources import SLAB, copy_slab, open_table
 from lightning_kan.data.splits import SPELLINGS, SplitRecord
 from lightning_kan.data.table import CsvOptions, Table
 
@@ -115,6 +115,8 @@ class Preprocessing:
                 f"{table.origin} has {len(table.names)} columns, which can only be matched by position; "
                 f"give {counts} in the training order, or name them as in training ({quoted(self.columns, 3)})"
             )
+        if table.named != self.named:
+            log.info("the columns of %s are matched to those of training by position", table.origin)
         return replace(table, names=list(fitting[0]), named=True)
 
     def encode_features(self, table: Table) -> np.ndarray:
@@ -127,7 +129,7 @@ class Preprocessing:
         for feature, name in zip(self.features, names, strict=True):
             width = len(feature.names)
             if held + width > SLAB:
-                x[:, start - held : start] = slab[:, :held]
+                copy_slab(x[:, start - held : start], slab[:, :held])
                 slab[:, :held], held = 0, 0
             if width > SLAB:
                 feature.encode(table, name, x[:, start : start + width])
@@ -135,7 +137,7 @@ class Preprocessing:
                 feature.encode(table, name, slab[:, held : held + width])
                 held += width
             start += width
-        x[:, start - held : start] = slab[:, :held]
+        copy_slab(x[:, start - held : start], slab[:, :held])
         return x
 
     def _find(self, table: Table, wanted: list[str]) -> list[str]:

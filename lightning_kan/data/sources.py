@@ -56,6 +56,12 @@ def open_labels(labels: Any, rows: int) -> Table:
     return table
 
 
+def copy_slab(target: np.ndarray, source: np.ndarray) -> None:
+    """Copies (n, columns) between row-major and column-major order, a few rows at a time so that they stay in cache."""
+    for start in range(0, len(source), 256):
+        target[start : start + 256] = source[start : start + 256]
+
+
 def _open_file(path: Path, options: CsvOptions, expected: Collection[str]) -> Table:
     origin = repr(str(path))
     try:
@@ -121,7 +127,10 @@ def _open_memory(source: Any) -> Table:
 def _open_array(array: np.ndarray) -> Table:
     @lru_cache(maxsize=1)
     def slab(start: int) -> np.ndarray:
-        return np.ascontiguousarray(array[:, start : start + SLAB]).T
+        columns = array[:, start : start + SLAB]
+        by_column = np.empty(columns.shape, columns.dtype, order="F")
+        copy_slab(by_column, columns)
+        return by_column.T
 
     def read(position: int) -> pa.Array:
         return _as_column(slab(position - position % SLAB)[position % SLAB])
@@ -145,6 +154,8 @@ def _as_array(values: Any) -> np.ndarray:
 def _as_column(values: Any) -> pa.Array | pa.ChunkedArray:
     """A 1-D array or a pandas series in Arrow's form. One of mixed types becomes text, to be read as a CSV's is."""
     try:
-        return pa.array(values, from_pandas=True)
+        # Marking each NaN as null is slow, and plain floats do not need it.
+        plain = isinstance(values, np.ndarray) and values.dtype.kind == "f"
+        return pa.array(values, from_pandas=not plain)
     except (pa.ArrowException, OverflowError, TypeError):
         return pa.array([None if value is None else str(value) for value in values], pa.large_string())

@@ -100,8 +100,9 @@ def check_split(y: np.ndarray, split: Split, names: list[str]) -> None:
         log.warning("target %s has no positives among the validation rows, so it has no AUPR", quoted(lacking))
 
 
-def fingerprint(x: np.ndarray, y: np.ndarray) -> str:
-    """Identifies an encoded table by all its labels and about a thousand of its rows, whatever file held it."""
+def fingerprint(x: np.ndarray, y: np.ndarray, parts: np.ndarray | None) -> str:
+    """Identifies an encoded table by its labels, its split and about a thousand of its rows, whatever file held it."""
     digest = hashlib.blake2b(y.tobytes(), digest_size=16)
     digest.update(x[:: 1 + len(x) // 1024].tobytes())
+    digest.update(b"" if parts is None else parts.tobytes())
     return digest.hexdigest()

@@ -1,0 +1,212 @@
+"""A file as people save it gives the same numbers as a clean one, and a broken one gives a one-line error."""
+
+import gzip
+import io
+import logging
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from lightning_kan.data import CsvOptions, DataError, TableDataModule
+
+HEADER = ["age", "income", "city", "joined", "label"]
+ROWS = [
+    ["34", "1234.5", "Zürich", "2024-01-15", "yes"],
+    ["45", "23000.25", "Paris, FR", "2024-02-03", "no"],
+    ["23", "-12.75", "Oslo", "2023-12-25", "no"],
+    ["51", "", "Oslo", "2022-07-04", "yes"],
+    ["38", "0.5", "New York", "2021-03-09", "no"],
+    ["29", "77", "Zürich", "2020-11-30", "yes"],
+    ["61", "8.25", "Oslo", "2019-05-21", "no"],
+    ["40", "-3", "Paris, FR", "2018-08-17", "no"],
+]
+
+
+def text(delimiter=",", *, header=HEADER, cell=lambda value: value, **columns):
+    """The sample as a file. A keyword named after a column rewrites its non-empty cells."""
+    rows = [[columns.get(n, str)(v) if v else v for n, v in zip(HEADER, row, strict=True)] for row in ROWS]
+    rows = [[cell(value) for value in row] for row in ([header] if header else []) + rows]
+    mark = delimiter.strip(" ") or " "
+    return "".join(delimiter.join(f'"{v}"' if mark in v and v[0] != '"' else v for v in row) + "\n" for row in rows)
+
+
+def dated(form):
+    return lambda value: pd.Timestamp(value).strftime(form)
+
+
+def german(value):
+    return f"{float(value):,}".translate(str.maketrans(",.", ".,"))
+
+
+def encoded(source, target="label", **options):
+    data = TableDataModule(source, target, **options).test_dataloader().dataset
+    return data.x, data.y
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return encoded(pd.read_csv(io.StringIO(text()), parse_dates=["joined"]))
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(content, name="table.csv"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return write
+
+
+SAVED = {
+    "clean": text(),
+    "semicolons": text(";"),
+    "tabs": text("\t"),
+    "bars": text("|"),
+    "runs of spaces": text("   ", cell=lambda value: value or "?"),
+    "space after the comma": text(", "),
+    "padding": text(";", cell=lambda value: f" {value} "),
+    "all quoted": text(cell=lambda value: f'"{value}"'),
+    "decimal commas": text(";", income=lambda value: value.replace(".", ",")),
+    "quoted decimal commas": text(income=lambda value: value.replace(".", ",")),
+    "thousands points": text(";", income=german),
+    "thousands commas": text(income=lambda value: f"{float(value):,}"),
+    "accounts": text(income=lambda value: f"(${value[1:]})" if value[0] == "-" else f"${value}"),
+    "typographic minus": text(income=lambda value: value.replace("-", "\u2212")),
+    "exponents": text(income=lambda value: f"{float(value):.8E}"),
+    "NA": text(cell=lambda value: value or "NA"),
+    "day first": text(joined=dated("%d/%m/%Y")),
+    "month first": text(joined=dated("%m/%d/%Y 12:00 AM")),
+    "month names": text(joined=dated("%d %b %Y")),
+    "capitals": text(cell=str.upper),
+    "decomposed accent": text().replace("ü", "u\u0308", 1),
+    "TRUE and FALSE": text(label={"yes": "TRUE", "no": "FALSE"}.get),
+    "-1 and 1": text(label={"yes": "+1", "no": "-1.0"}.get),
+    "CRLF": text().replace("\n", "\r\n"),
+    "CR": text().replace("\n", "\r"),
+    "no final line end": text().rstrip(),
+    "BOM": text().encode("utf-8-sig"),
+    "UTF-16": text("\t").encode("utf-16"),
+    "UTF-16 with no BOM": text().encode("utf-16-be"),
+    "Windows-1252": text().encode("cp1252"),
+    "gzip": gzip.compress(text().encode()),
+    "title": "Customers in 2024\n\n" + text(),
+    "padded title": "Café customers,,,,\nExported,today,,,\n,,,,\n" + text(),
+    "sep line": "sep=;\n" + text(";"),
+    "blank rows": text().replace("\n", "\n\n,,,,\n", 3),
+    "line of spaces": text().replace("\n", "\n   \n", 3),
+    "rule under the header": text().replace("\n", "\n-,-,,,\n", 1),
+    "trailing separator": text().replace("\n", ",\n"),
+    "trailing separator in the data only": text().replace("\n", ",\n").replace(",\n", "\n", 1),
+    "row index": pd.read_csv(io.StringIO(text())).to_csv(),
+}
+
+
+@pytest.mark.parametrize("target", ["label", "last"])
+@pytest.mark.parametrize("form", SAVED)
+def test_saved_forms_read_alike(form, target, write, expected):
+    """By position, the header has to be found with no name to look for."""
+    torch.testing.assert_close(
+        encoded(write(SAVED[form]), -1 if target == "last" else target), expected, rtol=0, atol=0
+    )
+
+
+@pytest.mark.parametrize("content", [text(header=None), "Customers\n" + text(", ", header=None)])
+def test_no_header(content, write, expected):
+    torch.testing.assert_close(encoded(write(content), "4"), expected)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("a,label\n" + '"1,234",0\n"2,500",1\n7,0\n9,1\n', {"decimal": "."}, r"'1,234'.*csv\.decimal"),
+        ("a;label\n1.234;0\n2.500;1\n7;0\n9;1\n", {"decimal": ","}, r"line 2.*'1\.234'.*csv\.decimal"),
+    ],
+)
+def test_ambiguous_numbers_name_the_option_that_settles_them(content, options, message, write):
+    with pytest.raises(DataError, match=message):
+        encoded(write(content))
+    plain = encoded(pd.DataFrame({"a": [1234, 2500, 7, 9], "label": [0, 1, 0, 1]}))
+    torch.testing.assert_close(encoded(write(content), csv=CsvOptions(**options)), plain)
+
+
+def test_ambiguous_dates(write):
+    path = write("day,label\n01/02/2024,0\n03/01/2024,1\n02/05/2024,0\n04/03/2024,1\n")
+    with pytest.raises(DataError, match=r"'day'.*01/02/2024.*csv\.date_format"):
+        encoded(path)
+    frame = pd.read_csv(path, parse_dates=["day"], dayfirst=True)
+    data = TableDataModule(path, "label", csv=CsvOptions(date_format="%d/%m/%Y"))
+    # The later read takes its format from the fit.
+    torch.testing.assert_close(data.preprocessing.transform(path), encoded(frame)[0])
+
+
+def test_ambiguous_header(write):
+    path = write("2019,2020,label\n1,5,0\n2,6,1\n3,7,0\n4,8,1\n")
+    with pytest.raises(DataError, match=r"line 1.*csv\.header"):
+        encoded(path, -1)
+    for data in (TableDataModule(path, -1, csv=CsvOptions(header=True)), TableDataModule(path, "label")):
+        assert data.preprocessing.feature_names == ["2019", "2020"]
+
+
+def test_another_encoding(write, caplog):
+    path = write(text(city=lambda value: "Москва").encode("cp1251"))
+    with caplog.at_level(logging.INFO, "lightning_kan"):
+        encoded(path)
+    assert "csv.encoding" in caplog.text
+    data = TableDataModule(path, "label", csv=CsvOptions(encoding="cp1251"))
+    assert "city=москва" in data.preprocessing.feature_names
+
+
+def test_line_break_and_quote_inside_a_cell(write):
+    frame = pd.DataFrame({"note": ['two\nlines, "quoted"', "5 in"] * 10, "label": [0, 0, 1, 1] * 5})
+    data = TableDataModule(write(frame.to_csv(index=False)), "label")
+    assert data.preprocessing.feature_names == ["note=5 in", 'note=two\nlines, "quoted"']
+
+
+def parquet_bytes():
+    buffer = io.BytesIO()
+    pq.write_table(pa.table({"a": np.arange(500.0), "label": np.arange(500) % 2}), buffer)
+    return buffer.getvalue()
+
+
+BROKEN = {
+    "empty": (b"", "is empty"),
+    "blank": ("\n ,\n", "is empty"),
+    "header only": ("age,label\n", "no rows"),
+    "cut in a row": (text()[:-15], "line 9 .* 3 cells"),
+    "cut in a quote": (text()[:-22], "line 9 .*quote"),
+    "extra cell": (text().replace("Oslo", "Oslo,NO", 1), "line 4 .* 6 cells"),
+    "cut gzip": (gzip.compress(text().encode())[:-20], "truncated"),
+    "cut Parquet": (parquet_bytes()[:-30], "truncated"),
+    "damaged Parquet": (parquet_bytes()[:4] + b"\xff" * 60 + parquet_bytes()[64:], "damaged"),
+    "workbook": (b"PK\x03\x04" + bytes(50), "Excel"),
+    "binary": (np.random.default_rng(0).bytes(3000), "CSV or Parquet"),
+    "repeated name": (text(header=["age", "age", "city", "joined", "label"]), "more than one column named 'age'"),
+    "stray word": (text().replace("51", "old"), "'age'.*row 4 has 'old'.*text_columns"),
+    "stray date": (text().replace("2022-07-04", "2022-13-45"), "'joined'.*row 4 has '2022-13-45'"),
+    "infinity": (text().replace("77", "inf"), "'income' is infinite in data row 6"),
+    "totals": (text() + "Total,24000,,,\n", "'Total'.*remove"),
+    "misspelt target": (text().replace("label", "lable"), "'label' not found.*did you mean 'lable'"),
+    "no header": (text(header=None), "'label' not found.*position"),
+}
+
+
+@pytest.mark.parametrize("form", BROKEN)
+def test_broken_files(form, write):
+    content, message = BROKEN[form]
+    with pytest.raises(DataError, match=message) as caught:
+        encoded(write(content))
+    assert len(str(caught.value).splitlines()) == 1
+
+
+def test_wrong_paths(write, tmp_path):
+    write(text())
+    with pytest.raises(DataError, match=r"tabel\.csv' not found; did you mean .*table\.csv"):
+        encoded(tmp_path / "tabel.csv")
+    with pytest.raises(DataError, match="is a folder"):
+        encoded(tmp_path)
+    with pytest.raises(DataError, match="not a Parquet file"):
+        encoded(write(text(), "table.parquet"))
