@@ -1,0 +1,140 @@
+"""The checkpoint format: an ordinary Lightning checkpoint with one more entry, `lightning_kan`.
+
+| Key in that entry | Written by | Holds |
+|---|---|---|
+| `format`, `class` | both | the format version, and the import path of the module's class |
+| `inputs`, `labels`, `preprocessing` | our modules | the widths, and the fitted preprocessing if any |
+| `val_aupr`, `run` | `BestCheckpoint` | the score of exactly these weights, and an id shared by a run's files |
+"""
+
+import math
+import os
+import pickle
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_kan.files import replacing
+
+__all__ = ["CheckpointError", "find_best_checkpoint"]
+
+KEY = "lightning_kan"
+FORMAT = 1
+
+
+class CheckpointError(ValueError):
+    """A file is not a checkpoint that this version can open, or does not suit the model."""
+
+
+class ScoredFile(NamedTuple):
+    path: Path
+    score: float
+    step: int
+    run: str
+
+    @property
+    def rank(self) -> tuple[float, int, bool]:
+        """Sorts the best first. Of equal scores, the earlier one wins."""
+        return math.inf if math.isnan(self.score) else -self.score, self.step, self.path.name != "best.ckpt"
+
+
+def stamp(checkpoint: dict[str, Any], module: object, **entries: Any) -> None:
+    """Add the format version, the module's class and `entries` to a checkpoint."""
+    class_path = f"{type(module).__module__}.{type(module).__qualname__}"
+    checkpoint.setdefault(KEY, {}).update({"format": FORMAT, "class": class_path, **entries})
+
+
+def our_entry(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Return the `lightning_kan` entry, empty for somebody else's checkpoint. A newer format is refused."""
+    entry: dict[str, Any] = checkpoint.get(KEY, {})
+    if entry.get("format", FORMAT) > FORMAT:
+        raise CheckpointError(
+            f"the checkpoint has format {entry['format']}, but this version reads up to {FORMAT}: upgrade lightning-kan"
+        )
+    return entry
+
+
+def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
+    """Write atomically. A failure leaves any earlier file whole, and raises an `OSError` that names the cause."""
+    with replacing(path) as file:
+        try:
+            torch.save(checkpoint, file)
+        except RuntimeError as error:
+            # torch answers a failed write by closing the archive, and the error from that hides the first.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+
+
+def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Load onto the CPU without running any code from the file."""
+    if not os.path.isfile(path):
+        hint = "; it is a folder, so name a file in it, such as best.ckpt" if os.path.isdir(path) else ""
+        raise FileNotFoundError(f"checkpoint '{path}' not found{hint}")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError as error:
+        raise CheckpointError(f"'{path}' holds Python objects that are not safe to load, or is damaged") from error
+    except PermissionError:
+        raise
+    except Exception as error:
+        raise CheckpointError(f"'{path}' is not a checkpoint, or is truncated or damaged") from error
+    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
+        raise CheckpointError(f"'{path}' is not a Lightning checkpoint: it has no state_dict")
+    our_entry(checkpoint)
+    return checkpoint
+
+
+def read_score(path: Path) -> ScoredFile | None:
+    """Return what `BestCheckpoint` stored in a file. One that cannot be read gives a warning and None."""
+    try:
+        checkpoint = _read_without_foreign_objects(path)
+    except (CheckpointError, OSError) as error:
+        warnings.warn(f"skipping {path}: {error}", stacklevel=2)
+        return None
+    entry = our_entry(checkpoint)
+    return ScoredFile(path, entry["val_aupr"], checkpoint["global_step"], entry["run"]) if "val_aupr" in entry else None
+
+
+def read_weights(path: Path) -> dict[str, Any]:
+    """Return the state dict, whatever else the file holds."""
+    weights: dict[str, Any] = _read_without_foreign_objects(path)["state_dict"]
+    return weights
+
+
+def find_best_checkpoint(folder: str | os.PathLike[str]) -> Path:
+    """Return the `.ckpt` file with the highest stored validation AUPR in `folder` or below it.
+
+    Names and dates play no part. The search includes earlier runs that were set aside in the folder, and so can
+    compare the runs of a sweep.
+
+    Raises:
+        FileNotFoundError: No checkpoint there has a score.
+    """
+    files = filter(None, map(read_score, sorted(path for path in Path(folder).rglob("*.ckpt") if path.is_file())))
+    scored = [file for file in files if not math.isnan(file.score)]
+    if not scored:
+        problem = "holds no checkpoint with a validation AUPR" if Path(folder).is_dir() else "is not a folder"
+        raise FileNotFoundError(f"'{folder}' {problem}")
+    return min(scored, key=lambda file: file.rank).path
+
+
+class _Placeholder:
+    """Stands in for an object of a class that is not safe to load, such as another module's hyperparameter."""
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+def _read_without_foreign_objects(path: Path) -> dict[str, Any]:
+    try:
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    except Exception:
+        names = []  # Reading the file then says what is wrong with it.
+    with torch.serialization.safe_globals([(_Placeholder, name) for name in names]):
+        return read_checkpoint(path)

@@ -1,0 +1,42 @@
+"""Writing a file so that a reader, or a crash, meets either the old content or all of the new."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+
+@contextmanager
+def replacing(path: Path, *, text: bool = False) -> Iterator[IO[Any]]:
+    """Yield a new file that takes the place of `path` once the block has ended well and the bytes are on disk.
+
+    On any failure `path` is left as it was. An `OSError` is raised again with `path` in its message.
+    """
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(partial, "x", encoding="utf-8", newline="") if text else open(partial, "xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    except OSError as error:
+        raise OSError(error.errno, f"could not write {path}: {error.strerror or error}") from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def set_aside(folder: Path, paths: list[Path]) -> Path | None:
+    """Move an earlier run's files into a new `earlier-N` folder inside `folder`, and return it."""
+    if not paths:
+        return None
+    number = 1
+    while (target := folder / f"earlier-{number}").exists():
+        number += 1
+    target.mkdir()
+    for path in paths:
+        path.rename(target / path.name)
+    return target

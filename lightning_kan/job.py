@@ -1,0 +1,66 @@
+"""What callbacks may ask of an asynchronous strategy, without importing one."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+__all__ = ["AsynchronousStrategy", "JobReport", "WorkerReport"]
+
+
+@dataclass
+class WorkerReport:
+    """What the server has heard of one worker in this fit."""
+
+    rank: int
+    steps: int = 0
+    rows: int = 0
+    exchanges: int = 0
+    refused: int = 0
+    """Updates turned away for holding NaN or infinity."""
+    lost: str | None = None
+    """Why the job went on without this worker, if it did."""
+
+
+@dataclass
+class JobReport:
+    """The work of all workers, and the seconds from the start of training to the last worker's last step."""
+
+    workers: list[WorkerReport]
+    seconds: float
+
+
+@runtime_checkable
+class AsynchronousStrategy(Protocol):
+    """A strategy whose ranks do not keep in step, so that nothing may wait for another rank during training."""
+
+    def report(self) -> JobReport:
+        """On rank 0: the job so far, or the last one."""
+
+    def server_version(self) -> int:
+        """On rank 0: a number that grows whenever the server's weights change."""
+
+    def server_weights(self) -> AbstractContextManager[None]:
+        """On rank 0: within this context the module holds the server's weights in place of its own."""
+
+    def announce(self, news: Any) -> None:
+        """On rank 0: send a JSON value to every other rank, along with the server's next reply to it."""
+
+    def take_news(self) -> list[Any]:
+        """On other ranks: what has been announced since the last call, each item once."""
+
+
+def asynchronous_strategy(trainer: Trainer) -> AsynchronousStrategy | None:
+    """Return the trainer's strategy if it is asynchronous and has more than one worker."""
+    strategy = trainer.strategy
+    return strategy if trainer.world_size > 1 and isinstance(strategy, AsynchronousStrategy) else None
+
+
+def count_rows(batch: Any) -> int:
+    """Return the length of the first tensor in a batch, or 0 if it holds none."""
+    if isinstance(batch, Tensor):
+        return len(batch) if batch.ndim else 0
+    parts = batch.values() if isinstance(batch, dict) else batch if isinstance(batch, list | tuple) else ()
+    return next(filter(None, map(count_rows, parts)), 0)

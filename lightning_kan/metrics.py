@@ -1,0 +1,158 @@
+"""Exact average precision: the area under the precision-recall curve, without interpolation."""
+
+import math
+import warnings
+from typing import Any, Literal, overload
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
+
+__all__ = ["AUPR", "average_precision"]
+
+Average = Literal["macro", "micro"]
+
+
+@overload
+def average_precision(scores: Tensor | ArrayLike, labels: Tensor | ArrayLike, average: Average = ...) -> float: ...
+@overload
+def average_precision(scores: Tensor | ArrayLike, labels: Tensor | ArrayLike, average: None) -> list[float]: ...
+def average_precision(
+    scores: Tensor | ArrayLike, labels: Tensor | ArrayLike, average: Average | None = "macro"
+) -> float | list[float]:
+    """Return the mean, over the positive rows, of the precision at each one's score.
+
+    Scores are ranked as they are, with no sigmoid, and equal scores share one threshold. Counts are 64-bit integers
+    and the arithmetic is float64, whatever the type of the scores.
+
+    Args:
+        scores: Shaped (n) or (n, labels). Higher means more likely positive.
+        labels: The same shape, holding 0, 1, or NaN for a cell to leave out.
+        average: "macro" is the mean over the labels that have a positive, "micro" pools all cells, and None gives a
+            value for each label.
+
+    Returns:
+        NaN, with a warning, where there is no positive.
+
+    Raises:
+        ValueError: A labelled cell has a NaN score, a label is not 0, 1 or NaN, or the shapes differ.
+    """
+    _check_average(average)
+    score_table, label_table = _as_tables(scores, labels)
+    if average == "micro":
+        score_table, label_table = score_table.reshape(-1, 1), label_table.reshape(-1, 1)
+    values = [_of_one_label(*columns) for columns in zip(score_table.T, label_table.T, strict=True)]
+    _warn_of_labels_without_positives(values)
+    return values if average is None else _mean_of_defined(values)
+
+
+def aupr_metrics(prefix: str, scores: Tensor, labels: Tensor, names: list[str] | None = None) -> dict[str, float]:
+    """Return `<prefix>/aupr` (macro) and, for several labels, `<prefix>/aupr_micro` and `<prefix>/aupr/<name>`."""
+    values = average_precision(scores, labels, None)
+    metrics = {f"{prefix}/aupr": _mean_of_defined(values)}
+    if len(values) > 1:
+        metrics[f"{prefix}/aupr_micro"] = average_precision(scores, labels, "micro")
+        for name, value in zip(names or range(len(values)), values, strict=True):
+            metrics[f"{prefix}/aupr/{name}"] = value
+    return metrics
+
+
+class AUPR(Metric):
+    """`average_precision` over all batches and ranks, as a float64 tensor. It keeps every score until `reset`."""
+
+    is_differentiable = False
+    higher_is_better = True
+    full_state_update = False
+    scores: list[Tensor]
+    labels: list[Tensor]
+
+    def __init__(self, average: Average | None = "macro", **metric_options: Any) -> None:
+        super().__init__(**metric_options)
+        _check_average(average)
+        self.average = average
+        self.add_state("scores", default=[], dist_reduce_fx="cat")
+        self.add_state("labels", default=[], dist_reduce_fx="cat")
+
+    def update(self, scores: Tensor, labels: Tensor) -> None:
+        """Add a batch. Both arguments are shaped (n) or (n, labels)."""
+        _check_shapes(tuple(scores.shape), tuple(labels.shape))
+        # Copies, because a caller may refill the same tensors for the next batch.
+        self.scores.append(scores.detach().clone())
+        self.labels.append(labels.detach().to(torch.float32, copy=True))
+
+    def rows(self) -> tuple[Tensor, Tensor]:
+        """Return the scores and labels added so far."""
+        if len(self.scores) == 0:
+            return torch.empty(0), torch.empty(0)
+        return dim_zero_cat(self.scores), dim_zero_cat(self.labels)
+
+    def compute(self) -> Tensor:
+        return torch.tensor(average_precision(*self.rows(), self.average), dtype=torch.float64)
+
+
+def _of_one_label(scores: NDArray[Any], labels: NDArray[Any]) -> float:
+    # Only a positive's score is a threshold at which recall moves, so two value sorts replace an argsort of all rows.
+    positives, negatives = scores[labels == 1], scores[labels == 0]
+    negatives.sort()
+    thresholds, counts = np.unique(positives, return_counts=True)
+    if any(len(ordered) and np.isnan(ordered[-1]) for ordered in (thresholds, negatives)):
+        raise ValueError(f"{np.isnan(scores).sum()} of {len(scores)} scores are NaN and cannot be ranked")
+    if len(positives) == 0:
+        return math.nan
+    true = np.cumsum(counts[::-1], dtype=np.int64)[::-1]
+    false = len(negatives) - np.searchsorted(negatives, thresholds, side="left")
+    return float(np.sum(counts * (true / (true + false))) / len(positives))
+
+
+def _mean_of_defined(values: list[float]) -> float:
+    defined = [value for value in values if not math.isnan(value)]
+    return math.fsum(defined) / len(defined) if defined else math.nan
+
+
+def _warn_of_labels_without_positives(values: list[float]) -> None:
+    empty = [index for index, value in enumerate(values) if math.isnan(value)]
+    if len(empty) == len(values):
+        warnings.warn("there are no positive labels, so AUPR is NaN", stacklevel=3)
+    elif empty:
+        warnings.warn(f"labels {empty} have no positives: their AUPR is NaN, and the mean omits them", stacklevel=3)
+
+
+def _as_tables(scores: Tensor | ArrayLike, labels: Tensor | ArrayLike) -> tuple[NDArray[Any], NDArray[Any]]:
+    score_array, label_array = _as_array(scores, "scores"), _as_array(labels, "labels")
+    _check_shapes(score_array.shape, label_array.shape)
+    unknown = (label_array != 0) & (label_array != 1) & ~np.isnan(label_array)
+    if unknown.any():
+        raise ValueError(f"labels must be 0, 1, or NaN for no label; found {label_array[unknown][0]}")
+    shape = _table_shape(score_array.shape)
+    return score_array.reshape(shape), label_array.reshape(shape)
+
+
+def _as_array(values: Tensor | ArrayLike, name: str) -> NDArray[Any]:
+    if isinstance(values, Tensor):
+        values = values.detach().cpu()
+        # NumPy has no bfloat16, and sorts float16 slowly. Both widen exactly.
+        return (values.float() if values.is_floating_point() and values.element_size() < 4 else values).numpy()
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must be real numbers; got {array.dtype}")
+    return array
+
+
+def _table_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (*shape, 1) if len(shape) == 1 else shape
+
+
+def _check_shapes(scores: tuple[int, ...], labels: tuple[int, ...]) -> None:
+    if len(scores) not in (1, 2) or _table_shape(scores) != _table_shape(labels):
+        raise ValueError(
+            f"scores shaped {scores} do not match labels shaped {labels}: give one score for each label, "
+            "shaped (n) or (n, labels)"
+        )
+
+
+def _check_average(average: object) -> None:
+    if average not in ("macro", "micro", None):
+        raise ValueError(f"average must be 'macro', 'micro' or None; got {average!r}")

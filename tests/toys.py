@@ -1,0 +1,88 @@
+"""Small modules, data and probes that tests share. Worker processes import this file by name."""
+
+import json
+import time
+from pathlib import Path
+
+import lightning as L
+import torch
+from sklearn.metrics import average_precision_score
+from torch import nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_kan.checkpoints import read_checkpoint
+
+PATIENCE = 120
+
+
+def trainer(**options):
+    quiet = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    if not any(isinstance(callback, L.pytorch.callbacks.Checkpoint) for callback in options.get("callbacks", ())):
+        quiet["enable_checkpointing"] = False
+    return L.Trainer(**quiet | options)
+
+
+def rows(n=256, features=4, seed=0):
+    """Return x, and labels that follow its first two features noisily. About a fifth are positive."""
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(n, features, generator=generator)
+    return x, (x[:, 0] - x[:, 1] + 0.5 * torch.randn(n, generator=generator) > 1.2).float()
+
+
+def loader(n=256, batch_size=32, seed=0, **options):
+    return DataLoader(TensorDataset(*rows(n, seed=seed)), batch_size=batch_size, **options)
+
+
+class Logistic(L.LightningModule):
+    def __init__(self, lr=0.1):
+        super().__init__()
+        self.lr = lr
+        self.linear = nn.Linear(4, 1)
+
+    def forward(self, x):
+        return self.linear(x).squeeze(-1)
+
+    def training_step(self, batch, batch_idx):
+        return binary_cross_entropy_with_logits(self(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=self.lr)
+
+
+def sklearn_aupr(model, x, y):
+    with torch.no_grad():
+        return average_precision_score(y, model.eval()(x))
+
+
+def loaded(model, path):
+    model.load_state_dict(read_checkpoint(path)["state_dict"])
+    return model
+
+
+def wait_for(condition, what="a condition"):
+    """Wait on an event that another process sets, such as a file's appearing."""
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.005)
+
+
+class Diary:
+    """Notes that each rank appends to a file of its own, for the test to read afterwards."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+
+    def write(self, rank, **note):
+        with (self.folder / f"rank{rank}.jsonl").open("a") as file:
+            file.write(json.dumps({"rank": rank, **note}) + "\n")
+
+    def read(self, key, rank="*"):
+        lines = [
+            line for path in sorted(self.folder.glob(f"rank{rank}.jsonl")) for line in path.read_text().split("\n")[:-1]
+        ]
+        return [note for note in map(json.loads, lines) if key in note]
+
+    def values(self, key, rank="*"):
+        return [note[key] for note in self.read(key, rank)]
