@@ -1,0 +1,6 @@
+"""Callbacks that work with any LightningModule."""
+
+from lightning_kan.callbacks.background_aupr import BackgroundAUPR, Result
+from lightning_kan.callbacks.best_checkpoint import BestCheckpoint
+
+__all__ = ["BackgroundAUPR", "BestCheckpoint", "Result"]

@@ -1,0 +1,217 @@
+"""Validation AUPR that does not hold up training."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, nullcontext
+from typing import Any, NamedTuple
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from lightning_kan import _private
+from lightning_kan.callbacks.best_checkpoint import BestCheckpoint
+from lightning_kan.callbacks.evaluator import Evaluator
+from lightning_kan.callbacks.monitors import Monitors, other_validation_metric_is_monitored, refuse_stock_checkpoints
+from lightning_kan.callbacks.scoring import score_rows, steady_loader
+from lightning_kan.callbacks.snapshot import Snapshot, replicate, take_snapshot
+from lightning_kan.job import asynchronous_strategy
+from lightning_kan.metrics import aupr_metrics
+
+log = logging.getLogger(__name__)
+
+_SECONDS_TO_END_AFTER_AN_ERROR = 10.0
+
+
+class Result(NamedTuple):
+    """The scores of one snapshot, with the step, epoch and seconds of training at which it was taken."""
+
+    step: int
+    epoch: int
+    seconds: float
+    metrics: dict[str, float]
+
+
+class BackgroundAUPR(Callback):
+    """Score a snapshot of the weights in a background thread, and log `val/aupr` at the snapshot's step.
+
+    It scores `module(x)` on `(x, y)` batches, with `y` shaped (n) or (n, labels) and NaN for no label. For several
+    labels `val/aupr` is their mean, beside `val/aupr_micro` and `val/aupr/<label>`. Rank 0 scores all rows, and under
+    `kan_ps` it scores the server's weights. The final weights are always scored before `fit` returns. An exception in
+    the thread is raised from `fit`.
+
+    Args:
+        loader: What to score. By default, the fit's validation loader.
+        every_n_steps: Optimiser steps between snapshots. By default they follow the Trainer's `val_check_interval`
+            and `check_val_every_n_epoch`, which is once an epoch.
+        max_waiting: Snapshots that may wait for the thread. When it falls further behind, the oldest is skipped.
+    """
+
+    def __init__(self, loader: Any = None, *, every_n_steps: int | None = None, max_waiting: int = 4) -> None:
+        for name, count in (("every_n_steps", every_n_steps), ("max_waiting", max_waiting)):
+            if count is not None and count < 1:
+                raise ValueError(f"{name} must be at least 1; got {count}")
+        self.loader = loader
+        self.every_n_steps = every_n_steps
+        self.max_waiting = max_waiting
+        self.results: list[Result] = []
+        """The results of the last fit, in order."""
+        self._undo: ExitStack | None = None
+        self._evaluator: Evaluator[Snapshot, Result] | None = None
+        self._monitors: Monitors | None = None
+        self._scored_version: int | None = None
+        self._batches = 0
+        self._began = 0.0
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        if isinstance(trainer.strategy, DeepSpeedStrategy | FSDPStrategy | ModelParallelStrategy):
+            raise ValueError(f"BackgroundAUPR needs whole weights, which {type(trainer.strategy).__name__} splits up")
+        if sum(isinstance(callback, BackgroundAUPR) for callback in _private.callbacks(trainer)) > 1:
+            raise ValueError("two BackgroundAUPR callbacks would both log val/aupr: keep one")
+        if self.loader is None and not _private.has_validation_data(trainer):
+            raise ValueError("BackgroundAUPR has nothing to score: give fit a validation loader, or give it its own")
+        refuse_stock_checkpoints(trainer)
+        for owner in filter(None, (pl_module, _private.datamodule(pl_module))):
+            for hook in ("on_before_batch_transfer", "on_after_batch_transfer"):
+                if is_overridden(hook, owner):
+                    rank_zero_warn(
+                        f"BackgroundAUPR scores module(x) on the loader's batches and does not call `{hook}`"
+                    )
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.results = []
+        self._undo = ExitStack()
+        # The mark is on the method, so a subclass that writes its own validation_step loses it.
+        redundant = getattr(pl_module.validation_step, "replaced_by_background_aupr", False)
+        if redundant and not other_validation_metric_is_monitored(trainer):
+            self._undo.callback(setattr, trainer, "limit_val_batches", trainer.limit_val_batches)
+            trainer.limit_val_batches = 0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert self._undo is not None
+        self._monitors = Monitors(trainer, self._undo)
+        self._scored_version, self._batches, self._began = None, 0, time.perf_counter()
+        if trainer.is_global_zero:
+            loader = steady_loader(_private.validation_loaders(trainer) if self.loader is None else self.loader)
+            self._evaluator = Evaluator(_scorer(trainer, loader), self.max_waiting)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._batches += 1
+        interval = self._batches_between_snapshots(trainer)
+        if self.every_n_steps is not None:
+            due = trainer.global_step > 0 and trainer.global_step % self.every_n_steps == 0
+        else:
+            due = interval is not None and self._batches % interval == 0
+        if due:
+            self._submit(trainer, is_last=trainer.global_step == trainer.max_steps)
+        # Under `ddp` a delivery is a broadcast, so it happens only where the ranks meet for a snapshot anyway.
+        if due or not _ranks_keep_in_step(trainer):
+            self._deliver(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        epochs = trainer.current_epoch + 1
+        by_epoch = self.every_n_steps is None and self._batches_between_snapshots(trainer) is None
+        if by_epoch and epochs % (trainer.check_val_every_n_epoch or 1) == 0:
+            self._submit(trainer, is_last=epochs == trainer.max_epochs or trainer.global_step == trainer.max_steps)
+        self._deliver(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._submit(trainer, final=True)
+        if self._evaluator is not None:
+            self._evaluator.finish()
+        self._deliver(trainer)
+        if self._evaluator is not None:
+            self._evaluator.take()  # Raises if the thread failed after the results just delivered.
+            if self._evaluator.skipped:
+                log.info("Training outran the scoring of AUPR, so %d snapshots were skipped.", self._evaluator.skipped)
+        self._clean_up()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._clean_up()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._clean_up()
+
+    def _batches_between_snapshots(self, trainer: Trainer) -> int | None:
+        interval = trainer.val_check_interval
+        if isinstance(interval, int):
+            return interval
+        if isinstance(interval, float) and interval < 1 and trainer.num_training_batches != float("inf"):
+            return max(1, int(interval * trainer.num_training_batches))
+        return None
+
+    def _submit(self, trainer: Trainer, *, is_last: bool = False, final: bool = False) -> None:
+        strategy = asynchronous_strategy(trainer)
+        if strategy is None:
+            version = trainer.global_step
+        elif not trainer.is_global_zero:
+            return
+        else:
+            version = strategy.server_version()
+            # The final average follows at this same step; and before the first exchange the server has learnt nothing.
+            if not final and (is_last or trainer.should_stop or version == 0):
+                return
+        if version == self._scored_version:
+            return
+        self._scored_version = version
+        with nullcontext() if strategy is None else strategy.server_weights():
+            seconds = time.perf_counter() - self._began
+            snapshot = take_snapshot(trainer, seconds, with_checkpoint=bool(_keepers(trainer)))
+        if self._evaluator is not None and snapshot is not None:
+            self._evaluator.submit(snapshot)
+
+    def _deliver(self, trainer: Trainer) -> None:
+        assert self._monitors is not None
+        results = [] if self._evaluator is None else self._evaluator.take()
+        if (strategy := asynchronous_strategy(trainer)) is None:
+            results = trainer.strategy.broadcast(results)
+        elif trainer.is_global_zero:
+            for result in results:
+                strategy.announce(result)
+        else:
+            results = [Result(*news) for news in strategy.take_news()]
+        for result in results:
+            self.results.append(result)
+            for logger in trainer.loggers if trainer.is_global_zero else ():
+                logger.log_metrics({**result.metrics, "epoch": result.epoch}, step=result.step)
+                logger.save()
+            self._monitors.deliver(result.metrics)
+
+    def _clean_up(self) -> None:
+        if self._evaluator is not None:
+            self._evaluator.abandon(_SECONDS_TO_END_AFTER_AN_ERROR)
+        if self._undo is not None:
+            self._undo.close()
+        self._evaluator = self._monitors = self._undo = None
+
+
+def _scorer(trainer: Trainer, loader: Iterable[Any]) -> Callable[[Snapshot], Result]:
+    """Return the work of the background thread, which touches neither the trainer nor the live module."""
+    replica = replicate(trainer.lightning_module)
+    convert = trainer.precision_plugin.convert_input
+    names = getattr(replica, "target_names", None)
+    keepers = _keepers(trainer)
+
+    def score(snapshot: Snapshot) -> Result:
+        replica.load_state_dict(snapshot.weights)
+        metrics = aupr_metrics("val", *score_rows(replica, loader, convert), names)
+        for keeper in keepers:
+            assert snapshot.checkpoint is not None
+            keeper.keep(snapshot.checkpoint, metrics["val/aupr"])
+        return Result(snapshot.step, snapshot.epoch, snapshot.seconds, metrics)
+
+    return score
+
+
+def _keepers(trainer: Trainer) -> list[BestCheckpoint]:
+    return [callback for callback in _private.callbacks(trainer) if isinstance(callback, BestCheckpoint)]
+
+
+def _ranks_keep_in_step(trainer: Trainer) -> bool:
+    return trainer.world_size > 1 and asynchronous_strategy(trainer) is None

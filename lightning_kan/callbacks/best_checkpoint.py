@@ -1,0 +1,143 @@
+"""Keeping the checkpoints with the best validation AUPR."""
+
+import logging
+import math
+import os
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_kan import _private
+from lightning_kan.checkpoints import KEY, ScoredFile, read_score, stamp, write_checkpoint
+from lightning_kan.files import replacing, set_aside
+
+log = logging.getLogger(__name__)
+
+BEST, LAST, RUNNERS_UP = "best.ckpt", "last.ckpt", "aupr=*.ckpt"
+
+
+class BestCheckpoint(Checkpoint):
+    """Save the snapshots that `BackgroundAUPR` scores best, from its thread.
+
+    Each file holds exactly the weights that were scored, with the optimiser's state, and resumes with `ckpt_path`.
+    The best is always `best.ckpt`, and the runners-up are named by score and step. Of equal scores the first wins, and
+    NaN never does. A failed write leaves the earlier files whole. Another run's files in the folder are moved into
+    `earlier-N`, never overwritten; a resumed run carries on with its own.
+
+    Args:
+        folder: Where to write. By default, the Trainer's `default_root_dir`.
+        top_k: How many to keep, `best.ckpt` included.
+        min_score: A snapshot that scores less is not kept.
+        save_last: Also keep the latest snapshot, whatever its score, as `last.ckpt`.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str] | None = None,
+        *,
+        top_k: int = 1,
+        min_score: float | None = None,
+        save_last: bool = True,
+    ) -> None:
+        if top_k < 1:
+            raise ValueError(f"top_k must be at least 1; got {top_k}")
+        if min_score is not None and not 0 <= min_score <= 1:
+            raise ValueError(f"min_score is an AUPR, from 0 to 1; got {min_score}")
+        if "://" in str(folder):
+            raise ValueError(f"folder must be a local path, where a write can be atomic; got '{folder}'")
+        self.folder = None if folder is None else Path(folder).expanduser().absolute()
+        self.top_k = top_k
+        self.min_score = min_score
+        self.save_last = save_last
+        self._run: str | None = None
+        self._kept: list[ScoredFile] = []
+
+    @property
+    def best_model_path(self) -> str:
+        """On rank 0, the path of `best.ckpt`, or "" while there is none. `ckpt_path="best"` reads this."""
+        return str(self._kept[0].path) if self._kept else ""
+
+    @property
+    def best_model_score(self) -> float | None:
+        return self._kept[0].score if self._kept else None
+
+    def state_dict(self) -> dict[str, Any]:
+        # The scores are read back from the files, since a snapshot is taken before its own score is known.
+        return {"run": self._run}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._run = state_dict["run"]
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        from lightning_kan.callbacks.background_aupr import BackgroundAUPR  # It imports this module.
+
+        if stage == "fit" and not any(isinstance(callback, BackgroundAUPR) for callback in _private.callbacks(trainer)):
+            raise ValueError("BestCheckpoint saves what BackgroundAUPR scores: add BackgroundAUPR() to the callbacks")
+        if self.folder is None:
+            self.folder = Path(trainer.default_root_dir).absolute()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run is None or (trainer.ckpt_path is None and trainer.global_step == 0):
+            self._run = uuid.uuid4().hex
+        if not trainer.is_global_zero:
+            return
+        folder = self._folder
+        folder.mkdir(parents=True, exist_ok=True)
+        found = {path: read_score(path) for pattern in (BEST, LAST, RUNNERS_UP) for path in folder.glob(pattern)}
+        ours = {path: file for path, file in found.items() if file is not None and file.run == self._run}
+        if moved_to := set_aside(folder, [path for path in found if path not in ours]):
+            log.info("Moved an earlier run's checkpoints to %s.", moved_to)
+        self._kept = sorted((file for file in ours.values() if file.path.name != LAST), key=lambda file: file.rank)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        stamp(checkpoint, pl_module)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._kept:
+            why = "every score was NaN" if self.min_score is None else f"no score reached min_score={self.min_score}"
+            rank_zero_warn(f"There is no {BEST}: {why}.")
+
+    def keep(self, checkpoint: dict[str, Any], score: float) -> None:
+        """Write a scored checkpoint wherever it has earned a place."""
+        assert self._run is not None
+        checkpoint = checkpoint | {KEY: checkpoint[KEY] | {"val_aupr": score, "run": self._run}}
+        place = sum(file.score >= score for file in self._kept)
+        if place < self.top_k and not math.isnan(score) and score >= (self.min_score or 0):
+            file = ScoredFile(self._folder / BEST, score, checkpoint["global_step"], self._run)
+            kept = list(self._kept)
+            if place > 0:
+                file = self._as_runner_up(file)
+            elif kept and kept[0].path == file.path:
+                # The old best is copied, not moved, so that there is a whole best.ckpt at every moment.
+                kept[:1] = [self._copy_as_runner_up(kept[0])] if self.top_k > 1 else []
+            write_checkpoint(checkpoint, file.path)
+            kept.insert(place, file)
+            self._kept = kept[: self.top_k]
+            for beaten in kept[self.top_k :]:
+                beaten.path.unlink(missing_ok=True)
+        if self.save_last:
+            write_checkpoint(checkpoint, self._folder / LAST)
+
+    @property
+    def _folder(self) -> Path:
+        assert self.folder is not None
+        return self.folder
+
+    def _as_runner_up(self, file: ScoredFile) -> ScoredFile:
+        stem = f"aupr={file.score:.4f}-step={file.step}"
+        path, copies = self._folder / f"{stem}.ckpt", 1
+        while path.exists():
+            copies += 1
+            path = self._folder / f"{stem}-{copies}.ckpt"
+        return file._replace(path=path)
+
+    def _copy_as_runner_up(self, best: ScoredFile) -> ScoredFile:
+        runner_up = self._as_runner_up(best)
+        with best.path.open("rb") as source, replacing(runner_up.path) as target:
+            shutil.copyfileobj(source, target)
+        return runner_up

@@ -1,0 +1,67 @@
+"""A background thread with a bounded queue, which never makes the submitter wait."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
+
+
+class Evaluator(Generic[Item, Outcome]):
+    """Apply `work` to items in order. When `max_waiting` are already waiting, a new one displaces the oldest."""
+
+    def __init__(self, work: Callable[[Item], Outcome], max_waiting: int) -> None:
+        self.skipped = 0
+        self._work = work
+        self._waiting: deque[Item] = deque(maxlen=max_waiting)
+        self._outcomes: deque[Outcome] = deque()
+        self._error: BaseException | None = None
+        self._closing = False
+        self._changed = threading.Condition()
+        self._thread = threading.Thread(target=self._run, name="BackgroundAUPR", daemon=True)
+        self._thread.start()
+
+    def submit(self, item: Item) -> None:
+        with self._changed:
+            self.skipped += len(self._waiting) == self._waiting.maxlen
+            self._waiting.append(item)
+            self._changed.notify()
+
+    def take(self) -> list[Outcome]:
+        """Return the outcomes since the last call. Once those are all taken, raise the exception that ended `work`."""
+        outcomes = [self._outcomes.popleft() for _ in range(len(self._outcomes))]
+        if not outcomes and self._error is not None:
+            raise self._error
+        return outcomes
+
+    def finish(self) -> None:
+        """Wait until every waiting item is done."""
+        self._close()
+        self._thread.join()
+
+    def abandon(self, seconds: float) -> None:
+        """Drop the waiting items, and give the one in hand some seconds to end."""
+        with self._changed:
+            self._waiting.clear()
+        self._close()
+        self._thread.join(seconds)
+
+    def _close(self) -> None:
+        with self._changed:
+            self._closing = True
+            self._changed.notify()
+
+    def _run(self) -> None:
+        try:
+            while True:
+                with self._changed:
+                    self._changed.wait_for(lambda: self._waiting or self._closing)
+                    if not self._waiting:
+                        return
+                    item = self._waiting.popleft()
+                self._outcomes.append(self._work(item))
+                del item
+        except BaseException as error:
+            self._error = error

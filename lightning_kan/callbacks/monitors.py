@@ -1,0 +1,68 @@
+"""Giving each late score exactly once to whatever monitors it.
+
+Lightning's monitors read `callback_metrics` on their own clock, so they would miss a score that is late and count one
+that lingers again and again.
+"""
+
+import sys
+from contextlib import ExitStack
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+
+from lightning_kan import _private
+
+
+def is_aupr(name: str | None) -> bool:
+    return name is not None and (name in ("val/aupr", "val/aupr_micro") or name.startswith("val/aupr/"))
+
+
+def refuse_stock_checkpoints(trainer: Trainer) -> None:
+    for callback in trainer.checkpoint_callbacks:
+        if isinstance(callback, ModelCheckpoint) and is_aupr(callback.monitor):
+            raise ValueError(
+                f"ModelCheckpoint(monitor={callback.monitor!r}) would pair a late score from BackgroundAUPR with newer "
+                "weights: use BestCheckpoint, which saves the weights that were scored"
+            )
+
+
+def other_validation_metric_is_monitored(trainer: Trainer) -> bool:
+    names = [getattr(callback, "monitor", None) for callback in _private.callbacks(trainer)]
+    names += [config.monitor for config in trainer.lr_scheduler_configs]
+    return any(isinstance(name, str) and name.startswith("val/") and not is_aupr(name) for name in names)
+
+
+class Monitors:
+    """Suspend the own checks of early stopping and plateau schedulers that watch AUPR, until `stack` closes."""
+
+    def __init__(self, trainer: Trainer, stack: ExitStack) -> None:
+        self._trainer = trainer
+        self._delivered = 0
+        self._checks = [
+            stack.enter_context(_private.driven_by_hand(callback))
+            for callback in trainer.early_stopping_callbacks
+            if isinstance(callback, EarlyStopping) and is_aupr(callback.monitor)
+        ]
+        self._plateaus = [
+            (config, config.frequency)
+            for config in trainer.lr_scheduler_configs
+            if config.reduce_on_plateau and is_aupr(config.monitor)
+        ]
+        for config, frequency in self._plateaus:
+            # The scheduler stays in the trainer's list, and so in its checkpoints, but never falls due.
+            config.frequency = sys.maxsize
+            stack.callback(setattr, config, "frequency", frequency)
+
+    def deliver(self, metrics: dict[str, float]) -> None:
+        trainer = self._trainer
+        self._delivered += 1
+        trainer.callback_metrics.update({name: torch.tensor(x, dtype=torch.float64) for name, x in metrics.items()})
+        trainer.progress_bar_metrics["val/aupr"] = metrics["val/aupr"]
+        for config, frequency in self._plateaus:
+            if config.monitor not in metrics:
+                raise ValueError(f"a scheduler monitors {config.monitor!r}, but the scores are {', '.join(metrics)}")
+            if self._delivered % frequency == 0:
+                trainer.lightning_module.lr_scheduler_step(config.scheduler, trainer.callback_metrics[config.monitor])
+        for check in self._checks:
+            check(trainer)

@@ -1,0 +1,79 @@
+"""Copies of the training state that later steps cannot change."""
+
+import copy
+import types
+from dataclasses import dataclass
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.plugins import CheckpointIO
+from torch import Tensor, nn
+
+
+@dataclass
+class Snapshot:
+    step: int
+    epoch: int
+    seconds: float
+    weights: dict[str, Any]
+    checkpoint: dict[str, Any] | None
+
+
+def take_snapshot(trainer: Trainer, seconds: float, *, with_checkpoint: bool) -> Snapshot | None:
+    """Copy the weights, and perhaps a whole checkpoint, on rank 0. Under `ddp` every rank must call this."""
+    checkpoint = _capture_checkpoint(trainer) if with_checkpoint else None
+    if not trainer.is_global_zero:
+        return None
+    # Both alias the live weights. Copied together, they share one copy of each.
+    weights, checkpoint = copy.deepcopy((trainer.lightning_module.state_dict(), checkpoint))
+    return Snapshot(trainer.global_step, trainer.current_epoch, seconds, weights, checkpoint)
+
+
+def replicate(module: LightningModule) -> LightningModule:
+    """Return a copy in evaluation mode. Attributes that cannot be copied, such as locks and files, are shared."""
+    try:
+        replica = copy.deepcopy(module)
+    except (TypeError, RuntimeError):
+        replica = copy.deepcopy(module, {id(value): value for value in _uncopyable_attributes(module)})
+    for part in replica.modules():
+        # torch.compile leaves a function here that is tied to the original, and so to its live weights.
+        if isinstance(vars(part).get("forward"), types.FunctionType) and hasattr(part.forward, "__wrapped__"):
+            del part.forward
+    replica.zero_grad()
+    return replica.eval()
+
+
+class _Capture(CheckpointIO):
+    checkpoint: dict[str, Any] | None = None
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        self.checkpoint = checkpoint
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: Any = None) -> dict[str, Any]:
+        raise NotImplementedError("a capture is never read back")
+
+    def remove_checkpoint(self, path: Any) -> None:
+        raise NotImplementedError("a capture has no file")
+
+
+def _capture_checkpoint(trainer: Trainer) -> dict[str, Any] | None:
+    capture, writer = _Capture(), trainer.strategy.checkpoint_io
+    trainer.strategy.checkpoint_io = capture
+    try:
+        trainer.save_checkpoint("snapshot", weights_only=False)
+    finally:
+        trainer.strategy.checkpoint_io = writer
+    return capture.checkpoint
+
+
+def _uncopyable_attributes(module: LightningModule) -> list[Any]:
+    # With the modules and their own tensors counted as copied already, each attribute is tried on its own merits.
+    parts: list[nn.Module | Tensor] = [*module.modules(), *module.parameters(), *module.buffers()]
+    found = []
+    for part in module.modules():
+        for value in dict(part.__getstate__()).values():
+            try:
+                copy.deepcopy(value, {id(known): known for known in parts})
+            except (TypeError, RuntimeError):
+                found.append(value)
+    return found

@@ -1,0 +1,141 @@
+import math
+import threading
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+
+from lightning_kan import find_best_checkpoint
+from lightning_kan.callbacks import BackgroundAUPR, BestCheckpoint
+from tests import toys
+
+pytestmark = [pytest.mark.timeout(180), pytest.mark.filterwarnings("ignore:there are no positive labels")]
+
+
+class Counting(L.LightningModule):
+    """Its weights and optimiser state all equal the step number. It scores every row alike."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(1000))
+
+    def forward(self, x):
+        return torch.zeros(len(x))
+
+    def training_step(self, batch, batch_idx):
+        return -self.weight.sum()
+
+    def configure_optimizers(self):
+        return torch.optim.Adagrad(self.parameters(), lr=0)
+
+    def on_before_zero_grad(self, optimizer):
+        self.weight.data += 1
+
+
+class Scripted:
+    """A validation loader on which constant scores earn each of `scores` in turn, once the gate is open."""
+
+    def __init__(self, scores):
+        self.scores = list(scores)
+        self.gate = threading.Event()
+
+    def __iter__(self):
+        assert self.gate.wait(toys.PATIENCE)
+        score = self.scores.pop(0)
+        yield torch.zeros(10, 1), torch.arange(10) < (0 if math.isnan(score) else round(10 * score))
+
+
+def run(best, scores, *, epochs=None, ckpt_path=None):
+    """Train one step an epoch, with every score arriving only after the last step."""
+    scripted = Scripted(scores)
+    release = LambdaCallback(on_train_end=lambda *_: scripted.gate.set())
+    trainer = toys.trainer(
+        max_epochs=epochs or len(scores), callbacks=[release, BackgroundAUPR(scripted, max_waiting=10), best]
+    )
+    trainer.fit(Counting(), toys.loader(n=32), ckpt_path=ckpt_path)
+    return trainer
+
+
+def contents(folder):
+    found = {}
+    for path in folder.glob("*.ckpt"):
+        checkpoint = torch.load(path, weights_only=True)
+        step = checkpoint["global_step"]
+        assert checkpoint["state_dict"]["weight"].unique().tolist() == [step]
+        assert checkpoint["optimizer_states"][0]["state"][0]["sum"].unique().tolist() == [step]
+        found[path.name] = (step, round(checkpoint["lightning_kan"]["val_aupr"], 6))
+    return found
+
+
+def test_the_first_of_the_best_scores_wins_and_survives_a_resume(tmp_path):
+    run(BestCheckpoint(tmp_path), [math.nan, 0.3, math.nan, 0.6, 0.6])
+    assert contents(tmp_path) == {"best.ckpt": (4, 0.6), "last.ckpt": (5, 0.6)}
+    best = BestCheckpoint(tmp_path)
+    run(best, [0.5], epochs=6, ckpt_path=tmp_path / "last.ckpt")
+    assert contents(tmp_path) == {"best.ckpt": (4, 0.6), "last.ckpt": (6, 0.5)}
+    assert (best.best_model_path, best.best_model_score) == (str(tmp_path / "best.ckpt"), pytest.approx(0.6))
+
+
+def test_the_top_k_above_the_minimum_are_kept_and_each_resumes(tmp_path):
+    run(BestCheckpoint(tmp_path, top_k=3, min_score=0.3, save_last=False), [0.2, 0.5, 0.3, 0.8, 0.1, 0.6])
+    runners_up = {"aupr=0.6000-step=6.ckpt": (6, 0.6), "aupr=0.5000-step=2.ckpt": (2, 0.5)}
+    assert contents(tmp_path) == {"best.ckpt": (4, 0.8), **runners_up}
+    run(BestCheckpoint(tmp_path, top_k=3), [0.9], epochs=3, ckpt_path=tmp_path / "aupr=0.5000-step=2.ckpt")
+    assert sorted(contents(tmp_path).values()) == [(3, 0.9), (3, 0.9), (4, 0.8), (6, 0.6)]
+
+
+@pytest.mark.parametrize(
+    ("score", "minimum", "why"), [(math.nan, None, "every score was NaN"), (0.2, 0.5, "min_score=0.5")]
+)
+def test_no_best_is_said_plainly(tmp_path, score, minimum, why):
+    with pytest.warns(UserWarning, match=f"no best.ckpt.*{why}"):
+        run(BestCheckpoint(tmp_path, min_score=minimum), [score])
+    assert list(contents(tmp_path)) == ["last.ckpt"]
+
+
+def test_a_second_run_sets_the_first_aside(tmp_path):
+    best = BestCheckpoint(tmp_path)
+    run(best, [0.9])
+    first = (tmp_path / "best.ckpt").read_bytes()
+    run(best, [0.1])
+    run(BestCheckpoint(tmp_path), [0.2])
+    assert contents(tmp_path)["best.ckpt"] == (1, 0.2)
+    assert contents(tmp_path / "earlier-2")["best.ckpt"] == (1, 0.1)
+    assert find_best_checkpoint(tmp_path).read_bytes() == first
+
+
+def test_a_failed_write_ends_the_fit_and_spares_the_earlier_best(tmp_path):
+    class Unwritable:
+        def __deepcopy__(self, memo):
+            return self
+
+        def __reduce__(self):
+            raise OSError(28, "No space left on device")
+
+    def spoil(trainer, module, checkpoint):
+        checkpoint["extra"] = Unwritable() if trainer.global_step == 2 else None
+
+    scripted = Scripted([0.3, 0.6])
+    scripted.gate.set()
+    callbacks = [BackgroundAUPR(scripted), BestCheckpoint(tmp_path), LambdaCallback(on_save_checkpoint=spoil)]
+    with pytest.raises(OSError, match=r"best.ckpt: No space left on device"):
+        toys.trainer(max_epochs=2, callbacks=callbacks).fit(Counting(), toys.loader(n=32))
+    assert contents(tmp_path) == {"best.ckpt": (1, 0.3), "last.ckpt": (1, 0.3)}
+
+
+def test_the_best_file_reproduces_its_score_and_answers_to_the_name_best(tmp_path):
+    class Forgetful(toys.Logistic):
+        def on_train_epoch_start(self):
+            if self.current_epoch == 3:
+                self.linear.weight.data *= -10
+
+        def test_step(self, batch, batch_idx):
+            pass
+
+    model, best = Forgetful(), BestCheckpoint(tmp_path)
+    trainer = toys.trainer(max_epochs=4, callbacks=[BackgroundAUPR(), best])
+    trainer.fit(model, toys.loader(), toys.loader(seed=1))
+    assert toys.sklearn_aupr(model, *toys.rows(seed=1)) < 0.3 < best.best_model_score
+    trainer.test(model, toys.loader(), ckpt_path="best", verbose=False)
+    assert toys.sklearn_aupr(model, *toys.rows(seed=1)) == pytest.approx(best.best_model_score)
