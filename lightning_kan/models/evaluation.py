@@ -1,0 +1,38 @@
+"""The blocking evaluation pass of our models, in which every row counts exactly once."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+from torch.utils.data import DistributedSampler
+
+from lightning_kan.metrics import aupr_metrics
+from lightning_kan.models.loss import masked_loss
+
+
+class EvaluationRows:
+    """Collect logits and labels batch by batch, then log the loss and AUPR over those of all ranks."""
+
+    def __init__(self) -> None:
+        self._batches: list[Tensor] = []
+
+    def add(self, logits: Tensor, y: Tensor) -> None:
+        self._batches.append(torch.stack([logits.cpu().double(), y.reshape(logits.shape).cpu().double()], dim=-1))
+
+    def log(self, module: LightningModule, prefix: str, loader: Any, names: list[str] | None) -> None:
+        batches, self._batches = self._batches, []
+        if not batches or module.trainer.sanity_checking:
+            return
+        rows = torch.cat(batches)
+        sampler = getattr(loader, "sampler", None)
+        if isinstance(sampler, DistributedSampler) and torch.distributed.is_initialized():
+            # The sampler deals rows out in turn, and repeats some at the end to make the ranks' shares equal.
+            gathered = module.trainer.strategy.all_gather(rows.to(module.device)).cpu()
+            rows = gathered.transpose(0, 1).flatten(0, 1)[: len(sampler.dataset)]  # type: ignore[arg-type]
+        logits, y = rows.unbind(-1)
+        metrics = aupr_metrics(prefix, logits, y, names) | {f"{prefix}/loss": masked_loss(logits, y).item()}
+        for name, value in metrics.items():
+            # Every rank holds the same value. Saying so stops Lightning from advising `sync_dist` under `ddp`.
+            in_step = torch.distributed.is_initialized()
+            module.log(name, value, prog_bar=name == f"{prefix}/aupr", sync_dist=in_step, reduce_fx="max")

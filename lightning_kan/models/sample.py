@@ -1,0 +1,70 @@
+"""A look at the first training batches, from which a model takes its widths and starting values."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from lightning_kan import _private
+from lightning_kan.data import DataError
+
+_ROWS = 8192
+
+
+class Sample(NamedTuple):
+    x: Tensor
+    """Shaped (rows, features)."""
+    y: Tensor
+    """Shaped (rows, labels), with NaN for no label."""
+    batches: int | None
+    """How many batches an epoch has, if the loader knows."""
+
+
+def sample_training_rows(trainer: Trainer) -> Sample | None:
+    """Return some rows, or None if this rank has none. The random state is left as it was."""
+    with isolate_rng(include_cuda=False):
+        loader = _private.training_loaders(trainer)
+        if isinstance(loader, Iterator):
+            raise DataError(f"a {type(loader).__name__} can be read only once: give a DataLoader or a list of batches")
+        if isinstance(loader, DataLoader):
+            loader = _private.copy_loader(loader, persistent_workers=False)
+        xs, ys, rows = [], [], 0
+        for batch in loader:
+            x, y = _checked(batch)
+            xs.append(x)
+            ys.append(y)
+            if (rows := rows + len(x)) >= _ROWS:
+                break
+    if rows == 0:
+        return None
+    try:
+        batches = len(loader)
+    except TypeError:
+        batches = None
+    return Sample(torch.cat(xs)[:_ROWS], torch.cat(ys)[:_ROWS], batches)
+
+
+def _checked(batch: Any) -> tuple[Tensor, Tensor]:
+    if not (isinstance(batch, list | tuple) and len(batch) == 2 and all(isinstance(part, Tensor) for part in batch)):
+        raise DataError(f"a training batch must be two tensors, (x, y); got {_describe(batch)}")
+    x, y = batch
+    if x.ndim != 2 or y.ndim not in (1, 2) or len(x) != len(y):
+        raise DataError(f"x must be shaped (n, features) and y (n) or (n, labels); got {_describe(batch)}")
+    x, y = x.to("cpu", torch.float64), y.to("cpu", torch.float32)
+    if not x.isfinite().all():
+        column = int((~x.isfinite()).any(0).nonzero()[0])
+        raise DataError(f"feature {column} holds NaN or infinity: fill it in, or let TableDataModule(x, y) do so")
+    unknown = y[(y != 0) & (y != 1) & ~y.isnan()]
+    if len(unknown):
+        raise DataError(f"labels must be 0, 1, or NaN for no label; found {unknown[0].item():g}")
+    return x, y if y.ndim == 2 else y[:, None]
+
+
+def _describe(batch: Any) -> str:
+    if isinstance(batch, list | tuple):
+        return f"({', '.join(map(_describe, batch[:4]))}{', ...' if len(batch) > 4 else ''})"
+    return f"a tensor shaped {tuple(batch.shape)}" if isinstance(batch, Tensor) else f"a {type(batch).__name__}"

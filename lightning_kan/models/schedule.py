@@ -1,0 +1,47 @@
+"""How long our models train when nobody says, and at what rate along the way."""
+
+import math
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import EarlyStopping, Timer
+
+from lightning_kan import _private
+
+MOST_EPOCHS = 100
+_FEWEST_EPOCHS = 3
+_BATCHES = 5000
+_PATIENCE = 10
+_WARM_UP_STEPS = 10
+_FINAL_RATE = 0.05
+
+
+def has_no_limit(trainer: Trainer) -> bool:
+    timed = any(isinstance(callback, Timer) for callback in _private.callbacks(trainer))
+    return trainer.max_epochs is None and trainer.max_steps == -1 and not timed
+
+
+def default_epochs(trainer: Trainer, batches_per_epoch: int | None) -> int:
+    """Return the epochs in which all workers together see about 5,000 batches, from 3 to 100 of them."""
+    epochs = MOST_EPOCHS
+    if batches_per_epoch:
+        epochs = min(max(math.ceil(_BATCHES / batches_per_epoch), _FEWEST_EPOCHS), MOST_EPOCHS)
+    return max(epochs, trainer.min_epochs or 0)
+
+
+def default_early_stopping() -> EarlyStopping:
+    return EarlyStopping("val/aupr", mode="max", patience=_PATIENCE, strict=False, check_finite=False)
+
+
+def rate_factor(trainer: Trainer) -> float:
+    """Return the share of the full rate for the next step: a short warm-up, then a cosine down to a twentieth.
+
+    It is worked out from where the trainer stands, so it stays right on a resume with other limits or workers.
+    """
+    progress = 0.0
+    if trainer.max_steps > 0:
+        progress = trainer.global_step / trainer.max_steps
+    if (epochs := trainer.max_epochs or 0) > 0:
+        within = (trainer.fit_loop.batch_idx + 1) / max(trainer.num_training_batches, 1)
+        progress = max(progress, (trainer.current_epoch + min(within, 1.0)) / epochs)
+    cosine = (1 + math.cos(math.pi * min(progress, 1.0))) / 2
+    return min(1.0, (trainer.global_step + 1) / _WARM_UP_STEPS) * (_FINAL_RATE + (1 - _FINAL_RATE) * cosine)
