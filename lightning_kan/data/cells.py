@@ -88,13 +88,8 @@ def parse_numbers(text: pa.Array, name: str, decimal: str | None) -> Parsed:
 
     `decimal` settles a column that reads both ways, such as 1,234. Without it that raises DataError.
     """
-    if decimal != ",":
-        try:
-            # A cast goes on to the end after a failure, slowly, so a few cells go first.
-            text[:64].cast(pa.float64())
-            return Parsed(typed_numbers(text), np.zeros(len(text), bool))
-        except pa.ArrowInvalid:
-            pass
+    if (plain := _plain_numbers(text, decimal)) is not None:
+        return Parsed(plain, np.zeros(len(text), bool), decimal)
     cells, indices, empty = _distinct(text)
     divisor = np.where(pc.ends_with(cells, "%").to_numpy(zero_copy_only=False), 100, 1)
     for pattern, replacement in NUMBER_REWRITES:
@@ -115,6 +110,27 @@ def parse_numbers(text: pa.Array, name: str, decimal: str | None) -> Parsed:
     mark = decimal if decimal in best else best[0]
     values = readings[mark]
     return Parsed(values[indices], (np.isnan(values) & ~empty)[indices], mark if len(best) == 1 else decimal)
+
+
+def _plain_numbers(text: pa.Array, decimal: str | None) -> np.ndarray | None:
+    """The usual column, with no grouping or symbols, many times as fast as the general way. None for any other."""
+    if decimal == ",":
+        if pc.any(pc.match_substring(text, ".")).as_py():
+            return None
+        text = pc.replace_substring(text, ",", ".")
+    if (values := _cast(text)) is not None:
+        return values
+    text = pc.ascii_lower(pc.ascii_trim_whitespace(text))
+    return _cast(pc.if_else(pc.is_in(text, pa.array(NO_VALUE, text.type)), None, text))
+
+
+def _cast(text: pa.Array) -> np.ndarray | None:
+    try:
+        # A cast goes on to the end after a failure, slowly, so a few cells go first.
+        text[:64].cast(pa.float64())
+        return typed_numbers(text)
+    except pa.ArrowInvalid:
+        return None
 
 
 def _distinct(text: pa.Array) -> tuple[pa.Array, np.ndarray, np.ndarray]:

@@ -9,7 +9,7 @@ from lightning_kan.data.cells import categories
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.data.sources import open_labels
-from lightning_kan.data.table import Table, fold
+from lightning_kan.data.table import Hints, Table, fold
 
 
 class Labels(Protocol):
@@ -28,10 +28,11 @@ def names_columns(target: Any, source: Any) -> bool:
     return isinstance(source, str | os.PathLike) or len(set(target)) == len(target)
 
 
-def expected_names(target: Any, split_column: str | int | None, fitted: Preprocessing | None) -> list[str]:
-    """The names that a file's header should hold."""
+def reading_hints(target: Any, split_column: str | int | None, fitted: Preprocessing | None) -> Hints:
+    """What the options and the training table say about the file that is about to be read."""
     asked = [*target, split_column] if isinstance(target, list | tuple) else [target, split_column]
-    return [name for name in asked if isinstance(name, str)] + (fitted.columns if fitted and fitted.named else [])
+    known = fitted.hints if fitted else Hints()
+    return Hints([*known.names, *(name for name in asked if isinstance(name, str))], known.fallback)
 
 
 def find_targets(table: Table, target: Any, labels: Any, fitted: Preprocessing | None) -> tuple[Table, list[str]]:

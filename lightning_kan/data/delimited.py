@@ -7,7 +7,7 @@ import io
 import logging
 import re
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.layout import BLANK, Layout, find_layout
-from lightning_kan.data.table import CsvOptions, Table, fold
+from lightning_kan.data.table import CsvOptions, Hints, Table, fold
 
 log = logging.getLogger(__name__)
 
@@ -36,13 +36,13 @@ OTHER_FORMATS = {
 TOTALS = {"total", "totals", "grand total", "sum"}
 
 
-def read_delimited(data: bytes, origin: str, options: CsvOptions, expected: Collection[str] = ()) -> Table:
+def read_delimited(data: bytes, origin: str, options: CsvOptions, hints: Hints) -> Table:
     """The table in the bytes of a text file, which may be gzipped. Every column is text, and an empty cell is null.
 
     Raises DataError, with the line where there is one, for a file that is empty, binary, truncated or ragged.
     """
-    data = _as_utf8(_decompressed(data, origin), origin, options.encoding)
-    layout = find_layout(_lines(data), origin, options, expected)
+    data = _as_utf8(_decompressed(data, origin), origin, options.encoding, hints.fallback.encoding or "cp1252")
+    layout = find_layout(_lines(data), origin, options, hints)
     columns = _parse_quickly(data, layout) or _parse_carefully(data, layout, origin)
     columns = _without_blank_rows(columns)
     _refuse_totals(columns, origin)
@@ -64,7 +64,7 @@ def _decompressed(data: bytes, origin: str) -> bytes:
         raise DataError(f"{origin} is a truncated or damaged gzip file ({error}); copy it again") from error
 
 
-def _as_utf8(data: bytes, origin: str, encoding: str | None) -> bytes:
+def _as_utf8(data: bytes, origin: str, encoding: str | None, fallback: str) -> bytes:
     for signature, kind in OTHER_FORMATS.items():
         if data.startswith(signature):
             raise DataError(f"{origin} is {kind}; save the table as CSV or Parquet")
@@ -76,8 +76,8 @@ def _as_utf8(data: bytes, origin: str, encoding: str | None) -> bytes:
         if encoding is not None:
             data = data.decode(encoding).encode()
         elif not _is_utf8(data):
-            data = data.decode("cp1252").encode()
-            log.info("%s is not UTF-8, so it is read as Windows-1252; set csv.encoding to change that", origin)
+            data = data.decode(fallback).encode()
+            log.info("%s is not UTF-8, so it is read as %s; set csv.encoding to change that", origin, fallback)
     except LookupError as error:
         raise DataError(f"csv.encoding {encoding!r} is unknown; give a Python codec, such as 'cp1251'") from error
     except UnicodeError as error:

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyarrow import types
 
 from lightning_kan.data.cells import (
     Parsed,
@@ -23,6 +24,10 @@ log = logging.getLogger(__name__)
 
 # No row of a hundred million lies this many deviations from their mean, and its square is still far from overflow.
 CLIP = 1e4
+
+CATEGORY_TYPES = (types.is_dictionary, types.is_boolean, types.is_time, types.is_binary, types.is_large_binary)
+DATE_TYPES = (types.is_date, types.is_timestamp)
+NUMBER_TYPES = (types.is_floating, types.is_integer, types.is_decimal, types.is_boolean, types.is_duration)
 
 
 @dataclass(frozen=True)
@@ -118,17 +123,17 @@ def fit_feature(table: Table, name: str, rows: np.ndarray, *, as_text: bool, max
     """
     column = table.column(name)
     kind = column.type
-    if as_text or pa.types.is_dictionary(kind) or pa.types.is_boolean(kind) or pa.types.is_time(kind):
+    if as_text or any(test(kind) for test in CATEGORY_TYPES):
         return _fit_one_hot(column, name, rows, max_categories)
     if _is_vector(kind):
         return _fit_numeric(name, "vector", _vectors(column, name, None), rows, kind.value_type == pa.float32(), None)
-    if not pa.types.is_large_string(kind):
-        is_date = pa.types.is_date(kind) or pa.types.is_timestamp(kind)
+    if not types.is_large_string(kind):
+        is_date = any(test(kind) for test in DATE_TYPES)
         values = _typed(column, name, is_date)
         return _fit_numeric(name, "date" if is_date else "number", values, rows, kind == pa.float32(), None)
 
     parsed = parse_numbers(column, name, table.options.decimal)
-    if _is_meant(parsed, column) and not (table.typed and _is_code(parsed, max_categories)):
+    if _is_meant(parsed, column) and not (table.typed and _is_code(parsed, column, max_categories)):
         return _fit_numeric(name, "number", _checked(parsed, column, name, "number", True), rows, False, parsed.style)
     if table.options.date_format or looks_like_dates(column):
         parsed = parse_dates(column, name, table.options.date_format)
@@ -148,10 +153,12 @@ def _is_meant(parsed: Parsed, text: pa.Array) -> bool:
     return len(np.unique(values)) > 20 and len(pc.unique(text.filter(pa.array(parsed.unreadable)))) <= 3
 
 
-def _is_code(parsed: Parsed, max_categories: int) -> bool:
+def _is_code(parsed: Parsed, text: pa.Array, max_categories: int) -> bool:
     """Whether a few whole numbers fill a column. Someone who stores those as text means them as codes."""
-    values = np.unique(parsed.values[~np.isnan(parsed.values)])
-    return not parsed.unreadable.any() and 0 < len(values) <= max_categories and bool((values == values.round()).all())
+    present = parsed.values[np.isfinite(parsed.values)]
+    if len(present) + text.null_count < len(text):  # then a word such as "?" is why they were stored as text
+        return False
+    return 0 < len(np.unique(present)) <= max_categories and bool((present == present.round()).all())
 
 
 def _fit_numeric(
@@ -202,9 +209,9 @@ def _read(table: Table, name: str, kind: str, style: str | None, size: int) -> n
     column = table.column(name)
     if kind == "vector":
         return _vectors(column, name, size)
-    if pa.types.is_dictionary(column.type):
+    if types.is_dictionary(column.type):
         column = column.dictionary.cast(pa.large_string()).take(column.indices)
-    if not pa.types.is_large_string(column.type):
+    if not types.is_large_string(column.type):
         return _typed(column, name, kind == "date")
     if kind == "date":
         parsed = parse_dates(column, name, table.options.date_format or style)
@@ -215,19 +222,9 @@ def _read(table: Table, name: str, kind: str, style: str | None, size: int) -> n
 
 def _typed(column: pa.Array, name: str, is_date: bool) -> np.ndarray:
     kind = column.type
-    is_number = any(
-        test(kind)
-        for test in (
-            pa.types.is_floating,
-            pa.types.is_integer,
-            pa.types.is_decimal,
-            pa.types.is_boolean,
-            pa.types.is_duration,
-        )
-    )
     if column.null_count == len(column):
         return np.full((len(column), 1), np.nan)
-    if not ((pa.types.is_date(kind) or pa.types.is_timestamp(kind)) if is_date else is_number):
+    if not any(test(kind) for test in (DATE_TYPES if is_date else NUMBER_TYPES)):
         wanted = "dates" if is_date else "numbers"
         raise DataError(f"column {name!r} holds {kind}, not {wanted}; convert it, or train with it in ignore_columns")
     return _finite(typed_numbers(column)[:, None], name)
@@ -252,13 +249,13 @@ def _finite(values: np.ndarray, name: str) -> np.ndarray:
 
 
 def _is_vector(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
 
 
 def _vectors(column: pa.Array, name: str, size: int | None) -> np.ndarray:
     """A list column as floats (n, size), with NaN for a null row. Without `size`, the first list sets it."""
     item = column.type.value_type if _is_vector(column.type) else pa.null()
-    if not (pa.types.is_floating(item) or pa.types.is_integer(item) or pa.types.is_boolean(item)):
+    if not (types.is_floating(item) or types.is_integer(item) or types.is_boolean(item)):
         raise DataError(
             f"column {name!r} holds {column.type}, not lists of numbers; convert it, or train with it in ignore_columns"
         )

@@ -4,14 +4,14 @@ import csv
 import logging
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
 from lightning_kan.data.cells import MISSING
 from lightning_kan.data.errors import DataError, quoted
-from lightning_kan.data.table import CsvOptions, fold, positional_names
+from lightning_kan.data.table import CsvOptions, Hints, fold, positional_names
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class Row(NamedTuple):
         return next(i + 1 for i in reversed(range(len(self.cells))) if self.cells[i])
 
 
-def find_layout(lines: Iterator[str], origin: str, options: CsvOptions, expected: Collection[str]) -> Layout:
+def find_layout(lines: Iterator[str], origin: str, options: CsvOptions, hints: Hints) -> Layout:
     """The layout of the file that starts with `lines`. Raises DataError where it is empty or ambiguous."""
     sample = list(islice(lines, SAMPLE_LINES))
     delimiter = options.delimiter
@@ -79,7 +79,7 @@ def find_layout(lines: Iterator[str], origin: str, options: CsvOptions, expected
     if not rows:
         raise DataError(f"{origin} is empty; export the table again")
 
-    first, named = _find_start(rows, origin, options.header, {fold(name) for name in expected})
+    first, named = _find_start(rows, origin, options.header, hints)
     if first:
         log.info("the table in %s starts at line %d; the lines above it are skipped", origin, rows[first].start + 1)
     body = rows[first + named :]
@@ -92,7 +92,7 @@ def find_layout(lines: Iterator[str], origin: str, options: CsvOptions, expected
     else:
         names = positional_names(cells - all(row.length < cells for row in body))
     skipped = rows[first].end if named else rows[first].start
-    decimal = options.decimal or _find_decimal(body, delimiter, origin)
+    decimal = options.decimal or _find_decimal(body, delimiter, origin, hints.fallback.decimal)
     return Layout(delimiter, skipped, max(cells, len(names)), names, named, decimal)
 
 
@@ -138,21 +138,24 @@ def _find_delimiter(sample: list[str]) -> str:
     return max(shares, key=shares.__getitem__, default=",")
 
 
-def _find_start(rows: list[Row], origin: str, header: bool | None, expected: set[str]) -> tuple[int, bool]:
+def _find_start(rows: list[Row], origin: str, header: bool | None, hints: Hints) -> tuple[int, bool]:
     """Which row the table starts at, and whether that row is a header."""
     width = _usual_width(rows)
     length = max((row.length for row in rows[len(rows) // 2 :] if len(row.cells) == width), default=width)
+    expected = {fold(name) for name in hints.names}
     words = {name for name in expected if not NUMERIC.fullmatch(name)}
     if header is not False:
         hits = [len(expected & folded) if words & folded else 0 for folded in map(_folded, rows[:30])]
         best = hits.index(max(hits))
-        if hits[best] and 2 * rows[best].length > length:
+        # In a row of data, a name such as "y" is only a value, which later rows have too.
+        is_data = any(map(_is_number, rows[best].cells)) and any(words & _folded(row) for row in rows[best + 1 :])
+        if hits[best] and 2 * rows[best].length > length and not is_data:
             return best, True
 
     first = next((i for i, row in enumerate(rows) if not _is_title(row, width, length)), 0)
     if header is None:
         numbered = len(expected) > 2 and expected <= _folded(rows[first])
-        header = numbered or _is_header(rows[first], rows[first + 1 :], origin)
+        header = numbered or _is_header(rows[first], rows[first + 1 :], origin, hints.fallback.header)
     if not header:
         # With no header to end the titles, only a lone phrase is safe to skip: anything else may be a row of data.
         first = next((i for i, row in enumerate(rows[:first]) if row.length > 1 or _is_number(row.cells[0])), first)
@@ -173,7 +176,7 @@ def _is_title(row: Row, width: int, length: int) -> bool:
     return too_short or (length > 2 and 2 * sum(map(bool, row.cells)) <= length) or row.length == 1 < length - 1
 
 
-def _is_header(row: Row, body: list[Row], origin: str) -> bool:
+def _is_header(row: Row, body: list[Row], origin: str, fallback: bool | None) -> bool:
     # pandas numbers the columns that have no names, but a short row of data can count up by chance.
     filled = [cell for cell in row.cells if cell]
     counts_up = len(filled) > 2 and filled == [str(i) for i in range(len(filled))]
@@ -190,6 +193,8 @@ def _is_header(row: Row, body: list[Row], origin: str) -> bool:
         elif 2 * sum(map(_is_number, below)) > len(below):
             words += 1
     if counts_up or 0 < words <= values:
+        if fallback is not None:
+            return fallback
         raise DataError(
             f"line {row.start + 1} of {origin} ({quoted(row.cells)}) could be column names or data; "
             "set csv.header to true or false"
@@ -197,7 +202,7 @@ def _is_header(row: Row, body: list[Row], origin: str) -> bool:
     return words > 0 or values == 0
 
 
-def _find_decimal(rows: list[Row], delimiter: str, origin: str) -> str | None:
+def _find_decimal(rows: list[Row], delimiter: str, origin: str, fallback: str | None) -> str | None:
     cells = {cell for row in rows for cell in row.cells}
     marks = [mark for mark, form in ((",", DECIMAL_COMMA), (".", DECIMAL_POINT)) if any(map(form.fullmatch, cells))]
     if marks:
@@ -206,6 +211,8 @@ def _find_decimal(rows: list[Row], delimiter: str, origin: str) -> str | None:
         for cell in filter(POINT_OR_THOUSANDS.fullmatch, row.cells):
             if delimiter != ";":
                 return "."
+            if fallback is not None:
+                return fallback
             # Semicolons come from the countries that write a thousand as 1.000.
             raise DataError(
                 f"line {row.start + 1} of {origin} holds {cell!r}, which could be {cell} or {cell.replace('.', '')}; "

@@ -15,10 +15,10 @@ from lightning_kan.data.batches import Batch, TableRows, collate
 from lightning_kan.data.columns import (
     Labels,
     copies_of_labels,
-    expected_names,
     find_split_column,
     find_targets,
     names_columns,
+    reading_hints,
 )
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.labels import BinaryTarget, fit_targets
@@ -176,7 +176,7 @@ class TableDataModule(LightningDataModule):
             if self.path is None:
                 raise DataError("there is no table: path is None, or a pickle kept only the encoded rows; give a path")
             fitted = self._preprocessing
-            table = open_table(self.path, self.csv, expected_names(self.target, self.split_column, fitted))
+            table = open_table(self.path, self.csv, reading_hints(self.target, self.split_column, fitted))
             self._table = fitted.align(table) if fitted else table
         return self._table
 

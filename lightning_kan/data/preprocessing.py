@@ -15,7 +15,7 @@ from lightning_kan.data.features import Feature, Numeric, OneHot, fit_feature
 from lightning_kan.data.labels import BinaryTarget
 from lightning_kan.data.sources import SLAB, copy_slab, open_table
 from lightning_kan.data.splits import SPELLINGS, SplitRecord
-from lightning_kan.data.table import CsvOptions, Table
+from lightning_kan.data.table import CsvOptions, Hints, Table
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,7 @@ class Preprocessing:
         targets: The encoder of each target column.
         columns: All the columns of the training table, in order, to match a table that has no names.
         named: Whether the training table had names of its own.
+        csv: The options that it was read with, for where a later file is ambiguous.
         split: How the latest fit chose its validation rows.
     """
 
@@ -41,6 +42,7 @@ class Preprocessing:
     targets: list[BinaryTarget]
     columns: list[str]
     named: bool
+    csv: CsvOptions
     split: SplitRecord | None = field(default=None, compare=False)
 
     @classmethod
@@ -68,9 +70,9 @@ class Preprocessing:
             features.append(feature)
         if not features:
             raise DataError(
-                f"{table.origin} has no feature columns, only {quoted(table.names)}; add some, or ignore fewer"
+                f"{table.origin} has no feature columns among [{quoted(table.names)}]; add some, or ignore fewer"
             )
-        return cls(features, targets, list(table.names), table.named)
+        return cls(features, targets, list(table.names), table.named, table.options)
 
     @property
     def feature_names(self) -> list[str]:
@@ -87,12 +89,17 @@ class Preprocessing:
         """The name of each column of y."""
         return [target.column for target in self.targets]
 
+    @property
+    def hints(self) -> Hints:
+        """What the training table says about how to read another text file."""
+        return Hints(self.columns if self.named else (), self.csv)
+
     def transform(self, source: Any, csv: CsvOptions | None = None) -> Tensor:
         """Encodes a file, a data frame or an array as float32 (n, width), in its own row order.
 
         Raises DataError for a missing column or an unreadable cell.
         """
-        table = open_table(source, csv, self.columns if self.named else ())
+        table = open_table(source, csv, self.hints)
         return torch.from_numpy(self.encode_features(self.align(table)))
 
     def align(self, table: Table) -> Table:
@@ -159,6 +166,7 @@ class Preprocessing:
             "targets": _dump(self.targets),
             "columns": list(self.columns),
             "named": self.named,
+            "csv": asdict(self.csv),
             "split": asdict(self.split) if self.split else None,
         }
 
@@ -171,7 +179,8 @@ class Preprocessing:
                 "load it with the release of lightning-kan that wrote it"
             )
         split = SplitRecord(**state["split"]) if state["split"] else None
-        return cls(_load(state["features"]), _load(state["targets"]), list(state["columns"]), state["named"], split)
+        features, targets = _load(state["features"]), _load(state["targets"])
+        return cls(features, targets, list(state["columns"]), state["named"], CsvOptions(**state["csv"]), split)
 
 
 def _dump(encoders: Sequence[Feature | BinaryTarget]) -> list[dict[str, Any]]:

@@ -2,7 +2,6 @@
 
 import difflib
 import os
-from collections.abc import Collection
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -14,21 +13,20 @@ import torch
 
 from lightning_kan.data.delimited import read_delimited
 from lightning_kan.data.errors import DataError
-from lightning_kan.data.table import CsvOptions, Table, positional_names
+from lightning_kan.data.table import CsvOptions, Hints, Table, positional_names
 
 # A cache line of float32: taking this many columns of a row-major matrix costs no more than taking one.
 SLAB = 16
 
 
-def open_table(source: Any, options: CsvOptions | None = None, expected: Collection[str] = ()) -> Table:
+def open_table(source: Any, options: CsvOptions | None = None, hints: Hints | None = None) -> Table:
     """Opens a path, a pandas, polars or Arrow frame, or an (n, columns) array or tensor.
 
-    `expected` holds column names that the caller will ask for, which help to find the header of a text file.
     Raises DataError for a source that cannot be read or has no rows.
     """
     options = options or CsvOptions()
     if isinstance(source, str | os.PathLike):
-        table = _open_file(Path(source).expanduser(), options, expected)
+        table = _open_file(Path(source).expanduser(), options, hints or Hints())
     else:
         table = replace(_open_memory(source), options=options)
     if table.rows == 0:
@@ -49,7 +47,8 @@ def open_labels(labels: Any, rows: int) -> Table:
         table = replace(_open_array(array), names=[f"label{i}" for i in range(array.shape[1])])
     else:
         raise DataError(
-            f"target is {labels!r:.40}, shaped {array.shape}; give column names, or labels shaped (n) or (n, labels)"
+            f"target is a {type(labels).__name__} shaped {array.shape}; "
+            "give column names, or labels shaped (n) or (n, labels)"
         )
     if table.rows != rows:
         raise DataError(f"the table has {rows} rows but target has {table.rows} labels; give one for each row")
@@ -62,7 +61,7 @@ def copy_slab(target: np.ndarray, source: np.ndarray) -> None:
         target[start : start + 256] = source[start : start + 256]
 
 
-def _open_file(path: Path, options: CsvOptions, expected: Collection[str]) -> Table:
+def _open_file(path: Path, options: CsvOptions, hints: Hints) -> Table:
     origin = repr(str(path))
     try:
         if path.is_dir():
@@ -81,7 +80,7 @@ def _open_file(path: Path, options: CsvOptions, expected: Collection[str]) -> Ta
         raise DataError(
             f"{origin} is not a Parquet file, as it starts with {data[:12]!r}; export it again or rename it"
         )
-    return read_delimited(data, origin, options, expected)
+    return read_delimited(data, origin, options, hints)
 
 
 def _open_parquet(path: Path, origin: str) -> Table:
@@ -158,4 +157,9 @@ def _as_column(values: Any) -> pa.Array | pa.ChunkedArray:
         plain = isinstance(values, np.ndarray) and values.dtype.kind == "f"
         return pa.array(values, from_pandas=not plain)
     except (pa.ArrowException, OverflowError, TypeError):
+        if np.iscomplexobj(values):
+            raise DataError("the table holds complex numbers; give their real and imaginary parts as columns") from None
+    try:
+        return pa.array(np.asarray(values, np.float64))
+    except (TypeError, ValueError, OverflowError):
         return pa.array([None if value is None else str(value) for value in values], pa.large_string())

@@ -44,6 +44,19 @@ class CsvOptions:
             raise DataError(f"csv.decimal is {self.decimal!r}; give '.' or ','")
 
 
+@dataclass(frozen=True)
+class Hints:
+    """What is known of a text file before it is read. Unlike options, hints give way to what the file shows.
+
+    Attributes:
+        names: Column names that its header should hold.
+        fallback: The options of the training table, for where this file is ambiguous.
+    """
+
+    names: Sequence[str] = ()
+    fallback: CsvOptions = CsvOptions()
+
+
 def fold(text: str) -> str:
     """The form in which names and text cells are compared: without case, padding or Unicode variants."""
     return unicodedata.normalize("NFKC", text).strip().strip("\0").casefold()

@@ -109,6 +109,17 @@ def test_numbers_as_categories(frame):
     assert names == [f"{column}={value}" for column in "abc" for value in range(3)]
 
 
+@pytest.mark.parametrize(
+    "store",
+    [pd.arrays.SparseArray, lambda a: a.astype(str), lambda a: [str(int(v)) if v == v else "?" for v in a * 2]],
+    ids=["sparse", "text", "text with question marks"],
+)
+def test_numbers_stored_oddly_stay_numbers(frame, store):
+    values = np.resize([0.5, 1, 4, np.nan, 2], N)
+    plain, odd = with_columns(frame, a=values), with_columns(frame, a=store(values))
+    torch.testing.assert_close(fitted(odd).transform(odd), fitted(plain).transform(plain))
+
+
 def test_a_frequent_placeholder_does_not_make_numbers_text(frame):
     table = with_columns(frame, age=frame.age.astype(object).mask(np.arange(N) > 80, "unknown"))
     with pytest.raises(DataError, match=r"'age'.*row 82 has 'unknown'"):

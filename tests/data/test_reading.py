@@ -160,6 +160,23 @@ def test_another_encoding(write, caplog):
     assert "city=москва" in data.preprocessing.feature_names
 
 
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ("a;label\n1.234;0\n2.500;1\n7;0\n9;1\n", {"decimal": ","}),
+        ('a,label\n"1,234",0\n"2,500",1\n7,0\n9,1\n', {"decimal": "."}),
+        (text(city=lambda value: "Москва").encode("cp1251"), {"encoding": "cp1251"}),
+        ("0,1,2\n5,6,0\n2,7,1\n3,4,0\n9,8,1\n", {"header": True}),
+    ],
+)
+def test_the_options_of_training_settle_a_later_file(content, options, write):
+    data = TableDataModule(write(content), -1, csv=CsvOptions(**options))
+    expected = data.test_dataloader().dataset.x
+    later = TableDataModule(write(content))
+    later.load_state_dict(data.state_dict())
+    assert torch.equal(later.predict_dataloader().dataset.x, expected)
+
+
 def test_line_break_and_quote_inside_a_cell(write):
     frame = pd.DataFrame({"note": ['two\nlines, "quoted"', "5 in"] * 10, "label": [0, 0, 1, 1] * 5})
     data = TableDataModule(write(frame.to_csv(index=False)), "label")
@@ -190,6 +207,7 @@ BROKEN = {
     "infinity": (text().replace("77", "inf"), "'income' is infinite in data row 6"),
     "totals": (text() + "Total,24000,,,\n", "'Total'.*remove"),
     "misspelt target": (text().replace("label", "lable"), "'label' not found.*did you mean 'lable'"),
+    "target that is only a value": (text(header=None).replace("yes", "label"), "'label' not found"),
     "no header": (text(header=None), "'label' not found.*position"),
 }
 
