@@ -11,6 +11,10 @@ from lightning_kan.kan.transforms import is_transformed
 
 NAMES = ("auto", "plain", "cpu")
 
+# The cpu kernel copies the weights once a call, which a few rows through a large layer do not repay.
+_FEW_ROWS = 8
+_MANY_WEIGHTS = 100_000
+
 
 def check_name(name: str) -> None:
     """Raise ``ValueError`` for an unknown backend, and ``NotImplementedError`` for one that this version lacks."""
@@ -46,6 +50,8 @@ def run_kernel(
         if tensor is not None and not _is_ordinary_cpu_tensor(tensor, autocast):
             return None
     if spline_weight.dim() != 2:  # A sharded model keeps an empty placeholder until the submodule itself is called.
+        return None
+    if name == "auto" and spline_weight.numel() >= _MANY_WEIGHTS and z.numel() < _FEW_ROWS * z.shape[-1]:
         return None
 
     is_matrix = z.dim() == 2

@@ -9,6 +9,7 @@ from lightning_kan.kan.cpu.simd import (
     Vector,
     fma,
     if_less,
+    inline_kernel,
     kernel,
     load,
     low_bits_as_exponent,
@@ -27,7 +28,7 @@ _LOG2_E = math.log2(math.e)
 _ROOT_LOG2_E = math.sqrt(_LOG2_E)
 
 
-@kernel
+@inline_kernel
 def _halve(times: Vector) -> Vector:
     """``2 ** -times`` for ``times >= 0``, to float32's precision. It is exactly zero from 40 on, and keeps a NaN."""
     times = if_less(_LAST_HALVING, times, _LAST_HALVING, times)
@@ -42,24 +43,21 @@ def _halve(times: Vector) -> Vector:
     return fma(power, low_bits_as_exponent(rounded), -_SMALLEST)
 
 
-@kernel
+@inline_kernel
 def _sigmoid(x: Vector) -> Vector:
     tail = _halve(magnitude(x) * _LOG2_E)
     return if_less(x, 0.0, tail, 1.0) / (tail + 1.0)
 
 
 @kernel
-def gaussians(
-    basis: Pointer, z: Pointer, features: int, samples: int, grid: Pointer, grids: int, spacing: float
-) -> None:
-    """Fill the panel ``basis`` (features * grids) from the panel ``z`` (features)."""
+def gaussians(basis: Pointer, z: Pointer, samples: int, grid: Pointer, grids: int, spacing: float) -> None:
+    """Fill the panel ``basis`` (grids, samples) from one feature's row ``z`` (samples)."""
     scale = splat(_ROOT_LOG2_E / spacing)
-    for feature in range(features):
+    for lane in range(0, samples, LANES):
+        value = load(z + lane)
         for k in range(grids):
-            centre = splat(grid[k])
-            for lane in range(0, samples, LANES):
-                distance = (load(z + (feature * PANEL + lane)) - centre) * scale
-                store(basis + ((feature * grids + k) * PANEL + lane), _halve(distance * distance))
+            distance = (value - grid[k]) * scale
+            store(basis + (k * PANEL + lane), _halve(distance * distance))
 
 
 @kernel

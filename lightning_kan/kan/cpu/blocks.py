@@ -14,6 +14,7 @@ from lightning_kan.kan.cpu.simd import LANES, Pointer, kernel, load, store, tran
 
 PANEL = 64
 SQUARE = PANEL * PANEL
+LINE = 16  # Floats in a cache line.
 
 # The sums of a tile fill three quarters of the registers, which leaves the rest for a row of operands.
 _TILE_ROWS = 6
@@ -21,7 +22,6 @@ _TILE_VECTORS = simd.REGISTERS // 8
 _HEIGHTS = (_TILE_ROWS, 4, 1)
 _WIDTHS = sorted({_TILE_VECTORS, 2, 1})
 _UNROLL = 4
-_LINE = 16  # Floats in a cache line.
 
 
 @simd.instruction(types.void, *[simd.pointer] * 4, *[types.int64] * 3, types.boolean)
@@ -57,7 +57,7 @@ def _multiply_tile(
         if height >= 4 and width == _TILE_VECTORS:
             rounds = builder.sdiv(depth, integer(_UNROLL))
             with cgutils.for_range(builder, rounds) as loop:
-                simd.emit_prefetch(builder, advance(upcoming, _LINE, loop.index))
+                simd.emit_prefetch(builder, advance(upcoming, LINE, loop.index))
                 a_column, b_row = advance(a, _UNROLL, loop.index), advance(b, _UNROLL * PANEL, loop.index)
                 for step in range(_UNROLL):
                     emit_step(sums, advance(a_column, step), advance(b_row, step * PANEL))
@@ -102,21 +102,23 @@ def multiply(
             height = _TILE_ROWS if left >= _TILE_ROWS and left != 8 else 4 if left >= 4 else 1
             tile = c + (row * PANEL + column)
             _multiply_tile(tile, a + row * PANEL, b + column, upcoming, height, depth, vectors, accumulate)
-            upcoming = upcoming + depth * (_LINE // _UNROLL)
+            upcoming = upcoming + depth * (LINE // _UNROLL)
             row += height
         column += vectors * LANES
 
 
 @kernel
 def copy(panel: Pointer, source: Pointer, stride: int, rows: int, columns: int) -> None:
-    """Copy a block of (rows, columns), whose rows are ``stride`` floats apart, into a panel."""
-    whole = columns - columns % LANES
+    """Copy a block of (rows, columns), whose rows are ``stride`` floats apart, into as many panels as it fills."""
     for row in range(rows):
-        to, start = panel + row * PANEL, source + row * stride
-        for column in range(0, whole, LANES):
-            store(to + column, load(start + column))
-        for column in range(whole, columns):
-            to[column] = start[column]
+        for first in range(0, columns, PANEL):
+            to, start = panel + (first * rows + row * PANEL), source + (row * stride + first)
+            count = min(PANEL, columns - first)
+            whole = count - count % LANES
+            for column in range(0, whole, LANES):
+                store(to + column, load(start + column))
+            for column in range(whole, count):
+                to[column] = start[column]
 
 
 @kernel
@@ -125,8 +127,11 @@ def transpose(
 ) -> None:
     """Write the transpose of the ``source`` block (rows, columns) to ``target`` (columns, rows)."""
     whole_rows, whole_columns = rows - rows % LANES, columns - columns % LANES
-    for row in range(0, whole_rows, LANES):
-        for column in range(0, whole_columns, LANES):
+    # The inner loop runs along the rows of the array that is not a panel, since memory is fetched ahead along rows.
+    along_source = target_stride == PANEL
+    for outer in range(0, whole_rows if along_source else whole_columns, LANES):
+        for inner in range(0, whole_columns if along_source else whole_rows, LANES):
+            row, column = (outer, inner) if along_source else (inner, outer)
             to, start = target + (column * target_stride + row), source + (row * source_stride + column)
             transpose_square(to, target_stride, start, source_stride)
     for row in range(0 if whole_columns < columns else whole_rows, rows):

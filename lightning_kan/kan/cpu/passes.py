@@ -9,9 +9,9 @@ import numpy as np
 
 from lightning_kan.kan.cpu import blocks
 from lightning_kan.kan.cpu.basis import gaussians, gaussians_backward, silu, silu_backward
-from lightning_kan.kan.cpu.blocks import SQUARE, copy, multiply, transpose
+from lightning_kan.kan.cpu.blocks import LINE, SQUARE, copy, multiply, transpose
 from lightning_kan.kan.cpu.job import Job
-from lightning_kan.kan.cpu.simd import LANES, Pointer, at, if_less, kernel, load, magnitude, store
+from lightning_kan.kan.cpu.simd import LANES, Pointer, at, if_less, kernel, load, magnitude, prefetch, store
 
 # Given a Python int, Numba would compile each function again for that very value.
 PANEL = np.int64(blocks.PANEL)
@@ -55,7 +55,14 @@ def _expand(job: Job, basis: Pointer, z: Pointer, x: Pointer, corner: int, sampl
     _read_panel(z, at(job.z) + corner, job.inputs, samples, features)
     if job.x:
         _read_panel(x, at(job.x) + corner, job.inputs, samples, features)
-    gaussians(basis, z, features, samples, at(job.grid), job.grids, job.spacing)
+    for feature in range(features):
+        rows = basis + feature * job.grids * PANEL
+        gaussians(rows, z + feature * PANEL, samples, at(job.grid), job.grids, job.spacing)
+        # The next panel's inputs lie too far apart for the processor to foresee; a row at a time hides the wait.
+        upcoming = corner + (PANEL + feature) * job.inputs
+        for place in range(upcoming, upcoming + features, LINE):
+            prefetch(at(job.z) + place)
+            prefetch(at(job.x if job.x else job.z) + place)
     if job.base_weight:
         silu(basis + features * job.grids * PANEL, x if job.x else z, features, samples)
 
@@ -75,9 +82,7 @@ def forward(job: Job, first: int, scratch: Pointer) -> None:
     for feature in range(0, job.inputs, job.chunk):
         features = min(job.chunk, job.inputs - feature)
         splines = features * job.grids
-        for k in range(0, splines, PANEL):
-            source = at(job.spline_weight) + (feature * job.grids + k)
-            copy(weights + k * outputs, source, job.inputs * job.grids, outputs, min(PANEL, splines - k))
+        copy(weights, at(job.spline_weight) + feature * job.grids, job.inputs * job.grids, outputs, splines)
         if job.base_weight:
             copy(base_weights, at(job.base_weight) + feature, job.inputs, outputs, features)
         for sample in range(first, last, PANEL):

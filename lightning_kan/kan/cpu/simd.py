@@ -40,6 +40,7 @@ INT_VECTOR = ir.VectorType(INT32, LANES)
 
 # Nothing is called from Python but the entry point, and the wrappers would take longer to compile than the functions.
 kernel = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
+inline_kernel = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy", forceinline=True)
 
 
 class VectorType(types.Type):
@@ -65,6 +66,8 @@ def instruction(result: types.Type, *operands: types.Type) -> Callable[[Callable
     def register(emit: Callable[..., Any]) -> Any:
         def typer(context: Any, *given: types.Type) -> Any:
             def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+                # Where vectors are spelt out, LLVM's unrolling and inlining only add to the compile time.
+                builder.function.attributes.add("optsize")
                 values = cgutils.unpack_tuple(builder, args[0])
                 cast = [context.cast(builder, *triple) for triple in zip(values, given, operands, strict=True)]
                 value = emit(builder, *cast)
