@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -163,6 +164,19 @@ class TableDataModule(LightningDataModule):
         """Installs the preprocessing that `state_dict` saved."""
         if "preprocessing" in state_dict:
             self.preprocessing = Preprocessing.from_state_dict(state_dict["preprocessing"])
+
+    def prepare_for_workers(self, module: object, checkpoint: dict[str, Any]) -> list[Tensor]:
+        """Encodes the table before `kan_ps` copies this module, under the preprocessing that the fit will install.
+
+        Returns the tensors that nothing else refers to, which may therefore be moved into shared memory.
+        """
+        if is_overridden("prepare_data", self) or is_overridden("setup", self, TableDataModule):
+            return []  # A subclass's hooks may have to run before there is a table to read.
+        if isinstance(fitted := getattr(module, "preprocessing", None), Preprocessing):
+            self.preprocessing = fitted
+        self.load_state_dict(checkpoint.get(type(self).__qualname__, {}))
+        self.train_dataloader()
+        return list(self._encoded())
 
     def __getstate__(self) -> dict[str, Any]:
         """Once the table is encoded, a copy carries the encoded tensors in place of the raw data."""

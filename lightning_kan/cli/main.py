@@ -1,0 +1,48 @@
+"""The entry point, which turns a user's mistake into one line and a non-zero exit."""
+
+import logging
+import os
+import signal
+import sys
+import sysconfig
+import traceback
+
+from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
+
+from lightning_kan.cli.program import Program, UsageError
+from lightning_kan.runs.quiet import without_lightning_advice
+from lightning_kan.strategies import WorkerError
+
+
+def main() -> None:
+    log = logging.getLogger("lightning_kan")
+    log.setLevel(logging.INFO)
+    log.addHandler(handler := logging.StreamHandler())
+    handler.addFilter(rank_zero_only(lambda record: True, default=False))
+    try:
+        with without_lightning_advice():
+            Program()
+    except SIGTERMException:
+        sys.exit(128 + signal.SIGTERM)
+    except WorkerError as error:
+        sys.exit(f"lightning-kan: error: {error}")
+    except (ValueError, OSError, MisconfigurationException) as error:
+        if _passed_through_the_users_code(error):
+            raise
+        message = error.strerror if isinstance(error, OSError) and error.strerror and not error.filename else error
+        print("lightning-kan: error:", *str(message).split(), file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    finally:
+        log.removeHandler(handler)
+
+
+def _passed_through_the_users_code(error: BaseException) -> bool:
+    """A fault in the user's own module or callback needs its traceback."""
+    installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    return any(
+        not frame.f_globals.get("__name__", "").startswith("lightning_kan")
+        and not frame.f_code.co_filename.startswith((*installed, "<"))
+        and os.path.isabs(frame.f_code.co_filename)
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+    )

@@ -1,0 +1,72 @@
+"""Training in one call."""
+
+import inspect
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import yaml
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_kan.models import KANClassifier
+from lightning_kan.runs.quiet import without_lightning_advice
+from lightning_kan.runs.run import Run
+
+
+def fit(
+    train_loader: Iterable[Any],
+    val_loader: Iterable[Any],
+    *,
+    model: LightningModule | None = None,
+    out: str | os.PathLike[str] = "run",
+    ckpt_path: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> LightningModule:
+    """Train on all devices, score AUPR in the background, and return the best model, ready to predict.
+
+    Args:
+        train_loader: Batches of `(x, y)`.
+        val_loader: Batches of `(x, y)` on which the best model is chosen.
+        model: Any module that `BackgroundAUPR` can score. By default, a `KANClassifier`.
+        out: The run folder. An earlier run in it is set aside, never overwritten.
+        ckpt_path: A checkpoint to resume from.
+        **options: Arguments of `KANClassifier`, such as `hidden`, and of `Trainer`, such as `devices` or `max_epochs`.
+
+    Raises:
+        ValueError: No snapshot had a score, as when the validation rows hold no positive.
+    """
+    for_model = {name: options.pop(name) for name in inspect.signature(KANClassifier).parameters if name in options}
+    if unknown := options.keys() - inspect.signature(Trainer).parameters.keys():
+        raise TypeError(f"neither KANClassifier nor Trainer has an option {min(unknown)!r}")
+    if model is None:
+        model = KANClassifier(**for_model)
+    elif for_model:
+        raise TypeError(f"{min(for_model)!r} is an option of the default model, but a model was given")
+    config = {
+        "model": {
+            "class_path": f"{type(model).__module__}.{type(model).__qualname__}",
+            "init_args": _plain(model.hparams),
+        },
+        "trainer": _plain(options),
+    }
+    with without_lightning_advice():
+        run = Run(out, options)
+        summary = run.fit(
+            model,
+            yaml.safe_dump(config),
+            train_dataloaders=train_loader,
+            val_dataloaders=val_loader,
+            ckpt_path=ckpt_path,
+        )
+    if run.trainer.is_global_zero and summary["best_val_aupr"] is None:
+        raise ValueError(f"no snapshot was kept as the best: see val/aupr in {run.folder / 'metrics.csv'}")
+    return model.eval()
+
+
+def _plain(value: Any) -> Any:
+    """Return what YAML can hold, with any other object reduced to the name of its class."""
+    if isinstance(value, dict):
+        return {str(name): _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value if type(value) in (str, int, float, bool, type(None)) else type(value).__name__

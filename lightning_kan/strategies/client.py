@@ -1,0 +1,66 @@
+"""A worker's requests to the server, made from a thread of their own so that training need not wait for replies."""
+
+import pickle
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_kan.strategies.transport import Link, Message
+
+_NOTHING = np.empty(0, dtype=np.uint8)
+
+
+class ServerGoneError(RuntimeError):
+    """The server closed the connection: the job has failed elsewhere, or has dropped this worker."""
+
+
+class Client:
+    """Send requests over `link`, in order. `check` is called during every wait, and ends the wait by raising."""
+
+    def __init__(self, link: Link, rank: int, check: Callable[[], None] = lambda: None) -> None:
+        self.rank = rank
+        self.check = check
+        self._link = link
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="kan_ps-client")
+
+    def ask(self, header: dict[str, Any], blocks: Sequence[NDArray[Any]] = ()) -> Future[Message]:
+        """Start a request and return at once. The blocks must not change until the reply has come."""
+        return self._thread.submit(self._round_trip, header, blocks)
+
+    def wait(self, reply: Future[Message]) -> Message:
+        while not wait([reply], timeout=0.1).done:
+            self.check()
+        self.check()
+        return reply.result()
+
+    def broadcast_block(self, block: NDArray[np.uint8] | None) -> NDArray[np.uint8]:
+        """Wait for all workers, and return rank 0's block. The others pass None."""
+        return self._gather(_NOTHING if block is None else block)[0]
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        """Wait for all workers, and return their values in rank order. This unpickles, so it is for start-up only."""
+        blocks = self._gather(np.frombuffer(cloudpickle.dumps(value), dtype=np.uint8))
+        return [pickle.loads(block.data) for block in blocks]
+
+    def leave(self, failure: str | None = None) -> None:
+        """Say goodbye, or pass on the traceback that ended this worker."""
+        header = {"ask": "leave"} if failure is None else {"ask": "fail", "traceback": failure}
+        wait([self._thread.submit(self._link.send, header)])
+
+    def close(self) -> None:
+        self._link.close()
+        self._thread.shutdown()
+
+    def _gather(self, block: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
+        return self.wait(self.ask({"ask": "gather"}, [block])).blocks
+
+    def _round_trip(self, header: dict[str, Any], blocks: Sequence[NDArray[Any]]) -> Message:
+        try:
+            self._link.send(header, blocks)
+            return self._link.receive()
+        except ConnectionError as error:
+            raise ServerGoneError(f"worker {self.rank} lost its connection to the server") from error

@@ -1,0 +1,87 @@
+"""A worker's side of the exchange. Between `begin` and `finish`, nothing here waits."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_kan.strategies.client import Client
+from lightning_kan.strategies.gradients import GradientBlend
+from lightning_kan.strategies.rules import Rule, Vector
+from lightning_kan.strategies.transport import Message
+from lightning_kan.strategies.weights import ModuleVector
+
+
+class Exchange:
+    """Send a module's weights every `sync_every` steps, and take each reply in when it has come.
+
+    One request is under way at a time. An exchange that falls due meanwhile is put off, never waited for.
+    """
+
+    def __init__(
+        self, client: Client, module: nn.Module, optimizers: Sequence[Optimizer], rule: type[Rule], sync_every: int
+    ) -> None:
+        self.vector = ModuleVector(module)
+        self.gradients = GradientBlend(self.vector) if rule.shares_gradients else None
+        self.steps = 0
+        self.rows = 0
+        self.stop = False
+        """Set by this worker to ask all to stop, or by a reply when another has."""
+        self.news: list[Any] = []
+        self._client = client
+        self._optimizers = optimizers
+        self._blend = rule.blend
+        self._sync_every = sync_every
+        self._sent_at = 0
+        self._due = False
+        self._under_way: tuple[Vector, Future[Message]] | None = None
+
+    def between_steps(self, *, send_early: bool = False) -> None:
+        """Take in a reply if one has come, and send the weights if they are due."""
+        self._due |= self.steps - self._sent_at >= (1 if send_early else self._sync_every)
+        if self._under_way is not None and self._under_way[1].done():
+            self._take_reply()
+        if self._due and self._under_way is None:
+            sent = self.vector.read()
+            blocks = [sent] if self.gradients is None else [sent, self.gradients.take_mean()]
+            self._under_way = sent, self._client.ask(self._header("exchange"), blocks)
+            self._sent_at, self._due = self.steps, False
+
+    def finish(self) -> None:
+        """Hand in the last steps, and wait until every other worker has finished or been lost."""
+        sound = self._under_way is None or self._take_reply()
+        # A worker that has learnt nothing new sends nothing: its old weights would only pull the average back.
+        blocks = [self.vector.read()] if sound and self.steps > self._sent_at else []
+        self._client.wait(self._client.ask(self._header("finish"), blocks))
+
+    def _header(self, ask: str) -> dict[str, Any]:
+        return {"ask": ask, "steps": self.steps, "rows": self.rows, "stop": self.stop, "heard": len(self.news)}
+
+    def _take_reply(self) -> bool:
+        assert self._under_way is not None
+        (sent, future), self._under_way = self._under_way, None
+        header, blocks = self._client.wait(future)
+        weights, *gradients = map(self.vector.view, blocks)
+        self.stop |= header["stop"]
+        self.news += header["news"]
+        if header["refused"]:
+            self._start_again(weights)
+            return False
+        self.vector.move(sent, weights, self._blend)
+        if self.gradients is not None and gradients:
+            self.gradients.receive(gradients[0])
+        return True
+
+    def _start_again(self, weights: Vector) -> None:
+        self.vector.write(weights)
+        self._sent_at, self._due = self.steps, False
+        for optimizer in self._optimizers:
+            optimizer.zero_grad()
+            # A NaN left in a momentum buffer would spoil the new weights at the next step.
+            for state in optimizer.state.values():
+                for value in state.values():
+                    if isinstance(value, torch.Tensor) and value.is_floating_point():
+                        value.nan_to_num_(0.0, 0.0, 0.0)

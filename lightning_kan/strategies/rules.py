@@ -1,0 +1,99 @@
+"""How the server combines the workers' weights. Vectors in, vectors out: no transport, threads or Lightning.
+
+A rule never changes a vector that it has been given or has returned, so a reply can be sent without a copy.
+"""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Vector = NDArray[np.floating[Any]]
+
+
+class Rule(Protocol):
+    blend: ClassVar[float]
+    """How far a worker moves from the weights that it sent towards the reply."""
+    shares_gradients: ClassVar[bool]
+    weights: Vector
+
+    def __init__(self, weights: Vector, workers: int) -> None: ...
+
+    def merge(self, rank: int, weights: Vector, gradient: Vector | None) -> Vector | None:
+        """Take a worker's update into `self.weights`, and return the gradient that it should blend in, if any."""
+
+    def finish(self, rank: int) -> None:
+        """The worker has done its share. Its work stays in the weights."""
+
+    def lose(self, rank: int) -> None:
+        """The worker has died."""
+
+
+class RunningAverage:
+    """On each arrival, `w = (w + w_worker) / 2`."""
+
+    blend: ClassVar[float] = 1.0
+    shares_gradients: ClassVar[bool] = False
+
+    def __init__(self, weights: Vector, workers: int) -> None:
+        self.weights = weights
+        self._training = set(range(workers))
+        self._last_sender: int | None = None
+
+    def merge(self, rank: int, weights: Vector, gradient: Vector | None) -> Vector | None:
+        # The last worker left must first take in what the others did, or it would overwrite their work.
+        alone = self._training == {rank} and self._last_sender in (None, rank)
+        self.weights = weights if alone else _mean([self.weights, weights])
+        self._last_sender = rank
+        return None
+
+    def finish(self, rank: int) -> None:
+        self._training.discard(rank)
+
+    def lose(self, rank: int) -> None:
+        self._training.discard(rank)
+
+
+class EnsembleAverage:
+    """The mean of each live worker's latest weights, and of their latest gradients."""
+
+    blend: ClassVar[float] = 0.5
+    shares_gradients: ClassVar[bool] = True
+
+    def __init__(self, weights: Vector, workers: int) -> None:
+        self.weights = weights
+        self._weights: dict[int, Vector] = {}
+        self._gradients: dict[int, Vector] = {}
+
+    def merge(self, rank: int, weights: Vector, gradient: Vector | None) -> Vector | None:
+        self._weights[rank] = weights
+        self.weights = _mean(self._weights.values())
+        if gradient is None:
+            self._gradients.pop(rank, None)
+        else:
+            self._gradients[rank] = gradient
+        return _mean(self._gradients.values()) if self._gradients.keys() - {rank} else None
+
+    def finish(self, rank: int) -> None:
+        self._gradients.pop(rank, None)
+
+    def lose(self, rank: int) -> None:
+        self._gradients.pop(rank, None)
+        self._weights.pop(rank, None)
+        if self._weights:
+            self.weights = _mean(self._weights.values())
+
+
+RULES: dict[str, type[Rule]] = {"running": RunningAverage, "ensemble": EnsembleAverage}
+
+
+def _mean(vectors: Iterable[Vector]) -> Vector:
+    # Unlike sum / n, this cannot overflow, and returns a value that all agree on (a frozen weight) exactly.
+    mean, *others = vectors
+    for count, vector in enumerate(others, start=2):
+        step = vector * (1 / count)
+        step -= mean * (1 / count)
+        step += mean
+        mean = step
+    return mean

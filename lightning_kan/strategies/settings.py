@@ -1,0 +1,42 @@
+"""Process-wide settings that a script makes before `fit`, which a fresh interpreter would otherwise lack."""
+
+import logging
+import multiprocessing
+import random
+import sys
+
+import numpy as np
+import torch
+
+
+class ProcessSettings:
+    """Taken in the calling process, applied in each worker.
+
+    The random state is among them, so that a `random_split` in a `setup` hook gives every worker the same split.
+    """
+
+    def __init__(self) -> None:
+        self._argv = sys.argv
+        self._authkey = bytes(multiprocessing.current_process().authkey)
+        self._log_levels = {name: logging.getLogger(name).level for name in ("lightning.pytorch", "lightning.fabric")}
+        self._dtype = torch.get_default_dtype()
+        self._matmul_precision = torch.get_float32_matmul_precision()
+        self._deterministic = torch.are_deterministic_algorithms_enabled()
+        self._warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+        self._cudnn = torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic
+        self._random = random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+    def apply(self) -> None:
+        sys.argv = self._argv
+        multiprocessing.current_process().authkey = self._authkey
+        for name, level in self._log_levels.items():
+            logging.getLogger(name).setLevel(level)
+        torch.set_default_dtype(self._dtype)
+        torch.set_float32_matmul_precision(self._matmul_precision)
+        # The call imports torch's compiler, which takes seconds.
+        if self._deterministic:
+            torch.use_deterministic_algorithms(True, warn_only=self._warn_only)
+        torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = self._cudnn
+        random.setstate(self._random[0])
+        np.random.set_state(self._random[1])
+        torch.set_rng_state(self._random[2])

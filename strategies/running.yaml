@@ -1,0 +1,8 @@
+# The parameter server's default mode: each arriving worker is averaged half and half with the server.
+#   lightning-kan fit --config strategies/running.yaml --trainer.devices 4 --data.path T.parquet --data.target label
+trainer:
+  strategy:
+    class_path: lightning_kan.strategies.ParameterServerStrategy
+    init_args:
+      mode: running
+      sync_every: 8

@@ -1,0 +1,184 @@
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import yaml
+from sklearn.metrics import average_precision_score
+
+from lightning_kan.cli import main
+from tests import toys
+
+pytestmark = pytest.mark.timeout(240)
+
+ROOT = Path(__file__).parents[2]
+PROGRAM = Path(sys.executable).with_name("lightning-kan")
+TABLE = "--data.path t.parquet --data.target label --data.split_column split --data.batch_size 32 --model.lr 0.01"
+FIT = f"fit {TABLE} --model.hidden [8] --trainer.max_epochs 3"
+
+
+@pytest.fixture(autouse=True)
+def table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x, y = toys.rows(600)
+    frame = pd.DataFrame({"a": x[:, 0] * 1000, "b": x[:, 1], "colour": np.where(x[:, 2] > 0, "red", "blue")})
+    frame["label"] = np.where(y, "yes", "no")
+    frame["split"] = np.resize(["train", "train", "train", "val", "test"], 600)
+    frame.to_parquet("t.parquet")
+    return frame
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["lightning-kan", *line.split()])
+        threads = torch.get_num_threads()
+        main()
+        assert torch.get_num_threads() == threads
+        return capsys.readouterr().out
+
+    return run
+
+
+def summary(folder="run"):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
+def logged(name):
+    with open("run/metrics.csv") as file:
+        return [(int(row["step"]), float(row[name])) for row in csv.DictReader(file) if row[name]]
+
+
+def test_fit_on_two_workers_then_validate_test_and_predict(cli, table):
+    output = cli(f"{FIT} --trainer.devices 2 --out run")
+    files = {"best.ckpt", "last.ckpt", "config.yaml", "metrics.csv", "summary.json", "plots"}
+    assert {path.name for path in Path("run").iterdir()} == files
+    assert Path("run/plots/precision_recall.png").read_bytes().startswith(b"\x89PNG")
+    result = summary()
+    assert (result["workers"], result["rows_seen"]) == (2, 3 * 360)
+    assert result["rows_per_second"] == pytest.approx(3 * 360 / result["fit_seconds"])
+    assert result["best_val_aupr"] == max(score for _, score in logged("val/aupr")) > 0.6
+    assert output.endswith("best.ckpt\n")
+
+    table.drop(columns=["label", "split"]).iloc[:, ::-1].to_csv("new.csv", index=False)
+    cli("predict --ckpt_path run/best.ckpt --data.path new.csv --out scores.csv --trainer.devices 3")
+    scores = pd.read_csv("scores.csv")
+    assert list(scores) == ["score"]
+    for command, part, key in (("validate", "val", "best_val_aupr"), ("test", "test", "test_aupr")):
+        rows = table.split == part
+        assert average_precision_score(table.label[rows] == "yes", scores.score[rows]) == pytest.approx(result[key])
+        printed = cli(f"{command} --ckpt_path run/best.ckpt --data.path t.parquet")
+        assert float(printed.split(f"{part}/aupr")[-1].replace("│", " ").split()[0]) == pytest.approx(result[key])
+
+
+def test_several_targets_get_a_column_each(cli, table):
+    table.assign(high=np.where(table.index % 7 == 0, np.nan, table.b > 1)).to_parquet("t.parquet")
+    cli(f"{FIT} --data.target [label,high]")
+    cli("predict --ckpt_path run/best.ckpt --data.path t.parquet")
+    assert list(pd.read_csv("scores.csv")) == ["label", "high"]
+    assert logged("val/aupr")[-1][1] == pytest.approx(
+        (logged("val/aupr/label")[-1][1] + logged("val/aupr/high")[-1][1]) / 2
+    )
+
+
+def test_the_saved_config_repeats_the_run_and_the_first_is_set_aside_whole(cli):
+    cli(f"{FIT} --seed_everything 7")
+    first = {path.name: path.read_bytes() for path in Path("run").iterdir() if path.is_file()}
+    with pytest.raises(SystemExit):
+        cli(f"{FIT} --data.target lable")
+    assert not Path("run/earlier-1").exists()
+    cli("fit --config run/config.yaml")
+    assert {name: Path("run/earlier-1", name).read_bytes() for name in first} == first
+    assert summary()["best_val_aupr"] == summary("run/earlier-1")["best_val_aupr"]
+
+
+def test_a_resumed_run_carries_on_in_its_folder(cli):
+    cli(FIT)
+    cli(f"fit {TABLE} --trainer.max_epochs 5 --ckpt_path run/last.ckpt")
+    assert [step for step, _ in logged("val/aupr")] == [12, 24, 36, 48, 60]
+    assert summary()["best_val_aupr"] == max(score for _, score in logged("val/aupr"))
+    assert not Path("run/earlier-1").exists()
+
+
+def test_print_config(cli, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli(f"{FIT} --print_config")
+    assert yaml.safe_load(capsys.readouterr().out)["model"]["init_args"]["hidden"] == [8]
+
+
+def test_another_module_trains_and_predicts_once_its_class_is_named(cli, capsys):
+    cli(f"fit --model tests.toys.Logistic {TABLE} --trainer.max_epochs 20")
+    assert summary()["test_aupr"] > 0.6
+    with pytest.raises(SystemExit):
+        cli("predict --ckpt_path run/best.ckpt --data.path t.parquet")
+    assert "holds tests.toys.Logistic: name that class with --model" in capsys.readouterr().err
+    cli("predict --ckpt_path run/best.ckpt --data.path t.parquet --model tests.toys.Logistic")
+    assert len(pd.read_csv("scores.csv")) == 600
+
+
+def test_the_ready_callback_configs_combine(cli):
+    configs = sorted((ROOT / "callbacks").glob("*.yaml"))
+    assert [path.stem for path in configs] == ["aupr", "best_checkpoint", "early_stopping"]
+    cli(f"{FIT} --trainer.max_epochs -1 --model.lr 0 " + " ".join(f"--config {path}" for path in configs))
+    assert [step for step, _ in logged("val/aupr")][:6] == [200, 400, 600, 800, 1000, 1200]
+    assert len(list(Path("run").glob("aupr=*.ckpt"))) == 2
+
+
+@pytest.mark.parametrize("config", sorted((ROOT / "strategies").glob("*.yaml")), ids=lambda path: path.stem)
+def test_each_ready_strategy_config_trains_on_two_workers(config, cli, table):
+    command = [PROGRAM, *FIT.split(), "--config", config, "--trainer.devices", "2", "--trainer.accelerator", "cpu"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr
+    assert (summary()["workers"], summary()["rows_seen"]) == (2, 3 * 360)
+    cli("predict --ckpt_path run/best.ckpt --data.path t.parquet")
+    rows = table.split == "val"
+    score = average_precision_score(table.label[rows] == "yes", pd.read_csv("scores.csv").score[rows])
+    assert score == pytest.approx(summary()["best_val_aupr"])
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (f"{FIT} --data.path absent.csv --trainer.devices 2", "absent.csv"),
+        (f"{FIT} --data.target lable", "did you mean 'label'"),
+        (f"{FIT} --data.path one.parquet", "one class"),
+        (f"{FIT} --model.hidden [0]", "hidden must be"),
+        (f"{FIT} --model.hiden [4]", "hiden"),
+        (f"{FIT} --trainer.max_epochs x", "max_epochs"),
+        (f"{FIT} --trainer.devices 0", "devices"),
+        (f"{FIT} --trainer.strategy kanps", "kanps"),
+        (f"{FIT} --out t.parquet", "is a file"),
+        (f"{FIT} --config absent.yaml", "absent.yaml"),
+        ("fit --data.target label", "path"),
+        ("fit --data.path t.parquet", "target"),
+        ("predict --data.path t.parquet", "needs --ckpt_path"),
+        ("test --data.path t.parquet --ckpt_path absent.ckpt", "'absent.ckpt' not found"),
+        ("test --data.path t.parquet --ckpt_path t.parquet", "not a checkpoint"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_a_failing_exit(cli, capsys, table, line, cause):
+    table.assign(label="no").to_parquet("one.parquet")
+    with pytest.raises(SystemExit) as caught:
+        cli(line)
+    assert caught.value.code in (1, 2)
+    (message,) = capsys.readouterr().err.splitlines()
+    assert message.startswith("lightning-kan: error: ")
+    assert cause in message
+    assert not Path("run").exists()
+
+
+def test_predict_destroys_nothing_when_it_fails(cli, capsys, table):
+    cli(FIT)
+    Path("scores.csv").write_text("earlier")
+    table.drop(columns="b").to_csv("new.csv", index=False)
+    for arguments, cause in (("new.csv", "'b'"), ("t.parquet --out t.parquet", "would overwrite an input")):
+        with pytest.raises(SystemExit):
+            cli(f"predict --ckpt_path run/best.ckpt --data.path {arguments}")
+        assert cause in capsys.readouterr().err
+    assert Path("scores.csv").read_text() == "earlier"
+    assert len(pd.read_parquet("t.parquet")) == 600

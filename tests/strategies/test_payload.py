@@ -1,0 +1,39 @@
+import importlib.util
+import sys
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+from lightning_kan.strategies.payload import open_payload_file, read_payload, write_payload
+
+
+def test_large_data_is_written_once_and_a_workers_changes_stay_its_own():
+    tensor, array = torch.rand(1000, 500).bfloat16().repeat(2, 1), np.random.default_rng(0).random((500, 500))
+    value = {"views": [tensor, tensor[10:].T, tensor[::2, 3]], "array": array, "small": torch.arange(3)}
+    with open_payload_file() as file:
+        layout = write_payload(file, value)
+        first, second = (read_payload(file.fileno(), layout) for _ in range(2))
+    assert sorted(length for _, length in layout[1:]) == [tensor.nbytes, array.nbytes]
+    torch.testing.assert_close(first, value, rtol=0, atol=0)
+    first["views"][0].zero_()
+    first["array"][:] = 0
+    assert not first["views"][1].any()
+    torch.testing.assert_close(second, value, rtol=0, atol=0)
+
+
+def test_a_class_from_a_module_that_cannot_be_imported_by_name_travels_whole(tmp_path, monkeypatch):
+    (tmp_path / "loose.py").write_text("class Loose:\n    def answer(self):\n        return 42\n")
+    spec = importlib.util.spec_from_file_location("loose", tmp_path / "loose.py")
+    monkeypatch.setitem(sys.modules, "loose", module := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
+    with open_payload_file() as file:
+        layout = write_payload(file, module.Loose())
+        monkeypatch.delitem(sys.modules, "loose")
+        assert read_payload(file.fileno(), layout).answer() == 42
+
+
+def test_what_cannot_be_pickled_is_named_with_the_way_out():
+    with open_payload_file() as file, pytest.raises(TypeError, match=r"_thread.lock.*`setup` hook"):
+        write_payload(file, threading.Lock())

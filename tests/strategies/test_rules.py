@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+
+from lightning_kan.strategies.rules import RULES, EnsembleAverage, RunningAverage
+
+
+def vector(*values):
+    array = np.array(values, dtype=np.float32)
+    array.flags.writeable = False
+    return array
+
+
+def test_running_halves_the_distance_to_each_arrival():
+    rule = RunningAverage(vector(0, 8), workers=2)
+    assert rule.merge(0, vector(4, 0), None) is None
+    assert rule.weights.tolist() == [2, 4]
+    rule.merge(0, vector(4, 0), None)
+    assert rule.weights.tolist() == [3, 2]
+
+
+@pytest.mark.parametrize("kind", RULES.values())
+def test_with_one_live_worker_the_server_takes_its_weights_unchanged(kind):
+    rule = kind(vector(0), workers=2)
+    rule.lose(1)
+    assert rule.merge(0, vector(7), vector(1)) is None
+    assert rule.weights.tolist() == [7]
+
+
+def test_the_last_worker_running_does_not_overwrite_those_that_finished():
+    rule = RunningAverage(vector(0), workers=2)
+    rule.merge(1, vector(16), None)
+    rule.finish(1)
+    rule.merge(0, vector(2), None)
+    assert rule.weights.tolist() == [5]
+    rule.merge(0, vector(6), None)
+    assert rule.weights.tolist() == [6]
+
+
+def test_ensemble_averages_the_latest_of_each_live_worker():
+    rule = EnsembleAverage(vector(100), workers=4)
+    rule.merge(0, vector(50), vector(50))
+    rule.merge(1, vector(3), vector(30))
+    rule.merge(2, vector(6), vector(60))
+    assert rule.merge(0, vector(0), vector(0)).tolist() == pytest.approx([30])
+    assert rule.weights.tolist() == pytest.approx([3])
+    rule.lose(1)
+    rule.finish(2)
+    assert rule.merge(0, vector(2), vector(5)) is None
+    assert rule.weights.tolist() == [4]
+
+
+@pytest.mark.parametrize("kind", RULES.values())
+def test_a_weight_that_no_worker_changed_stays_exact(kind):
+    frozen = vector(*np.random.default_rng(0).normal(size=1000), 3e38)
+    rule = kind(frozen, workers=7)
+    for rank in range(7):
+        rule.merge(rank, frozen, None)
+    assert np.array_equal(rule.weights, frozen)
