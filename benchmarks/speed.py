@@ -1,7 +1,8 @@
 """Times FastKAN's ``cpu`` backend beside its peers, and prints a Markdown report: ``python -m benchmarks.speed``.
 
-Every round runs each contender in turn, so that a change in the machine's speed falls on all alike, and each figure is
-the median over the rounds. The peer ``torch.compile`` needs a C++ compiler.
+Every round runs each contender in turn, so that a change in the machine's speed falls on all alike. A time is the
+median over the rounds, and a ratio is the median of each round's own ratio, so it need not be the quotient of the times
+shown. The peer ``torch.compile`` needs a C++ compiler.
 """
 
 import argparse
@@ -33,9 +34,9 @@ class Effort:
 
     shapes: Sequence[tuple[int, ...]] = (NARROW, WIDE)
     batch_size: int = 512
-    rounds: int = 9
-    repeats: int = 5
-    trainer_steps: int = 40
+    rounds: int = 15
+    repeats: int = 3
+    trainer_steps: int = 30
     compile: bool = True
 
 
@@ -81,16 +82,15 @@ def _mean_seconds(work: Work, repeats: int) -> float:
 
 def compare(problem: Problem, threads: int, effort: Effort) -> list[Row]:
     """Measure every contender on ``threads`` threads."""
-    works = {
-        "step": contenders.training_step(problem, "cpu", fused=True),
-        "plain step": contenders.training_step(problem, "plain", fused=False),
-        "inference": contenders.inference(problem, "cpu"),
-        "plain inference": contenders.inference(problem, "plain"),
-        **{f"products {tile}": contenders.matrix_products(problem, tile) for tile in _TILES},
-    }
+    works = {}
     if effort.compile:
         torch.compiler.reset()  # Its code is made for one number of threads.
         works["compiled step"] = contenders.training_step(problem, "plain", fused=True, compiled=True)
+    works["step"] = contenders.training_step(problem, "cpu", fused=True)
+    works |= {f"products {tile}": contenders.matrix_products(problem, tile) for tile in _TILES}
+    works["plain step"] = contenders.training_step(problem, "plain", fused=False)
+    works["inference"] = contenders.inference(problem, "cpu")
+    works["plain inference"] = contenders.inference(problem, "plain")
     timers: dict[str, Callable[[], float]] = {
         name: functools.partial(_median_seconds, work, effort.repeats) for name, work in works.items()
     }
@@ -100,27 +100,33 @@ def compare(problem: Problem, threads: int, effort: Effort) -> list[Row]:
 
     for work in works.values():
         work()
-    samples: dict[str, list[float]] = {name: [] for name in timers}
+    times: dict[str, list[float]] = {name: [] for name in timers}
     core_flops = 0.0
     for _ in range(effort.rounds):
         for name, timer in timers.items():
-            samples[name].append(timer())
-            core_flops = max(core_flops, peak.core_flops())
-    seconds = {name: statistics.median(values) for name, values in samples.items()}
-    seconds["products"] = min(seconds[f"products {tile}"] for tile in _TILES)
+            times[name].append(timer())
+        core_flops = max(core_flops, peak.core_flops(), peak.core_flops())
+    times["products"] = min((times[f"products {tile}"] for tile in _TILES), key=statistics.median)
     peak_bytes = [memory.peak_extra_bytes(works[name]) for name in ("step", "plain step")]
-    return _rows(problem, threads, seconds, peak_bytes, threads * core_flops)
+    return _rows(problem, threads, times, peak_bytes, threads * core_flops)
 
 
-def _rows(problem: Problem, threads: int, seconds: dict[str, float], peak_bytes: list[int], flops: float) -> list[Row]:
+def _rows(
+    problem: Problem, threads: int, times: dict[str, list[float]], peak_bytes: list[int], flops: float
+) -> list[Row]:
+    seconds = {name: statistics.median(values) for name, values in times.items()}
+
     def target(widths: tuple[int, ...], value: float) -> float | None:
         return value if threads == 1 and problem.widths == widths else None
 
     def ms(name: str) -> str:
         return f"{seconds[name] * 1e3:.1f} ms"
 
+    def ratio(above: str, below: str) -> float:
+        return statistics.median(a / b for a, b in zip(times[above], times[below], strict=True))
+
     def speedup(what: str, ours: str, peer: str, least: float) -> Row:
-        return Row(what, ms(ours), ms(peer), seconds[peer] / seconds[ours], "x as fast", target(NARROW, least))
+        return Row(what, ms(ours), ms(peer), ratio(peer, ours), "x as fast", target(NARROW, least))
 
     rows = [speedup("Step, against plain with stock AdamW", "step", "plain step", 3)]
     if "compiled step" in seconds:
@@ -142,7 +148,7 @@ def _rows(problem: Problem, threads: int, seconds: dict[str, float], peak_bytes:
             "Whole `Trainer`, against the bare step",
             f"{problem.batch_size / seconds['trainer']:,.0f} rows/s",
             f"{problem.batch_size / seconds['bare']:,.0f} rows/s",
-            seconds["bare"] / seconds["trainer"],
+            ratio("bare", "trainer"),
             "of the rate",
             target(NARROW, 0.85),
         ),
@@ -150,7 +156,7 @@ def _rows(problem: Problem, threads: int, seconds: dict[str, float], peak_bytes:
             "Step, against its matrix products alone",
             ms("step"),
             ms("products"),
-            seconds["step"] / seconds["products"],
+            ratio("step", "products"),
             "x the time",
             target(WIDE, 1.25),
             at_most=True,

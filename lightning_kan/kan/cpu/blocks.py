@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils
 
 from lightning_kan.kan.cpu import simd
-from lightning_kan.kan.cpu.simd import LANES, Pointer, kernel, load, store, transpose_square
+from lightning_kan.kan.cpu.simd import LANES, Pointer, kernel, load, prefetch, store, transpose_square
 
 PANEL = 64
 SQUARE = PANEL * PANEL
@@ -58,6 +58,12 @@ def _multiply_tile(
             rounds = builder.sdiv(depth, integer(_UNROLL))
             with cgutils.for_range(builder, rounds) as loop:
                 simd.emit_prefetch(builder, advance(upcoming, LINE, loop.index))
+                # This tile's sums and the next one's rows of a. Narrower tiles have no instruction slots to spare.
+                if width * LANES == PANEL:
+                    for block in (c, advance(a, height * PANEL)):
+                        line = advance(block, height * _UNROLL, loop.index)
+                        simd.emit_prefetch(builder, line, cache_level=1)
+                        simd.emit_prefetch(builder, advance(line, LINE), cache_level=1)
                 a_column, b_row = advance(a, _UNROLL, loop.index), advance(b, _UNROLL * PANEL, loop.index)
                 for step in range(_UNROLL):
                     emit_step(sums, advance(a_column, step), advance(b_row, step * PANEL))
@@ -116,6 +122,7 @@ def copy(panel: Pointer, source: Pointer, stride: int, rows: int, columns: int) 
             count = min(PANEL, columns - first)
             whole = count - count % LANES
             for column in range(0, whole, LANES):
+                prefetch(start + (2 * stride + column))
                 store(to + column, load(start + column))
             for column in range(whole, count):
                 to[column] = start[column]
@@ -129,8 +136,11 @@ def transpose(
     whole_rows, whole_columns = rows - rows % LANES, columns - columns % LANES
     # The inner loop runs along the rows of the array that is not a panel, since memory is fetched ahead along rows.
     along_source = target_stride == PANEL
+    array, stride = (source, source_stride) if along_source else (target, target_stride)
     for outer in range(0, whole_rows if along_source else whole_columns, LANES):
         for inner in range(0, whole_columns if along_source else whole_rows, LANES):
+            for upcoming in range(outer + LANES, outer + 2 * LANES):
+                prefetch(array + (upcoming * stride + inner))
             row, column = (outer, inner) if along_source else (inner, outer)
             to, start = target + (column * target_stride + row), source + (row * source_stride + column)
             transpose_square(to, target_stride, start, source_stride)

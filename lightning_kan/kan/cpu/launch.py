@@ -13,6 +13,7 @@ _WORKER = entry.compile_worker()
 
 _MOST_SAMPLES = 512  # In a forward part: enough to repay copying the weights, few enough for the sums to stay in cache.
 _MOST_SPLINES = 512  # In a chunk, for the same two reasons.
+_MOST_WEIGHTS = 200_000  # In a backward chunk, which holds them and their gradients.
 _LEAST_SHARED_WORK = 2_000_000  # Multiply-adds. Less is done before another thread has woken.
 _BASIS_COST = 16  # Making a Gaussian takes about as long as this many multiply-adds.
 
@@ -35,7 +36,7 @@ def backward(arrays: Arrays, samples: int, inputs: int, outputs: int, grids: int
     team = _team(samples * inputs * grids * (outputs + _BASIS_COST))
     chunk = _widest_chunk(inputs, grids)
     # Several parts for each thread, so that all end together, but no narrower than a vector unless one would be idle.
-    while team > 1 and chunk > LANES and inputs < 4 * team * chunk:
+    while chunk > LANES and (chunk * grids * outputs > _MOST_WEIGHTS or (team > 1 and inputs < 4 * team * chunk)):
         chunk = _round_up(chunk // 2, LANES)
     chunk = min(chunk, -(-inputs // team))
     arrays = {**arrays, "packed": _floats(passes.packed_size(samples, outputs))}

@@ -99,10 +99,10 @@ def emit_fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f32"), [a, b, c])
 
 
-def emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+def emit_prefetch(builder: ir.IRBuilder, address: ir.Value, cache_level: int = 2) -> None:
     kind = ir.FunctionType(ir.VoidType(), [address.type, INT32, INT32, INT32])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [address, INT32(0), INT32(2), INT32(1)])  # For reading, into level 2, as data.
+    builder.call(function, [address, INT32(0), INT32(4 - cache_level), INT32(1)])  # For reading, as data.
 
 
 splat = instruction(vector, types.float32)(emit_splat)
