@@ -13,7 +13,7 @@ _WORKER = entry.compile_worker()
 
 _MOST_SAMPLES = 512  # In a forward part: enough to repay copying the weights, few enough for the sums to stay in cache.
 _MOST_SPLINES = 512  # In a chunk, for the same two reasons.
-_MOST_WEIGHTS = 200_000  # In a backward chunk, which holds them and their gradients.
+_MOST_WEIGHTS = 400_000  # In a backward chunk, which holds them and their gradients.
 _LEAST_SHARED_WORK = 2_000_000  # Multiply-adds. Less is done before another thread has woken.
 _BASIS_COST = 16  # Making a Gaussian takes about as long as this many multiply-adds.
 

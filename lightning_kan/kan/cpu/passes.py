@@ -139,15 +139,9 @@ def backward(job: Job, feature: int, scratch: Pointer) -> None:
     basis_grad = basis + depth * PANEL
     sums = basis_grad + depth * PANEL
     weights = sums + (job.outputs + PANEL - 1) // PANEL * PANEL * depth
+    stride, base = job.inputs * job.grids, splines * PANEL
     # How many rows of the basis lead to an input whose gradient is wanted.
     wanted = depth if job.x_grad or (job.z_grad and not job.x) else splines if job.z_grad else 0
-
-    for output in range(0, job.outputs if wanted else 0, PANEL):
-        outputs, corner = min(PANEL, job.outputs - output), output * job.inputs + feature
-        block = weights + output * depth
-        transpose(block, PANEL, at(job.spline_weight) + corner * job.grids, job.inputs * job.grids, outputs, splines)
-        if wanted > splines:
-            transpose(block + splines * PANEL, PANEL, at(job.base_weight) + corner, job.inputs, outputs, features)
 
     square = at(job.packed)
     for sample in range(0, job.samples, PANEL):
@@ -156,12 +150,22 @@ def backward(job: Job, feature: int, scratch: Pointer) -> None:
         for output in range(0, job.outputs, PANEL):
             outputs = min(PANEL, job.outputs - output)
             total, block = sums + output * depth, weights + output * depth
+            # The weights come in with the first panel and their gradients go out with the last, each while in cache.
+            first = output * job.inputs + feature
             if job.spline_grad:
                 multiply(total, basis, square, depth, samples, outputs, sample > 0, square + SQUARE)
+                if sample + samples == job.samples:
+                    transpose(at(job.spline_grad) + first * job.grids, stride, total, PANEL, splines, outputs)
+                    if job.base_grad:
+                        transpose(at(job.base_grad) + first, job.inputs, total + base, PANEL, features, outputs)
+            if sample == 0 and wanted:
+                transpose(block, PANEL, at(job.spline_weight) + first * job.grids, stride, outputs, splines)
+                if wanted > splines:
+                    transpose(block + base, PANEL, at(job.base_weight) + first, job.inputs, outputs, features)
             multiply(basis_grad, block, square + SQUARE, wanted, outputs, samples, output > 0, total + PANEL * depth)
             square = square + 2 * SQUARE
         if wanted > splines:
-            silu_backward(x, x if job.x else z, basis_grad + splines * PANEL, features, samples)
+            silu_backward(x, x if job.x else z, basis_grad + base, features, samples)
         if job.x_grad:
             transpose(at(job.x_grad) + corner, job.inputs, x, PANEL, features, samples)
         if job.z_grad:
@@ -171,10 +175,3 @@ def backward(job: Job, feature: int, scratch: Pointer) -> None:
                     for place in range(start, start + samples, LANES):
                         store(z + place, load(z + place) + load(x + place))
             transpose(at(job.z_grad) + corner, job.inputs, z, PANEL, features, samples)
-
-    for output in range(0, job.outputs if job.spline_grad else 0, PANEL):
-        outputs, corner = min(PANEL, job.outputs - output), output * job.inputs + feature
-        total = sums + output * depth
-        transpose(at(job.spline_grad) + corner * job.grids, job.inputs * job.grids, total, PANEL, splines, outputs)
-        if job.base_grad:
-            transpose(at(job.base_grad) + corner, job.inputs, total + splines * PANEL, PANEL, features, outputs)
