@@ -1,21 +1,29 @@
 """Every use of a private Lightning or torch name. `tests/test_private.py` fails plainly when one of them moves."""
 
 import copy
+import math
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-from lightning.pytorch.strategies import ParallelStrategy, Strategy
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import ParallelStrategy
+from lightning.pytorch.trainer.call import _call_strategy_hook
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
+from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch.utils.data import DataLoader
 
 
-def automatic_strategy(**hardware: Any) -> Strategy:
-    """Return the strategy that a Trainer would choose for this `accelerator`, `devices` and `num_nodes`."""
-    return _AcceleratorConnector(**hardware).strategy
+def first_device(accelerator: Any) -> torch.device:
+    """Return the first device that a Trainer would use, given this `accelerator`."""
+    return _AcceleratorConnector(
+        accelerator=accelerator, devices=1, plugins=LightningEnvironment()
+    ).strategy.root_device
 
 
 def callbacks(trainer: Trainer) -> list[Callback]:
@@ -64,6 +72,16 @@ def lightning_is_measuring_a_loader() -> bool:
     return sys._getframe(2).f_code.co_name == "has_len_all_ranks"
 
 
+def set_logging_rank(rank: int) -> None:
+    vars(rank_zero_only)["rank"] = rank
+
+
+def tensors_on_storage(tensor: torch.Tensor) -> int:
+    """Return how many tensors, anywhere in this process, are views of this one's memory."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
 def copy_loader(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any]:
     """Return a copy of a loader of any subclass with some attributes replaced, which `setattr` would refuse."""
     clone = copy.copy(loader)
@@ -79,9 +97,75 @@ def driven_by_hand(callback: EarlyStopping) -> Iterator[Callable[[Trainer], None
         yield check
 
 
+# The training loop, for workers that do not keep in step.
+
+
+def fetches_from_lasting_loaders(trainer: Trainer) -> bool:
+    """Tell whether Lightning itself fetches the batches, from loaders that last for the whole fit."""
+    by_the_step = is_param_in_hook_signature(trainer.lightning_module.training_step, "dataloader_iter", explicit=True)
+    return not (by_the_step or vars(trainer)["reload_dataloaders_every_n_epochs"])
+
+
+def load_training_data(trainer: Trainer, *, again: bool = False) -> list[Any]:
+    """Have Lightning prepare the training loaders now, unless it has, and return them."""
+    loop = trainer.fit_loop
+    if again:
+        loop._combined_loader = None
+    loop.setup_data()
+    return [] if loop._combined_loader is None else loop._combined_loader.flattened
+
+
+def is_stopping(trainer: Trainer) -> bool:
+    """Tell whether a stop or `max_steps` is ending the fit, rather than its epochs running out."""
+    return (trainer.should_stop and trainer.fit_loop._can_stop_early) or 0 <= trainer.max_steps <= trainer.global_step
+
+
+def batches_processed(trainer: Trainer) -> int:
+    return vars(trainer.fit_loop.epoch_loop.batch_progress.current)["processed"]
+
+
+def batches_into_epoch(trainer: Trainer) -> int:
+    """Return how many batches of `epoch_under_way` are done."""
+    return 0 if _epoch_is_complete(trainer) else batches_processed(trainer)
+
+
+def epoch_under_way(trainer: Trainer) -> int:
+    """Return the epoch of the next batch. `current_epoch` also counts an epoch that a stop cut short."""
+    return max(0, vars(trainer.fit_loop.epoch_progress.current)["started"] - (not _epoch_is_complete(trainer)))
+
+
+def _epoch_is_complete(trainer: Trainer) -> bool:
+    batches = trainer.fit_loop.epoch_loop.batch_progress
+    return batches.is_last_batch and batches_processed(trainer) == batches.current.ready
+
+
+def restart_at_epoch(trainer: Trainer, epoch: int) -> None:
+    """After a checkpoint has been loaded, make the loop begin `epoch` afresh, with its step counts kept."""
+    loop = trainer.fit_loop
+    loop.epoch_progress.reset()
+    loop.epoch_progress.increment_by(epoch)
+    _mark_epoch_complete(trainer)
+    epochs = loop.epoch_loop
+    for part in (loop, epochs, epochs.val_loop, epochs.automatic_optimization, epochs.manual_optimization):
+        part.on_iteration_done()
+
+
+def _mark_epoch_complete(trainer: Trainer) -> None:
+    batches = trainer.fit_loop.epoch_loop.batch_progress
+    batches.reset_on_run()
+    batches.is_last_batch = True
+
+
+def run_another_pass(trainer: Trainer) -> None:
+    """Run the batches of one more epoch, without its hooks and without counting it."""
+    trainer.fit_loop.advance()
+
+
 @contextmanager
-def around_training(trainer: Trainer, begin: Callable[[], None], end: Callable[[], None]) -> Iterator[None]:
-    """Call `begin` before the training loop, and `end` after its last batch but before any `on_train_end` hook.
+def around_training(
+    trainer: Trainer, training: Callable[[], AbstractContextManager[None]], end: Callable[[], None]
+) -> Iterator[None]:
+    """Run the training loop within `training()`, and call `end` after its last batch but before `on_train_end` hooks.
 
     Lightning skips the loop, hooks and all, on a rank that has no batches. Here that rank runs the start and end
     hooks too, so that they see the weights that the other ranks trained.
@@ -96,23 +180,147 @@ def around_training(trainer: Trainer, begin: Callable[[], None], end: Callable[[
         end()
         on_run_end()
 
-    def run_between_begin_and_end() -> None:
-        begin()
-        run()
-        if ended:
-            return
-        if loop.max_batches == 0:
-            loop.on_run_start()
-            end_then_call_hooks()
-        else:
-            end()
+    def run_within_training() -> None:
+        with training():
+            run()
+            if not ended and loop.max_batches == 0 and trainer.world_size > 1:
+                loop.on_run_start()
+                end_then_call_hooks()
+            elif not ended:
+                end()
 
-    with _overridden(loop, "run", run_between_begin_and_end), _overridden(loop, "on_run_end", end_then_call_hooks):
+    with _overridden(loop, "run", run_within_training), _overridden(loop, "on_run_end", end_then_call_hooks):
+        yield
+
+
+@contextmanager
+def open_ended_epochs(
+    trainer: Trainer,
+    choose_epoch: Callable[[], int | None],
+    one_pass: Callable[[], AbstractContextManager[None]],
+    making_iterator: Callable[[], AbstractContextManager[None]],
+) -> Iterator[None]:
+    """Let each epoch last as long as the loader's iterator does, whatever length Lightning planned on.
+
+    The loop skips ahead to the epoch that `choose_epoch` returns, or ends on None. An epoch's batches run within
+    `one_pass()`, and its iterator is made within `making_iterator()`.
+    """
+    loop, epochs = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    on_advance_start, advance = loop.on_advance_start, loop.advance
+    on_run_start, should_validate = epochs.on_run_start, epochs._should_check_val_fx
+    assert loop._combined_loader is not None
+    loop._combined_loader.limits = math.inf
+    once_an_epoch = isinstance(trainer.val_check_interval, float) and trainer.val_check_interval == 1
+    if once_an_epoch:
+        trainer.val_check_batch = sys.maxsize
+
+    def start_the_chosen_epoch() -> None:
+        if (epoch := choose_epoch()) is None:
+            raise StopIteration
+        while trainer.current_epoch < epoch:
+            epochs.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+            loop.epoch_progress.increment_by(1)
+        on_advance_start()
+
+    def advance_within_a_pass() -> None:
+        with one_pass():
+            advance()
+
+    def make_iterator(fetcher: Any) -> None:
+        with making_iterator():
+            if trainer.current_epoch == 0:  # Lightning would use the one that it made while loading the data.
+                iter(fetcher)
+            on_run_start(fetcher)
+
+    def also_validate_at_the_end(fetcher: Any) -> bool:
+        at_the_end = once_an_epoch and epochs.batch_progress.is_last_batch
+        return should_validate(fetcher) or (at_the_end and epochs._should_check_val_epoch())
+
+    with (
+        _overridden(loop, "on_advance_start", start_the_chosen_epoch),
+        _overridden(loop, "advance", advance_within_a_pass),
+        _overridden(epochs, "on_run_start", make_iterator),
+        _overridden(epochs, "_should_check_val_fx", also_validate_at_the_end),
+        _overridden(epochs, "_num_ready_batches_reached", lambda: epochs.batch_progress.is_last_batch),
+    ):
+        yield
+
+
+@contextmanager
+def schedulers_stepped(trainer: Trainer, times: Callable[[str], int]) -> Iterator[None]:
+    """Wherever Lightning would step the "step" or "epoch" schedulers once, step them `times(interval)` times."""
+    epochs = trainer.fit_loop.epoch_loop
+    update = epochs._update_learning_rates
+
+    def update_repeatedly(interval: str, update_plateau_schedulers: bool) -> None:
+        for _ in range(1 if update_plateau_schedulers else times(interval)):
+            update(interval, update_plateau_schedulers)
+
+    with _overridden(epochs, "_update_learning_rates", update_repeatedly):
+        yield
+
+
+@contextmanager
+def progress_bar_showing(trainer: Trainer, total: int, batch_index: Callable[[], int]) -> Iterator[None]:
+    """Have the progress bar count `batch_index()` out of `total`, in place of this rank's own batches."""
+    loop, bar = trainer.fit_loop, trainer.progress_bar_callback
+    if bar is None:
+        yield
+        return
+    start_epoch, end_batch = bar.on_train_epoch_start, bar.on_train_batch_end
+
+    def with_total(hook: Callable[..., None], *arguments: Any) -> None:
+        planned, loop.max_batches = loop.max_batches, total
+        try:
+            hook(*arguments)
+        finally:
+            loop.max_batches = planned
+
+    with (
+        _overridden(bar, "on_train_epoch_start", lambda *given: with_total(start_epoch, *given)),
+        _overridden(bar, "on_train_batch_end", lambda *given: with_total(end_batch, *given[:-1], batch_index())),
+    ):
+        yield
+
+
+@contextmanager
+def without_the_rules_of_ddp(trainer: Trainer) -> Iterator[None]:
+    """With several ranks, Lightning pads every loader to equal shares and forbids `training_step` to return None."""
+    loop = trainer.fit_loop.epoch_loop.automatic_optimization
+
+    def training_step(arguments: dict[str, Any]) -> Any:
+        output = _call_strategy_hook(trainer, "training_step", *arguments.values())
+        return loop.output_result_cls.from_training_step_output(output, trainer.accumulate_grad_batches)
+
+    with (
+        _overridden(loop, "_training_step", training_step),
+        _overridden(trainer._data_connector, "_requires_distributed_sampler", lambda loader: False),
+    ):
+        yield
+
+
+@contextmanager
+def around_fetches(trainer: Trainer, before: Callable[[], None], after: Callable[[], None]) -> Iterator[None]:
+    """Call `before` and `after` around each wait for a training batch."""
+    epochs = trainer.fit_loop.epoch_loop
+    start, stop = epochs._on_before_fetch, epochs._on_after_fetch
+
+    def start_both() -> None:
+        start()
+        before()
+
+    def stop_both() -> None:
+        after()
+        stop()
+
+    with _overridden(epochs, "_on_before_fetch", start_both), _overridden(epochs, "_on_after_fetch", stop_both):
         yield
 
 
 @contextmanager
 def _overridden(owner: object, method: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    if not hasattr(owner, method):
+        raise AttributeError(f"this version of Lightning has no {type(owner).__name__}.{method}")
     earlier = vars(owner).get(method)
     setattr(owner, method, replacement)
     try:

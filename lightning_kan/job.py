@@ -1,7 +1,9 @@
 """What callbacks may ask of an asynchronous strategy, without importing one."""
 
+import functools
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
 from lightning.pytorch import Trainer
@@ -18,6 +20,10 @@ class WorkerReport:
     steps: int = 0
     rows: int = 0
     exchanges: int = 0
+    staleness: float = 0.0
+    """The mean number of other workers' updates that the server took between two of this worker's."""
+    seconds: dict[str, float] = field(default_factory=dict)
+    """Where its time went, if a `ScalingReport` is measuring that."""
     refused: int = 0
     """Updates turned away for holding NaN or infinity."""
     lost: str | None = None
@@ -39,6 +45,12 @@ class AsynchronousStrategy(Protocol):
     def report(self) -> JobReport:
         """On rank 0: the job so far, or the last one."""
 
+    def epochs_done(self) -> float | None:
+        """How far the whole job has got, where workers claim their batches from a shared counter."""
+
+    def share_seconds(self, seconds: dict[str, float]) -> None:
+        """Put these times, and the strategy's own as "exchange", in this worker's line of the report."""
+
     def server_version(self) -> int:
         """On rank 0: a number that grows whenever the server's weights change."""
 
@@ -54,8 +66,25 @@ class AsynchronousStrategy(Protocol):
 
 def asynchronous_strategy(trainer: Trainer) -> AsynchronousStrategy | None:
     """Return the trainer's strategy if it is asynchronous and has more than one worker."""
-    strategy = trainer.strategy
-    return strategy if trainer.world_size > 1 and isinstance(strategy, AsynchronousStrategy) else None
+    strategy: Any = trainer.strategy
+    return strategy if trainer.world_size > 1 and _is_asynchronous(type(strategy)) else None
+
+
+def ranks_keep_in_step(trainer: Trainer) -> bool:
+    return trainer.world_size > 1 and asynchronous_strategy(trainer) is None
+
+
+def epochs_done(trainer: Trainer) -> float:
+    """Return how many epochs the whole job has done, counting the present batch."""
+    strategy: Any = trainer.strategy
+    if _is_asynchronous(type(strategy)) and (done := strategy.epochs_done()) is not None:
+        return float(done)
+    within = (trainer.fit_loop.batch_idx + 1) / max(trainer.num_training_batches, 1)
+    return trainer.current_epoch + min(within, 1.0)
+
+
+# The check of a protocol is slow, and this is asked at every step.
+_is_asynchronous: Callable[[type], bool] = functools.cache(lambda kind: issubclass(kind, AsynchronousStrategy))
 
 
 def count_rows(batch: Any) -> int:

@@ -86,3 +86,33 @@ class Diary:
 
     def values(self, key, rank="*"):
         return [note[key] for note in self.read(key, rank)]
+
+
+class Noting(Logistic):
+    """Notes the rows that it trains on, which it finds as the third tensor of a batch, and its final weights."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.diary = Diary(folder)
+        self.linear = nn.Sequential(nn.BatchNorm1d(4), self.linear)
+
+    def training_step(self, batch, batch_idx):
+        self.diary.write(self.global_rank, rows=batch[2].tolist(), epoch=self.current_epoch)
+        return super().training_step(batch, batch_idx)
+
+    def on_train_end(self):
+        self.diary.write(self.global_rank, final=self.weights())
+
+    def weights(self):
+        return {name: value.tolist() for name, value in self.state_dict().items()}
+
+    def rows_of_epoch(self, epoch):
+        return sorted(row for note in self.diary.read("rows") if note["epoch"] == epoch for row in note["rows"])
+
+
+def numbered(n):
+    return TensorDataset(*rows(n), torch.arange(n))
+
+
+def times_each_row_was_used(model, n):
+    return torch.tensor([row for rows in model.diary.values("rows") for row in rows]).bincount(minlength=n).tolist()

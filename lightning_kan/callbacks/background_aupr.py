@@ -17,7 +17,7 @@ from lightning_kan.callbacks.evaluator import Evaluator
 from lightning_kan.callbacks.monitors import Monitors, other_validation_metric_is_monitored, refuse_stock_checkpoints
 from lightning_kan.callbacks.scoring import score_rows, steady_loader
 from lightning_kan.callbacks.snapshot import Snapshot, replicate, take_snapshot
-from lightning_kan.job import asynchronous_strategy
+from lightning_kan.job import asynchronous_strategy, ranks_keep_in_step
 from lightning_kan.metrics import aupr_metrics
 
 log = logging.getLogger(__name__)
@@ -58,6 +58,7 @@ class BackgroundAUPR(Callback):
         self.max_waiting = max_waiting
         self.results: list[Result] = []
         """The results of the last fit, in order."""
+        self.seconds_in_training_thread = 0.0
         self._undo: ExitStack | None = None
         self._evaluator: Evaluator[Snapshot, Result] | None = None
         self._monitors: Monitors | None = None
@@ -83,7 +84,7 @@ class BackgroundAUPR(Callback):
                     )
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.results = []
+        self.results, self.seconds_in_training_thread = [], 0.0
         self._undo = ExitStack()
         # The mark is on the method, so a subclass that writes its own validation_step loses it.
         redundant = getattr(pl_module.validation_step, "replaced_by_background_aupr", False)
@@ -111,7 +112,7 @@ class BackgroundAUPR(Callback):
         if due:
             self._submit(trainer, is_last=trainer.global_step == trainer.max_steps)
         # Under `ddp` a delivery is a broadcast, so it happens only where the ranks meet for a snapshot anyway.
-        if due or not _ranks_keep_in_step(trainer):
+        if due or not ranks_keep_in_step(trainer):
             self._deliver(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -160,9 +161,10 @@ class BackgroundAUPR(Callback):
         if version == self._scored_version:
             return
         self._scored_version = version
+        began = time.perf_counter()
         with nullcontext() if strategy is None else strategy.server_weights():
-            seconds = time.perf_counter() - self._began
-            snapshot = take_snapshot(trainer, seconds, with_checkpoint=bool(_keepers(trainer)))
+            snapshot = take_snapshot(trainer, began - self._began, with_checkpoint=bool(_keepers(trainer)))
+        self.seconds_in_training_thread += time.perf_counter() - began
         if self._evaluator is not None and snapshot is not None:
             self._evaluator.submit(snapshot)
 
@@ -211,7 +213,3 @@ def _scorer(trainer: Trainer, loader: Iterable[Any]) -> Callable[[Snapshot], Res
 
 def _keepers(trainer: Trainer) -> list[BestCheckpoint]:
     return [callback for callback in _private.callbacks(trainer) if isinstance(callback, BestCheckpoint)]
-
-
-def _ranks_keep_in_step(trainer: Trainer) -> bool:
-    return trainer.world_size > 1 and asynchronous_strategy(trainer) is None

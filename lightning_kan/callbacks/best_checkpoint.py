@@ -11,10 +11,13 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_kan import _private
+from lightning_kan.callbacks.snapshot import capture_checkpoint
 from lightning_kan.checkpoints import KEY, ScoredFile, read_score, stamp, write_checkpoint
 from lightning_kan.files import replacing, set_aside
+from lightning_kan.job import ranks_keep_in_step
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +36,7 @@ class BestCheckpoint(Checkpoint):
         folder: Where to write. By default, the Trainer's `default_root_dir`.
         top_k: How many to keep, `best.ckpt` included.
         min_score: A snapshot that scores less is not kept.
-        save_last: Also keep the latest snapshot, whatever its score, as `last.ckpt`.
+        save_last: Also keep the latest snapshot, whatever its score, as `last.ckpt`. Ctrl-C and SIGTERM write it too.
     """
 
     def __init__(
@@ -56,6 +59,7 @@ class BestCheckpoint(Checkpoint):
         self.save_last = save_last
         self._run: str | None = None
         self._kept: list[ScoredFile] = []
+        self._training = False
 
     @property
     def best_model_path(self) -> str:
@@ -93,11 +97,23 @@ class BestCheckpoint(Checkpoint):
         if moved_to := set_aside(folder, [path for path in found if path not in ours]):
             log.info("Moved an earlier run's checkpoints to %s.", moved_to)
         self._kept = sorted((file for file in ours.values() if file.path.name != LAST), key=lambda file: file.rank)
+        self._training = True
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         stamp(checkpoint, pl_module)
 
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        interrupted = isinstance(exception, KeyboardInterrupt | SIGTERMException)
+        training, self._training = self._training, False
+        # Under `ddp` a checkpoint takes all ranks, and they may not all have been interrupted.
+        if interrupted and training and self.save_last and not ranks_keep_in_step(trainer):
+            checkpoint = capture_checkpoint(trainer)
+            assert checkpoint is not None
+            self.keep(checkpoint, math.nan)
+            log.warning("Interrupted: saved %s, from which ckpt_path resumes.", self._folder / LAST)
+
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._training = False
         if not self._kept:
             why = "every score was NaN" if self.min_score is None else f"no score reached min_score={self.min_score}"
             rank_zero_warn(f"There is no {BEST}: {why}.")

@@ -21,7 +21,7 @@ class Snapshot:
 
 def take_snapshot(trainer: Trainer, seconds: float, *, with_checkpoint: bool) -> Snapshot | None:
     """Copy the weights, and perhaps a whole checkpoint, on rank 0. Under `ddp` every rank must call this."""
-    checkpoint = _capture_checkpoint(trainer) if with_checkpoint else None
+    checkpoint = capture_checkpoint(trainer) if with_checkpoint else None
     if not trainer.is_global_zero:
         return None
     # Both alias the live weights. Copied together, they share one copy of each.
@@ -56,7 +56,8 @@ class _Capture(CheckpointIO):
         raise NotImplementedError("a capture has no file")
 
 
-def _capture_checkpoint(trainer: Trainer) -> dict[str, Any] | None:
+def capture_checkpoint(trainer: Trainer) -> dict[str, Any] | None:
+    """Return on rank 0 what `trainer.save_checkpoint` would write. It aliases the live weights."""
     capture, writer = _Capture(), trainer.strategy.checkpoint_io
     trainer.strategy.checkpoint_io = capture
     try:

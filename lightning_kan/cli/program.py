@@ -16,6 +16,7 @@ from lightning_kan.data import Preprocessing, TableDataModule
 from lightning_kan.files import replacing
 from lightning_kan.models import KANClassifier
 from lightning_kan.runs.run import Run, with_default_strategy
+from lightning_kan.runs.warm_start import load_weights, start_from_best
 
 _DEFAULT_MODEL = {"class_path": "lightning_kan.KANClassifier"}
 _DESCRIPTIONS = {
@@ -71,6 +72,12 @@ class Program(LightningCLI):
         self._subparsers[command] = parser
         if command == "fit":
             parser.add_argument("--out", type=str, default="run", help="The run folder.")
+            parser.add_argument(
+                "--warm_start",
+                type=str | None,
+                default=None,
+                help="A folder whose best checkpoint gives the first weights. The optimiser and epochs start afresh.",
+            )
         if command == "predict":
             parser.add_argument("--out", type=str, default="scores.csv", help="The CSV file to write.")
 
@@ -101,8 +108,11 @@ class Program(LightningCLI):
 
     def fit(self, model: LightningModule, datamodule: TableDataModule, **arguments: Any) -> None:
         assert self._run is not None
+        # Resuming comes first, so that a run that was warm-started resumes from its own config.
         if arguments["ckpt_path"] is not None:
             _use_stored_preprocessing(datamodule, read_checkpoint(arguments["ckpt_path"]))
+        elif self._options["warm_start"] is not None:
+            _use_stored_preprocessing(datamodule, start_from_best(model, self._options["warm_start"]))
         datamodule.train_dataloader()  # A mistake in the data then shows before any worker has started.
         config = self._subparsers["fit"].dump(self._options)
         summary = self._run.fit(model, config, datamodule=datamodule, **arguments)
@@ -147,9 +157,7 @@ class Program(LightningCLI):
 def _load(model: LightningModule, table: TableDataModule, path: str) -> None:
     """Load the weights and preprocessing. With `ckpt_path`, Lightning would also ask for the fit's callbacks."""
     checkpoint = read_checkpoint(path)
-    model.configure_model()
-    model.on_load_checkpoint(checkpoint)
-    model.load_state_dict(checkpoint["state_dict"])
+    load_weights(model, checkpoint)
     _use_stored_preprocessing(table, checkpoint)
 
 

@@ -49,6 +49,9 @@ class KANClassifier(LightningModule):
         backend: The kernel: "auto", "plain" or "cpu".
     """
 
+    shape_options = ("hidden", "recipe", "num_grids")
+    """The options that a checkpoint's weights depend on."""
+
     def __init__(
         self,
         hidden: Sequence[int] = (64,),
@@ -182,7 +185,7 @@ class KANClassifier(LightningModule):
         entry = our_entry(checkpoint)
         if "inputs" not in entry:
             raise CheckpointError("the checkpoint is not one of a trained KANClassifier")
-        for name in ("hidden", "recipe", "num_grids"):
+        for name in self.shape_options:
             stored = checkpoint.get("hyper_parameters", {}).get(name, self.hparams[name])
             if stored != self.hparams[name]:
                 raise CheckpointError(f"the checkpoint has {name}={stored!r}, but the model has {self.hparams[name]!r}")

@@ -6,6 +6,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, Timer
 
 from lightning_kan import _private
+from lightning_kan.job import epochs_done
 
 MOST_EPOCHS = 100
 _FEWEST_EPOCHS = 3
@@ -41,7 +42,6 @@ def rate_factor(trainer: Trainer) -> float:
     if trainer.max_steps > 0:
         progress = trainer.global_step / trainer.max_steps
     if (epochs := trainer.max_epochs or 0) > 0:
-        within = (trainer.fit_loop.batch_idx + 1) / max(trainer.num_training_batches, 1)
-        progress = max(progress, (trainer.current_epoch + min(within, 1.0)) / epochs)
+        progress = max(progress, epochs_done(trainer) / epochs)
     cosine = (1 + math.cos(math.pi * min(progress, 1.0))) / 2
     return min(1.0, (trainer.global_step + 1) / _WARM_UP_STEPS) * (_FINAL_RATE + (1 - _FINAL_RATE) * cosine)

@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning_kan.models import KANClassifier
 from lightning_kan.runs.quiet import without_lightning_advice
 from lightning_kan.runs.run import Run
+from lightning_kan.runs.warm_start import start_from_best
 
 
 def fit(
@@ -20,6 +21,7 @@ def fit(
     model: LightningModule | None = None,
     out: str | os.PathLike[str] = "run",
     ckpt_path: str | os.PathLike[str] | None = None,
+    warm_start: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> LightningModule:
     """Train on all devices, score AUPR in the background, and return the best model, ready to predict.
@@ -30,6 +32,7 @@ def fit(
         model: Any module that `BackgroundAUPR` can score. By default, a `KANClassifier`.
         out: The run folder. An earlier run in it is set aside, never overwritten.
         ckpt_path: A checkpoint to resume from.
+        warm_start: A folder whose best checkpoint gives the first weights, unless the fit resumes.
         **options: Arguments of `KANClassifier`, such as `hidden`, and of `Trainer`, such as `devices` or `max_epochs`.
 
     Raises:
@@ -42,6 +45,8 @@ def fit(
         model = KANClassifier(**for_model)
     elif for_model:
         raise TypeError(f"{min(for_model)!r} is an option of the default model, but a model was given")
+    if warm_start is not None and ckpt_path is None:
+        start_from_best(model, warm_start)
     config = {
         "model": {
             "class_path": f"{type(model).__module__}.{type(model).__qualname__}",

@@ -4,24 +4,24 @@ import json
 import logging
 import math
 import os
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from lightning_kan import _private
-from lightning_kan.callbacks import BackgroundAUPR, BestCheckpoint
+from lightning_kan.callbacks import BackgroundAUPR, BestCheckpoint, ScalingReport
 from lightning_kan.callbacks.best_checkpoint import BEST, LAST, RUNNERS_UP
 from lightning_kan.callbacks.scoring import score_rows, steady_loader
 from lightning_kan.callbacks.snapshot import replicate
 from lightning_kan.checkpoints import read_score, read_weights
 from lightning_kan.data import TableDataModule
 from lightning_kan.files import replacing, set_aside
+from lightning_kan.job import JobReport
 from lightning_kan.metrics import aupr_metrics
 from lightning_kan.runs.logger import METRICS, RunLogger
-from lightning_kan.runs.throughput import Throughput
 
 log = logging.getLogger(__name__)
 
@@ -31,19 +31,15 @@ C = TypeVar("C", bound=Callback)
 
 
 def with_default_strategy(options: dict[str, Any]) -> dict[str, Any]:
-    """Return Trainer options in which "auto" means `kan_ps` wherever Lightning would choose `ddp`."""
+    """Return Trainer options in which "auto" means `kan_ps` on CPUs and CUDA. Even one worker then resumes exactly."""
     if options.get("strategy", "auto") != "auto":
         return options
-    hardware = {name: options[name] for name in ("accelerator", "devices", "num_nodes") if name in options}
-    return (
-        options
-        if isinstance(_private.automatic_strategy(**hardware), SingleDeviceStrategy)
-        else options | {"strategy": "kan_ps"}
-    )
+    device = _private.first_device(options.get("accelerator", "auto"))
+    return options | {"strategy": "kan_ps"} if device.type in ("cpu", "cuda") else options
 
 
 class Run:
-    """One fit into `folder`. `trainer_options` are the Trainer's; both callbacks are added unless they are there."""
+    """One fit into `folder`. `trainer_options` are the Trainer's; our callbacks are added unless they are there."""
 
     def __init__(self, folder: str | os.PathLike[str], trainer_options: dict[str, Any]) -> None:
         self.folder = Path(folder).expanduser()
@@ -53,7 +49,7 @@ class Run:
         callbacks = _as_list(options.get("callbacks"), Callback)
         self._aupr = _find_or_add(callbacks, BackgroundAUPR)
         self._best = _find_or_add(callbacks, BestCheckpoint)
-        self._throughput = _find_or_add(callbacks, Throughput)
+        self._scaling = _find_or_add(callbacks, ScalingReport)
         self._best.folder = self._best.folder or self.folder.absolute()
         options["callbacks"] = callbacks
         options["logger"] = [*_as_list(options.get("logger"), Logger), RunLogger(self.folder)]
@@ -69,12 +65,24 @@ class Run:
         self.trainer.fit(model, **fit_arguments)
         if not self.trainer.is_global_zero:
             return {}
-        summary = {"best_val_aupr": None, "workers": self.trainer.world_size, **self._throughput.figures}
+        summary = {"best_val_aupr": None, "workers": self.trainer.world_size, **self._work_done()}
         summary |= self._assess_best(model)
         with replacing(self.folder / SUMMARY, text=True) as file:
             json.dump({name: _json_value(value) for name, value in summary.items()}, file, indent=2)
             file.write("\n")
         return summary
+
+    def _work_done(self) -> dict[str, Any]:
+        report = self._scaling.report or JobReport([], 0.0)
+        rows = sum(worker.rows for worker in report.workers)
+        return {
+            "rows_seen": rows,
+            "fit_seconds": report.seconds,
+            "rows_per_second": report.seconds and rows / report.seconds,
+            "lost_workers": [worker.rank for worker in report.workers if worker.lost],
+            "verdict": self._scaling.verdict,
+            "per_worker": [asdict(worker) for worker in report.workers],
+        }
 
     def _assess_best(self, model: LightningModule) -> dict[str, Any]:
         from lightning_kan.runs import plots  # Importing the package must not load matplotlib.

@@ -3,7 +3,7 @@
 from lightning.pytorch.strategies import StrategyRegistry
 
 from lightning_kan.strategies.parameter_server import ParameterServerStrategy
-from lightning_kan.strategies.server import WorkerError
+from lightning_kan.strategies.roster import WorkerError
 
 __all__ = ["ParameterServerStrategy", "WorkerError"]
 

@@ -1,6 +1,7 @@
 """A worker's requests to the server, made from a thread of their own so that training need not wait for replies."""
 
 import pickle
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
@@ -19,17 +20,30 @@ class ServerGoneError(RuntimeError):
 
 
 class Client:
-    """Send requests over `link`, in order. `check` is called during every wait, and ends the wait by raising."""
+    """Send requests over `link`, in order. `timeout` is how long the server will wait for a word from this worker."""
 
-    def __init__(self, link: Link, rank: int, check: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, link: Link, rank: int, timeout: float) -> None:
         self.rank = rank
-        self.check = check
+        self.check: Callable[[], None] = lambda: None
+        """Called during every wait, which it ends by raising."""
+        self.heard_stop = False
+        self._longest_silence = timeout / 4
+        self._asked_at = time.monotonic()
+        self._sign_of_life: Future[Message] | None = None
         self._link = link
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="kan_ps-client")
 
     def ask(self, header: dict[str, Any], blocks: Sequence[NDArray[Any]] = ()) -> Future[Message]:
         """Start a request and return at once. The blocks must not change until the reply has come."""
+        self._asked_at = time.monotonic()
         return self._thread.submit(self._round_trip, header, blocks)
+
+    def show_life(self) -> None:
+        """Call between batches, so that a worker whose exchanges are far apart is not taken for a frozen one."""
+        if time.monotonic() - self._asked_at > self._longest_silence:
+            if self._sign_of_life is not None and self._sign_of_life.done():
+                self._sign_of_life.result()
+            self._sign_of_life = self.ask({"ask": "alive"})
 
     def wait(self, reply: Future[Message]) -> Message:
         while not wait([reply], timeout=0.1).done:
@@ -61,6 +75,8 @@ class Client:
     def _round_trip(self, header: dict[str, Any], blocks: Sequence[NDArray[Any]]) -> Message:
         try:
             self._link.send(header, blocks)
-            return self._link.receive()
+            reply = self._link.receive()
         except ConnectionError as error:
             raise ServerGoneError(f"worker {self.rank} lost its connection to the server") from error
+        self.heard_stop |= reply.header["stop"]
+        return reply

@@ -1,4 +1,4 @@
-"""A worker's side of the exchange. Between `begin` and `finish`, nothing here waits."""
+"""A worker's side of the exchange. Until `finish`, nothing here waits."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -28,8 +28,11 @@ class Exchange:
         self.gradients = GradientBlend(self.vector) if rule.shares_gradients else None
         self.steps = 0
         self.rows = 0
+        self.trained = 0
+        """How many of its claims are in this worker's weights."""
+        self.seconds: dict[str, float] = {}
         self.stop = False
-        """Set by this worker to ask all to stop, or by a reply when another has."""
+        """Whether this worker asks all to stop."""
         self.news: list[Any] = []
         self._client = client
         self._optimizers = optimizers
@@ -50,30 +53,38 @@ class Exchange:
             self._under_way = sent, self._client.ask(self._header("exchange"), blocks)
             self._sent_at, self._due = self.steps, False
 
-    def finish(self) -> None:
-        """Hand in the last steps, and wait until every other worker has finished or been lost."""
-        sound = self._under_way is None or self._take_reply()
+    def finish(self, *, willing: bool) -> bool:
+        """Hand in the last steps, and wait until every other worker has finished or been lost.
+
+        Returns True sooner, with the server's weights loaded, if the worker is `willing` and batches are left over.
+        """
+        if self._under_way is not None:
+            self._take_reply()
         # A worker that has learnt nothing new sends nothing: its old weights would only pull the average back.
-        blocks = [self.vector.read()] if sound and self.steps > self._sent_at else []
-        self._client.wait(self._client.ask(self._header("finish"), blocks))
+        blocks = [self.vector.read()] if self.steps > self._sent_at else []
+        self._sent_at, self._due = self.steps, False
+        reply = self._client.wait(self._client.ask(self._header("finish") | {"willing": willing}, blocks))
+        if reply.blocks:
+            self._start_again(self.vector.view(reply.blocks[0]))
+        return bool(reply.blocks)
 
     def _header(self, ask: str) -> dict[str, Any]:
-        return {"ask": ask, "steps": self.steps, "rows": self.rows, "stop": self.stop, "heard": len(self.news)}
+        work = {"steps": self.steps, "rows": self.rows, "trained": self.trained, "seconds": self.seconds}
+        return {"ask": ask, "stop": self.stop, "heard": len(self.news), **work}
 
-    def _take_reply(self) -> bool:
+    def _take_reply(self) -> None:
         assert self._under_way is not None
-        (sent, future), self._under_way = self._under_way, None
+        sent, future = self._under_way
         header, blocks = self._client.wait(future)
+        self._under_way = None
         weights, *gradients = map(self.vector.view, blocks)
-        self.stop |= header["stop"]
         self.news += header["news"]
         if header["refused"]:
             self._start_again(weights)
-            return False
+            return
         self.vector.move(sent, weights, self._blend)
         if self.gradients is not None and gradients:
             self.gradients.receive(gradients[0])
-        return True
 
     def _start_again(self, weights: Vector) -> None:
         self.vector.write(weights)

@@ -1,28 +1,29 @@
-"""The `kan_ps` strategy, which ties the launcher, the server and the exchange into Lightning's loop."""
+"""The `kan_ps` strategy, which ties the launcher, the feed and the exchange into Lightning's loop."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import nn
 from torch.optim import Optimizer
 
 from lightning_kan import _private
-from lightning_kan.job import JobReport, count_rows
+from lightning_kan.job import JobReport
 from lightning_kan.strategies.client import Client
 from lightning_kan.strategies.collectives import StartUpCollectives
-from lightning_kan.strategies.exchange import Exchange
+from lightning_kan.strategies.feed import Feed
 from lightning_kan.strategies.launcher import Launcher
+from lightning_kan.strategies.participant import Participant
+from lightning_kan.strategies.placement import place
+from lightning_kan.strategies.position import Position
 from lightning_kan.strategies.rules import RULES
-from lightning_kan.strategies.server import Server, WorkerError
-from lightning_kan.strategies.shares import seed_generators, share_of
-from lightning_kan.strategies.weights import ModuleVector, read_state, write_state
+from lightning_kan.strategies.server import Server
 
 
 class ParameterServerStrategy(StartUpCollectives):
@@ -36,8 +37,9 @@ class ParameterServerStrategy(StartUpCollectives):
             the latest weights and gradients of all workers, and each worker blends both half and half with its own.
         sync_every: Optimiser steps between a worker's exchanges. It also sends after each of its epochs.
         workers_per_device: Worker processes on each device.
-        min_workers: The job fails when fewer than this many are left alive.
-        timeout: Seconds that a worker may go without a word, at start-up or between exchanges, before it is dropped.
+        min_workers: The job fails when fewer than this many are left.
+        timeout: Seconds after which a worker that makes no progress is given up, once the job is waiting for it, and
+            after which a machine that does not answer is.
     """
 
     strategy_name = "kan_ps"
@@ -49,7 +51,7 @@ class ParameterServerStrategy(StartUpCollectives):
         workers_per_device: int = 1,
         *,
         min_workers: int = 1,
-        timeout: float = 1800.0,
+        timeout: float = 60.0,
     ) -> None:
         super().__init__()
         if mode not in RULES:
@@ -65,13 +67,12 @@ class ParameterServerStrategy(StartUpCollectives):
         self.workers_per_device = workers_per_device
         self.min_workers = min_workers
         self.num_nodes = 1
-        self._job = Launcher(self._begin_training, self._end_training, timeout=timeout, min_workers=min_workers)
-        self._exchange: Exchange | None = None
+        self._job = Launcher(self._fitting, timeout=timeout, min_workers=min_workers)
         self._starting = False
-        self._seed = 0
-        self._epoch = 0
-        self._news_taken = 0
-        self._last_report: JobReport | None = None
+        self._feed: Feed | None = None
+        self._participant: Participant | None = None
+        self._final_position: Position | None = None
+        self._final_report: JobReport | None = None
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
@@ -87,20 +88,30 @@ class ParameterServerStrategy(StartUpCollectives):
 
     @property
     def global_rank(self) -> int:
-        return 0 if self._job.client is None else self._job.client.rank
+        return self._job.placement.rank
 
     @property
     def local_rank(self) -> int:
-        return self.global_rank
+        return self._job.placement.local_rank
+
+    @property
+    def node_rank(self) -> int:
+        return self.global_rank // self._job.placement.local_workers
 
     @property
     def world_size(self) -> int:
-        return 1 if self._job.evaluating else len(self.parallel_devices or ()) * self.workers_per_device
+        placement = self._job.placement
+        return 1 if self._job.evaluating and placement.rendezvous is None else placement.world_size
+
+    @property
+    def is_distributed(self) -> bool:
+        """Unless this is true, Lightning drops `sync_dist=True` without a word."""
+        return self._job.client is not None
 
     @property
     def root_device(self) -> torch.device:
         assert self.parallel_devices is not None
-        return self.parallel_devices[self.global_rank // self.workers_per_device]
+        return self.parallel_devices[self.local_rank // self.workers_per_device]
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
@@ -112,29 +123,35 @@ class ParameterServerStrategy(StartUpCollectives):
 
     def set_world_ranks(self) -> None:
         """Lightning calls this as it builds the Trainer, which is the earliest moment to refuse a setting."""
-        environment = self.cluster_environment
-        assert environment is not None
-        tasks = int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
-        if not isinstance(environment, LightningEnvironment):
-            tasks = environment.world_size()
-        if self.num_nodes > 1 or tasks > 1:
-            raise ValueError(
-                "kan_ps runs on one machine and starts its own workers: use num_nodes=1, and start one process, not "
-                "one for each device through torchrun or srun"
-            )
-        if self.world_size > 1 and os.name != "posix":
-            raise ValueError("several kan_ps workers need Linux or macOS; on Windows, use WSL or devices=1")
+        assert self.cluster_environment is not None
+        local_workers = len(self.parallel_devices or ()) * self.workers_per_device
+        self._job.placement = place(self.cluster_environment, local_workers, self.num_nodes)
+        _private.set_logging_rank(self.global_rank)
         if self.min_workers > self.world_size:
             raise ValueError(f"min_workers={self.min_workers}, but the job has only {self.world_size}")
-        if _private.uses_sync_batchnorm(self):
+        if self.world_size > 1 and os.name != "posix":
+            raise ValueError("several kan_ps workers need Linux or macOS; on Windows, use WSL or devices=1")
+        if self.world_size > 1 and _private.uses_sync_batchnorm(self):
             raise ValueError("sync_batchnorm=True would make the workers wait on every batch; kan_ps cannot honour it")
 
-    # Start-up.
+    # A fit, from start to end.
+
+    @contextmanager
+    def _fitting(self, trainer: Trainer) -> Iterator[None]:
+        self._starting, self._final_position, self._final_report = True, None, None
+        try:
+            with (
+                _private.without_the_rules_of_ddp(trainer),
+                _private.around_training(trainer, self._training, self._end_training),
+            ):
+                yield
+        finally:
+            self._starting, self._feed, self._participant = False, None, None
 
     def setup_environment(self) -> None:
         super().setup_environment()
-        self._starting = self._job.client is not None
-        self._seed = self.broadcast(torch.initial_seed())
+        if self._starting:
+            self._feed = Feed(self._trainer, self.broadcast(torch.initial_seed()))
 
     def model_to_device(self) -> None:
         assert self.model is not None
@@ -142,37 +159,31 @@ class ParameterServerStrategy(StartUpCollectives):
 
     def process_dataloader(self, dataloader: object) -> object:
         """Split training loaders. Validation is never split, so that each worker's figures are those of all rows."""
-        if self._job.client is None or not self._trainer.training:
-            return dataloader
-        return share_of(dataloader, self._trainer, self._seed)
+        return self._feed.wrap(dataloader) if self._feed is not None and self._trainer.training else dataloader
 
-    def _begin_training(self) -> None:
-        trainer = self._trainer
-        if self.is_global_zero:
-            self._server.begin(RULES[self.mode](ModuleVector(self._module).read(), self.world_size))
-        else:
-            # Rank 0's scores are the logged ones, so its early stopping decides for all.
-            callbacks = _private.callbacks(trainer)
-            callbacks[:] = [callback for callback in callbacks if not isinstance(callback, EarlyStopping)]
-            seed_generators(self._seed, self.global_rank, trainer.global_step)
-            torch.manual_seed(torch.initial_seed())
-        self._copy_rank_zero_state()
-        self._starting = False
-        self._exchange = Exchange(self._client, self._module, self.optimizers, RULES[self.mode], self.sync_every)
-        self._epoch, self._news_taken = trainer.current_epoch, 0
-
-    # Training.
+    @contextmanager
+    def _training(self) -> Iterator[None]:
+        feed, client, server = self._feed, self._job.client, self._job.server
+        assert feed is not None
+        with ExitStack() as stack:
+            if client is not None:
+                self._participant = Participant(self._trainer, client, server, feed, RULES[self.mode], self.sync_every)
+            self._starting = False
+            feed.begin(client, stack)
+            try:
+                yield
+            except (KeyboardInterrupt, SIGTERMException):
+                if self._participant is not None and server is not None:
+                    self._participant.wind_down()
+                raise
+            finally:
+                self._leave_training()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        if (exchange := self._exchange) is None:
-            return
-        trainer = self._trainer
-        self._client.check()
-        exchange.stop |= trainer.should_stop
-        exchange.between_steps(send_early=trainer.current_epoch != self._epoch)
-        trainer.should_stop = exchange.stop
-        exchange.rows += count_rows(batch)
-        self._epoch = trainer.current_epoch
+        if self._feed is not None and self._feed.epochs is not None:
+            self._feed.epochs.begin_batch()
+        if self._participant is not None:
+            self._participant.before_batch(batch)
 
     def optimizer_step(
         self,
@@ -181,8 +192,9 @@ class ParameterServerStrategy(StartUpCollectives):
         model: LightningModule | nn.Module | None = None,
         **kwargs: Any,
     ) -> Any:
-        if (exchange := self._exchange) is None:
+        if self._participant is None:
             return super().optimizer_step(optimizer, closure, model, **kwargs)
+        exchange = self._participant.exchange
 
         def closure_then_blend() -> Any:
             loss = closure()
@@ -191,94 +203,84 @@ class ParameterServerStrategy(StartUpCollectives):
                 exchange.gradients.before_step(optimizer, 1.0 if scaler is None else scaler.get_scale())
             return loss
 
+        result = super().optimizer_step(optimizer, closure_then_blend, model, **kwargs)
         exchange.steps += 1
-        return super().optimizer_step(optimizer, closure_then_blend, model, **kwargs)
+        return result
 
     def validation_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
-        if self._job.client is not None:
-            self._job.client.check()
+        if (client := self._job.client) is not None:
+            client.check()
+            client.show_life()
         return super().validation_step(*args, **kwargs)
 
-    # The end.
-
     def _end_training(self) -> None:
-        exchange, self._exchange = self._exchange, None
-        assert exchange is not None
-        exchange.stop |= self._trainer.should_stop
-        exchange.finish()
-        if self.is_global_zero:
-            self._last_report = self._server.report()
-            if self._server.version == 0 and any(worker.refused for worker in self._last_report.workers):
-                raise WorkerError("every update held NaN or infinity, so nothing was learnt: check the data and rate")
-            exchange.vector.write(self._server.rule.weights)
-        self._copy_rank_zero_state()
-        if self.is_global_zero:
-            self._refresh_latest_checkpoints()
-
-    def _copy_rank_zero_state(self) -> None:
-        state = self._client.broadcast_block(read_state(self._module) if self.is_global_zero else None)
-        if not self.is_global_zero:
-            write_state(self._module, state)
-
-    def _refresh_latest_checkpoints(self) -> None:
-        """A stock `ModelCheckpoint` saved rank 0's own last step. Put the final average in files that have no score."""
+        if self._participant is None:
+            return
+        self._participant.finish()
+        self._leave_training()
+        # A stock ModelCheckpoint has saved rank 0's own last step. Put the final average in files that have no score.
         trainer = self._trainer
-        for callback in trainer.checkpoint_callbacks:
+        for callback in trainer.checkpoint_callbacks if self.is_global_zero else ():
             if isinstance(callback, ModelCheckpoint) and _private.last_saved_step(callback) == trainer.global_step:
                 for path in {callback.last_model_path, callback.best_model_path if callback.monitor is None else ""}:
                     if path and not os.path.islink(path):
                         trainer.save_checkpoint(path, weights_only=callback.save_weights_only)
 
-    def teardown(self) -> None:
-        self._exchange, self._starting = None, False
-        super().teardown()
+    def _leave_training(self) -> None:
+        self._final_position = self._position()
+        if self._participant is not None and self._job.server is not None:
+            self._final_report = self._job.server.report()
+        self._feed = self._participant = None
+
+    # Checkpoints.
+
+    def _position(self) -> Position | None:
+        if self._feed is None:
+            return self._final_position
+        return self._feed.position(None if self._participant is None else self._participant.undone())
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if self.is_global_zero and "optimizer_states" in checkpoint and (position := self._position()) is not None:
+            position.store_in(checkpoint)
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        super().load_model_state_dict(checkpoint, strict)
+        if self._feed is not None:
+            self._feed.stored = Position.stored_in(dict(checkpoint))
 
     # `lightning_kan.job.AsynchronousStrategy`, which documents these.
 
     def report(self) -> JobReport:
         if self._job.server is not None:
             return self._job.server.report()
-        if self._last_report is None:
+        if self._final_report is None:
             raise RuntimeError("there is a report only on rank 0, during or after a fit with several workers")
-        return self._last_report
+        return self._final_report
+
+    def epochs_done(self) -> float | None:
+        return None if self._feed is None or self._feed.epochs is None else self._feed.epochs.progress
+
+    def share_seconds(self, seconds: dict[str, float]) -> None:
+        if self._participant is not None:
+            self._participant.exchange.seconds = seconds | {"exchange": self._participant.seconds_exchanging}
 
     def server_version(self) -> int:
         return self._server.version
 
-    @contextmanager
-    def server_weights(self) -> Iterator[None]:
-        if self._exchange is None:
-            yield
-            return
-        vector = self._exchange.vector
-        own = vector.read()
-        vector.write(self._server.rule.weights)
-        try:
-            yield
-        finally:
-            vector.write(own)
+    def server_weights(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._participant is None else self._participant.server_weights()
 
     def announce(self, news: Any) -> None:
         self._server.announce(news)
 
     def take_news(self) -> list[Any]:
-        news = [] if self._exchange is None else self._exchange.news[self._news_taken :]
-        self._news_taken += len(news)
-        return news
-
-    @property
-    def _module(self) -> LightningModule:
-        assert self.lightning_module is not None
-        return self.lightning_module
+        return [] if self._participant is None else self._participant.take_news()
 
     @property
     def _trainer(self) -> Trainer:
-        return self._module.trainer
-
-    @property
-    def _client(self) -> Client:
-        assert self._job.client is not None, "no fit is running"
-        return self._job.client
+        assert self.lightning_module is not None
+        return self.lightning_module.trainer
 
     @property
     def _server(self) -> Server:

@@ -1,9 +1,11 @@
 """What a new worker needs from the calling process, written once to a file that all workers map.
 
 Large arrays and tensors are stored beside the pickle, not in it. Workers map them copy-on-write, so they share one
-copy of a data set. The file has no name, and so cannot be left behind.
+copy of a data set. Where it is safe, the caller gives up its own memory for that copy too. The file has no name, and so
+cannot be left behind.
 """
 
+import ctypes
 import io
 import mmap
 import os
@@ -11,6 +13,7 @@ import pickle
 import sys
 import tempfile
 import types
+from collections.abc import Iterable
 from typing import IO, Any
 
 import cloudpickle
@@ -18,7 +21,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from lightning_kan import _private
+
 _SHARED_FROM_BYTES = 1 << 20
+_MOVED_FROM_BYTES = 16 << 20
 
 Layout = list[tuple[int, int]]
 """The offset and length of the pickle, then of each large buffer."""
@@ -31,8 +37,12 @@ def open_payload_file() -> IO[bytes]:
     return tempfile.TemporaryFile()
 
 
-def write_payload(file: IO[bytes], value: Any) -> Layout:
-    """Pickle `value`, with classes from a script or notebook by value. Raises `TypeError` if that cannot be done."""
+def write_payload(file: IO[bytes], value: Any, movable: Iterable[torch.Tensor] = ()) -> Layout:
+    """Pickle `value`, with classes from a script or notebook by value. Raises `TypeError` if that cannot be done.
+
+    The caller's very large tensors are then pointed at the file, unless something outside `value` may share their
+    memory. `movable` vouches for tensors that were made from NumPy arrays, of which that cannot be known.
+    """
     buffers: list[memoryview] = []
 
     def keep_in_pickle(buffer: pickle.PickleBuffer) -> bool:
@@ -58,19 +68,43 @@ def write_payload(file: IO[bytes], value: Any) -> Layout:
         start = file.seek(-file.tell() % mmap.PAGESIZE, os.SEEK_CUR)
         layout.append((start, file.write(block)))
     file.flush()
+    memory = _mapped(file.fileno())
+    vouched_for = {tensor.untyped_storage().data_ptr() for tensor in movable}
+    for buffer, (start, length) in zip(buffers, layout[1:], strict=True):
+        address = np.frombuffer(buffer, dtype=np.uint8).ctypes.data
+        views = pickler.views.get((address, length), [])
+        if views and length >= _MOVED_FROM_BYTES and _may_move(views, vouched=address in vouched_for):
+            storage = torch.frombuffer(memory[start : start + length], dtype=torch.uint8).untyped_storage()
+            for view in views:
+                view.set_(storage, view.storage_offset(), view.shape, view.stride())
     return layout
 
 
 def read_payload(descriptor: int, layout: Layout) -> Any:
-    memory = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
+    memory = _mapped(descriptor)
     stream, *buffers = (memory[start : start + length] for start, length in layout)
     return pickle.loads(stream, buffers=buffers)
+
+
+def _mapped(descriptor: int) -> memoryview:
+    return memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
+
+
+def _may_move(views: list[torch.Tensor], *, vouched: bool) -> bool:
+    storage = views[0].untyped_storage()
+    # A storage stops being resizable once NumPy or a file has a hand in it.
+    private = storage.resizable() and not storage.is_shared() and not views[0].is_pinned()
+    if any(view.is_inference() for view in views):
+        return False
+    return vouched or (private and _private.tensors_on_storage(views[0]) == len(views))
 
 
 class _Pickler(cloudpickle.Pickler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.sent_by_value: list[types.ModuleType] = []
+        self.views: dict[tuple[int, int], list[torch.Tensor]] = {}
+        """The large tensors met, by the address and size of their storage."""
         self._modules_seen = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
         self._storages: dict[tuple[int, int], NDArray[np.uint8]] = {}
 
@@ -79,9 +113,13 @@ class _Pickler(cloudpickle.Pickler):
             self._send_by_value_unless_importable(value.__module__)
         elif _is_large_plain_tensor(value):
             storage = value.untyped_storage()
-            as_bytes = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
-            # Views of one storage must pickle the same array object, or each would be written again.
-            as_bytes = self._storages.setdefault((storage.data_ptr(), storage.nbytes()), as_bytes)
+            key = storage.data_ptr(), storage.nbytes()
+            self.views.setdefault(key, []).append(value)
+            # Views of one storage must pickle the same array object, or each would be written again. It is not made
+            # by `Tensor.numpy`, which would leave the caller's tensor unable to be resized.
+            as_bytes = self._storages.setdefault(
+                key, np.frombuffer((ctypes.c_uint8 * key[1]).from_address(key[0]), np.uint8)
+            )
             return _view_of, (as_bytes, value.dtype, value.storage_offset(), tuple(value.shape), value.stride())
         return super().reducer_override(value)
 

@@ -43,7 +43,7 @@ class RunningAverage:
 
     def merge(self, rank: int, weights: Vector, gradient: Vector | None) -> Vector | None:
         # The last worker left must first take in what the others did, or it would overwrite their work.
-        alone = self._training == {rank} and self._last_sender in (None, rank)
+        alone = self._training <= {rank} and self._last_sender in (None, rank)
         self.weights = weights if alone else _mean([self.weights, weights])
         self._last_sender = rank
         return None

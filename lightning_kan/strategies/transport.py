@@ -21,20 +21,14 @@ class Message(NamedTuple):
 class Link:
     """One end of a worker's connection to the server. It is for one thread at a time, but any thread may close it.
 
-    `send` and `receive` raise `ConnectionError` once either end has closed or died, and `TimeoutError` when the other
-    end has been silent for longer than `set_timeout` allows.
+    `send` and `receive` raise `ConnectionError` once either end has closed or died.
     """
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
+        # Blocking, so that a block arrives in one call. With a timeout it would come in many pieces, and each would
+        # have to win the interpreter lock back from the training thread.
         self._socket.setblocking(True)
-
-    def set_timeout(self, seconds: float) -> None:
-        # The kernel's own timeout leaves the socket blocking, so a block arrives in one call. With Python's it comes
-        # in many pieces, and each must win the interpreter lock back from the training thread.
-        value = struct.pack("ll", *divmod(max(1, round(seconds * 1e6)), 1_000_000))
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, value)
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, value)
 
     def send(self, header: dict[str, Any], blocks: Sequence[NDArray[Any]] = ()) -> None:
         """Send a header and the bytes of some contiguous arrays."""
@@ -45,7 +39,7 @@ class Link:
                 if block.nbytes:
                     self._socket.sendall(block.data)
         except OSError as error:
-            raise _as_link_error(error) from error
+            raise ConnectionError("the connection closed") from error
 
     def receive(self) -> Message:
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size).tobytes())
@@ -65,12 +59,8 @@ class Link:
             try:
                 count = self._socket.recv_into(block[filled:].data, 0, socket.MSG_WAITALL)
             except OSError as error:
-                raise _as_link_error(error) from error
+                raise ConnectionError("the connection closed") from error
             if count == 0:
                 raise ConnectionError("the connection closed")
             filled += count
         return block
-
-
-def _as_link_error(error: OSError) -> OSError:
-    return TimeoutError() if isinstance(error, BlockingIOError) else ConnectionError("the connection closed")

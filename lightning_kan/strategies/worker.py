@@ -1,5 +1,7 @@
-"""The program of every worker but rank 0."""
+"""The program of a worker that another process started."""
 
+import contextlib
+import json
 import os
 import signal
 import socket
@@ -8,41 +10,27 @@ import threading
 import time
 import traceback
 
-from lightning_kan.strategies.client import Client, ServerGoneError
 from lightning_kan.strategies.payload import read_payload
 from lightning_kan.strategies.transport import Link
 
 
 def main() -> None:
-    """Fit the payload's trainer as one rank, and report any exception to the server rather than to the terminal."""
+    """Fit the payload's trainer as one rank. An exception goes to the server, and rank 0 shows the first."""
     rank, parent, link_descriptor, payload_descriptor = map(int, sys.argv[1:])
     threading.Thread(target=_end_with_parent, args=(parent,), name="kan_ps-watchdog", daemon=True).start()
     link = Link(socket.socket(fileno=link_descriptor))
-    client = Client(link, rank)
     try:
-        layout = link.receive().header["layout"]
-    except ConnectionError:
-        return
-    try:
-        settings, trainer, fit_arguments = read_payload(payload_descriptor, layout)
+        settings, trainer, fit_arguments = read_payload(payload_descriptor, json.loads(sys.stdin.readline()))
         settings.apply()
-        trainer.strategy.launcher.join(client)
+        trainer.strategy.launcher.join(rank, link)
         trainer.fit(*fit_arguments)
-    except ServerGoneError:
-        pass  # Rank 0 reports the cause.
     except Exception:
-        _flush_output()
-        client.leave(traceback.format_exc())
-    else:
-        _flush_output()
-        client.leave()
+        # If the fit itself failed, the launcher has reported that, and the server is no longer listening.
+        with contextlib.suppress(ConnectionError):
+            link.send({"ask": "fail", "traceback": traceback.format_exc()})
+        sys.exit(1)
     finally:
-        client.close()
-
-
-def _flush_output() -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()
+        link.close()
 
 
 def _end_with_parent(parent: int) -> None:

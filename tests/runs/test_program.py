@@ -182,3 +182,11 @@ def test_predict_destroys_nothing_when_it_fails(cli, capsys, table):
         assert cause in capsys.readouterr().err
     assert Path("scores.csv").read_text() == "earlier"
     assert len(pd.read_parquet("t.parquet")) == 600
+
+
+def test_a_warm_start_takes_the_best_weights_and_their_shape_and_nothing_else(cli):
+    cli(FIT)
+    first = summary()["best_val_aupr"]
+    cli(f"fit {TABLE} --warm_start run --model.lr 0 --trainer.max_steps 2")
+    assert logged("val/aupr") == [(2, pytest.approx(first))]
+    assert summary("run/earlier-1")["best_val_aupr"] == first

@@ -37,3 +37,16 @@ def test_a_class_from_a_module_that_cannot_be_imported_by_name_travels_whole(tmp
 def test_what_cannot_be_pickled_is_named_with_the_way_out():
     with open_payload_file() as file, pytest.raises(TypeError, match=r"_thread.lock.*`setup` hook"):
         write_payload(file, threading.Lock())
+
+
+@pytest.mark.parametrize("alias", [None, "view", "array", "source"])
+def test_the_callers_tensor_moves_into_the_file_only_if_nothing_else_shares_its_memory(alias):
+    source = np.ones(2**22, dtype=np.float32)
+    tensor = torch.from_numpy(source) if alias == "source" else torch.ones(2**22)
+    other = {None: lambda: tensor, "view": lambda: tensor[:9], "array": tensor.numpy, "source": lambda: source}[alias]()
+    sent, address = [tensor, tensor[1:]], tensor.data_ptr()
+    with open_payload_file() as file:
+        write_payload(file, sent)
+    assert (tensor.data_ptr() != address) == (alias is None)
+    other[1] = 5
+    assert (tensor[:3].tolist(), sent[1][:2].tolist()) == ([1, 5, 1], [5, 1])

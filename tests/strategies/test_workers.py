@@ -1,9 +1,11 @@
 """Whole fits on real worker processes. Each launch takes seconds, so each test checks several things."""
 
 import os
+import sys
 import warnings
 
 import lightning as L
+import psutil
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -14,34 +16,9 @@ from lightning_kan import KANClassifier, TableDataModule
 from lightning_kan.callbacks import BackgroundAUPR, BestCheckpoint
 from lightning_kan.strategies import ParameterServerStrategy
 from tests import toys
+from tests.toys import Noting, numbered
 
 pytestmark = pytest.mark.timeout(240)
-
-
-class Noting(toys.Logistic):
-    """Notes the rows that it trains on, which it finds as the third tensor of a batch, and its final weights."""
-
-    def __init__(self, folder):
-        super().__init__()
-        self.diary = toys.Diary(folder)
-        self.linear = nn.Sequential(nn.BatchNorm1d(4), self.linear)
-
-    def training_step(self, batch, batch_idx):
-        self.diary.write(self.global_rank, rows=batch[2].tolist(), epoch=self.current_epoch)
-        return super().training_step(batch, batch_idx)
-
-    def on_train_end(self):
-        self.diary.write(self.global_rank, final=self.weights())
-
-    def weights(self):
-        return {name: value.tolist() for name, value in self.state_dict().items()}
-
-    def rows_of_epoch(self, epoch):
-        return sorted(row for note in self.diary.read("rows") if note["epoch"] == epoch for row in note["rows"])
-
-
-def numbered(n):
-    return TensorDataset(*toys.rows(n), torch.arange(n))
 
 
 def test_one_worker_equals_the_single_device_trainer():
@@ -167,6 +144,80 @@ def test_loaders_built_for_each_worker_may_be_unequal_or_empty(tmp_path, batches
     assert toys.loaded(Noting(tmp_path), tmp_path / "run/last.ckpt").weights() == model.weights()
 
 
+def test_the_averaged_gradient_acts_through_a_loss_scaler_that_skips_steps(tmp_path):
+    class Pushed(toys.Logistic):
+        """Rank 1's gradient is 4 and rank 0's is 0, so rank 0's steps move only by the blend: (0 + (0 + 4) / 2) / 2."""
+
+        def training_step(self, batch, batch_idx):
+            self.before = self.linear.bias.item()
+            overflow = self.global_rank == 1 and self.global_step in (1, 3)
+            return self.linear.bias.sum() * (torch.inf if overflow else 4 * self.global_rank)
+
+        def on_train_batch_end(self, *_):
+            self.moves.append(round((self.linear.bias.item() - self.before) * 1024, 1))
+            self.trainer.should_stop = self.global_rank == 0 and sum(map(bool, self.moves)) >= 5
+
+        def configure_optimizers(self):
+            self.moves = []
+            return torch.optim.SGD(self.parameters(), lr=1 / 1024)
+
+    scaled = L.pytorch.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
+    strategy, model = ParameterServerStrategy("ensemble", sync_every=2), Pushed()
+    toys.trainer(strategy=strategy, devices=2, max_epochs=-1, plugins=[scaled]).fit(model, toys.loader(4096, 4))
+    # While rank 1 is skipping, its mean gradient is less than 4.
+    assert min(model.moves) == -1
+    assert max(model.moves) == 0
+
+
+def test_schedules_validation_and_the_bar_follow_the_whole_job_past_a_slow_worker(tmp_path):
+    class Scheduled(Noting):
+        def configure_optimizers(self):
+            first = torch.optim.SGD(self.parameters(), lr=0.1)
+            cycle = torch.optim.lr_scheduler.OneCycleLR(first, 0.1, total_steps=self.trainer.estimated_stepping_batches)
+            by_epoch = torch.optim.lr_scheduler.StepLR(first, 1, gamma=1.0)
+            return [first], [{"scheduler": cycle, "interval": "step"}, by_epoch]
+
+        def on_train_batch_start(self, batch, batch_idx):
+            if self.global_rank == 1 and self.global_step == 0:
+                toys.wait_for(lambda: 2 in self.diary.values("validated", 0), "rank 0 to do all the rest")
+
+        def validation_step(self, batch, batch_idx):
+            pass
+
+        def on_validation_end(self):
+            self.diary.write(self.global_rank, validated=self.current_epoch)
+
+    class Bar(L.pytorch.callbacks.ProgressBar):
+        def disable(self):
+            pass
+
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            self.shown = batch_idx + 1, self.total_train_batches
+
+    model, bar = Scheduled(tmp_path), Bar()
+    options = {"callbacks": [bar], "enable_progress_bar": True, "num_sanity_val_steps": 0}
+    trainer = toys.trainer(strategy="kan_ps", devices=2, max_epochs=3, **options)
+    trainer.fit(model, DataLoader(numbered(160), 4, shuffle=True), toys.loader())
+    fast, slow = trainer.strategy.report().workers
+    assert fast.steps >= 100
+    assert fast.steps + slow.steps == 120
+    assert [model.rows_of_epoch(epoch) for epoch in range(3)] == [list(range(160))] * 3
+    assert model.diary.values("validated", 0) == [0, 1, 2]
+    assert [config.scheduler.last_epoch for config in trainer.lr_scheduler_configs] == [60, 3]
+    assert bar.shown == (40, 40)
+
+
+def test_several_loaders_and_a_custom_batch_sampler_are_split_without_padding(tmp_path):
+    class Paired(Noting):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch["a"], batch_idx)
+
+    batches = [list(range(start, min(start + 4, 18))) for start in range(0, 18, 4)]
+    loaders = {"a": DataLoader(numbered(18), batch_sampler=batches), "b": toys.loader(8, 4, shuffle=True)}
+    toys.trainer(strategy="kan_ps", devices=2, max_epochs=2).fit(model := Paired(tmp_path), loaders)
+    assert [model.rows_of_epoch(epoch) for epoch in range(2)] == [list(range(18))] * 2
+
+
 def test_skipped_steps_and_a_worker_that_diverges_do_no_harm(tmp_path, caplog):
     class Unsteady(Noting):
         def training_step(self, batch, batch_idx):
@@ -209,6 +260,27 @@ def test_late_scores_cut_the_rate_on_every_worker_and_stop_them_all(tmp_path):
     for note in notes:
         assert note["results"] >= 2
         assert note["rate"] == pytest.approx(0.1 / 2 ** (note["results"] - 1))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs the kernel's count of private memory")
+def test_a_large_data_set_is_held_once(tmp_path):
+    class Reading(toys.Logistic):
+        def on_train_start(self):
+            x = self.trainer.train_dataloader.dataset.tensors[0]
+            total, start = x.sum().item(), x.data_ptr()
+            (region,) = (
+                region
+                for region in psutil.Process().memory_maps(grouped=False)
+                if int(region.addr.split("-")[0], 16) <= start < int(region.addr.split("-")[1], 16)
+            )
+            toys.Diary(tmp_path).write(self.global_rank, memory=[total, region.path, region.anonymous])
+
+    data = TensorDataset(torch.ones(2**21, 4), torch.zeros(2**21))
+    toys.trainer(strategy="kan_ps", devices=2, max_steps=1).fit(Reading(), DataLoader(data, 2**16))
+    for total, path, private_bytes in (notes := toys.Diary(tmp_path).values("memory")):
+        assert (total, private_bytes) == (2**23, 0)
+        assert "memfd:kan_ps" in path
+    assert len(notes) == 2
 
 
 def test_a_trained_model_goes_on_with_new_arrays_under_its_own_preprocessing(tmp_path):

@@ -1,0 +1,125 @@
+"""Running Lightning's epochs on claimed batches, so that they, the schedules and the bar follow the whole job."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_kan import _private
+from lightning_kan.strategies.claims import Claims
+from lightning_kan.strategies.order import drawing
+from lightning_kan.strategies.position import Position
+from lightning_kan.strategies.shares import Share
+
+
+class ClaimedEpochs:
+    """Until `stack` closes, each of this worker's epochs is its claims up to the first from a later epoch.
+
+    It never waits for the others at the end of an epoch, and it skips an epoch of which it has claimed nothing.
+    """
+
+    def __init__(self, trainer: Trainer, share: Share, claims: Claims, start: Position, stack: ExitStack) -> None:
+        self.reached = start.reached
+        """The whole job's position, as far as this worker knows."""
+        self._trainer = trainer
+        self._share = share
+        self._claims = claims
+        self._start = start
+        self._batches = start.batches
+        self._order: tuple[int, list[Any]] | None = None
+        self._done_after: list[int] = []
+        self._mopping_up = False
+        # Lightning planned the schedulers on an equal share. A job that `max_steps` ends goes by each worker's steps.
+        self._planned_steps = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+        epochs = trainer.max_epochs or 0
+        self._schedules_follow = epochs > 0 and not 0 <= trainer.max_steps <= epochs * self._planned_steps
+        self._scheduled = self._steps_at(start.reached)
+        stack.enter_context(_private.open_ended_epochs(trainer, self._choose_epoch, self._one_pass, self._dealing))
+        stack.enter_context(_private.schedulers_stepped(trainer, self._scheduler_steps))
+        stack.enter_context(_private.progress_bar_showing(trainer, self._batches, self._batch_on_the_bar))
+
+    @property
+    def progress(self) -> float:
+        """How many epochs the whole job has done."""
+        return self.reached / self._batches
+
+    def settle(self) -> int:
+        """Return how many of its claims this worker has trained on."""
+        if processed := min(_private.batches_processed(self._trainer), len(self._done_after)):
+            self._claims.drop_until(self._done_after[processed - 1])
+        return self._claims.done
+
+    def begin_batch(self) -> None:
+        if (claim := self._claims.get(self.settle())) is not None:
+            self.reached = max(self.reached, claim.reached + 1)
+
+    def mop_up(self) -> None:
+        """After the last epoch, train on batches that another worker has left."""
+        self._claims.start_again()
+        if self._claims.get(self._claims.done) is not None:
+            self._mopping_up = True
+            _private.run_another_pass(self._trainer)
+
+    def _choose_epoch(self) -> int | None:
+        claim = self._claims.get(self._claims.done)
+        return None if claim is None else claim.position // self._batches
+
+    @contextmanager
+    def _one_pass(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.settle()
+            self._done_after = []
+        if not _private.is_stopping(self._trainer):
+            # Anything left is what the module chose to skip, by returning -1 from `on_train_batch_start`.
+            self._claims.drop_until(self._claims.done + sum(1 for _ in self._positions()))
+
+    @contextmanager
+    def _dealing(self) -> Iterator[None]:
+        # Only Lightning's own iterator gets the claims. A hook that reads the loader sees an ordinary share.
+        self._share.claimed = self._claimed_batches
+        try:
+            yield
+        finally:
+            self._share.claimed = None
+
+    def _positions(self) -> Iterator[tuple[int, int]]:
+        index = self._claims.done
+        end = math.inf if self._mopping_up else (self._trainer.current_epoch + 1) * self._batches
+        while (claim := self._claims.get(index)) is not None and claim.position < end:
+            index += 1
+            yield index, claim.position
+
+    def _claimed_batches(self) -> Iterator[Any]:
+        for done, position in self._positions():
+            epoch, place = divmod(position, self._batches)
+            # One batch, unless the sampler gives more or fewer than it did when it was measured.
+            batches = self._order_of(epoch)[place :: self._batches]
+            for number, batch in enumerate(batches, start=1):
+                self._done_after.append(done if number == len(batches) else done - 1)
+                yield batch
+
+    def _order_of(self, epoch: int) -> list[Any]:
+        if self._order is None or self._order[0] != epoch:
+            whole = self._share.whole
+            with drawing(whole, epoch, self._start.recorded.get(epoch, self._start.seed)):
+                order = list(whole)
+            self._order = epoch, order[: self._batches] if self._start.limited else order
+        return self._order[1]
+
+    def _steps_at(self, position: int) -> int:
+        return position * self._planned_steps // self._batches
+
+    def _scheduler_steps(self, interval: str) -> int:
+        if interval == "epoch":
+            return 0 if self._mopping_up else 1
+        if not self._schedules_follow:
+            return 1
+        earlier, self._scheduled = self._scheduled, self._steps_at(self.reached)
+        return self._scheduled - earlier
+
+    def _batch_on_the_bar(self) -> int:
+        return min(max(self.reached - self._trainer.current_epoch * self._batches, 1), self._batches) - 1

@@ -1,0 +1,29 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+pytestmark = pytest.mark.timeout(300)
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_demo_ends_with_the_score_and_the_checkpoint(tmp_path):
+    done = subprocess.run([sys.executable, ROOT / "examples/digits.py", tmp_path], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    score, path = (line.split(": ")[1] for line in done.stdout.splitlines()[-2:])
+    assert float(score) > 0.9
+    assert Path(path) == tmp_path / "best.ckpt"
+
+
+def test_the_notebook_fits_twice_loads_and_predicts_in_a_real_kernel(tmp_path):
+    notebook = nbformat.read(ROOT / "examples/notebook.ipynb", as_version=4)
+    NotebookClient(notebook, timeout=280, resources={"metadata": {"path": tmp_path}}).execute()
+    printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", ()))
+    returned, loaded, recorded, predicted = map(float, re.findall(r"AUPR (\d\.\d{4})", printed))
+    assert returned == loaded > 0.6
+    assert recorded == predicted > 0.6
