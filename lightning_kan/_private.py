@@ -300,6 +300,20 @@ def without_the_rules_of_ddp(trainer: Trainer) -> Iterator[None]:
 
 
 @contextmanager
+def after_batches(trainer: Trainer, after: Callable[[], None]) -> Iterator[None]:
+    """Call `after` once a batch's hooks and validation have run, before the loop decides whether to go on."""
+    epochs = trainer.fit_loop.epoch_loop
+    on_advance_end = epochs.on_advance_end
+
+    def end_both(fetcher: Any) -> None:
+        on_advance_end(fetcher)
+        after()
+
+    with _overridden(epochs, "on_advance_end", end_both):
+        yield
+
+
+@contextmanager
 def around_fetches(trainer: Trainer, before: Callable[[], None], after: Callable[[], None]) -> Iterator[None]:
     """Call `before` and `after` around each wait for a training batch."""
     epochs = trainer.fit_loop.epoch_loop

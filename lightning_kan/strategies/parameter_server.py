@@ -168,6 +168,7 @@ class ParameterServerStrategy(StartUpCollectives):
         with ExitStack() as stack:
             if client is not None:
                 self._participant = Participant(self._trainer, client, server, feed, RULES[self.mode], self.sync_every)
+                stack.enter_context(_private.after_batches(self._trainer, self._participant.heed_stop))
             self._starting = False
             feed.begin(client, stack)
             try:

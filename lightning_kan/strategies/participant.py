@@ -52,10 +52,14 @@ class Participant:
         exchange.trained, exchange.stop = self._feed.trained(), trainer.should_stop
         exchange.between_steps(send_early=self._epoch not in (None, trainer.current_epoch))
         self._client.show_life()
-        trainer.should_stop |= self._client.heard_stop
+        self.heed_stop()
         exchange.rows += count_rows(batch)
         self._epoch = trainer.current_epoch
         self.seconds_exchanging += time.perf_counter() - began
+
+    def heed_stop(self) -> None:
+        """Call after a batch too, since a hook may assign False to `should_stop` on this rank."""
+        self._trainer.should_stop |= self._client.heard_stop
 
     def finish(self) -> None:
         """Wait until all the job's batches are done, taking on any that are left. Then hold the final weights."""

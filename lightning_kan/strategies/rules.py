@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 Vector = NDArray[np.floating[Any]]
 
+_ROUNDS_KEPT = 8
+
 
 class Rule(Protocol):
     blend: ClassVar[float]
@@ -56,7 +58,11 @@ class RunningAverage:
 
 
 class EnsembleAverage:
-    """The mean of each live worker's latest weights, and of their latest gradients."""
+    """The mean of each live worker's latest weights, and of their latest gradients.
+
+    A worker that has frozen or finished would hold the others at its old weights for ever. So it is left out of the
+    mean once they have exchanged about eight times each, by when they have blended its work in.
+    """
 
     blend: ClassVar[float] = 0.5
     shares_gradients: ClassVar[bool] = True
@@ -65,9 +71,15 @@ class EnsembleAverage:
         self.weights = weights
         self._weights: dict[int, Vector] = {}
         self._gradients: dict[int, Vector] = {}
+        self._arrivals = 0
+        self._arrived_at: dict[int, int] = {}
 
     def merge(self, rank: int, weights: Vector, gradient: Vector | None) -> Vector | None:
-        self._weights[rank] = weights
+        self._arrivals += 1
+        self._weights[rank], self._arrived_at[rank] = weights, self._arrivals
+        oldest = self._arrivals - _ROUNDS_KEPT * (len(self._weights) - 1)
+        for silent in [other for other in self._weights if self._arrived_at[other] < oldest]:
+            self._forget(silent)
         self.weights = _mean(self._weights.values())
         if gradient is None:
             self._gradients.pop(rank, None)
@@ -79,10 +91,13 @@ class EnsembleAverage:
         self._gradients.pop(rank, None)
 
     def lose(self, rank: int) -> None:
-        self._gradients.pop(rank, None)
-        self._weights.pop(rank, None)
+        self._forget(rank)
         if self._weights:
             self.weights = _mean(self._weights.values())
+
+    def _forget(self, rank: int) -> None:
+        self._gradients.pop(rank, None)
+        self._weights.pop(rank, None)
 
 
 RULES: dict[str, type[Rule]] = {"running": RunningAverage, "ensemble": EnsembleAverage}

@@ -153,5 +153,5 @@ def test_too_few_workers_fail_the_job(job):
     server, first, second, _ = job("running", size=3, min_workers=3)
     first.client.check = server.raise_if_failed
     second.client.close()
-    with pytest.raises(WorkerError, match="worker 1 was lost .* leaves 2, but min_workers=3"):
+    with pytest.raises(WorkerError, match=r"worker 1 was lost .* leaves 2, but min_workers=3"):
         finish(first)

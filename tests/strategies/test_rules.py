@@ -49,6 +49,18 @@ def test_ensemble_averages_the_latest_of_each_live_worker():
     assert rule.weights.tolist() == [4]
 
 
+def test_a_silent_worker_does_not_hold_the_ensemble_at_its_old_weights():
+    rule = EnsembleAverage(vector(0), workers=2)
+    rule.merge(1, vector(0), vector(0))
+    for _ in range(8):
+        assert rule.merge(0, vector(10), vector(2)).tolist() == [1]
+        assert rule.weights.tolist() == [5]
+    assert rule.merge(0, vector(10), vector(2)) is None
+    assert rule.weights.tolist() == [10]
+    rule.merge(1, vector(4), None)
+    assert rule.weights.tolist() == [7]
+
+
 @pytest.mark.parametrize("kind", RULES.values())
 def test_a_weight_that_no_worker_changed_stays_exact(kind):
     frozen = vector(*np.random.default_rng(0).normal(size=1000), 3e38)

@@ -1,0 +1,54 @@
+"""Private names of Lightning and torch are used in one file. If one moves, its test here names it."""
+
+import ast
+import functools
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.utilities import data
+
+from lightning_kan import _private
+from tests import toys
+
+HOME = Path(_private.__file__)
+NAMED_TUPLE_METHODS = {"_replace", "_asdict", "_fields"}
+
+
+def is_private(name):
+    return name.startswith("_") and not name.startswith("__") and name not in NAMED_TUPLE_METHODS
+
+
+def private_names(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls"):
+            yield from filter(is_private, [node.attr])
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) == "_overridden":
+            yield node.args[1].value
+
+
+@functools.cache
+def owners():
+    trainer, module, loader = toys.trainer(strategy="kan_ps", devices=1, max_steps=1), toys.Logistic(), toys.loader()
+    trainer.fit(module, loader)
+    loop, epochs = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    parts = [trainer, trainer.strategy, trainer._data_connector, module, loop, epochs, epochs.automatic_optimization]
+    return [*parts, ModelCheckpoint(), EarlyStopping("x"), loader, torch, torch._C, torch.ones(1).untyped_storage()]
+
+
+@pytest.mark.parametrize("name", sorted(set(private_names(HOME)) - {"_getframe"}))
+def test_the_name_is_still_there(name):
+    assert any(hasattr(owner, name) for owner in owners()), f"{name} has moved: mend its use in {HOME.name}"
+
+
+def test_the_function_that_is_recognised_by_its_name_is_still_there():
+    assert data.has_len_all_ranks.__code__.co_name == "has_len_all_ranks"
+
+
+def test_no_other_file_uses_a_private_name():
+    for path in set(HOME.parent.rglob("*.py")) - {HOME}:
+        assert not set(private_names(path)), path
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith(("torch", "lightning.")):
+                assert not any(map(is_private, [*node.module.split("."), *(alias.name for alias in node.names)])), path
