@@ -22,7 +22,6 @@ from lightning_kan.models.tabular import TabularKAN
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
-_DEFAULT_RATE = 1e-3
 _PREDICTION_ROWS = 4096
 
 
@@ -43,7 +42,7 @@ class KANClassifier(LightningModule):
         hidden: The hidden widths.
         recipe: "tabular" scales each feature on its own. "fastkan" is the published network, unchanged.
         num_grids: Gaussians for each input of each layer.
-        lr: AdamW's peak rate. By default 0.001 times the square root of the number of workers.
+        lr: AdamW's peak rate. By default 0.001, scaled up with the number of workers.
         weight_decay: AdamW's weight decay.
         dropout: The share of hidden units dropped, in the "tabular" recipe.
         backend: The kernel: "auto", "plain" or "cpu".
@@ -158,6 +157,7 @@ class KANClassifier(LightningModule):
                 network.start_at_rates(sample.y)
                 if self.preprocessing is None:
                     network.standardise_like(sample.x)
+                network.centre_like(sample.x)
         self.network, self._widths = network.type(self.dtype).train(self.training), (inputs, labels)
 
     def _table(self) -> TableDataModule | None:
@@ -199,10 +199,11 @@ class KANClassifier(LightningModule):
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         trainer = self.trainer
-        rate = self.hparams["lr"]
+        if (rate := self.hparams["lr"]) is None:
+            rate = schedule.default_rate(trainer, centred=self.hparams["recipe"] == "tabular")
         optimizer = torch.optim.AdamW(
             [parameter for parameter in self.parameters() if parameter.requires_grad],
-            lr=_DEFAULT_RATE * math.sqrt(trainer.world_size) if rate is None else rate,
+            lr=rate,
             weight_decay=self.hparams["weight_decay"],
             # Lightning cannot clip for a fused optimiser under mixed precision.
             fused=not (trainer.gradient_clip_val and str(trainer.precision).endswith("mixed")),

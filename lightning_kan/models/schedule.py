@@ -6,12 +6,14 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, Timer
 
 from lightning_kan import _private
-from lightning_kan.job import epochs_done
+from lightning_kan.job import asynchronous_strategy, epochs_done
 
 MOST_EPOCHS = 100
 _FEWEST_EPOCHS = 3
 _BATCHES = 5000
 _PATIENCE = 10
+_RATE = 1e-3
+_MOST_WORKERS_MEASURED = 10
 _WARM_UP_STEPS = 10
 _FINAL_RATE = 0.05
 
@@ -31,6 +33,17 @@ def default_epochs(trainer: Trainer, batches_per_epoch: int | None) -> int:
 
 def default_early_stopping() -> EarlyStopping:
     return EarlyStopping("val/aupr", mode="max", patience=_PATIENCE, strict=False, check_finite=False)
+
+
+def default_rate(trainer: Trainer, *, centred: bool) -> float:
+    """Return the peak rate for this many workers.
+
+    Averaging gradients makes Adam's steps surer, which allows the square root. Averaging weights divides each worker's
+    steps by their number, which takes all of it back. A network whose basis is not centred cannot stand that much.
+    """
+    workers = trainer.world_size
+    averages_weights = centred and asynchronous_strategy(trainer) is not None
+    return _RATE * math.sqrt(workers * (min(workers, _MOST_WORKERS_MEASURED) if averages_weights else 1))
 
 
 def rate_factor(trainer: Trainer) -> float:

@@ -1,6 +1,7 @@
 """The network of the `tabular` recipe: FastKAN layers without LayerNorm."""
 
-from itertools import pairwise
+from itertools import islice, pairwise
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from lightning_kan.kan import FastKANLayer
 
 _CLIP = 3.0
+_ROWS_AT_A_TIME = 128
 
 
 class TabularKAN(nn.Module):
@@ -16,15 +18,22 @@ class TabularKAN(nn.Module):
     LayerNorm mixes unrelated columns, and erases a row of one or two. So each feature is scaled on its own and then
     clipped smoothly, as in RealMLP (Holzmüller, Grinsztajn and Steinwart, 2024). The first layer then needs no input
     gradient, which saves a third of its arithmetic.
+
+    The first layer's basis is also centred. Otherwise thousands of its weights act as one bias, which Adam moves by
+    thousands of times the rate, and that caps the rate far below what the other directions need.
     """
 
     shift: Tensor
     scale: Tensor
+    mean_basis: Tensor
+    mean_base: Tensor
 
     def __init__(self, widths: list[int], *, num_grids: int, dropout: float, backend: str) -> None:
         super().__init__()
         self.register_buffer("shift", torch.zeros(widths[0]))
         self.register_buffer("scale", torch.ones(widths[0]))
+        self.register_buffer("mean_basis", torch.zeros(widths[0] * num_grids))
+        self.register_buffer("mean_base", torch.zeros(widths[0]))
         self.dropout = nn.Dropout(dropout)
         self.layers = nn.ModuleList(
             FastKANLayer(
@@ -46,6 +55,15 @@ class TabularKAN(nn.Module):
         self.scale.copy_(torch.where(spread > 1e-7 * x.abs().amax(0), 1 / spread, 1.0))
 
     @torch.no_grad()
+    def centre_like(self, x: Tensor) -> None:
+        """Take the first layer's mean activations from some rows, shaped (n, features), once the scaling is set."""
+        z, first = self._scaled(x).to(self.shift.dtype), self._first
+        self.mean_basis.zero_()
+        for part in z.split(_ROWS_AT_A_TIME):
+            self.mean_basis.add_(first.rbf(part).sum(0).flatten(), alpha=1 / len(z))
+        self.mean_base.copy_(first.base_activation(z).mean(0))
+
+    @torch.no_grad()
     def start_at_rates(self, y: Tensor) -> None:
         """Start each output at its label's log-odds in `y`, shaped (n, labels), so that no step is spent on them."""
         rate = (y.nansum(0) + 1) / ((~y.isnan()).sum(0) + 2)
@@ -54,7 +72,16 @@ class TabularKAN(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1:] != self.shift.shape:
             raise ValueError(f"the model takes {len(self.shift)} features, but the input is shaped {tuple(x.shape)}")
-        x = torch.tanh((x - self.shift) * (self.scale / _CLIP)) * _CLIP
-        for index, layer in enumerate(self.layers):
-            x = layer(self.dropout(x) if index else x)
+        first = self._first
+        x = first(self._scaled(x))
+        x = x - (first.spline_linear.weight @ self.mean_basis + first.base_linear.weight @ self.mean_base)
+        for layer in islice(self.layers, 1, None):
+            x = layer(self.dropout(x))
         return x
+
+    @property
+    def _first(self) -> FastKANLayer:
+        return cast(FastKANLayer, self.layers[0])
+
+    def _scaled(self, x: Tensor) -> Tensor:
+        return (x - self.shift).mul_(self.scale / _CLIP).tanh() * _CLIP

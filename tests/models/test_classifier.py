@@ -37,6 +37,13 @@ def test_narrow_tabular_networks_learn_a_sine(widths):
     assert loss < 0.005
 
 
+def test_on_its_own_rows_the_centred_first_layer_averages_to_its_bias():
+    network, x = TabularKAN([30, 2], num_grids=8, dropout=0, backend="auto"), torch.rand(300, 30).round() * 7
+    network.standardise_like(x)
+    network.centre_like(x)
+    torch.testing.assert_close(network(x).mean(0), network.layers[0].base_linear.bias, atol=1e-5, rtol=0)
+
+
 def test_a_checkpoint_carries_all_that_is_needed_to_score_raw_rows(tmp_path):
     torch.manual_seed(0)
     best, table = BestCheckpoint(tmp_path), TableDataModule(*ring(2000, 0), batch_size=64)
