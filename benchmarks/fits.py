@@ -35,6 +35,7 @@ class Fit:
     workers: int = 1
     seed: int = 0
     lr: float | None = None
+    sync_every: int | None = None
     delay: float = 0.0
     """Seconds that the last worker sleeps in each step."""
 
@@ -76,7 +77,8 @@ class _Conditions(L.Callback):
 def _fit_here(fit: Fit, folder: Path) -> None:
     L.seed_everything(fit.seed)
     table, conditions = open_table(fit.table, fit.rows), _Conditions(fit.delay, folder)
-    strategy = ParameterServerStrategy(fit.strategy) if fit.strategy in RULES else fit.strategy
+    interval = {} if fit.sync_every is None else {"sync_every": fit.sync_every}
+    strategy = ParameterServerStrategy(fit.strategy, **interval) if fit.strategy in RULES else fit.strategy
     options = {"accelerator": "cpu", "devices": fit.workers, "max_epochs": fit.epochs, "strategy": strategy}
     if fit.table != RANDOM:
         Run(folder, options | {"callbacks": [conditions]}).fit(KANClassifier(lr=fit.lr), "", datamodule=table)

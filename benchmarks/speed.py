@@ -7,22 +7,18 @@ shown. The peer ``torch.compile`` needs a C++ compiler.
 
 import argparse
 import functools
-import os
-import platform
 import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from importlib.metadata import version
-from pathlib import Path
 
 import torch
 
 from benchmarks import contenders, memory, peak
 from benchmarks.contenders import Problem, Work
+from benchmarks.report import Row, hardware, positive, print_table
 from benchmarks.whole_trainer import WholeTrainer
-from lightning_kan.kan.cpu.simd import LANES
 
 NARROW, WIDE = (768, 64, 1), (292, 768, 64, 3)
 _TILES = (None, 288, 576)
@@ -41,26 +37,6 @@ class Effort:
 
 
 QUICK = Effort(shapes=[(24, 8, 1), (12, 16, 8, 3)], batch_size=64, rounds=1, repeats=1, trainer_steps=2, compile=False)
-
-
-@dataclass(frozen=True)
-class Row:
-    """One comparison. ``target`` is a lower bound on ``ratio``, or an upper one with ``at_most``."""
-
-    what: str
-    ours: str
-    peer: str
-    ratio: float
-    meaning: str
-    target: float | None = None
-    at_most: bool = False
-
-    def markdown(self) -> str:
-        verdict = ""
-        if self.target is not None:
-            met = self.ratio <= self.target if self.at_most else self.ratio >= self.target
-            verdict = f"{'at most' if self.at_most else 'at least'} {self.target:.3g}: {'met' if met else 'MISSED'}"
-        return f"| {self.what} | {self.ours} | {self.peer} | {self.ratio:.2f} {self.meaning} | {verdict} |"
 
 
 def _median_seconds(work: Work, repeats: int) -> float:
@@ -171,30 +147,11 @@ def _rows(
     ]
 
 
-def hardware() -> str:
-    """Describe the processor and the libraries in a line."""
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    processor = names[0] if names else platform.processor() or platform.machine()
-    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "numba", "lightning"))
-    return (
-        f"{processor}, {os.cpu_count()} logical cores, {LANES * 32}-bit vectors; "
-        f"{platform.system()}, Python {platform.python_version()}, {libraries}."
-    )
-
-
-def _positive(text: str) -> int:
-    if not text.isdigit() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
-    return int(text)
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
-    parser.add_argument("--threads", type=_positive, nargs="+", default=[1, 2], help="thread counts (default: 1 2)")
+    parser.add_argument("--threads", type=positive, nargs="+", default=[1, 2], help="thread counts (default: 1 2)")
     parser.add_argument("--shape", choices=["narrow", "wide"], help=f"only {list(NARROW)}, or only {list(WIDE)}")
-    parser.add_argument("--rounds", type=_positive, help=f"rounds to take medians over (default: {Effort.rounds})")
+    parser.add_argument("--rounds", type=positive, help=f"rounds to take medians over (default: {Effort.rounds})")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--quick", action="store_true", help="only check that it runs: tiny shapes, no torch.compile")
     options = parser.parse_args(argv)
@@ -213,8 +170,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 torch.set_num_threads(threads)
                 rows = compare(problem, threads, effort)
                 print(f"\n### `{list(widths)}`, batch {effort.batch_size}, {threads} thread{'s' * (threads > 1)}\n")
-                print("| Measure | Ours | Peer | Ratio | Target |\n|---|--:|--:|---|---|")
-                print("\n".join(row.markdown() for row in rows), flush=True)
+                print_table(rows)
     finally:
         torch.set_num_threads(threads_before)
 

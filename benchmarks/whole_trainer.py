@@ -37,8 +37,8 @@ class _Stopwatch(L.Callback):
 class WholeTrainer:
     """Fits the problem's network afresh on each call, for ``steps`` steps, with no validation or checkpoint."""
 
-    def __init__(self, problem: Problem, steps: int) -> None:
-        self.problem, self.steps = problem, steps
+    def __init__(self, problem: Problem, steps: int, strategy: str = "auto") -> None:
+        self.problem, self.steps, self.strategy = problem, steps, strategy
         self.table = TableDataModule(problem.x.numpy(), problem.y.squeeze(1).numpy(), batch_size=problem.batch_size)
 
     def seconds_per_batch(self) -> float:
@@ -53,6 +53,7 @@ class WholeTrainer:
             trainer = L.Trainer(
                 accelerator="cpu",
                 devices=1,
+                strategy=self.strategy,
                 max_steps=self.steps,
                 limit_val_batches=0,
                 enable_checkpointing=False,

@@ -1,29 +1,21 @@
 """The benchmark runs and counts honestly. Nothing here asserts a time."""
 
-import importlib
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-
-@pytest.fixture
-def benchmarks(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).resolve().parents[2])
-    importlib.import_module("benchmarks.speed")
-    return importlib.import_module("benchmarks")
+import benchmarks.speed
 
 
-def test_the_quick_mode_prints_a_table_for_each_shape_and_thread_count(benchmarks, capsys):
+def test_the_quick_mode_prints_a_table_for_each_shape_and_thread_count(capsys):
     benchmarks.speed.main(["--quick"])
     printed = capsys.readouterr().out
     for measure in ("stock AdamW", "Inference", "memory, against", "`Trainer`", "products alone", "peak FMA"):
         assert printed.count(measure) == 4
 
 
-def test_the_counted_arithmetic_is_what_plain_and_the_bare_products_do(benchmarks):
+def test_the_counted_arithmetic_is_what_plain_and_the_bare_products_do():
     problem = benchmarks.contenders.Problem.random([50, 20, 3], batch_size=16, batches=1)
     works = [benchmarks.contenders.matrix_products(problem, tile) for tile in (None, 64)]
     in_place = {torch.ops.aten.addmm_: lambda result, left, right, **_: 2 * left[0] * left[1] * right[1]}
@@ -33,7 +25,7 @@ def test_the_counted_arithmetic_is_what_plain_and_the_bare_products_do(benchmark
         assert counter.get_total_flops() == problem.step_flops()
 
 
-def test_memory_counts_the_peak_of_tensors_and_arrays(benchmarks):
+def test_memory_counts_the_peak_of_tensors_and_arrays():
     def work():
         for _ in range(3):
             torch.empty(3_000_000, dtype=torch.uint8)
@@ -42,7 +34,7 @@ def test_memory_counts_the_peak_of_tensors_and_arrays(benchmarks):
     assert benchmarks.memory.peak_extra_bytes(work) == pytest.approx(5_000_000, rel=0.01)
 
 
-def test_a_step_takes_under_a_third_of_plains_memory(benchmarks):
+def test_a_step_takes_under_a_third_of_plains_memory():
     torch.set_num_threads(1)
     problem = benchmarks.contenders.Problem.random([768, 64, 1], batch_size=512, batches=1)
     peaks = []
@@ -53,9 +45,9 @@ def test_a_step_takes_under_a_third_of_plains_memory(benchmarks):
     assert 0 < peaks[0] < peaks[1] / 3
 
 
-def test_a_missed_target_is_marked(benchmarks):
+def test_a_missed_target_is_marked():
     def verdict(ratio, **options):
-        return benchmarks.speed.Row("Step", "1 ms", "2 ms", ratio, "x", 3, **options).markdown().split("|")[-2].strip()
+        return benchmarks.report.Row("Step", "1 ms", "2 ms", ratio, "x", 3, **options).markdown().split("|")[-2].strip()
 
     assert [verdict(2.9), verdict(3.1)] == ["at least 3: MISSED", "at least 3: met"]
     assert [verdict(2.9, at_most=True), verdict(3.1, at_most=True)] == ["at most 3: met", "at most 3: MISSED"]

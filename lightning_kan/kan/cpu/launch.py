@@ -13,6 +13,7 @@ _WORKER = entry.compile_worker()
 
 _MOST_SAMPLES = 512  # In a forward part: enough to repay copying the weights, few enough for the sums to stay in cache.
 _MOST_SPLINES = 512  # In a chunk, for the same two reasons.
+_MOST_BACKWARD_SPLINES = 256  # A backward chunk has four blocks of this height, which must fit a 512 KB cache.
 _MOST_WEIGHTS = 400_000  # In a backward chunk, which holds them and their gradients.
 _LEAST_SHARED_WORK = 2_000_000  # Multiply-adds. Less is done before another thread has woken.
 _BASIS_COST = 16  # Making a Gaussian takes about as long as this many multiply-adds.
@@ -23,7 +24,7 @@ Arrays = dict[str, Tensor | None]
 def forward(arrays: Arrays, samples: int, inputs: int, outputs: int, grids: int, spacing: float) -> None:
     """Fill ``arrays["y"]``. The keys are the address fields of ``JOB``."""
     team = _team(samples * inputs * grids * (outputs + _BASIS_COST))
-    chunk = _widest_chunk(inputs, grids)
+    chunk = _widest_chunk(inputs, grids, _MOST_SPLINES)
     parts = _round_up(-(-samples // _MOST_SAMPLES), team)
     part_size = _round_up(-(-samples // parts), LANES)
     scratch = passes.forward_scratch(chunk, grids, outputs, part_size)
@@ -34,7 +35,7 @@ def forward(arrays: Arrays, samples: int, inputs: int, outputs: int, grids: int,
 def backward(arrays: Arrays, samples: int, inputs: int, outputs: int, grids: int, spacing: float) -> None:
     """Fill the gradients in ``arrays`` that are not None."""
     team = _team(samples * inputs * grids * (outputs + _BASIS_COST))
-    chunk = _widest_chunk(inputs, grids)
+    chunk = _widest_chunk(inputs, grids, _MOST_BACKWARD_SPLINES)
     # Several parts for each thread, so that all end together, but no narrower than a vector unless one would be idle.
     while chunk > LANES and (chunk * grids * outputs > _MOST_WEIGHTS or (team > 1 and inputs < 4 * team * chunk)):
         chunk = _round_up(chunk // 2, LANES)
@@ -50,8 +51,8 @@ def _team(work: int) -> int:
     return torch.get_num_threads() if work >= _LEAST_SHARED_WORK else 1
 
 
-def _widest_chunk(inputs: int, grids: int) -> int:
-    chunk = max(1, min(PANEL, _MOST_SPLINES // grids))
+def _widest_chunk(inputs: int, grids: int, most_splines: int) -> int:
+    chunk = max(1, min(PANEL, most_splines // grids))
     return min(inputs, chunk - chunk % LANES if chunk > LANES else chunk)
 
 

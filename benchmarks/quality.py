@@ -1,0 +1,82 @@
+"""AUPR at equal total rows, by mode and number of workers: ``python -m benchmarks.quality [--data FOLDER]``.
+
+Each figure is the mean over the seeds of the best checkpoint's score. `ddp`'s rate is tuned on the validation rows.
+"""
+
+import argparse
+import statistics
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.fits import Fit
+from benchmarks.report import hardware, positive
+from benchmarks.tables import GENERATED
+
+_DDP_RATES = (0.0015, 0.003, 0.006, 0.012)
+_BELOW_ONE_WORKER, _BELOW_DDP = 0.01, 0.005
+
+
+class Scores(NamedTuple):
+    val: float
+    test: float
+    spread: float
+    """The standard deviation of `test` over the seeds."""
+
+
+def score(fit: Fit, seeds: int) -> Scores:
+    print(f"{fit}...", file=sys.stderr)
+    summaries = [replace(fit, seed=seed).run() for seed in range(seeds)]
+    val, test = ([summary[name] for summary in summaries] for name in ("best_val_aupr", "test_aupr"))
+    return Scores(statistics.mean(val), statistics.mean(test), statistics.stdev(test) if seeds > 1 else 0.0)
+
+
+def _print_row(what: str, scores: Scores, peer: Scores | None = None, allowed: float = 0.0) -> None:
+    verdict = ""
+    if peer is not None:
+        gap = scores.test - peer.test
+        verdict = f"{gap:+.4f}, at least -{allowed}: {'met' if gap >= -allowed else 'MISSED'}"
+    print(f"| {what} | {scores.val:.4f} | {scores.test:.4f} ± {scores.spread:.4f} | {verdict} |", flush=True)
+
+
+def compare(one: Fit, options: argparse.Namespace) -> None:
+    """Print a table. The most workers are set against `ddp`, and fewer against one worker."""
+    print(f"\n### {Path(one.table).stem}, {one.epochs} epochs\n")
+    print("| Workers | Validation | Test | Test, against the peer |\n|---|--:|--:|---|")
+    _print_row("1", alone := score(one, options.seeds))
+    most, tuned = max(options.workers), None
+    if options.ddp_rates:
+        # One seed ranks the rates.
+        tried = [replace(one, strategy="ddp", workers=most, lr=rate) for rate in options.ddp_rates]
+        best = max(tried, key=lambda fit: score(fit, 1).val) if len(tried) > 1 else tried[0]
+        _print_row(f"{most}, `ddp` at a rate of {best.lr}", tuned := score(best, options.seeds))
+    for mode in options.modes:
+        for workers in options.workers:
+            fit = replace(one, strategy=mode, workers=workers, lr=options.lr, sync_every=options.sync_every)
+            peer = (tuned, _BELOW_DDP) if workers == most and tuned else (alone, _BELOW_ONE_WORKER)
+            _print_row(f"{workers}, {mode}", score(fit, options.seeds), *peer)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.quality", description=__doc__)
+    parser.add_argument("--data", type=Path, help="a folder with tables/hiv.parquet, to use in place of generated rows")
+    parser.add_argument("--rows", type=positive, default=1_000_000, help="generated training rows (default: 1000000)")
+    parser.add_argument("--epochs", type=positive, help="default: 3 of generated rows, 20 of hiv")
+    parser.add_argument("--seeds", type=positive, default=3)
+    parser.add_argument("--workers", type=positive, nargs="+", default=[2, 4, 10])
+    parser.add_argument("--modes", nargs="+", choices=["running", "ensemble"], default=["running", "ensemble"])
+    parser.add_argument("--sync-every", type=positive, help="in place of the strategy's default")
+    parser.add_argument("--lr", type=float, help="in place of the model's default, under kan_ps")
+    parser.add_argument("--ddp-rates", type=float, nargs="*", default=_DDP_RATES, help="give none to leave ddp out")
+    options = parser.parse_args(argv)
+    print(f"{hardware()} Means of {options.seeds} seed(s).")
+    if options.data is None:
+        compare(Fit(GENERATED, options.rows, options.epochs or 3), options)
+    else:
+        compare(Fit(str(options.data.absolute() / "tables/hiv.parquet"), 0, options.epochs or 20), options)
+
+
+if __name__ == "__main__":
+    main()

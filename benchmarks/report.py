@@ -1,0 +1,55 @@
+"""What the benchmarks print, and the checking of their flags."""
+
+import argparse
+import os
+import platform
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from lightning_kan.kan.cpu.simd import LANES
+
+
+@dataclass(frozen=True)
+class Row:
+    """One comparison. ``target`` is a lower bound on ``ratio``, or an upper one with ``at_most``."""
+
+    what: str
+    ours: str
+    peer: str
+    ratio: float
+    meaning: str
+    target: float | None = None
+    at_most: bool = False
+
+    def markdown(self) -> str:
+        verdict = ""
+        if self.target is not None:
+            met = self.ratio <= self.target if self.at_most else self.ratio >= self.target
+            verdict = f"{'at most' if self.at_most else 'at least'} {self.target:.3g}: {'met' if met else 'MISSED'}"
+        return f"| {self.what} | {self.ours} | {self.peer} | {self.ratio:.2f} {self.meaning} | {verdict} |"
+
+
+def print_table(rows: Iterable[Row]) -> None:
+    print("| Measure | Ours | Peer | Ratio | Target |\n|---|--:|--:|---|---|")
+    print("\n".join(row.markdown() for row in rows), flush=True)
+
+
+def hardware() -> str:
+    """Describe the processor and the libraries in a line."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    processor = names[0] if names else platform.processor() or platform.machine()
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "numba", "lightning"))
+    return (
+        f"{processor}, {os.cpu_count()} logical cores, {LANES * 32}-bit vectors; "
+        f"{platform.system()}, Python {platform.python_version()}, {libraries}."
+    )
+
+
+def positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
