@@ -1,6 +1,6 @@
 """Kills a random worker at a random moment of training, many times over: ``python -m benchmarks.kills``.
 
-If that is rank 0, every process must exit. If it is another, the job must finish and exit 0. Every checkpoint must load.
+If that is rank 0, every process must exit. Otherwise the job must finish and exit 0. Every checkpoint must load.
 """
 
 import argparse
