@@ -117,6 +117,14 @@ def test_the_gaussian_and_the_silu_are_as_exact_as_float32():
     torch.testing.assert_close(silu.double(), z.double() * z.double().sigmoid(), rtol=1e-6, atol=1e-10)
 
 
+@pytest.mark.parametrize("grids", [8, 19])
+def test_gaussians_worked_out_from_their_neighbours_are_right_everywhere(grids):
+    z, grid = torch.linspace(-30, 50, 100_001)[:, None], torch.arange(float(grids))
+    basis = ops.layer(z, None, grid, 1.0, torch.eye(grids), None, None)
+    torch.testing.assert_close(basis.double(), torch.exp(-((z.double() - grid) ** 2)), rtol=0, atol=1e-6)
+    assert not basis[(z - grid).abs() > 5.3].any()
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [

@@ -8,7 +8,7 @@ the same result, and every sum has a fixed order, so the bits do not depend on w
 import numpy as np
 
 from lightning_kan.kan.cpu import blocks
-from lightning_kan.kan.cpu.basis import gaussians, gaussians_backward, silu, silu_backward
+from lightning_kan.kan.cpu.basis import count_in_even_runs, gaussians, gaussians_backward, silu, silu_backward
 from lightning_kan.kan.cpu.blocks import LINE, SQUARE, copy, multiply, transpose
 from lightning_kan.kan.cpu.job import Job
 from lightning_kan.kan.cpu.simd import LANES, Pointer, at, if_less, kernel, load, magnitude, prefetch, store
@@ -55,9 +55,10 @@ def _expand(job: Job, basis: Pointer, z: Pointer, x: Pointer, corner: int, sampl
     _read_panel(z, at(job.z) + corner, job.inputs, samples, features)
     if job.x:
         _read_panel(x, at(job.x) + corner, job.inputs, samples, features)
+    even = count_in_even_runs(at(job.grid), job.grids, job.spacing)
     for feature in range(features):
         rows = basis + feature * job.grids * PANEL
-        gaussians(rows, z + feature * PANEL, samples, at(job.grid), job.grids, job.spacing)
+        gaussians(rows, z + feature * PANEL, samples, at(job.grid), job.grids, even, job.spacing)
         # The next panel's inputs lie too far apart for the processor to foresee; a row at a time hides the wait.
         upcoming = corner + (PANEL + feature) * job.inputs
         for place in range(upcoming, upcoming + features, LINE):
