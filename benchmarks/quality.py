@@ -4,6 +4,7 @@ Each figure is the mean over the seeds of the best checkpoint's score. `ddp`'s r
 """
 
 import argparse
+import functools
 import statistics
 import sys
 from collections.abc import Sequence
@@ -15,8 +16,9 @@ from benchmarks.fits import Fit
 from benchmarks.report import hardware, positive
 from benchmarks.tables import GENERATED
 
-_DDP_RATES = (0.0015, 0.003, 0.006, 0.012)
+_DDP_RATES = (0.0015, 0.003, 0.006)
 _BELOW_ONE_WORKER, _BELOW_DDP = 0.01, 0.005
+_summary = functools.cache(Fit.run)
 
 
 class Scores(NamedTuple):
@@ -28,7 +30,7 @@ class Scores(NamedTuple):
 
 def score(fit: Fit, seeds: int) -> Scores:
     print(f"{fit}...", file=sys.stderr)
-    summaries = [replace(fit, seed=seed).run() for seed in range(seeds)]
+    summaries = [_summary(replace(fit, seed=seed)) for seed in range(seeds)]
     val, test = ([summary[name] for summary in summaries] for name in ("best_val_aupr", "test_aupr"))
     return Scores(statistics.mean(val), statistics.mean(test), statistics.stdev(test) if seeds > 1 else 0.0)
 

@@ -11,6 +11,7 @@ import math
 import os
 import pickle
 import warnings
+import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -74,6 +75,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
         hint = "; it is a folder, so name a file in it, such as best.ckpt" if os.path.isdir(path) else ""
         raise FileNotFoundError(f"checkpoint '{path}' not found{hint}")
     try:
+        _check_sums(path)
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         raise CheckpointError(f"'{path}' holds Python objects that are not safe to load, or is damaged") from error
@@ -119,6 +121,13 @@ def find_best_checkpoint(folder: str | os.PathLike[str]) -> Path:
         problem = "holds no checkpoint with a validation AUPR" if Path(folder).is_dir() else "is not a folder"
         raise FileNotFoundError(f"'{folder}' {problem}")
     return min(scored, key=lambda file: file.rank).path
+
+
+def _check_sums(path: str | os.PathLike[str]) -> None:
+    """torch writes a checksum for each tensor, unless told not to, but loads a changed one without a word."""
+    with zipfile.ZipFile(path) as archive:
+        if any(member.CRC for member in archive.infolist()) and (changed := archive.testzip()):
+            raise zipfile.BadZipFile(f"the checksum of {changed} is wrong")
 
 
 class _Placeholder:

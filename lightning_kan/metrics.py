@@ -15,6 +15,8 @@ __all__ = ["AUPR", "average_precision"]
 
 Average = Literal["macro", "micro"]
 
+_THRESHOLDS_AT_A_TIME = 1 << 13
+
 
 @overload
 def average_precision(scores: Tensor | ArrayLike, labels: Tensor | ArrayLike, average: Average = ...) -> float: ...
@@ -96,15 +98,23 @@ class AUPR(Metric):
 def _of_one_label(scores: NDArray[Any], labels: NDArray[Any]) -> float:
     # Only a positive's score is a threshold at which recall moves, so two value sorts replace an argsort of all rows.
     positives, negatives = scores[labels == 1], scores[labels == 0]
+    positives.sort()
     negatives.sort()
-    thresholds, counts = np.unique(positives, return_counts=True)
-    if any(len(ordered) and np.isnan(ordered[-1]) for ordered in (thresholds, negatives)):
+    if any(len(ordered) and np.isnan(ordered[-1]) for ordered in (positives, negatives)):
         raise ValueError(f"{np.isnan(scores).sum()} of {len(scores)} scores are NaN and cannot be ranked")
-    if len(positives) == 0:
-        return math.nan
-    true = np.cumsum(counts[::-1], dtype=np.int64)[::-1]
-    false = len(negatives) - np.searchsorted(negatives, thresholds, side="left")
-    return float(np.sum(counts * (true / (true + false))) / len(positives))
+    sums = []
+    for start in range(0, len(positives), _THRESHOLDS_AT_A_TIME):
+        thresholds = positives[start : start + _THRESHOLDS_AT_A_TIME]
+        true, false = (len(ordered) - _count_below(ordered, thresholds) for ordered in (positives, negatives))
+        sums.append(np.sum(true / (true + false)))
+    return math.fsum(sums) / len(positives) if sums else math.nan
+
+
+def _count_below(ordered: NDArray[Any], thresholds: NDArray[Any]) -> NDArray[np.int64]:
+    # Searching only the stretch that the thresholds span keeps the search in cache.
+    first, last = ordered.searchsorted(thresholds[[0, -1]])
+    counts: NDArray[np.int64] = first + ordered[first:last].searchsorted(thresholds)
+    return counts
 
 
 def _mean_of_defined(values: list[float]) -> float:

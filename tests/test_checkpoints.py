@@ -63,3 +63,12 @@ def test_a_file_that_cannot_be_opened_is_refused_clearly(tmp_path, content, mess
     torch.save(content, tmp_path / "x.ckpt")
     with pytest.raises(CheckpointError, match=message):
         read_checkpoint(tmp_path / "x.ckpt")
+
+
+def test_one_changed_bit_in_the_weights_is_noticed(tmp_path):
+    write_checkpoint(scored(0.5), path := tmp_path / "a.ckpt")
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(CheckpointError, match="damaged"):
+        read_checkpoint(path)

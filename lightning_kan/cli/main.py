@@ -10,6 +10,7 @@ import traceback
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
+from lightning_kan.cli.convert import run_convert
 from lightning_kan.cli.program import Program, UsageError
 from lightning_kan.runs.quiet import without_lightning_advice
 from lightning_kan.strategies import WorkerError
@@ -22,7 +23,10 @@ def main() -> None:
     handler.addFilter(rank_zero_only(lambda record: True, default=False))
     try:
         with without_lightning_advice():
-            Program()
+            if sys.argv[1:2] == ["convert"]:
+                run_convert(sys.argv[2:])
+            else:
+                Program()
     except SIGTERMException:
         sys.exit(128 + signal.SIGTERM)
     except WorkerError as error:

@@ -11,9 +11,8 @@ from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCL
 
 from lightning_kan import _private
 from lightning_kan.checkpoints import CheckpointError, our_entry, read_checkpoint
-from lightning_kan.cli.scores_file import ScoresWriter
+from lightning_kan.cli.scores_file import ScoresWriter, open_scores
 from lightning_kan.data import Preprocessing, TableDataModule
-from lightning_kan.files import replacing
 from lightning_kan.models import KANClassifier
 from lightning_kan.runs.run import Run, with_default_strategy
 from lightning_kan.runs.warm_start import load_weights, start_from_best
@@ -31,7 +30,7 @@ class UsageError(ValueError):
     """The command line or a config file is wrong."""
 
 
-class _Parser(LightningArgumentParser):
+class Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         # An option that takes several types gets a complaint for each. The first type is the usual one.
         if union := re.match(r"(.*?)\s*Does not validate.*?Errors:\s*- (.*?)\n\s*(?:- |Given value)", message, re.S):
@@ -51,10 +50,11 @@ class Program(LightningCLI):
             subclass_mode_model=True,
             save_config_callback=None,
             seed_everything_default=0,
-            parser_class=_Parser,
+            parser_class=Parser,
             parser_kwargs={
                 "prog": "lightning-kan",
                 "description": "Train and use models for large, imbalanced tables.",
+                "epilog": "lightning-kan convert SRC DEST writes a table as shards, which train at any size.",
                 **{name: {"description": text} for name, text in _DESCRIPTIONS.items()},
             },
             auto_configure_optimizers=False,
@@ -79,7 +79,7 @@ class Program(LightningCLI):
                 help="A folder whose best checkpoint gives the first weights. The optimiser and epochs start afresh.",
             )
         if command == "predict":
-            parser.add_argument("--out", type=str, default="scores.csv", help="The CSV file to write.")
+            parser.add_argument("--out", type=str, default="scores.csv", help="The CSV, Parquet or xlsx file to write.")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         super().parse_arguments(parser, args)
@@ -113,7 +113,11 @@ class Program(LightningCLI):
             _use_stored_preprocessing(datamodule, read_checkpoint(arguments["ckpt_path"]))
         elif self._options["warm_start"] is not None:
             _use_stored_preprocessing(datamodule, start_from_best(model, self._options["warm_start"]))
-        datamodule.train_dataloader()  # A mistake in the data then shows before any worker has started.
+        # A mistake in the data then shows before any worker has started, rather than after the last epoch.
+        datamodule.train_dataloader()
+        datamodule.val_dataloader()
+        if datamodule.test_path is not None:
+            datamodule.test_dataloader()
         config = self._subparsers["fit"].dump(self._options)
         summary = self._run.fit(model, config, datamodule=datamodule, **arguments)
         if not summary:
@@ -142,8 +146,8 @@ class Program(LightningCLI):
             if out.exists() and os.path.exists(source) and out.samefile(source):
                 raise UsageError(f"--out '{out}' would overwrite an input: choose another file")
         _load(model, datamodule, ckpt_path)
-        with replacing(out, text=True) as file:
-            writer = ScoresWriter(file, datamodule.preprocessing.target_names)
+        with open_scores(out) as write:
+            writer = ScoresWriter(write, datamodule.preprocessing.target_names, datamodule.ids())
             _private.callbacks(self.trainer).append(writer)
             self.trainer.predict(model, datamodule=datamodule, return_predictions=False)
         print(f"Wrote {writer.rows:,} rows to {out}")

@@ -1,14 +1,18 @@
-"""A data set that gathers a whole batch at once."""
+"""Data sets that gather a whole batch at once."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, DistributedSampler, IterableDataset
 
-Batch = Tensor | tuple[Tensor, Tensor]
+from lightning_kan.data.shards.encoding import EncodedShards
+from lightning_kan.data.shards.order import BlockOrder
+
+Batch = Tensor | tuple[Tensor, ...]
 
 
 class TableRows(Dataset[Batch]):
@@ -18,27 +22,81 @@ class TableRows(Dataset[Batch]):
         x: The whole table's features, (n, width).
         y: Its labels, (n) or (n, labels). With None an item is x alone, otherwise (x, y).
         rows: The int64 row numbers that belong to this set. With None, all do.
+        weights: Its rows' weights (n), which make an item (x, y, weight).
     """
 
-    def __init__(self, x: Tensor, y: Tensor | None = None, rows: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        x: Tensor | EncodedShards,
+        y: Tensor | None = None,
+        rows: Tensor | None = None,
+        weights: Tensor | None = None,
+    ) -> None:
         self.x = x
         self.y = y
         self.rows = torch.arange(len(x)) if rows is None else rows
+        self.weights = weights
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> Batch:
-        row = int(self.rows[index])
-        return self.x[row] if self.y is None else (self.x[row], self.y[row])
+        batch = self.__getitems__([index])
+        return batch[0] if isinstance(batch, Tensor) else tuple(part[0] for part in batch)
 
-    def __getitems__(self, indices: Sequence[int]) -> Batch:
+    def __getitems__(self, indices: Sequence[int] | np.ndarray) -> Batch:
         # NumPy indexes by a list of ints several times as fast as torch does.
-        rows = torch.from_numpy(self.rows.numpy()[np.fromiter(indices, np.int64, len(indices))])
-        x = self.x.index_select(0, rows)
-        return x if self.y is None else (x, self.y.index_select(0, rows))
+        places = indices if isinstance(indices, np.ndarray) else np.fromiter(indices, np.int64, len(indices))
+        rows = torch.from_numpy(self.rows.numpy()[places])
+        parts = tuple(part.index_select(0, rows) for part in (self.x, self.y, self.weights) if part is not None)
+        return parts[0] if self.y is None else parts
+
+
+class ShuffledBatches(Dataset[Batch]):
+    """Rows of shards as block-shuffled batches, indexed by (epoch, number). Each also starts a later one's reading."""
+
+    def __init__(self, rows: TableRows, batch_size: int, seed: int) -> None:
+        assert isinstance(rows.x, EncodedShards)
+        self._rows, self._records = rows, rows.x.records
+        self._batch_size = batch_size
+        self._seed = seed
+        self._order: tuple[int, BlockOrder] | None = None
+
+    def __len__(self) -> int:
+        return math.ceil(len(self._rows) / self._batch_size)
+
+    def __getitem__(self, index: tuple[int, int]) -> Batch:
+        epoch, number = index
+        if self._order is None or self._order[0] != epoch:
+            self._order = epoch, BlockOrder(len(self._rows), self._records.dtype.itemsize, (self._seed, epoch))
+        order, rows = self._order[1], self._rows.rows.numpy()
+        span = number * self._batch_size, (number + 1) * self._batch_size
+        for first, last in rows[np.stack(order.ahead_of(*span), axis=1)].tolist():
+            self._records.read_ahead(first, last)
+        return self._rows.__getitems__(order.take(*span))
+
+
+class BatchNumbers(DistributedSampler[Any]):
+    """The indices of `ShuffledBatches`, in order. Lightning would reshuffle any other sampler's under `ddp`."""
+
+    def __init__(self, batches: ShuffledBatches, ranks: int, rank: int) -> None:
+        super().__init__(batches, ranks, rank, shuffle=False)
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        return ((self.epoch, number) for number in super().__iter__())
+
+
+class StreamedBatches(IterableDataset[Tensor]):
+    """Batches of x from chunks that are read as they are needed."""
+
+    def __init__(self, chunks: Callable[[], Iterator[Tensor]], batch_size: int) -> None:
+        self._chunks, self._batch_size = chunks, batch_size
+
+    def __iter__(self) -> Iterator[Tensor]:
+        for x in self._chunks():
+            yield from x.split(self._batch_size)
 
 
 def collate(batch: Any) -> Batch:
-    """Passes on what `TableRows.__getitems__` has already gathered."""
+    """Passes on what has already been gathered."""
     return batch

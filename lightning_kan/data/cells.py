@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lightning_kan.data import limits
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.table import fold
 
@@ -63,11 +64,30 @@ def categories(column: pa.Array, name: str) -> tuple[list[str], np.ndarray]:
     if pa.types.is_null(column.type):
         column = column.cast(pa.string())
     encoded = column if pa.types.is_dictionary(column.type) else column.dictionary_encode()
+    if len(encoded.dictionary) > limits.CATEGORIES:
+        raise limits.too_many_categories(name)
     spellings = [*map(category, encoded.dictionary.to_pylist()), ""]
-    indices = encoded.indices.cast(pa.int64()).fill_null(len(spellings) - 1).to_numpy()
+    indices = encoded.indices.cast(pa.int32()).fill_null(len(spellings) - 1).to_numpy()
     found = sorted({spellings[i] for i in np.flatnonzero(np.bincount(indices))})
     positions = {spelling: i for i, spelling in enumerate(found)}
-    return found, np.array([positions.get(spelling, -1) for spelling in spellings])[indices]
+    return found, np.array([positions.get(spelling, -1) for spelling in spellings], np.int32)[indices]
+
+
+def as_text(column: pa.Array) -> pa.Array:
+    """A column's cells as they were written, or as they would be."""
+    if pa.types.is_dictionary(column.type):
+        return as_text(column.dictionary).take(column.indices)
+    if pa.types.is_large_string(column.type):
+        return column
+    if pa.types.is_integer(column.type) or pa.types.is_string(column.type):
+        return column.cast(pa.large_string())
+    return pa.array([None if value is None else _as_text(value) for value in column.to_pylist()], pa.large_string())
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, float) and value.is_integer():  # Whole numbers turn into floats beside a missing one.
+        return str(int(value))
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
 def typed_numbers(column: pa.Array) -> np.ndarray:

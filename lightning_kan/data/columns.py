@@ -1,14 +1,16 @@
-"""Finds the target and split columns that a user's options, or a fitted preprocessing, stand for."""
+"""Finds the target and other special columns that a user's options, or a fitted preprocessing, stand for."""
 
 import os
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
+import pyarrow.compute as pc
 
-from lightning_kan.data.cells import categories
+from lightning_kan.data.cells import as_text, categories
+from lightning_kan.data.choices import Choices
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.preprocessing import Preprocessing
-from lightning_kan.data.sources import open_labels
 from lightning_kan.data.table import Hints, Table, fold
 
 
@@ -28,20 +30,48 @@ def names_columns(target: Any, source: Any) -> bool:
     return isinstance(source, str | os.PathLike) or len(set(target)) == len(target)
 
 
-def reading_hints(target: Any, split_column: str | int | None, fitted: Preprocessing | None) -> Hints:
+def reading_hints(choices: Choices, fitted: Preprocessing | None) -> Hints:
     """What the options and the training table say about the file that is about to be read."""
-    asked = [*target, split_column] if isinstance(target, list | tuple) else [target, split_column]
+    targets = choices.target if isinstance(choices.target, list | tuple) else [choices.target]
+    asked = [*targets, choices.split_column, choices.id_column, choices.weight_column]
     known = fitted.hints if fitted else Hints()
     return Hints([*known.names, *(name for name in asked if isinstance(name, str))], known.fallback)
 
 
-def find_targets(table: Table, target: Any, labels: Any, fitted: Preprocessing | None) -> tuple[Table, list[str]]:
-    """The table that holds the labels, and their columns in the order of y. Raises DataError for a mismatch."""
-    if labels is not None:
-        table = open_labels(labels, table.rows)
-        names = table.names
-    elif target is not None:
+def labels_of_rows(labels: Table, table: Table, id_column: str | None) -> Table:
+    """Labels given apart, with a row for each of the table's: by `id_column` if both have it, else in order."""
+    key = None if id_column is None else labels.find(id_column)
+    if id_column is None or key is None:
+        if labels.rows != table.rows:
+            raise DataError(
+                f"the table has {table.rows} rows but {labels.origin} has {labels.rows} labels; give one for each row"
+            )
+        return labels
+    wanted, held = (
+        pc.utf8_trim_whitespace(as_text(side.column(name))) for side, name in ((table, id_column), (labels, key))
+    )
+    if pc.count_distinct(held).as_py() < len(held):
+        raise DataError(f"column {key!r} of {labels.origin} has an empty or repeated id; give each id one row")
+    if (rows := pc.index_in(wanted, held)).null_count:
+        row = pc.index(rows.is_null(), True).as_py()
+        raise DataError(
+            f"{labels.origin} has no id {wanted[row].as_py()!r}, which data row {row + 1} has; add its label"
+        )
+    names = [name for name in labels.names if name != key]
+    return replace(
+        labels, names=names, rows=table.rows, read=lambda position: labels.column(names[position]).take(rows)
+    )
+
+
+def find_targets(table: Table, target: Any, fitted: Preprocessing | None, *, apart: bool) -> list[str]:
+    """The columns of labels, in the order of y. `apart` says that the table holds no features.
+
+    Raises DataError for a mismatch.
+    """
+    if target is not None:
         names = table.select(target, "target")
+    elif apart and not (fitted and all(map(table.find, fitted.target_names))):
+        names = table.names
     elif fitted is not None:
         if missing := [name for name in fitted.target_names if table.find(name) is None]:
             raise DataError(
@@ -53,7 +83,7 @@ def find_targets(table: Table, target: Any, labels: Any, fitted: Preprocessing |
     if not names:
         raise DataError(f"no target is given; set target to the column of labels, among {quoted(table.names, 12)}")
     if fitted is None:
-        return table, names
+        return names
     if len(names) != len(fitted.targets):
         raise DataError(
             f"target gives {len(names)} columns, but training had {len(fitted.targets)} "
@@ -62,24 +92,24 @@ def find_targets(table: Table, target: Any, labels: Any, fitted: Preprocessing |
     # A glob follows this table's column order, which need not be that of training.
     by_name = {fold(name): name for name in names}
     trained = [fold(name) for name in fitted.target_names]
-    return table, [by_name[name] for name in trained] if sorted(by_name) == sorted(trained) else names
+    return [by_name[name] for name in trained] if sorted(by_name) == sorted(trained) else names
 
 
-def copies_of_labels(table: Table, labels: Table) -> list[str]:
+def copies_of_labels(table: Table, labels: Table, names: list[str]) -> list[str]:
     """The columns that the labels were cut from and that are still in the table, where they would give them away."""
 
     def contents(source: Table, name: str) -> tuple[list[str], bytes]:
         found, codes = categories(source.column(name), name)
         return found, codes.tobytes()
 
-    return [name for name in labels.names if name in table.names and contents(table, name) == contents(labels, name)]
+    return [name for name in names if name in table.names and contents(table, name) == contents(labels, name)]
 
 
-def find_split_column(table: Table, split_column: str | int | None, fitted: Preprocessing | None) -> str | None:
-    """The column that was asked for, which must exist, or else that of training, if this table has it."""
-    if split_column is None:
-        return table.find(fitted.split.column) if fitted and fitted.split and fitted.split.column else None
-    names = table.select(split_column, "split_column")
+def find_column(table: Table, asked: str | int | None, known: str | None, option: str) -> str | None:
+    """The column that was asked for, which must exist, or else the one `known` from training, if this table has it."""
+    if asked is None:
+        return None if known is None else table.find(known)
+    names = table.select(asked, option)
     if len(names) > 1:
-        raise DataError(f"split_column {split_column!r} matches {quoted(names)}; name one of them")
+        raise DataError(f"{option} {asked!r} matches {quoted(names)}; name one of them")
     return names[0]

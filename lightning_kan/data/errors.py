@@ -1,6 +1,8 @@
 """The error that a user's data can cause, and the wording that its messages share."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 
 class DataError(ValueError):
@@ -9,6 +11,16 @@ class DataError(ValueError):
     def __init__(self, message: str) -> None:
         # Messages quote readers' own errors, which can span lines.
         super().__init__(" ".join(message.splitlines()))
+
+
+@contextmanager
+def after_rows(count: int) -> Iterator[None]:
+    """Within this context a chunk is being read, so a message's "data row" is `count` further into the table."""
+    try:
+        yield
+    except DataError as error:
+        error.args = (re.sub(r"(?<=data row )\d+", lambda row: str(int(row[0]) + count), str(error), count=1),)
+        raise
 
 
 def quoted(values: Sequence[object], limit: int = 6) -> str:

@@ -59,7 +59,7 @@ class BinaryTarget:
 
 
 def fit_targets(
-    table: Table, names: Sequence[str], rows: np.ndarray, positive_label: object = None
+    table: Table, names: Sequence[str], rows: np.ndarray | slice, positive_label: object = None
 ) -> list[BinaryTarget]:
     """Finds the two classes of each column among `rows`, and logs which is positive.
 
@@ -81,7 +81,7 @@ def fit_targets(
     return targets
 
 
-def _fit_target(table: Table, name: str, rows: np.ndarray, positive_label: object) -> BinaryTarget:
+def _fit_target(table: Table, name: str, rows: np.ndarray | slice, positive_label: object) -> BinaryTarget:
     found, codes = categories(table.column(name), name)
     tally = np.bincount(codes[rows], minlength=len(found))
     counts = {label: int(count) for label, count in zip(found, tally, strict=True) if label and count}

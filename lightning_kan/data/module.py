@@ -1,8 +1,9 @@
-"""The LightningDataModule for a table that fits in memory."""
+"""The LightningDataModule for a table."""
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,47 +11,50 @@ import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
-from lightning_kan.data.batches import Batch, TableRows, collate
-from lightning_kan.data.columns import (
-    Labels,
-    copies_of_labels,
-    find_split_column,
-    find_targets,
-    names_columns,
-    reading_hints,
-)
+from lightning_kan.data.batches import Batch, BatchNumbers, ShuffledBatches, StreamedBatches, TableRows, collate
+from lightning_kan.data.choices import Choices
+from lightning_kan.data.columns import Labels, names_columns
 from lightning_kan.data.errors import DataError
-from lightning_kan.data.labels import BinaryTarget, fit_targets
+from lightning_kan.data.inputs import Input
 from lightning_kan.data.preprocessing import Preprocessing
-from lightning_kan.data.sources import open_table
-from lightning_kan.data.splits import TEST, TRAIN, Split, SplitRecord, check_split, fingerprint, read_parts, split_rows
-from lightning_kan.data.table import CsvOptions, Table
+from lightning_kan.data.splits import TEST, Split, check_split, check_validation
+from lightning_kan.data.table import CsvOptions
 
 log = logging.getLogger(__name__)
 
 
 class TableDataModule(LightningDataModule):
-    """A table in memory, for binary and multi-label classification.
+    """A table of any size, for binary and multi-label classification.
 
     Batches are (x, y), in float32. x is (n, width). y is (n) for one target and (n, labels) for several, with NaN
     for an empty label. Nothing is read until a loader or `preprocessing` is asked for; a mistake in the data then
     raises DataError.
 
     Args:
-        path: A CSV, TSV or Parquet file. From Python, also a pandas, polars or Arrow frame, or a 2-D array or tensor.
+        path: A CSV, TSV, Parquet, xlsx, npy or npz file, a folder of Parquet files or of shards, or a glob. From
+            Python, also a pandas, polars or Arrow frame, or a 2-D array or tensor.
         target: The column of labels, as a name, a position or a glob, or a list of those. From Python, also the
             labels themselves, shaped (n) or (n, labels). A fitted preprocessing supplies the default.
         split_column: A column that holds train, val or test. A fitted preprocessing supplies the default.
         batch_size: The number of rows in a batch.
         val_fraction: The share of the training rows to hold out, where no row is marked for validation.
-        seed: Chooses those rows.
+        seed: Chooses those rows, and the order in which shards are read.
+        val_path: A table of validation rows, in place of any held out.
+        test_path: A table of test rows.
+        labels: A file of labels, in which `target` then names columns. Its rows are matched by `id_column` if it has
+            that, and otherwise in order.
+        val_labels: The same for `val_path`.
+        test_labels: The same for `test_path`.
+        sample_weight: A column of weights, or from Python the weights. Training batches are then (x, y, weight).
+        id_column: A column that is no feature, and that `predict` writes beside the scores.
         positive_label: The positive class. By default it is 1, true or yes, and otherwise the rarer class.
         ignore_columns: Columns that are not features, as names, positions or globs.
         text_columns: Columns to take as categories although they look like numbers or dates.
         max_categories: The most one-hot columns that a text column becomes.
         csv: Settles what a text file leaves ambiguous.
+        stream: Whether to keep a file on disk, as shards in the cache folder. By default, one of over 512 MB is.
     """
 
     def __init__(
@@ -62,11 +66,19 @@ class TableDataModule(LightningDataModule):
         *,
         val_fraction: float = 0.15,
         seed: int = 0,
+        val_path: str | Any = None,
+        test_path: str | Any = None,
+        labels: str | Labels | None = None,
+        val_labels: str | Labels | None = None,
+        test_labels: str | Labels | None = None,
+        sample_weight: str | int | Labels | None = None,
+        id_column: str | int | None = None,
         positive_label: str | bool | int | float | None = None,
         ignore_columns: str | int | Sequence[str | bool | int] = (),
         text_columns: str | int | Sequence[str | bool | int] = (),
         max_categories: int = 64,
         csv: CsvOptions | None = None,
+        stream: bool | None = None,
     ) -> None:
         super().__init__()
         for option, value, valid, wanted in (
@@ -77,47 +89,55 @@ class TableDataModule(LightningDataModule):
         ):
             if not valid:
                 raise DataError(f"{option} is {value}; give {wanted}")
-        self.path = path
-        by_name = names_columns(target, path)
-        self.target: Any = target if by_name else None
-        self._labels = None if by_name else target
-        self.split_column = split_column
+        for part, table, its_labels in (("val", val_path, val_labels), ("test", test_path, test_labels)):
+            if table is None and its_labels is not None:
+                raise DataError(f"{part}_labels is given without {part}_path; give the table that they belong to")
+        if not names_columns(target, path):
+            if labels is not None:
+                raise DataError("both target and labels hold labels; give one, or let target name columns")
+            target, labels = None, target
+        self.path, self.val_path, self.test_path = path, val_path, test_path
         self.batch_size = batch_size
-        self.val_fraction = float(val_fraction)
-        self.seed = int(seed)
-        self.positive_label = positive_label
-        self.ignore_columns = ignore_columns
-        self.text_columns = text_columns
-        self.max_categories = max_categories
-        self.csv = csv
+        self._labels = {"path": labels, "val_path": val_labels, "test_path": test_labels}
+        self._choices = Choices(
+            target=target,
+            split_column=split_column,
+            id_column=id_column,
+            sample_weight=sample_weight,
+            val_fraction=float(val_fraction) if val_path is None else 0.0,
+            seed=int(seed),
+            positive_label=positive_label,
+            ignore_columns=ignore_columns,
+            text_columns=text_columns,
+            max_categories=max_categories,
+            csv=csv,
+            stream=stream,
+        )
         self._preprocessing: Preprocessing | None = None
+        self._inputs: dict[str, Input] = {}
         self._training = False
-        self._forget()
-
-    def _forget(self) -> None:
-        self._table: Table | None = None
-        self._x: Tensor | None = None
-        self._y: Tensor | None = None
-        self._marks: tuple[str | None, np.ndarray | None] | None = None
-        self._split: tuple[SplitRecord, Split] | None = None
 
     @property
     def preprocessing(self) -> Preprocessing:
         """The fitted preprocessing. Reading it fits one on the training rows, unless one was set."""
         if self._preprocessing is None:
-            self._preprocessing = self._fit()
+            self._preprocessing = self._input().fit()
         return self._preprocessing
 
     @preprocessing.setter
     def preprocessing(self, preprocessing: Preprocessing) -> None:
         if preprocessing != self._preprocessing:
-            self._forget()
+            self._inputs = {}
         self._preprocessing = preprocessing
+        for table in self._inputs.values():
+            table.fitted = preprocessing
 
     @property
     def has_test_split(self) -> bool:
-        """Whether the split column marks any row as test. Asking fits nothing."""
-        parts = self._read_marks()[1]
+        """Whether there is a test table, or the split column marks any row as test. Asking fits nothing."""
+        if self.test_path is not None:
+            return True
+        parts = self._input().marks()[1]
         return parts is not None and bool((parts == TEST).any())
 
     def setup(self, stage: str) -> None:
@@ -127,34 +147,58 @@ class TableDataModule(LightningDataModule):
     def train_dataloader(self) -> DataLoader[Batch]:
         """The training rows, shuffled. Records the choice of validation rows in `preprocessing`."""
         self._training = True
-        return self._loader(self._training_split().train, shuffle=True)
+        table, train = self._fitted_input(), self._training_split().train
+        rows = self._rows(table, train, table.weights(train))
+        if isinstance(rows.x, Tensor):
+            return self._loader(rows, batch_size=self.batch_size, shuffle=True)
+        batches, trainer = ShuffledBatches(rows, self.batch_size, self._choices.seed), self.trainer
+        in_step = trainer is not None and torch.distributed.is_available() and torch.distributed.is_initialized()
+        ranks = (trainer.world_size, trainer.global_rank) if trainer is not None and in_step else (1, 0)
+        return self._loader(batches, batch_size=None, sampler=BatchNumbers(batches, *ranks))
 
     def val_dataloader(self) -> DataLoader[Batch]:
         """The validation rows. Outside a fit, all the rows of a new table that has no split column."""
+        if self.val_path is not None:
+            table = self._fitted_input("val_path")
+            if not table.is_encoded:
+                check_validation(table.encoded()[1].numpy(), self.preprocessing.target_names)
+            return self._in_order(table, None)
+        table = self._fitted_input()
         if self._training:
-            return self._loader(self._training_split().val)
-        record, (column, parts) = self._record(), self._read_marks()
-        if parts is None and record != self.preprocessing.split:
+            return self._in_order(table, self._training_split().val)
+        table.encoded()
+        record, (column, parts), known = table.record(), table.marks(), self.preprocessing.split
+        if known is not None and known.fingerprint == record.fingerprint and not known.val_fraction:
+            raise DataError("this table was trained on whole; give the validation table as path or val_path")
+        if parts is None and record != known:
             log.info("this is not the table of the fit, and it has no split column, so every row is validated")
-            return self._loader(None)
-        rows = self._split_by(record).val
+            return self._in_order(table, None)
+        rows = table.split_by(record).val
         if len(rows) == 0:
             raise DataError(f"split column {column!r} marks no row as val; mark some, or remove it to score every row")
-        return self._loader(rows)
+        return self._in_order(table, rows)
 
     def test_dataloader(self) -> DataLoader[Batch]:
-        """The test rows, or every row where there is no split column."""
-        self._encoded()
-        column, parts = self._read_marks()
+        """The test table, or the test rows, or every row where there is no split column."""
+        if self.test_path is not None:
+            return self._in_order(self._fitted_input("test_path"), None)
+        table = self._fitted_input()
+        table.encoded()
+        column, parts = table.marks()
         if parts is not None and not self.has_test_split:
             raise DataError(f"split column {column!r} marks no row as test; mark some, or remove it to score every row")
-        return self._loader(None if parts is None else np.flatnonzero(parts == TEST))
+        return self._in_order(table, None if parts is None else np.flatnonzero(parts == TEST))
 
     def predict_dataloader(self) -> DataLoader[Batch]:
         """Every row, in input order, as x alone. With a fitted preprocessing it needs no target column."""
-        x = self._features()
-        self._table = None
-        return DataLoader(TableRows(x), batch_size=self.batch_size, collate_fn=collate)
+        table = self._fitted_input()
+        if table.streams:
+            return self._loader(StreamedBatches(table.feature_chunks, self.batch_size), batch_size=None)
+        return self._loader(TableRows(table.features()), batch_size=self.batch_size)
+
+    def ids(self) -> tuple[str, Iterator[str | None]] | None:
+        """The id column's name, and its cells as text in input order. None where the table has no id column."""
+        return self._fitted_input().ids()
 
     def state_dict(self) -> dict[str, Any]:
         """The fitted preprocessing, if there is one yet."""
@@ -176,107 +220,50 @@ class TableDataModule(LightningDataModule):
             self.preprocessing = fitted
         self.load_state_dict(checkpoint.get(type(self).__qualname__, {}))
         self.train_dataloader()
-        return list(self._encoded())
+        if self.val_path is not None:
+            self.val_dataloader()
+        encoded = [part for table in self._inputs.values() if table.is_encoded for part in table.encoded()]
+        return [part for part in encoded if isinstance(part, Tensor)]
 
     def __getstate__(self) -> dict[str, Any]:
-        """Once the table is encoded, a copy carries the encoded tensors in place of the raw data."""
-        state = {**vars(self), "_table": None}
-        if self._x is not None and not isinstance(self.path, str | os.PathLike):
-            state |= {"path": None, "_labels": None}
+        """Once a table is encoded, a copy carries the encoded tensors in place of the raw data."""
+        state = {**vars(self), "_labels": dict(self._labels)}
+        for option, table in self._inputs.items():
+            if table.is_encoded and not isinstance(state[option], str | os.PathLike):
+                # For the other two, None would say that there is no such table.
+                state[option], state["_labels"][option] = None if option == "path" else (), None
         return state
 
-    def _open(self) -> Table:
-        if self._table is None:
-            if self.path is None:
-                raise DataError("there is no table: path is None, or a pickle kept only the encoded rows; give a path")
-            fitted = self._preprocessing
-            table = open_table(self.path, self.csv, reading_hints(self.target, self.split_column, fitted))
-            self._table = fitted.align(table) if fitted else table
-        return self._table
+    def _input(self, option: str = "path") -> Input:
+        if option not in self._inputs:
+            choices = self._choices
+            if option != "path":
+                choices = replace(choices, split_column=None, sample_weight=None, id_column=None)
+            self._inputs[option] = Input(getattr(self, option), self._labels[option], choices, self._preprocessing)
+        return self._inputs[option]
 
-    def _read_marks(self) -> tuple[str | None, np.ndarray | None]:
-        """The split column's name and its parts (n), or two Nones."""
-        if self._marks is None:
-            if self.split_column is None and self._preprocessing is None:
-                return None, None
-            column = find_split_column(self._open(), self.split_column, self._preprocessing)
-            self._marks = column, None if column is None else read_parts(self._open(), column)
-        return self._marks
-
-    def _fit(self) -> Preprocessing:
-        table = self._open()
-        labels, names = find_targets(table, self.target, self._labels, None)
-        column, parts = self._read_marks()
-        ignored = table.select(self.ignore_columns, "ignore_columns")
-        if labels is table:
-            names = [name for name in names if name not in ignored] or names
-        if parts is not None and not (parts == TRAIN).any():
-            raise DataError(f"split column {column!r} marks no row as train; mark the rows to train on")
-        rows = np.arange(table.rows) if parts is None else np.flatnonzero(parts == TRAIN)
-        targets = fit_targets(labels, names, rows, self.positive_label)
-        y = _encode_labels(targets, labels, names)
-        split = split_rows(y, parts, self.val_fraction, self.seed)
-        check_split(y, split, names)
-        if labels is not table:
-            names = copies_of_labels(table, labels)
-        fitted = Preprocessing.fit(
-            table,
-            split.train,
-            targets,
-            excluded={*names, *ignored, *([column] if column else [])},
-            text_columns=table.select(self.text_columns, "text_columns"),
-            max_categories=self.max_categories,
-        )
-        x = fitted.encode_features(table)
-        fitted.split = SplitRecord(column, self.val_fraction, self.seed, fingerprint(x, y, parts))
-        self._x, self._y, self._marks = torch.from_numpy(x), torch.from_numpy(y), (column, parts)
-        self._split, self._table = (fitted.split, split), None
-        return fitted
-
-    def _features(self) -> Tensor:
-        fitted = self.preprocessing
-        if self._x is None:
-            self._x = torch.from_numpy(fitted.encode_features(self._open()))
-        return self._x
-
-    def _encoded(self) -> tuple[Tensor, Tensor]:
-        """x (n, width) and y (n, labels). The raw table is let go, as nothing more is needed from it."""
-        fitted = self.preprocessing
-        if self._y is None:
-            self._read_marks()
-            labels, names = find_targets(self._open(), self.target, self._labels, fitted)
-            self._y = torch.from_numpy(_encode_labels(fitted.targets, labels, names))
-        x = self._features()
-        self._table = None
-        return x, self._y
-
-    def _record(self) -> SplitRecord:
-        """The record of the fit if this is its table, whatever seed this module has, and otherwise a new one."""
-        x, y = self._encoded()
-        column, parts = self._read_marks()
-        record = SplitRecord(column, self.val_fraction, self.seed, fingerprint(x.numpy(), y.numpy(), parts))
-        known = self.preprocessing.split
-        return known if known and known.fingerprint == record.fingerprint else record
-
-    def _split_by(self, record: SplitRecord) -> Split:
-        if self._split is None or self._split[0] != record:
-            y = self._encoded()[1].numpy()
-            self._split = record, split_rows(y, self._read_marks()[1], record.val_fraction, record.seed)
-        return self._split[1]
+    def _fitted_input(self, option: str = "path") -> Input:
+        self.preprocessing  # noqa: B018
+        return self._input(option)
 
     def _training_split(self) -> Split:
-        record = self._record()
-        split = self._split_by(record)
+        table = self._fitted_input()
+        y = table.encoded()[1].numpy()
+        split = table.split_by(record := table.record())
         if record != self.preprocessing.split:
-            check_split(self._encoded()[1].numpy(), split, self.preprocessing.target_names)
+            check_split(y, split, self.preprocessing.target_names)
             self.preprocessing.split = record
+        if len(split.val) == 0 and self.val_path is None:
+            check_validation(y[:0], self.preprocessing.target_names)
         return split
 
-    def _loader(self, rows: np.ndarray | None, *, shuffle: bool = False) -> DataLoader[Batch]:
-        x, y = self._encoded()
-        dataset = TableRows(x, y.squeeze(1), None if rows is None else torch.from_numpy(rows))
-        return DataLoader(dataset, batch_size=self.batch_size, shuffle=shuffle, collate_fn=collate)
+    def _rows(self, table: Input, rows: np.ndarray | None, weights: Tensor | None = None) -> TableRows:
+        x, y = table.encoded()
+        return TableRows(x, y.squeeze(1), None if rows is None else torch.from_numpy(rows), weights)
 
+    def _in_order(self, table: Input, rows: np.ndarray | None) -> DataLoader[Batch]:
+        return self._loader(self._rows(table, rows), batch_size=self.batch_size)
 
-def _encode_labels(targets: Sequence[BinaryTarget], table: Table, names: Sequence[str]) -> np.ndarray:
-    return np.stack([target.encode(table, name) for target, name in zip(targets, names, strict=True)], axis=1)
+    def _loader(self, dataset: Dataset[Any], **options: Any) -> DataLoader[Batch]:
+        on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
+        return DataLoader(dataset, collate_fn=collate, pin_memory=on_gpu, **options)

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
@@ -10,10 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_kan.data.errors import DataError, quoted
+from lightning_kan.data.errors import DataError, after_rows, quoted
 from lightning_kan.data.features import Feature, Numeric, OneHot, fit_feature
 from lightning_kan.data.labels import BinaryTarget
-from lightning_kan.data.sources import SLAB, copy_slab, open_table
+from lightning_kan.data.readers import Source, open_source
+from lightning_kan.data.readers.arrays import SLAB, copy_slab
+from lightning_kan.data.shards.encoding import EncodedShards, feature_fitter
+from lightning_kan.data.shards.store import StoredTable
 from lightning_kan.data.splits import SPELLINGS, SplitRecord
 from lightning_kan.data.table import CsvOptions, Hints, Table
 
@@ -36,6 +39,7 @@ class Preprocessing:
         named: Whether the training table had names of its own.
         csv: The options that it was read with, for where a later file is ambiguous.
         split: How the latest fit chose its validation rows.
+        id_column, weight_column: Those that training had.
     """
 
     features: list[Feature]
@@ -44,6 +48,8 @@ class Preprocessing:
     named: bool
     csv: CsvOptions
     split: SplitRecord | None = field(default=None, compare=False)
+    id_column: str | None = field(default=None, compare=False)
+    weight_column: str | None = field(default=None, compare=False)
 
     @classmethod
     def fit(
@@ -52,19 +58,21 @@ class Preprocessing:
         rows: np.ndarray,
         targets: list[BinaryTarget],
         *,
-        excluded: Collection[str],
+        excluded: Collection[str | None],
         text_columns: Collection[str],
         max_categories: int,
     ) -> Self:
         """Fits every column but the excluded ones on `rows`. Raises DataError where that leaves none."""
         features: list[Feature] = []
+        stored = feature_fitter(table, rows, max_categories) if isinstance(table, StoredTable) else None
         for name in table.names:
-            if name in excluded:
+            if name in excluded or (isinstance(table, StoredTable) and table.stored(name).kind in ("id", "omitted")):
                 continue
             if ROW_INDEX.fullmatch(name):
                 log.info("column %r is a saved row index, so it is no feature; rename it to use it", name)
                 continue
-            feature = fit_feature(table, name, rows, as_text=name in text_columns, max_categories=max_categories)
+            as_text = name in text_columns
+            feature = stored(name, as_text) if stored else fit_feature(table, name, rows, as_text, max_categories)
             if isinstance(feature, OneHot) and "train" in feature.categories and {*feature.categories} <= {*SPELLINGS}:
                 log.warning("column %r looks like a split but is used as a feature; name it in split_column", name)
             features.append(feature)
@@ -94,13 +102,32 @@ class Preprocessing:
         """What the training table says about how to read another text file."""
         return Hints(self.columns if self.named else (), self.csv)
 
+    def open(self, source: Any, csv: CsvOptions | None = None) -> Source:
+        return open_source(source, csv, self.hints)
+
     def transform(self, source: Any, csv: CsvOptions | None = None) -> Tensor:
         """Encodes a file, a data frame or an array as float32 (n, width), in its own row order.
 
         Raises DataError for a missing column or an unreadable cell.
         """
-        table = open_table(source, csv, self.hints)
-        return torch.from_numpy(self.encode_features(self.align(table)))
+        chunks = list(self.transform_chunks(self.open(source, csv)))
+        return chunks[0] if len(chunks) == 1 else torch.cat(chunks)
+
+    def transform_chunks(self, source: Source) -> Iterator[Tensor]:
+        """As `transform`, some rows at a time."""
+        rows, names = 0, None
+        for chunk in source.chunks():
+            names = names or self.align(chunk).names
+            with after_rows(rows):
+                x = self.encode_features(replace(chunk, names=names, named=True))
+            rows += chunk.rows
+            yield torch.from_numpy(x)
+
+    def encoded(self, table: Table) -> Tensor | EncodedShards:
+        """An aligned table as float32 (n, width): in memory, or for shards, made as it is read."""
+        if isinstance(table, StoredTable):
+            return EncodedShards(table, self.features, self._find(table, [feature.column for feature in self.features]))
+        return torch.from_numpy(self.encode_features(table))
 
     def align(self, table: Table) -> Table:
         """Gives a table the training names by position, where one of the two has none. Other tables pass unchanged.
@@ -168,6 +195,8 @@ class Preprocessing:
             "named": self.named,
             "csv": asdict(self.csv),
             "split": asdict(self.split) if self.split else None,
+            "id_column": self.id_column,
+            "weight_column": self.weight_column,
         }
 
     @classmethod
@@ -180,7 +209,8 @@ class Preprocessing:
             )
         split = SplitRecord(**state["split"]) if state["split"] else None
         features, targets = _load(state["features"]), _load(state["targets"])
-        return cls(features, targets, list(state["columns"]), state["named"], CsvOptions(**state["csv"]), split)
+        special = split, state["id_column"], state["weight_column"]
+        return cls(features, targets, list(state["columns"]), state["named"], CsvOptions(**state["csv"]), *special)
 
 
 def _dump(encoders: Sequence[Feature | BinaryTarget]) -> list[dict[str, Any]]:

@@ -54,12 +54,15 @@ def read_parts(table: Table, name: str) -> np.ndarray:
 def split_rows(y: np.ndarray, parts: np.ndarray | None, val_fraction: float, seed: int) -> Split:
     """The rows that `parts` marks, or where it marks none for validation, a stratified part of its training rows.
 
-    `y` is float32 (n, labels). With no `parts`, every row counts as a training row.
+    `y` is float32 (n, labels). With no `parts`, every row counts as a training row. A fraction of 0
+    means that the validation rows are in another table.
     """
     train = np.arange(len(y)) if parts is None else np.flatnonzero(parts == TRAIN)
+    if val_fraction == 0:
+        return Split(train, np.empty(0, np.int64))
     if parts is not None and (parts == VAL).any():
         return Split(train, np.flatnonzero(parts == VAL))
-    held = _hold_out(y[train], val_fraction, seed)
+    held = _hold_out(y if parts is None else y[train], val_fraction, seed)
     return Split(train[~held], train[held])
 
 
@@ -81,7 +84,7 @@ def _hold_out(y: np.ndarray, fraction: float, seed: int) -> np.ndarray:
 
 
 def check_split(y: np.ndarray, split: Split, names: list[str]) -> None:
-    """Raises DataError unless training has both classes of every label, and validation has a positive."""
+    """Raises DataError unless training has both classes of every label, and validation, if any, has a positive."""
     train = y[split.train]
     for label, name in enumerate(names):
         for value, kind in ((1, "positive"), (0, "negative")):
@@ -90,19 +93,24 @@ def check_split(y: np.ndarray, split: Split, names: list[str]) -> None:
                     f"target {name!r} has no {kind} among the {len(train)} training rows; training needs both classes, "
                     "so add rows or change the split"
                 )
-    lacking = [name for name, any_ in zip(names, (y[split.val] == 1).any(axis=0), strict=True) if not any_]
+    if len(split.val):
+        check_validation(y[split.val], names)
+
+
+def check_validation(y: np.ndarray, names: list[str]) -> None:
+    lacking = [name for name, any_ in zip(names, (y == 1).any(axis=0), strict=True) if not any_]
     if len(lacking) == len(names):
         raise DataError(
-            f"target {quoted(lacking)} has no positives among the {len(split.val)} validation rows, so AUPR is "
+            f"target {quoted(lacking)} has no positives among the {len(y)} validation rows, so AUPR is "
             "undefined; add positive rows or change the split"
         )
     if lacking:
         log.warning("target %s has no positives among the validation rows, so it has no AUPR", quoted(lacking))
 
 
-def fingerprint(x: np.ndarray, y: np.ndarray, parts: np.ndarray | None) -> str:
-    """Identifies an encoded table by its labels, its split and about a thousand of its rows, whatever file held it."""
+def fingerprint(sample: np.ndarray, y: np.ndarray, parts: np.ndarray | None) -> str:
+    """Identifies an encoded table by its labels, its split and a sample of its rows, whatever file held it."""
     digest = hashlib.blake2b(y.tobytes(), digest_size=16)
-    digest.update(x[:: 1 + len(x) // 1024].tobytes())
+    digest.update(sample.tobytes())
     digest.update(b"" if parts is None else parts.tobytes())
     return digest.hexdigest()

@@ -11,10 +11,13 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from lightning_kan.data import limits
 from lightning_kan.data.errors import DataError, quoted
 
 YAML_WORDS = {True: ("yes", "true", "on"), False: ("no", "false", "off")}
+CHUNK_VALUES = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class CsvOptions:
         encoding: The name of a Python codec, such as cp1251.
         decimal: The decimal mark, a point or a comma.
         date_format: A strptime format for the dates that are not in ISO order.
+        sheet: The sheet to read, in a workbook that has several.
     """
 
     header: bool | None = None
@@ -34,6 +38,7 @@ class CsvOptions:
     encoding: str | None = None
     decimal: str | None = None
     date_format: str | None = None
+    sheet: str | None = None
 
     def __post_init__(self) -> None:
         if self.delimiter == "\\t":  # as a shell passes it
@@ -60,6 +65,11 @@ class Hints:
 def fold(text: str) -> str:
     """The form in which names and text cells are compared: without case, padding or Unicode variants."""
     return unicodedata.normalize("NFKC", text).strip().strip("\0").casefold()
+
+
+def rows_in_a_chunk(values_in_a_row: int) -> int:
+    """How many rows to take at a time from a table that is not read whole."""
+    return max(1, CHUNK_VALUES // max(values_in_a_row, 16))
 
 
 def positional_names(count: int) -> list[str]:
@@ -90,6 +100,7 @@ class Table:
     options: CsvOptions = CsvOptions()
 
     def __post_init__(self) -> None:
+        limits.check_columns(len(self.names), self.origin)
         if repeated := [name for name, count in Counter(self.names).items() if count > 1]:
             raise DataError(f"{self.origin} has more than one column named {quoted(repeated)}; rename or remove one")
 
@@ -111,7 +122,21 @@ class Table:
             column = column.cast(pa.large_string())
         if isinstance(column, pa.ChunkedArray):
             column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        if pa.types.is_large_string(column.type) and len(column) > column.null_count:
+            lengths = pc.binary_length(column)
+            if (longest := pc.max(lengths)).as_py() > limits.CELL_BYTES:
+                row = pc.index(lengths, longest).as_py() + 1
+                raise DataError(
+                    f"column {name!r} has {longest.as_py():,} bytes in data row {row}"
+                    f", but the limit for a cell is {limits.CELL_BYTES:,}; shorten it, or use ignore_columns"
+                )
         return column.storage if isinstance(column, pa.ExtensionArray) else column
+
+    def position(self, name: str) -> int:
+        return self._positions[name]
+
+    def preload(self, names: Sequence[str]) -> None:
+        """Says that these columns will be read, to a table that reads several as fast as one."""
 
     def find(self, name: str) -> str | None:
         """The column called `name`, or else the only one that differs from it just by case or padding."""

@@ -35,7 +35,9 @@ class KANClassifier(LightningModule):
     """A Gaussian-basis KAN for binary and multi-label targets.
 
     It trains on batches `(x, y)`: `x` shaped (n, features), and `y` (n) or (n, labels), holding 0, 1, or NaN for a
-    label that is masked. The input and output widths come from the data, so the network exists from the start of
+    label that is masked. A third tensor (n) weights the rows.
+
+    The input and output widths come from the data, so the network exists from the start of
     `fit`, or once a checkpoint is loaded. With no limit on the Trainer, it stops by itself.
 
     Args:
@@ -101,10 +103,11 @@ class KANClassifier(LightningModule):
 
         After training on a `TableDataModule`, that is a file, a frame or an array, and it is preprocessed here.
         """
-        x = torch.as_tensor(rows) if self.preprocessing is None else self.preprocessing.transform(rows)
-        training = self.training
+        fitted, training = self.preprocessing, self.training
+        chunks = [torch.as_tensor(rows)] if fitted is None else fitted.transform_chunks(fitted.open(rows))
         try:
-            return torch.cat([self.eval().predict_step(part.to(self.device)) for part in x.split(_PREDICTION_ROWS)])
+            parts = (part.to(self.device) for x in chunks for part in x.split(_PREDICTION_ROWS))
+            return torch.cat([*map(self.eval().predict_step, parts)])
         finally:
             self.train(training)
 
@@ -211,9 +214,9 @@ class KANClassifier(LightningModule):
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: schedule.rate_factor(trainer))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
-    def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
-        x, y = batch
-        loss = masked_loss(self(x), y)
+    def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
+        x, y, *weights = batch
+        loss = masked_loss(self(x), y, *weights)
         self.log("train/loss", loss, prog_bar=True, batch_size=len(x))
         return loss
 

@@ -49,9 +49,13 @@ def sample_training_rows(trainer: Trainer) -> Sample | None:
 
 
 def _checked(batch: Any) -> tuple[Tensor, Tensor]:
-    if not (isinstance(batch, list | tuple) and len(batch) == 2 and all(isinstance(part, Tensor) for part in batch)):
-        raise DataError(f"a training batch must be two tensors, (x, y); got {_describe(batch)}")
-    x, y = batch
+    if not (
+        isinstance(batch, list | tuple) and len(batch) in (2, 3) and all(isinstance(part, Tensor) for part in batch)
+    ):
+        raise DataError(f"a training batch must be the tensors (x, y) or (x, y, weight); got {_describe(batch)}")
+    x, y, *weights = batch
+    if weights and (weights[0].shape != x.shape[:1] or not weights[0].is_floating_point()):
+        raise DataError(f"a batch's third tensor must be floating-point weights shaped (n); got {_describe(batch)}")
     if x.ndim != 2 or y.ndim not in (1, 2) or len(x) != len(y):
         raise DataError(f"x must be shaped (n, features) and y (n) or (n, labels); got {_describe(batch)}")
     x, y = x.to("cpu", torch.float64), y.to("cpu", torch.float32)

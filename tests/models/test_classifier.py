@@ -168,3 +168,9 @@ def test_a_bad_batch_is_named(batch, message):
 def test_a_bad_option_is_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         KANClassifier(**options)
+
+
+def test_a_weight_counts_as_that_many_copies_of_its_row():
+    logits, y, weights = torch.tensor([0.5, -1.0, 2.0]), torch.tensor([1.0, 0, 0]), torch.tensor([2.0, 1, 0])
+    assert masked_loss(logits, y, weights).item() == pytest.approx(log_loss(y, logits.sigmoid(), sample_weight=weights))
+    torch.testing.assert_close(masked_loss(logits[:, None], y[:, None], weights), masked_loss(logits, y, weights))

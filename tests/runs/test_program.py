@@ -190,3 +190,30 @@ def test_a_warm_start_takes_the_best_weights_and_their_shape_and_nothing_else(cl
     cli(f"fit {TABLE} --warm_start run --model.lr 0 --trainer.max_steps 2")
     assert logged("val/aupr") == [(2, pytest.approx(first))]
     assert summary("run/earlier-1")["best_val_aupr"] == first
+
+
+def test_convert_then_fit_and_predict_with_an_id(cli, capsys, table):
+    table.assign(key=[f"k{row}" for row in range(600)]).to_csv("t.csv", sep=";", index=False)
+    assert cli("convert t.csv shards --dtype float16 --id_column key --csv.decimal .") == "Wrote 600 rows to shards\n"
+    cli(f"{FIT} --data.path shards")
+    for source in ("shards", "t.csv"):
+        cli(f"predict --ckpt_path run/best.ckpt --data.path {source}")
+        scores, rows = pd.read_csv("scores.csv"), table.split == "test"
+        assert scores.key.tolist() == [f"k{row}" for row in range(600)]
+        score = average_precision_score(table.label[rows] == "yes", scores.score[rows])
+        assert score == pytest.approx(summary()["test_aupr"], abs=0.01)
+        assert score > 0.6
+    with pytest.raises(SystemExit):
+        cli("convert absent.csv other")
+    assert capsys.readouterr().err.startswith("lightning-kan: error: file 'absent.csv' not found")
+
+
+def test_separate_files_and_weights(cli, table):
+    for part, rows in table.assign(w=2.0).groupby("split"):
+        rows.drop(columns="split").to_parquet(f"{part}.parquet")
+    cli(FIT)
+    together = summary()
+    files = "--data.path train.parquet --data.val_path val.parquet --data.test_path test.parquet"
+    cli(f"{FIT} {files} --data.split_column null --data.sample_weight w")
+    for name in ("best_val_aupr", "test_aupr", "rows_seen"):
+        assert summary()[name] == pytest.approx(together[name])

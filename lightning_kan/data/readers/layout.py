@@ -4,9 +4,8 @@ import csv
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, NamedTuple
 
 from lightning_kan.data.cells import MISSING
@@ -64,9 +63,9 @@ class Row(NamedTuple):
         return next(i + 1 for i in reversed(range(len(self.cells))) if self.cells[i])
 
 
-def find_layout(lines: Iterator[str], origin: str, options: CsvOptions, hints: Hints) -> Layout:
+def find_layout(lines: list[str], origin: str, options: CsvOptions, hints: Hints) -> Layout:
     """The layout of the file that starts with `lines`. Raises DataError where it is empty or ambiguous."""
-    sample = list(islice(lines, SAMPLE_LINES))
+    sample = list(lines)
     delimiter = options.delimiter
     if sample and (declared := re.fullmatch(r'"?sep=([\t -~])"?[,;\t]*\s*', sample[0], re.IGNORECASE)):
         delimiter, sample[0] = delimiter or declared[1], "\n"
@@ -75,7 +74,9 @@ def find_layout(lines: Iterator[str], origin: str, options: CsvOptions, hints: H
         delimiter = delimiter or _find_delimiter(sample)
         rows = _rows(sample, delimiter)
     except csv.Error as error:
-        raise DataError(f"{origin} does not start like a table ({error}); give a CSV or Parquet file") from error
+        raise DataError(
+            f"{origin} does not start like a table ({error}); give a table whose cells are within the limit"
+        ) from error
     if not rows:
         raise DataError(f"{origin} is empty; export the table again")
 

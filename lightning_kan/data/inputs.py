@@ -1,0 +1,231 @@
+"""One table as the user gave it, and what has been read of it."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_kan.data.cells import as_text
+from lightning_kan.data.choices import Choices
+from lightning_kan.data.columns import copies_of_labels, find_column, find_targets, labels_of_rows, reading_hints
+from lightning_kan.data.errors import DataError
+from lightning_kan.data.labels import BinaryTarget, fit_targets
+from lightning_kan.data.preprocessing import Preprocessing
+from lightning_kan.data.readers import Source, open_labels, open_source
+from lightning_kan.data.readers.arrays import open_memory_labels
+from lightning_kan.data.shards.cache import cached_shards
+from lightning_kan.data.shards.encoding import EncodedShards
+from lightning_kan.data.shards.store import StoredTable
+from lightning_kan.data.splits import TRAIN, Split, SplitRecord, check_split, fingerprint, read_parts, split_rows
+from lightning_kan.data.table import Table
+from lightning_kan.data.weights import read_weights
+
+
+class Input:
+    """Everything is read at most once, under the preprocessing `fitted`. If that is None, call `fit` before encoding.
+
+    Once the table is encoded, a pickled copy carries the encoded tensors in place of the raw data.
+    """
+
+    def __init__(self, source: Any, labels: Any, choices: Choices, fitted: Preprocessing | None) -> None:
+        self.fitted = fitted
+        self._given, self._given_labels = source, labels
+        self._choices = choices
+        self._source: Source | None = None
+        self._table: Table | None = None
+        self._x: Tensor | EncodedShards | None = None
+        self._y: Tensor | None = None
+        self._weights: Table | None = None
+        self._marks: tuple[str | None, np.ndarray | None] | None = None
+        self._split: tuple[SplitRecord, Split] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {**vars(self), "_source": None, "_table": None}
+        if self.is_encoded and not isinstance(self._given, str | os.PathLike):
+            state |= {"_given": None, "_given_labels": None}
+        return state
+
+    @property
+    def is_encoded(self) -> bool:
+        return self._x is not None
+
+    def fit(self) -> Preprocessing:
+        table, choices = self._open(), self._choices
+        labels, names = self._targets()
+        column, parts = self.marks()
+        ignored = table.select(choices.ignore_columns, "ignore_columns")
+        if labels is table:
+            names = [name for name in names if name not in ignored] or names
+        if parts is not None and not (parts == TRAIN).any():
+            raise DataError(f"split column {column!r} marks no row as train; mark the rows to train on")
+        rows = slice(None) if parts is None else parts == TRAIN
+        targets = fit_targets(labels, names, rows, choices.positive_label)
+        y = _encode_labels(targets, labels, names)
+        split = split_rows(y, parts, choices.val_fraction, choices.seed)
+        check_split(y, split, names)
+        if labels is not table:
+            names = copies_of_labels(table, labels, names)
+        id_column, weight_column = self._id_column(table), self._weight_column()
+        fitted = Preprocessing.fit(
+            table,
+            split.train,
+            targets,
+            excluded={*names, *ignored, column, id_column, weight_column},
+            text_columns=table.select(choices.text_columns, "text_columns"),
+            max_categories=choices.max_categories,
+        )
+        fitted.id_column, fitted.weight_column = id_column, weight_column
+        self._weights = self._weight_table()
+        self._x, self._y, self.fitted = fitted.encoded(table), torch.from_numpy(y), fitted
+        fitted.split = self.record()
+        self._split, self._source, self._table = (fitted.split, split), None, None
+        return fitted
+
+    def marks(self) -> tuple[str | None, np.ndarray | None]:
+        """The split column's name and its parts (n), or two Nones."""
+        if self._marks is None:
+            if self._choices.split_column is None and self.fitted is None:
+                return None, None
+            column = self._split_column()
+            self._marks = column, None if column is None else read_parts(self._open(), column)
+        return self._marks
+
+    def features(self) -> Tensor | EncodedShards:
+        if self._x is None:
+            self._x = self._preprocessing.encoded(self._open())
+        return self._x
+
+    def encoded(self) -> tuple[Tensor | EncodedShards, Tensor]:
+        """x (n, width) and y (n, labels). The raw table is let go, as nothing more is needed from it."""
+        if self._y is None:
+            labels, names = self._targets()
+            self.marks()
+            self._weights = self._weight_table()
+            self._y = torch.from_numpy(_encode_labels(self._preprocessing.targets, labels, names))
+        x = self.features()
+        self._source = self._table = None
+        return x, self._y
+
+    def weights(self, train: np.ndarray) -> Tensor | None:
+        """The weights (n), if there are any, for training on these rows."""
+        self.encoded()
+        return None if self._weights is None else torch.from_numpy(read_weights(self._weights, train))
+
+    def record(self) -> SplitRecord:
+        """The record of the fit if this is its table, whatever seed is now given, and otherwise a new one."""
+        assert self._x is not None
+        assert self._y is not None
+        (column, parts), choices = self.marks(), self._choices
+        sample = self._x.index_select(0, torch.arange(0, len(self._x), 1 + len(self._x) // 1024))
+        record = SplitRecord(
+            column, choices.val_fraction, choices.seed, fingerprint(sample.numpy(), self._y.numpy(), parts)
+        )
+        known = self._preprocessing.split
+        # Whether rows are held out at all follows from whether there is a validation table now.
+        same = known is not None and known.fingerprint == record.fingerprint
+        return known if known and same and bool(known.val_fraction) == bool(record.val_fraction) else record
+
+    def split_by(self, record: SplitRecord) -> Split:
+        if self._split is None or self._split[0] != record:
+            y = self.encoded()[1].numpy()
+            self._split = record, split_rows(y, self.marks()[1], record.val_fraction, record.seed)
+        return self._split[1]
+
+    @property
+    def streams(self) -> bool:
+        """Whether the table is one not to hold whole."""
+        return not self.is_encoded and (self._open_source().converted or self._needs_converting())
+
+    def feature_chunks(self) -> Iterator[Tensor]:
+        return self._preprocessing.transform_chunks(self._open_source())
+
+    def ids(self) -> tuple[str, Iterator[str | None]] | None:
+        """The id column's name, and its cells as text, which are read as they are taken. None where there is none."""
+        if (
+            self._choices.id_column is None
+            and self._preprocessing.id_column is None
+            and not self._open_source().converted
+        ):
+            return None
+        source = self._open_source()
+        table = self._preprocessing.align(source.whole() if source.converted else next(source.chunks()))
+        if (name := self._id_column(table)) is None:
+            return None
+        position = table.position(name)
+        columns = (as_text(chunk.column(chunk.names[position])) for chunk in source.chunks())
+        return name, (cell for column in columns for cell in column.to_pylist())
+
+    @property
+    def _preprocessing(self) -> Preprocessing:
+        assert self.fitted is not None
+        return self.fitted
+
+    def _open_source(self) -> Source:
+        if self._source is None:
+            if self._given is None:
+                raise DataError("there is no table: path is None, or a pickle kept only the encoded rows; give a path")
+            self._source = open_source(self._given, self._choices.csv, reading_hints(self._choices, self.fitted))
+        return self._source
+
+    def _needs_converting(self) -> bool:
+        source, stream = self._open_source(), self._choices.stream
+        return bool(source.files) and (source.is_large if stream is None else stream)
+
+    def _open(self) -> Table:
+        if self._table is None:
+            source = self._open_source()
+            if self._needs_converting():
+                apart = self._given_labels is not None
+                source = open_source(cached_shards(source, self._choices, self.fitted, labels_apart=apart))
+            table = source.whole()
+            self._table = self.fitted.align(table) if self.fitted else table
+        return self._table
+
+    def _targets(self) -> tuple[Table, list[str]]:
+        table = labels = self._open()
+        choices = self._choices
+        if self._given_labels is not None:
+            hints = reading_hints(replace(choices, split_column=None), None)
+            labels = labels_of_rows(open_labels(self._given_labels, choices.csv, hints), table, self._id_column(table))
+        names = find_targets(labels, choices.target, self.fitted, apart=labels is not table)
+        extra = filter(None, (self._split_column(), self._weight_column()))
+        table.preload([*extra, *(names if labels is table else ())])
+        return labels, names
+
+    def _split_column(self) -> str | None:
+        known = self.fitted.split.column if self.fitted and self.fitted.split else None
+        return find_column(self._open(), self._choices.split_column, known, "split_column")
+
+    def _id_column(self, table: Table) -> str | None:
+        known = self.fitted.id_column if self.fitted else None
+        found = find_column(table, self._choices.id_column, known, "id_column")
+        if found is None and isinstance(table, StoredTable):
+            return next((name for name in table.names if table.stored(name).kind == "id"), None)
+        return found
+
+    def _weight_column(self) -> str | None:
+        choices = self._choices
+        known = self.fitted.weight_column if self.fitted and choices.sample_weight is None else None
+        return find_column(self._open(), choices.weight_column, known, "sample_weight")
+
+    def _weight_table(self) -> Table | None:
+        """The weights as they were given, as a table of one column that refers to nothing else."""
+        table, name = self._open(), self._weight_column()
+        if name is None:
+            if self._choices.sample_weight is None:
+                return None
+            rows, table = table.rows, open_memory_labels(self._choices.sample_weight)
+            if (table.rows, len(table.names)) != (rows, 1):
+                raise DataError(
+                    f"sample_weight is shaped {table.rows, len(table.names)}; give one for each of {rows} rows"
+                )
+        column = table.column(name or table.names[0])
+        return Table(table.origin, [name or "weights"], table.rows, [column].__getitem__, options=table.options)
+
+
+def _encode_labels(targets: list[BinaryTarget], table: Table, names: list[str]) -> np.ndarray:
+    return np.stack([target.encode(table, name) for target, name in zip(targets, names, strict=True)], axis=1)

@@ -1,0 +1,204 @@
+"""Streams any table into shards."""
+
+import os
+import shutil
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import IO, Any, Literal
+
+import numpy as np
+import pyarrow as pa
+from filelock import FileLock
+from tqdm.auto import tqdm
+
+from lightning_kan.data.cells import as_text
+from lightning_kan.data.choices import Columns
+from lightning_kan.data.errors import DataError, after_rows
+from lightning_kan.data.readers import Source, open_source
+from lightning_kan.data.readers.arrays import copy_slab
+from lightning_kan.data.shards.format import MANIFEST, VERBATIM, Manifest, shard_name
+from lightning_kan.data.shards.survey import ColumnSurvey
+from lightning_kan.data.table import CsvOptions, Table
+
+SHARD_BYTES = 1 << 32
+
+Kinds = Callable[[Table], Sequence[str | None]]
+"""Given the first chunk, says of each column that it is "text", "id" or "omitted", or None to work that out."""
+
+
+def convert(
+    source: str | Any,
+    destination: str | os.PathLike[str],
+    *,
+    dtype: Literal["float32", "float16"] = "float32",
+    id_column: str | int | None = None,
+    text_columns: Columns = (),
+    ignore_columns: Columns = (),
+    csv: CsvOptions | None = None,
+) -> int:
+    """Write a table as memory-mapped shards, which train at any size, and return the number of rows.
+
+    The folder appears only once it is whole. The target is chosen later, when the shards are read.
+
+    Args:
+        source: Anything that `TableDataModule` reads.
+        destination: A folder that is empty or does not exist yet.
+        dtype: How numbers are stored. float16 halves the size, and keeps about three digits of a column's spread.
+        id_column: A column to keep exactly as it is written, which is then no feature.
+        text_columns: Columns to take as categories although they look like numbers or dates.
+        ignore_columns: Columns to leave out.
+        csv: Settles what a text file leaves ambiguous.
+    """
+    if dtype not in ("float32", "float16"):
+        raise DataError(f"dtype is {dtype!r}; give 'float32' or 'float16'")
+
+    def kinds(table: Table) -> list[str | None]:
+        return [*map(chosen_kinds(table, text_columns, ignore_columns, id_column).get, table.names)]
+
+    opened, folder = open_source(source, csv), Path(destination).expanduser().resolve()
+    with locked(folder):
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise DataError(f"{str(destination)!r} exists and is not an empty folder; remove it, or choose another")
+        return write_shards(opened, folder, dtype, kinds)
+
+
+def chosen_kinds(table: Table, text: Columns, ignored: Columns, id_column: str | int | None) -> dict[str, str]:
+    return {
+        **dict.fromkeys(table.select(text, "text_columns"), "text"),
+        **dict.fromkeys(table.select(ignored, "ignore_columns"), "omitted"),
+        **dict.fromkeys(table.select(() if id_column is None else id_column, "id_column"), "id"),
+    }
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Waits for any other process that is writing `folder`. The lock ends with its holder, however that ends."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_name(f".{folder.name}.lock")):
+        yield
+
+
+def write_shards(source: Source, folder: Path, dtype: str, kinds: Kinds, max_categories: int = 64) -> int:
+    """Call within `locked(folder)`."""
+    partial = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)  # Left by a conversion that was killed.
+    manifest, surveys = _survey(source, dtype, kinds, max_categories)
+    needed, free = manifest.rows * manifest.record.itemsize, shutil.disk_usage(folder.parent).free
+    if needed > free:
+        raise DataError(
+            f"the shards need {needed / 1e9:.1f} GB, but {str(folder.parent)!r} has {free / 1e9:.1f} GB free; "
+            "convert the table to another disk, or as float16"
+        )
+    try:
+        partial.mkdir()
+        _write(source, partial, manifest, surveys)
+        (partial / MANIFEST).write_text(manifest.to_json(), encoding="utf-8")
+        for path in partial.iterdir():
+            with path.open("ab") as file:
+                os.fsync(file.fileno())
+        if folder.exists():
+            folder.rmdir()
+        partial.rename(folder)
+    except OSError as error:
+        raise OSError(error.errno, f"could not write {folder}: {error.strerror or error}") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return manifest.rows
+
+
+def _progress(action: str, rows: int | None) -> Any:
+    return tqdm(desc=action, total=rows, unit=" rows", unit_scale=True)
+
+
+def _survey(source: Source, dtype: str, kinds: Kinds, max_categories: int) -> tuple[Manifest, list[ColumnSurvey]]:
+    surveys: list[ColumnSurvey] = []
+    rows = 0
+    with ExitStack() as stack:
+        for chunk in source.chunks():
+            if rows == 0:
+                first, given = replace(chunk, read=lambda _: None), zip(chunk.names, kinds(chunk), strict=True)
+                surveys = [ColumnSurvey(name, dtype, max_categories, kind) for name, kind in given]
+            with after_rows(rows):
+                for survey in surveys:
+                    survey.add(chunk)
+            if rows == 0:  # Only now, so that a mistake in a small table gets its one line and no bar.
+                bar = stack.enter_context(_progress("Reading", source.rows))
+            rows += chunk.rows
+            bar.update(chunk.rows)
+    columns, values, codes = [survey.column() for survey in surveys], 0, 0
+    for column in columns:
+        column.start = codes if column.kind == "text" else values
+        values, codes = values + len(column.offset), codes + (column.kind == "text")
+    if values + codes == 0:
+        raise DataError(f"{source.origin} has no columns left to store; ignore fewer")
+    manifest = Manifest(dtype, rows, 0, first.named, asdict(first.options), columns)
+    manifest.shard_rows = max(1, SHARD_BYTES // manifest.record.itemsize)
+    return manifest, surveys
+
+
+def _write(source: Source, folder: Path, manifest: Manifest, surveys: list[ColumnSurvey]) -> None:
+    import pyarrow.parquet as pq
+
+    kept = {str(position): column.name for position, column in enumerate(manifest.columns) if column.verbatim}
+    with ExitStack() as stack:
+        bar, shards = stack.enter_context(_progress("Writing", manifest.rows)), _ShardWriter(folder, manifest, stack)
+        if kept:
+            schema = pa.schema(dict.fromkeys(kept, pa.large_string()))
+            verbatim = pq.ParquetWriter(folder / VERBATIM, schema, compression="zstd", write_page_checksum=True)
+            stack.enter_context(verbatim)
+        rows = 0
+        for chunk in source.chunks():
+            if (rows := rows + chunk.rows) > manifest.rows:
+                break
+            with after_rows(rows - chunk.rows):
+                shards.write(_records(chunk, manifest, surveys))
+                if kept:
+                    verbatim.write_table(pa.table({key: as_text(chunk.column(name)) for key, name in kept.items()}))
+            bar.update(chunk.rows)
+    if rows != manifest.rows:
+        raise DataError(f"{source.origin} changed while it was being converted; convert it again")
+    for column, survey in zip(manifest.columns, surveys, strict=True):
+        column.categories = list(survey.codes)
+
+
+def _records(chunk: Table, manifest: Manifest, surveys: list[ColumnSurvey]) -> np.ndarray:
+    records = np.zeros(chunk.rows, manifest.record)
+    by_column = np.zeros(records["values"].shape, manifest.dtype, order="F")
+    for column, survey in zip(manifest.columns, surveys, strict=True):
+        if column.kind == "text":
+            records["codes"][:, column.start] = survey.encode_text(chunk)
+        elif column.offset:
+            values = survey.read(chunk)
+            if any(column.offset) or set(column.scale) != {1}:
+                values = values / np.array(column.scale) - np.divide(column.offset, column.scale)
+            by_column[:, column.span] = values
+    copy_slab(records["values"], by_column)
+    return records
+
+
+class _ShardWriter:
+    def __init__(self, folder: Path, manifest: Manifest, stack: ExitStack) -> None:
+        self._folder, self._manifest = folder, manifest
+        self._open = stack.enter_context(ExitStack())
+        self._file: IO[bytes]
+        self._rows = 0
+
+    def write(self, records: np.ndarray) -> None:
+        manifest = self._manifest
+        while len(records):
+            number, within = divmod(self._rows, manifest.shard_rows)
+            if within == 0:
+                self._open.close()
+                self._file = self._open.enter_context((self._folder / shard_name(number)).open("wb"))
+                shape = (min(manifest.shard_rows, manifest.rows - self._rows),)
+                header = {"descr": np.lib.format.dtype_to_descr(records.dtype), "fortran_order": False, "shape": shape}
+                np.lib.format.write_array_header_1_0(self._file, header)
+                manifest.checksums.append(0)
+            part, records = np.split(records, [manifest.shard_rows - within])
+            data = part.view(np.uint8).data
+            self._file.write(data)
+            manifest.checksums[-1] = zlib.crc32(data, manifest.checksums[-1])
+            self._rows += len(part)

@@ -1,0 +1,108 @@
+"""Compiled loops over records, which are given by their addresses so that one call can span all the shards.
+
+Importing this loads Numba. `width` is the length of a record's `values`, and `half` says that they are float16.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+
+def _compiled(function: Callable[..., Any]) -> Any:
+    try:
+        return numba.njit(nogil=True, error_model="numpy", cache=True)(function)
+    except RuntimeError:  # There is no folder to cache it in.
+        return numba.njit(nogil=True, error_model="numpy")(function)
+
+
+@intrinsic
+def _pointer(context: Any, address: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
+
+    return types.voidptr(types.int64), lower
+
+
+@_compiled
+def _values(address: int, half: bool, scratch: np.ndarray) -> Any:
+    if not half:
+        return numba.carray(_pointer(address), len(scratch), np.float32)
+    halves, bits = numba.carray(_pointer(address), len(scratch), np.uint16), scratch.view(np.uint32)
+    for j in range(len(scratch)):
+        bits[j] = (halves[j] & 0x8000) << 16 | (halves[j] & 0x7FFF) << 13
+    for j in range(len(scratch)):
+        # The factor makes up the difference between the two exponents' biases. No infinity is ever stored.
+        scratch[j] = np.float32(np.nan) if halves[j] & 0x7C00 == 0x7C00 else scratch[j] * np.float32(2.0**112)
+    return scratch
+
+
+@_compiled
+def _codes(address: int, width: int, half: bool, count: int) -> Any:
+    return numba.carray(_pointer(address + width * (2 if half else 4)), count, np.int32)
+
+
+@_compiled
+def add_moments(addresses: np.ndarray, width: int, half: bool, moments: np.ndarray) -> None:
+    """`moments` (4, width) holds each value's first (NaN to begin), count, and sum and squares about the first."""
+    first, count, total, squares = moments[0], moments[1], moments[2], moments[3]
+    scratch = np.empty(width, np.float32)
+    for address in addresses:
+        values = _values(address, half, scratch)
+        for j in range(width):
+            value = np.float64(values[j])
+            first[j] = first[j] if first[j] == first[j] else value
+            step = value - first[j] if value == value else 0.0
+            count[j] += 1.0 if value == value else 0.0
+            total[j] += step
+            squares[j] += step * step
+
+
+@_compiled
+def add_counts(addresses: np.ndarray, width: int, half: bool, starts: np.ndarray, counts: np.ndarray) -> None:
+    """Counts code `c` of text column `i` at `starts[i] + 1 + c`. `starts` has one more entry, for the end."""
+    for address in addresses:
+        for i, code in enumerate(_codes(address, width, half, len(starts) - 1)):
+            counts[min(max(starts[i] + 1 + code, starts[i]), starts[i + 1] - 1)] += 1
+
+
+@_compiled
+def encode_values(
+    addresses: np.ndarray,
+    width: int,
+    half: bool,
+    runs: np.ndarray,
+    shifts: np.ndarray,
+    factors: np.ndarray,
+    gaps: np.ndarray,
+    clip: float,
+    x: np.ndarray,
+) -> None:
+    """Writes `(value - shift) * factor`, clipped and with 0 for NaN, and the missing-indicators.
+
+    Each row of `runs` is a first value, a first column of `x` and a length. Each row of `gaps` is a value and a column.
+    """
+    scratch, most = np.empty(width, np.float32), np.float32(clip)
+    for i in range(len(addresses)):
+        values = _values(addresses[i], half, scratch)
+        for run in range(len(runs)):
+            start, to, length = runs[run, 0], runs[run, 1], runs[run, 2]
+            source, shift, factor, target = values[start:], shifts[start:], factors[start:], x[i, to:]
+            for j in range(length):
+                score = np.float32((source[j] - shift[j]) * factor[j])
+                score = score if score == score else np.float32(0)
+                score = score if score < most else most
+                target[j] = score if score > -most else -most
+        for gap in range(len(gaps)):
+            x[i, gaps[gap, 1]] = np.isnan(values[gaps[gap, 0]])
+
+
+@_compiled
+def read_codes(addresses: np.ndarray, width: int, half: bool, codes: np.ndarray) -> None:
+    for i in range(len(addresses)):
+        stored = _codes(addresses[i], width, half, codes.shape[1])
+        for j in range(len(stored)):
+            codes[i, j] = stored[j]

@@ -1,0 +1,70 @@
+"""Block shuffling: an order of the rows that reads the disk in long runs, yet mixes a file that is sorted by label."""
+
+import math
+
+import numpy as np
+
+BLOCKS_IN_A_WINDOW = 2048
+_BLOCK_BYTES = 1 << 16
+_LONGEST_BLOCK = 64
+
+
+class BlockOrder:
+    """A permutation of `range(rows)` for each seed, any part of which is worked out without the rest.
+
+    The rows are cut into blocks, and those into up to 2,048 stretches. A window takes one block from every stretch,
+    so it has the whole table's mix of labels however that is sorted. Its rows are then shuffled together.
+    """
+
+    def __init__(self, rows: int, row_bytes: int, seed: tuple[int, ...]) -> None:
+        self._rows, self._seed = rows, seed
+        self._block = min(math.ceil(_BLOCK_BYTES / row_bytes), _LONGEST_BLOCK)
+        blocks = math.ceil(rows / self._block)
+        self._windows = math.ceil(blocks / BLOCKS_IN_A_WINDOW)
+        stretches = math.ceil(blocks / self._windows)
+        generator = np.random.default_rng(seed)
+        self._turns, self._picks = (
+            generator.integers(self._windows, size=stretches),
+            generator.permutation(self._windows),
+        )
+        # Only the last stretch can be short.
+        from_last = ((stretches - 1) * self._windows + (self._picks + self._turns[-1]) % self._windows) * self._block
+        sizes = (stretches - 1) * self._block + np.clip(rows - from_last, 0, self._block)
+        self._starts = np.concatenate([[0], sizes.cumsum()])
+        self._shuffled: dict[int, np.ndarray] = {}
+
+    def take(self, start: int, stop: int) -> np.ndarray:
+        """The rows at the places from `start` up to `stop`."""
+        parts = []
+        while start < min(stop, self._rows):
+            window = self._window_at(start)
+            parts.append(self._rows_of(window)[start - self._starts[window] : stop - self._starts[window]])
+            start += len(parts[-1])
+        return np.concatenate(parts)
+
+    def ahead_of(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """The first and last rows of some blocks of the next window. All batches of a window together name them all."""
+        window = self._window_at(start)
+        firsts = self._blocks_of(window + 1) if window + 1 < self._windows else np.empty(0, np.int64)
+        begin, size = self._starts[window], self._starts[window + 1] - self._starts[window]
+        # The batch before this one may have begun in the last window, and taken none of this one's share.
+        low = 0 if start - begin < stop - start else (start - begin) * len(firsts) // size
+        firsts = firsts[low : (stop - begin) * len(firsts) // size]
+        return firsts, np.minimum(firsts + self._block, self._rows) - 1
+
+    def _window_at(self, place: int) -> int:
+        return int(self._starts.searchsorted(place, "right")) - 1
+
+    def _blocks_of(self, window: int) -> np.ndarray:
+        stretches = np.arange(len(self._turns))
+        firsts: np.ndarray = (
+            stretches * self._windows + (self._picks[window] + self._turns) % self._windows
+        ) * self._block
+        return firsts[firsts < self._rows]
+
+    def _rows_of(self, window: int) -> np.ndarray:
+        if window not in self._shuffled:
+            rows = (self._blocks_of(window)[:, None] + np.arange(self._block)).ravel()
+            shuffled = np.random.default_rng((*self._seed, window + 1)).permutation(rows[rows < self._rows])
+            self._shuffled = {**dict(list(self._shuffled.items())[-1:]), window: shuffled}
+        return self._shuffled[window]

@@ -1,0 +1,107 @@
+"""A folder of shards, read as a table."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from lightning_kan.data.errors import DataError
+from lightning_kan.data.shards.format import VERBATIM, Column, Manifest, damaged
+from lightning_kan.data.shards.records import Records
+from lightning_kan.data.table import CsvOptions, Table
+
+
+class Store:
+    """A record holds a row, so reading one column whole takes a pass over all the shards. Read several together."""
+
+    def __init__(self, folder: Path) -> None:
+        self.manifest = Manifest.read(folder)
+        self.records = Records(folder, self.manifest)
+        self._origin = repr(str(folder))
+        self._names = [column.name for column in self.manifest.columns]
+        self._categories = [pa.array(column.categories, pa.large_string()) for column in self.manifest.columns]
+
+    def whole(self) -> "StoredTable":
+        loaded: dict[int, pa.ChunkedArray] = {}
+
+        def read(position: int) -> pa.ChunkedArray:
+            return loaded[position] if position in loaded else self.columns([position])[position]
+
+        manifest, options = self.manifest, CsvOptions(**self.manifest.csv)
+        return StoredTable(
+            self._origin, self._names, manifest.rows, read, manifest.named, True, options, store=self, loaded=loaded
+        )
+
+    def chunks(self) -> Iterator[Table]:
+        options = CsvOptions(**self.manifest.csv)
+        for block, verbatim in self._blocks(range(len(self._names))):
+            read = partial(self._decode, block, verbatim)
+            yield Table(self._origin, self._names, len(block), read, self.manifest.named, True, options)
+
+    def columns(self, positions: Sequence[int]) -> dict[int, pa.ChunkedArray]:
+        parts: dict[int, list[pa.Array]] = {position: [] for position in positions}
+        for block, verbatim in self._blocks(positions):
+            for position, column in parts.items():
+                column.append(self._decode(block, verbatim, position))
+        return {position: pa.chunked_array(column) for position, column in parts.items()}
+
+    def _decode(self, block: np.ndarray, verbatim: pa.Table | None, position: int) -> pa.Array:
+        column = self.manifest.columns[position]
+        if column.verbatim and verbatim is not None:
+            return verbatim.column(str(position)).combine_chunks()
+        if column.kind == "omitted":
+            raise DataError(f"column {column.name!r} was left out of {self._origin}; convert the table again with it")
+        if column.kind == "text":
+            codes, categories = block["codes"][:, column.start].copy(), self._categories[position]
+            if codes.max() >= len(categories):
+                self.records.verify()
+            return pa.DictionaryArray.from_arrays(pa.array(codes, mask=codes < 0), categories)
+        values = pa.array(_numbers(block, column).ravel())
+        return pa.FixedSizeListArray.from_arrays(values, len(column.offset)) if column.kind == "vector" else values
+
+    def _blocks(self, positions: Sequence[int]) -> Iterator[tuple[np.ndarray, pa.Table | None]]:
+        """Yields each block of records with the same rows of those of the columns that are kept verbatim."""
+        import pyarrow.parquet as pq
+
+        names = [str(position) for position in positions if self.manifest.columns[position].verbatim]
+        if not names:
+            yield from ((block, None) for block in self.records.blocks())
+            return
+        path = self.records.folder / VERBATIM
+        try:
+            file = pq.ParquetFile(path, page_checksum_verification=True, pre_buffer=False)
+            batches = file.iter_batches(columns=names, use_threads=False)
+            held = pa.Table.from_batches([next(batches)])
+            for block in self.records.blocks():
+                while len(held) < len(block):
+                    held = pa.concat_tables([held, pa.Table.from_batches([next(batches)])])
+                yield block, held[: len(block)]
+                held = held[len(block) :]
+        except (pa.ArrowException, OSError, StopIteration) as error:
+            raise damaged(path, str(error).strip()) from error
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredTable(Table):
+    """All the rows of a `Store`. Its names may be replaced, but its positions are those of the manifest."""
+
+    store: Store
+    loaded: dict[int, pa.ChunkedArray] = field(default_factory=dict)
+
+    def preload(self, names: Sequence[str]) -> None:
+        if wanted := [position for position in map(self.position, names) if position not in self.loaded]:
+            self.loaded.update(self.store.columns(wanted))
+
+    def stored(self, name: str) -> Column:
+        return self.store.manifest.columns[self.position(name)]
+
+
+def _numbers(block: np.ndarray, column: Column) -> np.ndarray:
+    stored = block["values"][:, column.span]
+    if not any(column.offset) and set(column.scale) == {1}:
+        return stored.astype(np.float32)
+    numbers: np.ndarray = stored * np.array(column.scale) + np.array(column.offset)
+    return numbers
