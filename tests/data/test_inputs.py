@@ -45,6 +45,7 @@ def workbook(frame, folder):
         frame.to_excel(writer, sheet_name="rows", index=False, startrow=2)
         writer.sheets["rows"]["A1"] = "Customers, 2024"
         writer.book.create_sheet("empty")
+        writer.book.create_sheet("Read me", 0).append(["Exported", "today"])
     return "t.xlsx"
 
 
@@ -66,8 +67,7 @@ def test_the_same_values_give_the_same_batches(way, awkward, tmp_path):
     source, expected = WAYS[way](frame, tmp_path), TableDataModule(frame, "label", id_column="id")
     x, y = whole(expected.test_dataloader())
     torch.testing.assert_close(encoded(source, id_column="id"), [x, y], atol=1e-5, rtol=0)
-    if way != "xlsx":  # A line break within a cell becomes a space, which is another category.
-        torch.testing.assert_close(expected.preprocessing.transform(source), x, atol=1e-5, rtol=0)
+    torch.testing.assert_close(expected.preprocessing.transform(source), x, atol=1e-5, rtol=0)
 
 
 def test_a_partitioned_folder_gets_its_columns_back(awkward):

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import closing
@@ -13,9 +14,11 @@ from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.readers.layout import SAMPLE_LINES
 from lightning_kan.data.table import fold
 
+log = logging.getLogger(__name__)
+
 
 def read_sheet(path: Path, origin: str, wanted: str | None) -> Iterator[str]:
-    """Yields a line for each row. Raises DataError for a damaged file, or one of several sheets with none `wanted`."""
+    """Yields a line for each row. Raises DataError for a damaged file, or one of several tables with none `wanted`."""
     import openpyxl
 
     try:
@@ -35,7 +38,11 @@ def _choose_sheet(sheets: list[Any], origin: str, wanted: str | None) -> Any:
     for sheet in sheets:
         sheet.reset_dimensions()  # Some programs record a wrong size, at which reading would stop.
     if wanted is None:
-        chosen = [sheet for sheet in sheets if any(any(map(_text, row)) for row in sheet.iter_rows(values_only=True))]
+        # Beside a table there are often empty sheets, and a sheet of notes in one column.
+        ranks = [min(_widest_two_rows(sheet), 2) for sheet in sheets]
+        chosen = [sheet for sheet, rank in zip(sheets, ranks, strict=True) if rank == max(ranks) > 0]
+        if len(chosen) == 1 < sum(map(bool, ranks)):
+            log.info("the table in %s is on sheet %r; set csv.sheet to read another", origin, chosen[0].title)
     else:
         chosen = [sheet for sheet in sheets if fold(sheet.title) == fold(wanted)]
     if len(chosen) == 1:
@@ -47,16 +54,19 @@ def _choose_sheet(sheets: list[Any], origin: str, wanted: str | None) -> Any:
     raise DataError(f"{origin} {problem}; set csv.sheet to one of {quoted(titles, 12)}")
 
 
+def _widest_two_rows(sheet: Any) -> int:
+    """How many cells the second fullest of the first rows has, or 1 for a sheet with a lone row."""
+    counts = sorted(
+        sum(cell is not None for cell in row) for row in islice(sheet.iter_rows(values_only=True), SAMPLE_LINES)
+    )
+    return max([0, *counts][-2:][0], int(any(counts)))
+
+
 def _lines(rows: Iterator[tuple[Any, ...]]) -> Iterator[str]:
     # A workbook leaves out the empty cells at the end of a row.
     first = list(islice(rows, SAMPLE_LINES))
     width = max(map(len, first))
     for part in (first, rows):
         for row in part:
-            csv.writer(line := io.StringIO()).writerow([*map(_text, row), *[""] * (width - len(row))])
+            csv.writer(line := io.StringIO()).writerow([*row, *[None] * (width - len(row))])
             yield line.getvalue()
-
-
-def _text(value: Any) -> str:
-    # One line for each row, so that a line number in a message is the sheet's row number.
-    return "" if value is None else " ".join(str(value).splitlines())
