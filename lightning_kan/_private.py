@@ -12,7 +12,7 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import ParallelStrategy
-from lightning.pytorch.trainer.call import _call_strategy_hook
+from lightning.pytorch.trainer.call import _call_callback_hooks, _call_lightning_module_hook, _call_strategy_hook
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
@@ -36,6 +36,10 @@ def datamodule(module: LightningModule) -> LightningDataModule | None:
     return None if module._trainer is None else vars(module._trainer)["datamodule"]
 
 
+def is_fast_dev_run(trainer: Trainer) -> bool:
+    return bool(vars(trainer)["fast_dev_run"])
+
+
 def training_loaders(trainer: Trainer) -> Any:
     """Return the fit's training loaders as the user gave them, before any sharding."""
     return trainer.fit_loop._data_source.dataloader()
@@ -53,6 +57,11 @@ def has_validation_data(trainer: Trainer) -> bool:
 def training_loaders_are_ready_made(trainer: Trainer) -> bool:
     """Tell whether the loaders were passed to `fit`, rather than built by a `train_dataloader` hook."""
     return not trainer.fit_loop._data_source.is_module()
+
+
+def seconds_between_validations(trainer: Trainer) -> float | None:
+    """Where this is not None, the trainer has no `val_check_interval` at all."""
+    return trainer._val_check_time_interval
 
 
 def uses_distributed_sampler(trainer: Trainer) -> bool:
@@ -129,6 +138,11 @@ def batches_into_epoch(trainer: Trainer) -> int:
     return 0 if _epoch_is_complete(trainer) else batches_processed(trainer)
 
 
+def batches_awaiting_a_step(trainer: Trainer) -> int:
+    """Return how many of `batches_into_epoch` have only added to a gradient that is not in the weights yet."""
+    return batches_into_epoch(trainer) % trainer.accumulate_grad_batches
+
+
 def epoch_under_way(trainer: Trainer) -> int:
     """Return the epoch of the next batch. `current_epoch` also counts an epoch that a stop cut short."""
     return max(0, vars(trainer.fit_loop.epoch_progress.current)["started"] - (not _epoch_is_complete(trainer)))
@@ -199,25 +213,28 @@ def open_ended_epochs(
     choose_epoch: Callable[[], int | None],
     one_pass: Callable[[], AbstractContextManager[None]],
     making_iterator: Callable[[], AbstractContextManager[None]],
+    validation_is_due: Callable[[bool], bool],
 ) -> Iterator[None]:
     """Let each epoch last as long as the loader's iterator does, whatever length Lightning planned on.
 
     The loop skips ahead to the epoch that `choose_epoch` returns, or ends on None. An epoch's batches run within
-    `one_pass()`, and its iterator is made within `making_iterator()`.
+    `one_pass()`, and its iterator is made within `making_iterator()`. After each batch `validation_is_due(is_last)`
+    takes the place of Lightning's count of batches.
     """
     loop, epochs = trainer.fit_loop, trainer.fit_loop.epoch_loop
     on_advance_start, advance = loop.on_advance_start, loop.advance
     on_run_start, should_validate = epochs.on_run_start, epochs._should_check_val_fx
     assert loop._combined_loader is not None
     loop._combined_loader.limits = math.inf
-    once_an_epoch = isinstance(trainer.val_check_interval, float) and trainer.val_check_interval == 1
-    if once_an_epoch:
-        trainer.val_check_batch = sys.maxsize
+    trainer.val_check_batch = sys.maxsize
 
     def start_the_chosen_epoch() -> None:
         if (epoch := choose_epoch()) is None:
             raise StopIteration
         while trainer.current_epoch < epoch:
+            if not trainer.is_global_zero:  # A hook may change the module at a given epoch, as fine-tuning does.
+                _call_callback_hooks(trainer, "on_train_epoch_start")
+                _call_lightning_module_hook(trainer, "on_train_epoch_start")
             epochs.update_lr_schedulers("epoch", update_plateau_schedulers=False)
             loop.epoch_progress.increment_by(1)
         on_advance_start()
@@ -232,15 +249,15 @@ def open_ended_epochs(
                 iter(fetcher)
             on_run_start(fetcher)
 
-    def also_validate_at_the_end(fetcher: Any) -> bool:
-        at_the_end = once_an_epoch and epochs.batch_progress.is_last_batch
-        return should_validate(fetcher) or (at_the_end and epochs._should_check_val_epoch())
+    def validate_by_the_job(fetcher: Any) -> bool:
+        due = validation_is_due(epochs.batch_progress.is_last_batch)
+        return should_validate(fetcher) or (due and epochs._should_check_val_epoch())
 
     with (
         _overridden(loop, "on_advance_start", start_the_chosen_epoch),
         _overridden(loop, "advance", advance_within_a_pass),
         _overridden(epochs, "on_run_start", make_iterator),
-        _overridden(epochs, "_should_check_val_fx", also_validate_at_the_end),
+        _overridden(epochs, "_should_check_val_fx", validate_by_the_job),
         _overridden(epochs, "_num_ready_batches_reached", lambda: epochs.batch_progress.is_last_batch),
     ):
         yield

@@ -49,6 +49,9 @@ class BackgroundAUPR(Callback):
         max_waiting: Snapshots that may wait for the thread. When it falls further behind, the oldest is skipped.
     """
 
+    logs_val_aupr = True
+    """Tells our models, whose blocking pass would score other weights under the same name, to leave it out."""
+
     def __init__(self, loader: Any = None, *, every_n_steps: int | None = None, max_waiting: int = 4) -> None:
         for name, count in (("every_n_steps", every_n_steps), ("max_waiting", max_waiting)):
             if count is not None and count < 1:
@@ -64,7 +67,7 @@ class BackgroundAUPR(Callback):
         self._monitors: Monitors | None = None
         self._scored_version: int | None = None
         self._batches = 0
-        self._began = 0.0
+        self._began = self._due_at = 0.0
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
@@ -96,6 +99,7 @@ class BackgroundAUPR(Callback):
         assert self._undo is not None
         self._monitors = Monitors(trainer, self._undo)
         self._scored_version, self._batches, self._began = None, 0, time.perf_counter()
+        self._due_at = self._began
         if trainer.is_global_zero:
             loader = steady_loader(_private.validation_loaders(trainer) if self.loader is None else self.loader)
             self._evaluator = Evaluator(_scorer(trainer, loader), self.max_waiting)
@@ -104,10 +108,14 @@ class BackgroundAUPR(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._batches += 1
-        interval = self._batches_between_snapshots(trainer)
         if self.every_n_steps is not None:
             due = trainer.global_step > 0 and trainer.global_step % self.every_n_steps == 0
+        elif (seconds := _private.seconds_between_validations(trainer)) is not None:
+            due = time.perf_counter() - self._due_at >= seconds
+            due = trainer.strategy.broadcast(due) if ranks_keep_in_step(trainer) else due
+            self._due_at = time.perf_counter() if due else self._due_at
         else:
+            interval = self._batches_between_snapshots(trainer)
             due = interval is not None and self._batches % interval == 0
         if due:
             self._submit(trainer, is_last=trainer.global_step == trainer.max_steps)
@@ -117,7 +125,8 @@ class BackgroundAUPR(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         epochs = trainer.current_epoch + 1
-        by_epoch = self.every_n_steps is None and self._batches_between_snapshots(trainer) is None
+        timed = _private.seconds_between_validations(trainer) is not None
+        by_epoch = self.every_n_steps is None and not timed and self._batches_between_snapshots(trainer) is None
         if by_epoch and epochs % (trainer.check_val_every_n_epoch or 1) == 0:
             self._submit(trainer, is_last=epochs == trainer.max_epochs or trainer.global_step == trainer.max_steps)
         self._deliver(trainer)
@@ -212,4 +221,5 @@ def _scorer(trainer: Trainer, loader: Iterable[Any]) -> Callable[[Snapshot], Res
 
 
 def _keepers(trainer: Trainer) -> list[BestCheckpoint]:
-    return [callback for callback in _private.callbacks(trainer) if isinstance(callback, BestCheckpoint)]
+    callbacks = [] if _private.is_fast_dev_run(trainer) else _private.callbacks(trainer)
+    return [callback for callback in callbacks if isinstance(callback, BestCheckpoint)]

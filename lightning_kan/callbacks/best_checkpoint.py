@@ -88,7 +88,7 @@ class BestCheckpoint(Checkpoint):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run is None or (trainer.ckpt_path is None and trainer.global_step == 0):
             self._run = uuid.uuid4().hex
-        if not trainer.is_global_zero:
+        if not trainer.is_global_zero or _private.is_fast_dev_run(trainer):
             return
         folder = self._folder
         folder.mkdir(parents=True, exist_ok=True)
@@ -114,7 +114,7 @@ class BestCheckpoint(Checkpoint):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._training = False
-        if not self._kept:
+        if not self._kept and not _private.is_fast_dev_run(trainer):
             why = "every score was NaN" if self.min_score is None else f"no score reached min_score={self.min_score}"
             rank_zero_warn(f"There is no {BEST}: {why}.")
 

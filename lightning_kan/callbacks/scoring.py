@@ -18,6 +18,7 @@ from torch.utils.data import (
 )
 
 from lightning_kan import _private
+from lightning_kan.generators import fetching
 from lightning_kan.metrics import AUPR
 
 
@@ -55,7 +56,7 @@ def score_rows(
 ) -> tuple[Tensor, Tensor]:
     """Return `module(convert(x))` and `y` for all `(x, y)` batches, on the CPU."""
     seen = AUPR()
-    for batch in loader:
+    for batch in _fetched(loader):
         if not isinstance(batch, list | tuple) or len(batch) != 2:
             got = f"{len(batch)} items" if isinstance(batch, list | tuple) else type(batch).__name__
             raise ValueError(f"AUPR is scored on batches of (x, y); got {got}")
@@ -68,6 +69,16 @@ def score_rows(
             scores = scores.reshape(labels.shape)
         seen.update(scores.cpu(), labels)
     return seen.rows()
+
+
+def _fetched(loader: Iterable[Any]) -> Iterator[Any]:
+    batches, end = iter(loader), object()
+    while True:
+        with fetching():
+            batch = next(batches, end)
+        if batch is end:
+            return
+        yield batch
 
 
 def _fixed_order(sampler: Any) -> Iterable[Any]:

@@ -24,8 +24,12 @@ def take_snapshot(trainer: Trainer, seconds: float, *, with_checkpoint: bool) ->
     checkpoint = capture_checkpoint(trainer) if with_checkpoint else None
     if not trainer.is_global_zero:
         return None
+    # A hook may have put other weights in the checkpoint, such as a moving average, and those are the ones to score.
+    weights = trainer.lightning_module.state_dict()
+    if checkpoint is not None:
+        weights |= {name: value for name, value in checkpoint["state_dict"].items() if name in weights}
     # Both alias the live weights. Copied together, they share one copy of each.
-    weights, checkpoint = copy.deepcopy((trainer.lightning_module.state_dict(), checkpoint))
+    weights, checkpoint = copy.deepcopy((weights, checkpoint))
     return Snapshot(trainer.global_step, trainer.current_epoch, seconds, weights, checkpoint)
 
 

@@ -1,5 +1,6 @@
 """The LightningCLI behind `lightning-kan`."""
 
+import inspect
 import os
 import re
 from pathlib import Path
@@ -43,6 +44,7 @@ class Program(LightningCLI):
 
     def __init__(self) -> None:
         self._run: Run | None = None
+        self._model_flags: dict[str, Any] = {}
         self._subparsers: dict[str, LightningArgumentParser] = {}
         super().__init__(
             LightningModule,
@@ -96,19 +98,37 @@ class Program(LightningCLI):
         # Importing whatever class a file names would run code that the user never chose.
         if chosen.startswith("lightning_kan.") and not (stored or "").startswith("lightning_kan."):
             raise CheckpointError(f"'{path}' holds {stored or 'an unknown class'}: name that class with --model")
+        if chosen.endswith(f".{KANClassifier.__name__}"):
+            given, defaults = self._options["model"]["init_args"], inspect.signature(KANClassifier).parameters
+            usual = {
+                name: list(p.default) if isinstance(p.default, tuple) else p.default for name, p in defaults.items()
+            }
+            self._model_flags = {
+                name: given[name]
+                for name in usual
+                if name in given and given[name] not in (usual[name], defaults[name].default)
+            }
+
+    def before_instantiate_classes(self) -> None:
+        # LightningCLI has put the checkpoint's options over those of the command line.
+        for name, value in self._model_flags.items():
+            self._options["model"]["init_args"][name] = value
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         options = {**self.config_init[self.subcommand]["trainer"], **kwargs}
-        if self.subcommand == "fit":
-            self._run = Run(self._options["out"], options)
-            return self._run.trainer
-        # One process sees every row once and in order, whatever strategy trained the model.
-        options |= {"strategy": "auto", "logger": options["logger"] or False, "enable_checkpointing": None}
-        return Trainer(**with_default_strategy(options))
+        try:
+            if self.subcommand == "fit":
+                self._run = Run(self._options["out"], options)
+                return self._run.trainer
+            # One process sees every row once and in order, whatever strategy trained the model.
+            options |= {"strategy": "auto", "logger": options["logger"] or False, "enable_checkpointing": None}
+            return Trainer(**with_default_strategy(options))
+        except TypeError as error:  # Which is how Lightning refuses some values of `devices`.
+            raise UsageError(f"a --trainer option is wrong: {error}") from error
 
     def fit(self, model: LightningModule, datamodule: TableDataModule, **arguments: Any) -> None:
         assert self._run is not None
-        # Resuming comes first, so that a run that was warm-started resumes from its own config.
+        # Resuming comes first, so that a run that was warm-started resumes with its own config.
         if arguments["ckpt_path"] is not None:
             _use_stored_preprocessing(datamodule, read_checkpoint(arguments["ckpt_path"]))
         elif self._options["warm_start"] is not None:
@@ -118,7 +138,9 @@ class Program(LightningCLI):
         datamodule.val_dataloader()
         if datamodule.test_path is not None:
             datamodule.test_dataloader()
-        config = self._subparsers["fit"].dump(self._options)
+        repeatable = self._options.clone()
+        repeatable["ckpt_path"] = None
+        config = self._subparsers["fit"].dump(repeatable)
         summary = self._run.fit(model, config, datamodule=datamodule, **arguments)
         if not summary:
             return

@@ -1,5 +1,6 @@
 """`KANClassifier`."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
@@ -84,7 +85,7 @@ class KANClassifier(LightningModule):
         """How a table's columns become `x`, if the model was trained from a `TableDataModule`."""
         self._widths: tuple[int, int] | None = None
         self._evaluated = EvaluationRows()
-        self._sets_own_limit = False
+        self._fitting = self._sets_own_limit = False
 
     @property
     def target_names(self) -> list[str] | None:
@@ -117,8 +118,8 @@ class KANClassifier(LightningModule):
     def trainer(self, trainer: Trainer | None) -> None:
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
         # By the first hook, Lightning has replaced "no limit" with 1,000 epochs and a warning.
-        fitting = trainer is not None and trainer.state.fn == TrainerFn.FITTING
-        self._sets_own_limit = trainer is not None and fitting and schedule.has_no_limit(trainer)
+        self._fitting = trainer is not None and trainer.state.fn == TrainerFn.FITTING
+        self._sets_own_limit = trainer is not None and self._fitting and schedule.has_no_limit(trainer)
         if trainer is not None and self._sets_own_limit:
             trainer.fit_loop.max_epochs = schedule.MOST_EPOCHS
 
@@ -192,6 +193,10 @@ class KANClassifier(LightningModule):
             stored = checkpoint.get("hyper_parameters", {}).get(name, self.hparams[name])
             if stored != self.hparams[name]:
                 raise CheckpointError(f"the checkpoint has {name}={stored!r}, but the model has {self.hparams[name]!r}")
+        defaults = inspect.signature(KANClassifier).parameters
+        for name in ("lr", "weight_decay") if self._fitting else ():  # Unless these are given, a resume keeps them.
+            if self.hparams[name] == defaults[name].default:
+                self.hparams[name] = checkpoint.get("hyper_parameters", {}).get(name, self.hparams[name])
         if self._widths != (entry["inputs"], entry["labels"]):
             self._build(entry["inputs"], entry["labels"])
         state = entry["preprocessing"]
@@ -211,7 +216,7 @@ class KANClassifier(LightningModule):
             # Lightning cannot clip for a fused optimiser under mixed precision.
             fused=not (trainer.gradient_clip_val and str(trainer.precision).endswith("mixed")),
         )
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: schedule.rate_factor(trainer))
+        scheduler = schedule.Schedule(optimizer, trainer)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:

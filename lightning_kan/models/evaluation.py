@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
+from lightning_kan import _private
 from lightning_kan.metrics import aupr_metrics
 from lightning_kan.models.loss import masked_loss
 
@@ -31,7 +33,10 @@ class EvaluationRows:
             gathered = module.trainer.strategy.all_gather(rows.to(module.device)).cpu()
             rows = gathered.transpose(0, 1).flatten(0, 1)[: len(sampler.dataset)]  # type: ignore[arg-type]
         logits, y = rows.unbind(-1)
-        metrics = aupr_metrics(prefix, logits, y, names) | {f"{prefix}/loss": masked_loss(logits, y).item()}
+        metrics = {f"{prefix}/loss": masked_loss(logits, y).item()}
+        in_background = any(hasattr(callback, "logs_val_aupr") for callback in _private.callbacks(module.trainer))
+        if not (in_background and module.trainer.state.fn == TrainerFn.FITTING):
+            metrics = aupr_metrics(prefix, logits, y, names) | metrics
         for name, value in metrics.items():
             # Every rank holds the same value. Saying so stops Lightning from advising `sync_dist` under `ddp`.
             in_step = torch.distributed.is_initialized()

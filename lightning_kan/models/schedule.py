@@ -1,9 +1,12 @@
 """How long our models train when nobody says, and at what rate along the way."""
 
 import math
+from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, Timer
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
 
 from lightning_kan import _private
 from lightning_kan.job import asynchronous_strategy, epochs_done
@@ -58,3 +61,18 @@ def rate_factor(trainer: Trainer) -> float:
         progress = max(progress, epochs_done(trainer) / epochs)
     cosine = (1 + math.cos(math.pi * min(progress, 1.0))) / 2
     return min(1.0, (trainer.global_step + 1) / _WARM_UP_STEPS) * (_FINAL_RATE + (1 - _FINAL_RATE) * cosine)
+
+
+class Schedule(LambdaLR):
+    """Follow `rate_factor`. A resume keeps the peak rate and weight decay that this fit's optimiser was built with."""
+
+    def __init__(self, optimizer: Optimizer, trainer: Trainer) -> None:
+        super().__init__(optimizer, lambda _: rate_factor(trainer))
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        peaks = self.base_lrs
+        super().load_state_dict(state_dict)
+        for group, peak, stored in zip(self.optimizer.param_groups, peaks, self.base_lrs, strict=True):
+            rate = group["lr"] * (peak / stored if stored else 0.0)
+            group.update(lr=rate, initial_lr=peak, weight_decay=self.optimizer.defaults["weight_decay"])
+        self.base_lrs = peaks

@@ -63,7 +63,7 @@ def fit(
             val_dataloaders=val_loader,
             ckpt_path=ckpt_path,
         )
-    if run.trainer.is_global_zero and summary["best_val_aupr"] is None:
+    if summary and summary["best_val_aupr"] is None:
         raise ValueError(f"no snapshot was kept as the best: see val/aupr in {run.folder / 'metrics.csv'}")
     return model.eval()
 

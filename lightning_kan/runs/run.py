@@ -63,9 +63,11 @@ class Run:
         """
         _private.callbacks(self.trainer).insert(0, _OpenFolder(self.folder, config))
         self.trainer.fit(model, **fit_arguments)
-        if not self.trainer.is_global_zero:
+        if not self.trainer.is_global_zero or _private.is_fast_dev_run(self.trainer):
             return {}
         summary = {"best_val_aupr": None, "workers": self.trainer.world_size, **self._work_done()}
+        if not summary["rows_seen"] and (self.folder / SUMMARY).exists():  # The resume of a run that had finished.
+            summary = json.loads((self.folder / SUMMARY).read_text(encoding="utf-8"))
         summary |= self._assess_best(model)
         with replacing(self.folder / SUMMARY, text=True) as file:
             json.dump({name: _json_value(value) for name, value in summary.items()}, file, indent=2)
@@ -115,7 +117,7 @@ class _OpenFolder(Callback):
         self._config = config
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not trainer.is_global_zero:
+        if not trainer.is_global_zero or _private.is_fast_dev_run(trainer):
             return
         folder = self._folder
         folder.mkdir(parents=True, exist_ok=True)

@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from lightning_kan import _private
 from lightning_kan.strategies.claims import Claims
 from lightning_kan.strategies.order import drawing
-from lightning_kan.strategies.position import Position
+from lightning_kan.strategies.position import Position, planned_steps
 from lightning_kan.strategies.shares import Share
 
 
@@ -31,12 +31,14 @@ class ClaimedEpochs:
         self._order: tuple[int, list[Any]] | None = None
         self._done_after: list[int] = []
         self._mopping_up = False
-        # Lightning planned the schedulers on an equal share. A job that `max_steps` ends goes by each worker's steps.
-        self._planned_steps = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
-        epochs = trainer.max_epochs or 0
-        self._schedules_follow = epochs > 0 and not 0 <= trainer.max_steps <= epochs * self._planned_steps
+        self._in_weights = 0
+        # A job that `max_steps` ends goes by each worker's own steps.
+        epochs, self._planned_steps = trainer.max_epochs or 0, start.planned_steps
+        self._schedules_follow = epochs > 0 and not 0 <= trainer.max_steps <= epochs * planned_steps(trainer)
         self._scheduled = self._steps_at(start.reached)
-        stack.enter_context(_private.open_ended_epochs(trainer, self._choose_epoch, self._one_pass, self._dealing))
+        self._validated = self._intervals_until(start.reached)
+        hooks = self._choose_epoch, self._one_pass, self._dealing, self._validation_is_due
+        stack.enter_context(_private.open_ended_epochs(trainer, *hooks))
         stack.enter_context(_private.schedulers_stepped(trainer, self._scheduler_steps))
         stack.enter_context(_private.progress_bar_showing(trainer, self._batches, self._batch_on_the_bar))
 
@@ -46,10 +48,17 @@ class ClaimedEpochs:
         return self.reached / self._batches
 
     def settle(self) -> int:
-        """Return how many of its claims this worker has trained on."""
+        """Return how many of its claims this worker has been through."""
         if processed := min(_private.batches_processed(self._trainer), len(self._done_after)):
             self._claims.drop_until(self._done_after[processed - 1])
+            if (stepped := processed - _private.batches_awaiting_a_step(self._trainer)) > 0:
+                self._in_weights = self._done_after[stepped - 1]
         return self._claims.done
+
+    def trained(self) -> int:
+        """Return how many of those are in its weights, which leaves out any whose gradient is still accumulating."""
+        self.settle()
+        return self._in_weights
 
     def begin_batch(self) -> None:
         if (claim := self._claims.get(self.settle())) is not None:
@@ -76,6 +85,7 @@ class ClaimedEpochs:
         if not _private.is_stopping(self._trainer):
             # Anything left is what the module chose to skip, by returning -1 from `on_train_batch_start`.
             self._claims.drop_until(self._claims.done + sum(1 for _ in self._positions()))
+            self._in_weights = self._claims.done
 
     @contextmanager
     def _dealing(self) -> Iterator[None]:
@@ -109,6 +119,26 @@ class ClaimedEpochs:
                 order = list(whole)
             self._order = epoch, order[: self._batches] if self._start.limited else order
         return self._order[1]
+
+    def _intervals_until(self, position: int) -> int:
+        """Count the validations that the whole job owes by this position, if they are spaced by batches."""
+        trainer = self._trainer
+        if _private.seconds_between_validations(trainer) is not None:
+            return 0
+        given: Any = trainer.val_check_interval
+        # As under `ddp`, a whole number counts the batches of one worker with an equal share.
+        interval = max(1, given * trainer.world_size if isinstance(given, int) else int(given * self._batches))
+        if isinstance(given, int) and trainer.check_val_every_n_epoch is None:
+            return position // interval
+        interval, (epoch, within) = min(interval, self._batches), divmod(position, self._batches)
+        return epoch * (self._batches // interval) + within // interval
+
+    def _validation_is_due(self, is_last: bool) -> bool:
+        # Whatever falls at the end of an epoch waits for this worker's own last batch of it.
+        end = (self._trainer.current_epoch + 1) * self._batches
+        owed = self._intervals_until(end if is_last else min(self.reached, end - 1))
+        earlier, self._validated = self._validated, max(owed, self._validated)
+        return owed > earlier or (self._mopping_up and is_last)
 
     def _steps_at(self, position: int) -> int:
         return position * self._planned_steps // self._batches

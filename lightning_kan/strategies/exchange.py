@@ -34,6 +34,8 @@ class Exchange:
         self.stop = False
         """Whether this worker asks all to stop."""
         self.news: list[Any] = []
+        self.reached = 0
+        """How far the whole job had got when this worker last had to start again from the server's weights."""
         self._client = client
         self._optimizers = optimizers
         self._blend = rule.blend
@@ -79,7 +81,8 @@ class Exchange:
         self._under_way = None
         weights, *gradients = map(self.vector.view, blocks)
         self.news += header["news"]
-        if header["refused"]:
+        if header["start_again"]:
+            self.reached = header["reached"]
             self._start_again(weights)
             return
         self.vector.move(sent, weights, self._blend)

@@ -45,7 +45,9 @@ class Feed:
         shares = [share for share in map(share_in, loaders) if share is not None]
         if self._fixed or not shares:
             return
-        if len(loaders) > 1 or not has_length(shares[0].whole):
+        # A scheduler that the module steps itself cannot follow the job, and may refuse more steps than were planned.
+        by_hand = bool(trainer.lr_scheduler_configs) and not trainer.lightning_module.automatic_optimization
+        if len(loaders) > 1 or not has_length(shares[0].whole) or (by_hand and client is not None):
             self._fixed = True
             if client is not None and any(has_length(share.whole) for share in shares):
                 _private.load_training_data(trainer, again=True)
@@ -70,7 +72,7 @@ class Feed:
         self.epochs = ClaimedEpochs(trainer, share, claims, start, stack)
 
     def trained(self) -> int:
-        return 0 if self.epochs is None else self.epochs.settle()
+        return 0 if self.epochs is None else self.epochs.trained()
 
     def position(self, undone: Undone | None = None) -> Position | None:
         """Return the position for a checkpoint. With several workers, `undone` is the server's."""
@@ -78,7 +80,8 @@ class Feed:
             return None
         if self.epochs is None:
             epoch = _private.epoch_under_way(self._trainer)
-            reached = epoch * self._start.batches + _private.batches_into_epoch(self._trainer)
+            stepped = _private.batches_into_epoch(self._trainer) - _private.batches_awaiting_a_step(self._trainer)
+            reached = epoch * self._start.batches + stepped
             return replace(self._start, recorded=self._share.recorded).moved_to(Undone(reached, []), reached)
         if self._own_ledger is not None:
             self._own_ledger.confirm(0, self.trained())

@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from lightning_kan import _private
 from lightning_kan.cores import usable_cores
 from lightning_kan.strategies.client import Client, ServerGoneError
 from lightning_kan.strategies.placement import Placement
@@ -69,6 +71,8 @@ class Launcher:
                 "kan_ps cannot train while a default process group exists, because Lightning would make the workers "
                 "wait for each other on every batch. Call torch.distributed.destroy_process_group() first."
             )
+        if any(isinstance(callback, LearningRateFinder | BatchSizeFinder) for callback in _private.callbacks(trainer)):
+            raise ValueError("Lightning's tuners need workers that keep in step: tune with devices=1, then train")
         placement = self.placement
         with ExitStack() as stack:
             stack.enter_context(_sharing_the_cores(placement))
@@ -112,9 +116,9 @@ class Launcher:
     def _reporting_to_server(self, client: Client) -> Iterator[None]:
         try:
             yield
-        except ServerGoneError:
+        except (ServerGoneError, SIGTERMException):
             raise
-        except Exception:
+        except (Exception, SystemExit):
             _say_goodbye(client, traceback.format_exc())
             raise
         _say_goodbye(client, None)

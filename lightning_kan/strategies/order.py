@@ -7,9 +7,20 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import (
+    BatchSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+from lightning_kan.generators import undisturbed
 
 RandomState = dict[str, Any]
 """The state of every generator that a sampler may draw on, in types that a checkpoint can hold."""
+
+_STOCK = (RandomSampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
 def seed_generators(*keys: int) -> int:
@@ -39,6 +50,28 @@ def drawing(sampler: Any, epoch: int, key: int | RandomState) -> Iterator[None]:
     for part in _parts(sampler):
         if (set_epoch := getattr(part, "set_epoch", None)) is not None:
             set_epoch(epoch)
+    stock = sampler.sampler if type(sampler) is BatchSampler else sampler
+    # Another thread may draw on the global generators at any moment, so they are the last resort.
+    if isinstance(key, int) and type(stock) in _STOCK:
+        with _own_generator(stock, (key, epoch)):
+            yield
+    else:
+        with undisturbed(), _global_generators(sampler, epoch, key):
+            yield
+
+
+@contextmanager
+def _own_generator(sampler: Any, keys: tuple[Any, ...]) -> Iterator[None]:
+    given = getattr(sampler, "generator", None)
+    sampler.generator = torch.Generator().manual_seed(int(np.random.SeedSequence(keys).generate_state(1)[0]))
+    try:
+        yield
+    finally:
+        sampler.generator = given
+
+
+@contextmanager
+def _global_generators(sampler: Any, epoch: int, key: int | RandomState) -> Iterator[None]:
     before = random_state(sampler)
     try:
         if isinstance(key, int):

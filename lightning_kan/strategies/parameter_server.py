@@ -163,8 +163,9 @@ class ParameterServerStrategy(StartUpCollectives):
 
     @contextmanager
     def _training(self) -> Iterator[None]:
-        feed, client, server = self._feed, self._job.client, self._job.server
-        assert feed is not None
+        # Lightning's tuners run a lone worker's loop several times in one fit.
+        feed = self._feed = self._feed or Feed(self._trainer, torch.initial_seed())
+        client, server = self._job.client, self._job.server
         with ExitStack() as stack:
             if client is not None:
                 self._participant = Participant(self._trainer, client, server, feed, RULES[self.mode], self.sync_every)
@@ -217,12 +218,13 @@ class ParameterServerStrategy(StartUpCollectives):
     def _end_training(self) -> None:
         if self._participant is None:
             return
+        last_step = self._trainer.global_step  # Before any batches that another worker has left.
         self._participant.finish()
         self._leave_training()
         # A stock ModelCheckpoint has saved rank 0's own last step. Put the final average in files that have no score.
         trainer = self._trainer
         for callback in trainer.checkpoint_callbacks if self.is_global_zero else ():
-            if isinstance(callback, ModelCheckpoint) and _private.last_saved_step(callback) == trainer.global_step:
+            if isinstance(callback, ModelCheckpoint) and _private.last_saved_step(callback) >= last_step:
                 for path in {callback.last_model_path, callback.best_model_path if callback.monitor is None else ""}:
                     if path and not os.path.islink(path):
                         trainer.save_checkpoint(path, weights_only=callback.save_weights_only)

@@ -51,6 +51,8 @@ class Participant:
         self._client.check()
         exchange.trained, exchange.stop = self._feed.trained(), trainer.should_stop
         exchange.between_steps(send_early=self._epoch not in (None, trainer.current_epoch))
+        if (epochs := self._feed.epochs) is not None:
+            epochs.reached = max(epochs.reached, exchange.reached)
         self._client.show_life()
         self.heed_stop()
         exchange.rows += count_rows(batch)

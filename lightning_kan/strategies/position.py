@@ -1,5 +1,6 @@
 """Where a job stands in its data: the `kan_ps` entry of a checkpoint."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -29,6 +30,8 @@ class Position:
     frontier: int
     reached: int
     """How far the schedulers have been stepped."""
+    planned_steps: int
+    """The steps of an epoch that they were built for, in the first fit."""
     pending: list[int] = field(default_factory=list)
     recorded: dict[int, RandomState] = field(default_factory=dict)
 
@@ -36,7 +39,7 @@ class Position:
     def at_start_of(cls, epoch: int, trainer: Trainer, *, rows: int | None, batches: int, seed: int) -> Self:
         limit = trainer.limit_train_batches
         limited = min(batches, limit * trainer.world_size) if isinstance(limit, int) else max(1, int(batches * limit))
-        return cls(rows, limited, limited < batches, seed, epoch * limited, epoch * limited)
+        return cls(rows, limited, limited < batches, seed, epoch * limited, epoch * limited, planned_steps(trainer))
 
     @classmethod
     def stored_in(cls, checkpoint: dict[str, Any]) -> Self | None:
@@ -58,6 +61,11 @@ class Position:
         first_epoch = min([undone.frontier, *undone.pending]) // self.batches
         recorded = {epoch: state for epoch, state in self.recorded.items() if epoch >= first_epoch}
         return replace(self, frontier=undone.frontier, pending=undone.pending, reached=reached, recorded=recorded)
+
+
+def planned_steps(trainer: Trainer) -> int:
+    """Return the optimiser steps in an equal share of an epoch, on which Lightning plans schedulers."""
+    return math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
 
 
 def starting_position(

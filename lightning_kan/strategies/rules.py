@@ -103,6 +103,15 @@ class EnsembleAverage:
 RULES: dict[str, type[Rule]] = {"running": RunningAverage, "ensemble": EnsembleAverage}
 
 
+def faded(weights: Vector, server: Vector, missed: int, workers: int) -> Vector | None:
+    """Return the weights of a worker that has missed many updates, moved most of the way to the server's.
+
+    Averaged in as they are, they would undo a share of all that it missed. Returns None for one that has kept up.
+    """
+    usual = _ROUNDS_KEPT * (workers - 1)
+    return None if missed <= usual else server + (weights - server) * (usual / missed) ** 2
+
+
 def _mean(vectors: Iterable[Vector]) -> Vector:
     # Unlike sum / n, this cannot overflow, and returns a value that all agree on (a frozen weight) exactly.
     mean, *others = vectors

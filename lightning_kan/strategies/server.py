@@ -28,7 +28,7 @@ from lightning_kan.job import JobReport, WorkerReport
 from lightning_kan.strategies.claims import Chunk
 from lightning_kan.strategies.ledger import Ledger, Undone
 from lightning_kan.strategies.roster import Roster
-from lightning_kan.strategies.rules import Rule, Vector
+from lightning_kan.strategies.rules import Rule, Vector, faded
 from lightning_kan.strategies.transport import Link, Message
 
 log = logging.getLogger(__name__)
@@ -182,7 +182,8 @@ class Server:
         worker.staleness += (self.version - self._version_seen[rank] - worker.staleness) / worker.exchanges
         accepted, gradient = self._take_update(rank, request)
         self._version_seen[rank] = self.version
-        header = {"refused": not accepted, "news": self._news[request.header["heard"] :]}
+        header: dict[str, Any] = {"start_again": not accepted, "news": self._news[request.header["heard"] :]}
+        header["reached"] = 0 if accepted or self._ledger is None else self._ledger.frontier
         return Message(header, [block.view(np.uint8) for block in (self.rule.weights, gradient) if block is not None])
 
     def _finish(self, rank: int, request: Message) -> Message:
@@ -204,9 +205,11 @@ class Server:
         if not is_needed(rank):
             return Message({}, [])
         del self._finished[rank]
+        self._version_seen[rank] = self.version
         return Message({}, [self.rule.weights.view(np.uint8)])
 
     def _take_update(self, rank: int, request: Message) -> tuple[bool, Vector | None]:
+        """Return whether the update was taken as it is, and any gradient for the worker to blend in."""
         worker, header = self._workers[rank], request.header
         if header["steps"] > worker.steps:
             self._last_step = time.perf_counter()
@@ -229,7 +232,11 @@ class Server:
                     *(rank, worker.steps, worker.refused),
                 )
             return False, None
+        recent = faded(weights, self.rule.weights, self.version - self._version_seen[rank], len(self._links))
         self.version += 1
+        if recent is not None:
+            self.rule.merge(rank, recent, None)
+            return False, None
         # Under a loss scaler a gradient overflows now and then while the weights stay sound.
         gradient = gradients[0] if gradients and np.isfinite(gradients[0]).all() else None
         return True, self.rule.merge(rank, weights, gradient)

@@ -214,3 +214,11 @@ def test_a_compiled_module_is_scored_on_the_snapshot_and_not_on_its_live_weights
 def test_a_mistake_is_named(callbacks, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         toys.trainer(max_steps=1, callbacks=callbacks(), default_root_dir=tmp_path).fit(toys.Logistic(), toys.loader())
+
+
+def test_snapshots_follow_an_interval_given_as_a_time():
+    aupr = BackgroundAUPR(toys.loader(), max_waiting=9)
+    toys.trainer(max_steps=3, val_check_interval={"microseconds": 1}, callbacks=[aupr]).fit(
+        toys.Logistic(), toys.loader()
+    )
+    assert [result.step for result in aupr.results] == [1, 2, 3]

@@ -139,3 +139,12 @@ def test_the_best_file_reproduces_its_score_and_answers_to_the_name_best(tmp_pat
     assert toys.sklearn_aupr(model, *toys.rows(seed=1)) < 0.3 < best.best_model_score
     trainer.test(model, toys.loader(), ckpt_path="best", verbose=False)
     assert toys.sklearn_aupr(model, *toys.rows(seed=1)) == pytest.approx(best.best_model_score)
+
+
+def test_under_weight_averaging_the_file_holds_the_weights_that_were_scored(tmp_path):
+    best, average = BestCheckpoint(tmp_path), L.pytorch.callbacks.EMAWeightAveraging(decay=0.99)
+    toys.trainer(max_epochs=3, callbacks=[BackgroundAUPR(toys.loader()), best, average]).fit(
+        toys.Logistic(), toys.loader()
+    )
+    stored = toys.loaded(toys.Logistic(), best.best_model_path)
+    assert toys.sklearn_aupr(stored, *toys.rows()) == pytest.approx(best.best_model_score)

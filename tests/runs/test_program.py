@@ -151,6 +151,7 @@ def test_each_ready_strategy_config_trains_on_two_workers(config, cli, table):
         (f"{FIT} --model.hiden [4]", "hiden"),
         (f"{FIT} --trainer.max_epochs x", "max_epochs"),
         (f"{FIT} --trainer.devices 0", "devices"),
+        (f"{FIT} --trainer.accelerator cpu --trainer.devices [0,1]", "devices"),
         (f"{FIT} --trainer.strategy kanps", "kanps"),
         (f"{FIT} --out t.parquet", "is a file"),
         (f"{FIT} --config absent.yaml", "absent.yaml"),
@@ -217,3 +218,20 @@ def test_separate_files_and_weights(cli, table):
     cli(f"{FIT} {files} --data.split_column null --data.sample_weight w")
     for name in ("best_val_aupr", "test_aupr", "rows_seen"):
         assert summary()[name] == pytest.approx(together[name])
+
+
+def test_a_trial_run_and_an_idle_resume_change_nothing_and_a_resume_takes_new_flags(cli):
+    cli(FIT)
+    first, best = summary(), Path("run/best.ckpt").read_bytes()
+    cli(f"{FIT} --trainer.fast_dev_run true")
+    cli(f"{FIT} --ckpt_path run/last.ckpt")
+    assert (summary(), Path("run/best.ckpt").read_bytes()) == (first, best)
+    assert not Path("run/earlier-1").exists()
+    early = '{"class_path":"EarlyStopping","init_args":{"monitor":"val/loss","patience":9}}'
+    cli(
+        f"fit {TABLE} --ckpt_path run/last.ckpt --trainer.max_epochs 4 --model.dropout 0.5 --trainer.callbacks+={early}"
+    )
+    assert [step for step, _ in logged("val/aupr")] == [12, 24, 36, 48]
+    config = yaml.safe_load(Path("run/config.yaml").read_text())
+    assert config.get("ckpt_path") is None
+    assert [config["model"]["init_args"][name] for name in ("hidden", "dropout")] == [[8], 0.5]

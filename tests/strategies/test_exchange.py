@@ -155,3 +155,18 @@ def test_too_few_workers_fail_the_job(job):
     second.client.close()
     with pytest.raises(WorkerError, match=r"worker 1 was lost .* leaves 2, but min_workers=3"):
         finish(first)
+
+
+@pytest.mark.parametrize("mode", RULES)
+def test_a_worker_that_wakes_from_a_stall_does_not_undo_the_others_work(job, mode):
+    server, fast, stalled = job(mode)
+    for _ in range(200):
+        fast.step(-1)
+        fast.send()
+        fast.receive()
+    before = server.rule.weights.item()
+    stalled.step(-1)
+    stalled.send()
+    stalled.receive()
+    assert before > 90
+    assert stalled.weight == server.rule.weights.item() == pytest.approx(before, rel=0.001)

@@ -75,3 +75,4 @@ def test_a_launch_that_does_not_match_the_trainer_is_refused(monkeypatch):
         monkeypatch.setenv(f"SLURM_{name}", value)
     with pytest.raises(ValueError, match="started 3 processes, but the Trainer has 2 machines of 4"):
         place(SLURMEnvironment(), local_workers=4, machines=2)
+    assert place(SLURMEnvironment(), local_workers=4, machines=3).children == range(1, 4)

@@ -1,7 +1,9 @@
+import lightning as L
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from lightning_kan import KANClassifier
 from lightning_kan.callbacks import BackgroundAUPR, BestCheckpoint
 from tests import toys
 from tests.toys import Noting, numbered
@@ -55,3 +57,39 @@ def test_a_checkpoint_saved_after_the_fit_holds_the_position_too(tmp_path):
     trainer.save_checkpoint(tmp_path / "run/last.ckpt")
     model, _, _ = fit(tmp_path, resume=True, max_epochs=1)
     assert model.rows_of_epoch(0) == list(range(32))
+
+
+@pytest.mark.parametrize("resumed_before", [False, True])
+def test_batches_whose_gradient_was_still_accumulating_are_not_counted_as_done(tmp_path, resumed_before):
+    class Interrupting(L.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            trainer.should_stop = batch_idx == 2
+
+    if resumed_before:
+        fit(tmp_path, max_steps=1, accumulate_grad_batches=2)
+    trainer = toys.trainer(strategy="kan_ps", accumulate_grad_batches=2, max_epochs=1, callbacks=[Interrupting()])
+    start = tmp_path / "run/last.ckpt" if resumed_before else None
+    trainer.fit(Noting(tmp_path), DataLoader(numbered(32), 4, shuffle=True), ckpt_path=start)
+    trainer.save_checkpoint(tmp_path / "run/last.ckpt")
+    model, trainer, _ = fit(tmp_path, resume=True, max_epochs=1, accumulate_grad_batches=2)
+    assert sorted(toys.times_each_row_was_used(model, 32)) == [1] * 28 + [2] * 4
+    assert trainer.global_step == 4
+
+
+def test_a_schedule_and_the_default_rate_suit_a_resume_on_fewer_workers(tmp_path):
+    class Stopping(L.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            trainer.should_stop = True
+
+    def train(model, ckpt_path=None, **options):
+        trainer = toys.trainer(strategy="kan_ps", max_epochs=9, **options)
+        trainer.fit(model, toys.loader(), ckpt_path=ckpt_path)
+        return trainer
+
+    train(KANClassifier([2], weight_decay=0.5), devices=2, callbacks=[Stopping()]).save_checkpoint(tmp_path / "a.ckpt")
+    for given, peak in ((None, 0.001), (0.0003, 0.0003)):
+        trainer = train(KANClassifier([2], lr=given), tmp_path / "a.ckpt")
+        (group,) = trainer.optimizers[0].param_groups
+        assert (group["lr"], group["weight_decay"]) == pytest.approx((peak / 20, 0.5))
+        # The steps that the first fit planned, beyond which a OneCycleLR would raise.
+        assert trainer.lr_scheduler_configs[0].scheduler.last_epoch == 9 * 4
