@@ -61,7 +61,7 @@ def training_loaders_are_ready_made(trainer: Trainer) -> bool:
 
 def seconds_between_validations(trainer: Trainer) -> float | None:
     """Where this is not None, the trainer has no `val_check_interval` at all."""
-    return trainer._val_check_time_interval
+    return vars(trainer)["_val_check_time_interval"]
 
 
 def uses_distributed_sampler(trainer: Trainer) -> bool:

@@ -24,6 +24,8 @@ def private_names(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls"):
             yield from filter(is_private, [node.attr])
+        elif isinstance(node, ast.Subscript) and ast.unparse(node.value) == "vars(trainer)":
+            yield node.slice.value
         elif isinstance(node, ast.Call) and ast.unparse(node.func) == "_overridden":
             yield node.args[1].value
 

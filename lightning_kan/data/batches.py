@@ -14,6 +14,8 @@ from lightning_kan.data.shards.order import BlockOrder
 
 Batch = Tensor | tuple[Tensor, ...]
 
+_BATCHES_IN_A_GROUP = 16
+
 
 class TableRows(Dataset[Batch]):
     """Some rows of an encoded table, which is shared and not copied. Its loader needs `collate_fn=collate`.
@@ -44,36 +46,52 @@ class TableRows(Dataset[Batch]):
         batch = self.__getitems__([index])
         return batch[0] if isinstance(batch, Tensor) else tuple(part[0] for part in batch)
 
-    def __getitems__(self, indices: Sequence[int] | np.ndarray) -> Batch:
+    def __getitems__(self, indices: Sequence[int]) -> Batch:
         # NumPy indexes by a list of ints several times as fast as torch does.
-        places = indices if isinstance(indices, np.ndarray) else np.fromiter(indices, np.int64, len(indices))
-        rows = torch.from_numpy(self.rows.numpy()[places])
+        rows = torch.from_numpy(self.rows.numpy()[np.fromiter(indices, np.int64, len(indices))])
         parts = tuple(part.index_select(0, rows) for part in (self.x, self.y, self.weights) if part is not None)
         return parts[0] if self.y is None else parts
 
 
 class ShuffledBatches(Dataset[Batch]):
-    """Rows of shards as block-shuffled batches, indexed by (epoch, number). Each also starts a later one's reading."""
+    """Rows of shards as block-shuffled batches, indexed by (epoch, number).
+
+    Finding a batch's rows costs a third as much as reading them, so that is done for several batches at once, along
+    with starting to read later ones from the disk.
+    """
 
     def __init__(self, rows: TableRows, batch_size: int, seed: int) -> None:
         assert isinstance(rows.x, EncodedShards)
-        self._rows, self._records = rows, rows.x.records
+        self._rows, self._x = rows, rows.x
         self._batch_size = batch_size
         self._seed = seed
         self._order: tuple[int, BlockOrder] | None = None
+        self._group: tuple[tuple[int, int], np.ndarray, list[tuple[Tensor, ...]]] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_group": None}  # Its addresses mean nothing to another process.
 
     def __len__(self) -> int:
         return math.ceil(len(self._rows) / self._batch_size)
 
     def __getitem__(self, index: tuple[int, int]) -> Batch:
-        epoch, number = index
+        epoch, (group, number) = index[0], divmod(index[1], _BATCHES_IN_A_GROUP)
+        if self._group is None or self._group[0] != (epoch, group):
+            self._group = (epoch, group), *self._find(epoch, group)
+        _, addresses, others = self._group
+        x = self._x.at(addresses[number * self._batch_size : (number + 1) * self._batch_size])
+        return x, *(batches[number] for batches in others)
+
+    def _find(self, epoch: int, group: int) -> tuple[np.ndarray, list[tuple[Tensor, ...]]]:
+        """The addresses of a group's rows, and its batches of labels and of any weights."""
+        records, rows, size = self._x.records, self._rows.rows.numpy(), _BATCHES_IN_A_GROUP * self._batch_size
         if self._order is None or self._order[0] != epoch:
-            self._order = epoch, BlockOrder(len(self._rows), self._records.dtype.itemsize, (self._seed, epoch))
-        order, rows = self._order[1], self._rows.rows.numpy()
-        span = number * self._batch_size, (number + 1) * self._batch_size
-        for first, last in rows[np.stack(order.ahead_of(*span), axis=1)].tolist():
-            self._records.read_ahead(first, last)
-        return self._rows.__getitems__(order.take(*span))
+            self._order = epoch, BlockOrder(len(rows), records.dtype.itemsize, (self._seed, epoch))
+        order, span = self._order[1], (group * size, (group + 1) * size)
+        records.read_ahead(*(rows[places] for places in order.ahead_of(*span)))
+        chosen = rows[order.take(*span)]
+        others = [part[torch.from_numpy(chosen)] for part in (self._rows.y, self._rows.weights) if part is not None]
+        return records.addresses(chosen), [part.split(self._batch_size) for part in others]
 
 
 class BatchNumbers(DistributedSampler[Any]):

@@ -117,7 +117,7 @@ def test_a_file_sorted_by_label_gives_batches_as_mixed_as_a_full_shuffle_and_is_
         for first, last in zip(*shuffle.ahead_of(start, start + 512), strict=True):
             read[first : last + 1] = True
     assert np.std(counts) == pytest.approx((512 * 0.02 * 0.98) ** 0.5, rel=0.1)
-    assert unread < 0.05 * rows  # The first window.
+    assert unread < 0.07 * rows  # The first window.
     assert len(np.intersect1d(shuffle.take(0, 512), BlockOrder(rows, 3072, (0, 1)).take(0, 512))) < 5
 
 

@@ -17,6 +17,7 @@ from lightning_kan.data.shards.store import StoredTable
 from lightning_kan.data.table import Table
 
 _ROWS_AT_A_TIME = 1 << 16
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 def _layout(records: Records) -> tuple[int, bool]:
@@ -78,7 +79,8 @@ class EncodedShards:
     def __init__(self, table: StoredTable, features: Sequence[Feature], names: Sequence[str]) -> None:
         self.records = table.store.records
         self.records.verify()
-        self._shifts, self._factors = np.zeros((2, _layout(self.records)[0]))
+        self._layout = _layout(self.records)
+        shifts, factors = np.zeros((2, self._layout[0]))
         self._one_hots: list[tuple[int, np.ndarray]] = []
         """A place in `codes`, and the column that each code sets, or -1."""
         self._lookups: list[tuple[int, slice, np.ndarray]] = []
@@ -99,13 +101,15 @@ class EncodedShards:
                 wanted = f"vectors of {size}" if feature.kind == "vector" else f"{feature.kind}s"
                 raise _not_stored_as(name, column, wanted)
             with np.errstate(over="ignore"):
-                self._shifts[column.span] = np.subtract(feature.mean, column.offset) / column.scale
-                self._factors[column.span] = column.scale / np.where(feature.scale, feature.scale, math.inf)
+                shifts[column.span] = np.subtract(feature.mean, column.offset) / column.scale
+                factors[column.span] = column.scale / np.where(feature.scale, feature.scale, math.inf)
             if runs and (runs[-1][0] + runs[-1][2], runs[-1][1] + runs[-1][2]) == (column.start, at):
                 runs[-1][2] += size
             else:
                 runs.append([column.start, at, size])
             gaps += [(column.start + value, at + size + place) for place, value in enumerate(feature.gaps)]
+        shifts, factors = np.clip([shifts, factors], -_LARGEST, _LARGEST)
+        self._scaling = np.array([shifts, shifts - shifts.astype(np.float32), factors], np.float32)
         self._runs, self._gaps = np.array(runs, np.int64).reshape(-1, 3), np.array(gaps, np.int64).reshape(-1, 2)
 
     def __len__(self) -> int:
@@ -113,16 +117,18 @@ class EncodedShards:
 
     def index_select(self, dimension: int, rows: Tensor) -> Tensor:
         """As `Tensor.index_select`, along the rows."""
+        assert dimension == 0
+        return self.at(self.records.addresses(rows.numpy()))
+
+    def at(self, addresses: np.ndarray) -> Tensor:
+        """The rows whose records lie at these of `records.addresses`."""
         from lightning_kan.data.shards import kernels
 
-        assert dimension == 0
-        addresses, (width, half) = self.records.addresses(rows.numpy()), _layout(self.records)
-        allocate = torch.zeros if self._one_hots else torch.empty
-        batch = allocate(len(rows), self.width, dtype=torch.float32, device="cpu")
-        x = batch.numpy()
-        kernels.encode_values(addresses, width, half, self._runs, self._shifts, self._factors, self._gaps, CLIP, x)
+        width, half = self._layout
+        x = (np.zeros if self._one_hots else np.empty)((len(addresses), self.width), np.float32)
+        kernels.encode_values(addresses, width, half, self._runs, self._scaling, self._gaps, CLIP, x)
         if self._one_hots or self._lookups:
-            codes = np.empty((len(rows), self.records.dtype["codes"].shape[0]), np.int32)
+            codes = np.empty((len(addresses), self.records.dtype["codes"].shape[0]), np.int32)
             kernels.read_codes(addresses, width, half, codes)
             codes += 1
             for place, columns in self._one_hots:
@@ -131,7 +137,7 @@ class EncodedShards:
                 x[known, chosen[known]] = 1
             for place, span, values in self._lookups:
                 x[:, span] = values[codes[:, place]]
-        return batch
+        return torch.from_numpy(x)
 
     def _add_text(self, feature: Feature, column: Column, at: int, table: Table) -> None:
         if isinstance(feature, OneHot):

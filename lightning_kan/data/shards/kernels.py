@@ -8,8 +8,12 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
+
+_ROWS_AHEAD, _BYTES_BETWEEN_PREFETCHES = 2, 1024
 
 
 def _compiled(function: Callable[..., Any]) -> Any:
@@ -25,6 +29,19 @@ def _pointer(context: Any, address: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
 
     return types.voidptr(types.int64), lower
+
+
+@intrinsic
+def _prefetch(context: Any, address: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer, number = context.get_value_type(types.voidptr), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        # For reading, into the second cache, as data.
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), number(0), number(2), number(1)])
+        return context.get_dummy_value()
+
+    return types.void(types.int64), lower
 
 
 @_compiled
@@ -75,24 +92,28 @@ def encode_values(
     width: int,
     half: bool,
     runs: np.ndarray,
-    shifts: np.ndarray,
-    factors: np.ndarray,
+    scaling: np.ndarray,
     gaps: np.ndarray,
     clip: float,
     x: np.ndarray,
 ) -> None:
     """Writes `(value - shift) * factor`, clipped and with 0 for NaN, and the missing-indicators.
 
+    `scaling` (3, width) holds in float32 the shifts, what rounding took from them, and the factors.
     Each row of `runs` is a first value, a first column of `x` and a length. Each row of `gaps` is a value and a column.
     """
     scratch, most = np.empty(width, np.float32), np.float32(clip)
     for i in range(len(addresses)):
+        # The processor cannot foresee the next row, and would wait for each of its pages in turn.
+        for byte in range(0, width * (2 if half else 4), _BYTES_BETWEEN_PREFETCHES):
+            _prefetch(addresses[min(i + _ROWS_AHEAD, len(addresses) - 1)] + byte)
         values = _values(addresses[i], half, scratch)
         for run in range(len(runs)):
             start, to, length = runs[run, 0], runs[run, 1], runs[run, 2]
-            source, shift, factor, target = values[start:], shifts[start:], factors[start:], x[i, to:]
+            source, target = values[start:], x[i, to:]
+            shift, remainder, factor = scaling[0, start:], scaling[1, start:], scaling[2, start:]
             for j in range(length):
-                score = np.float32((source[j] - shift[j]) * factor[j])
+                score = (source[j] - shift[j] - remainder[j]) * factor[j]
                 score = score if score == score else np.float32(0)
                 score = score if score < most else most
                 target[j] = score if score > -most else -most

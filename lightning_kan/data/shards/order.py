@@ -4,15 +4,15 @@ import math
 
 import numpy as np
 
-BLOCKS_IN_A_WINDOW = 2048
-_BLOCK_BYTES = 1 << 16
+BLOCKS_IN_A_WINDOW = 1024
+_BLOCK_BYTES = 1 << 18
 _LONGEST_BLOCK = 64
 
 
 class BlockOrder:
     """A permutation of `range(rows)` for each seed, any part of which is worked out without the rest.
 
-    The rows are cut into blocks, and those into up to 2,048 stretches. A window takes one block from every stretch,
+    The rows are cut into blocks, and those into up to 1,024 stretches. A window takes one block from every stretch,
     so it has the whole table's mix of labels however that is sorted. Its rows are then shuffled together.
     """
 
@@ -45,26 +45,25 @@ class BlockOrder:
     def ahead_of(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """The first and last rows of some blocks of the next window. All batches of a window together name them all."""
         window = self._window_at(start)
-        firsts = self._blocks_of(window + 1) if window + 1 < self._windows else np.empty(0, np.int64)
-        begin, size = self._starts[window], self._starts[window + 1] - self._starts[window]
+        begin, end = self._starts[window : window + 2].tolist()
+        count = len(self._turns) if window + 1 < self._windows else 0
         # The batch before this one may have begun in the last window, and taken none of this one's share.
-        low = 0 if start - begin < stop - start else (start - begin) * len(firsts) // size
-        firsts = firsts[low : (stop - begin) * len(firsts) // size]
+        low = 0 if start - begin < stop - start else (start - begin) * count // (end - begin)
+        firsts = self._blocks_of((window + 1) % self._windows, low, min(count, (stop - begin) * count // (end - begin)))
         return firsts, np.minimum(firsts + self._block, self._rows) - 1
 
     def _window_at(self, place: int) -> int:
         return int(self._starts.searchsorted(place, "right")) - 1
 
-    def _blocks_of(self, window: int) -> np.ndarray:
-        stretches = np.arange(len(self._turns))
-        firsts: np.ndarray = (
-            stretches * self._windows + (self._picks[window] + self._turns) % self._windows
-        ) * self._block
+    def _blocks_of(self, window: int, low: int, high: int) -> np.ndarray:
+        """The first row of the window's block in each of these stretches."""
+        within = (self._picks[window] + self._turns[low:high]) % self._windows
+        firsts: np.ndarray = (np.arange(low, high) * self._windows + within) * self._block
         return firsts[firsts < self._rows]
 
     def _rows_of(self, window: int) -> np.ndarray:
         if window not in self._shuffled:
-            rows = (self._blocks_of(window)[:, None] + np.arange(self._block)).ravel()
+            rows = (self._blocks_of(window, 0, len(self._turns))[:, None] + np.arange(self._block)).ravel()
             shuffled = np.random.default_rng((*self._seed, window + 1)).permutation(rows[rows < self._rows])
             self._shuffled = {**dict(list(self._shuffled.items())[-1:]), window: shuffled}
         return self._shuffled[window]

@@ -35,14 +35,15 @@ class Records:
         addresses: np.ndarray = self._starts[shards] + within * self.dtype.itemsize
         return addresses
 
-    def read_ahead(self, first: int, last: int) -> None:
-        """Asks the system to start reading these rows from the disk, and returns at once."""
-        if hasattr(mmap, "MADV_WILLNEED"):
-            number, within = divmod(first, self._shard_rows)
-            memory, records = self._shards[number]
-            start = len(memory) - records.nbytes + within * self.dtype.itemsize
-            before = start % mmap.PAGESIZE
-            memory.madvise(mmap.MADV_WILLNEED, start - before, before + (last - first + 1) * self.dtype.itemsize)
+    def read_ahead(self, firsts: np.ndarray, lasts: np.ndarray) -> None:
+        """Asks the system to start reading these runs of rows from the disk, and returns at once."""
+        if not hasattr(mmap, "MADV_WILLNEED"):
+            return
+        size, page, shards = self.dtype.itemsize, mmap.PAGESIZE, self._shards
+        for first, last in zip(firsts.tolist(), lasts.tolist(), strict=True):
+            memory, records = shards[first // self._shard_rows]
+            start = len(memory) - records.nbytes + first % self._shard_rows * size
+            memory.madvise(mmap.MADV_WILLNEED, start - start % page, start % page + (last - first + 1) * size)
 
     def blocks(self) -> Iterator[np.ndarray]:
         """Yields all records in order. The first whole pass raises DataError at the end of a shard that is damaged."""

@@ -69,6 +69,9 @@ class ColumnSurvey:
         if column.kind in ("text", "id", "omitted"):
             return column
         offset, scale = np.zeros_like(self._mean), np.ones_like(self._mean)
+        reach = np.fmax(abs(self._low), abs(self._high))
+        # Batches are scaled in float32, whose range must hold each difference and each reciprocal of a deviation.
+        self._exact &= not ((reach > 1e25) | ((reach > 0) & (reach < 1e-25))).any()
         if not self._exact:
             # Centred, so that the stored digits go to what varies, and scaled by a power of two, which is exact.
             offset = self._mean
