@@ -80,7 +80,7 @@ class AUPR(Metric):
 
     def update(self, scores: Tensor, labels: Tensor) -> None:
         """Add a batch. Both arguments are shaped (n) or (n, labels)."""
-        _check_shapes(tuple(scores.shape), tuple(labels.shape))
+        check_shapes(tuple(scores.shape), tuple(labels.shape))
         # Copies, because a caller may refill the same tensors for the next batch.
         self.scores.append(scores.detach().clone())
         self.labels.append(labels.detach().to(torch.float32, copy=True))
@@ -132,7 +132,7 @@ def _warn_of_labels_without_positives(values: list[float]) -> None:
 
 def _as_tables(scores: Tensor | ArrayLike, labels: Tensor | ArrayLike) -> tuple[NDArray[Any], NDArray[Any]]:
     score_array, label_array = _as_array(scores, "scores"), _as_array(labels, "labels")
-    _check_shapes(score_array.shape, label_array.shape)
+    check_shapes(score_array.shape, label_array.shape)
     unknown = (label_array != 0) & (label_array != 1) & ~np.isnan(label_array)
     if unknown.any():
         raise ValueError(f"labels must be 0, 1, or NaN for no label; found {label_array[unknown][0]}")
@@ -155,7 +155,7 @@ def _table_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (*shape, 1) if len(shape) == 1 else shape
 
 
-def _check_shapes(scores: tuple[int, ...], labels: tuple[int, ...]) -> None:
+def check_shapes(scores: tuple[int, ...], labels: tuple[int, ...]) -> None:
     if len(scores) not in (1, 2) or _table_shape(scores) != _table_shape(labels):
         raise ValueError(
             f"scores shaped {scores} do not match labels shaped {labels}: give one score for each label, "

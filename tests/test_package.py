@@ -8,7 +8,7 @@ import pytest
 import lightning_kan
 
 ROOT = Path(lightning_kan.__file__).parent
-SHARED = {"_private", "checkpoints", "cores", "files", "generators", "job", "metrics"}
+SHARED = {"_private", "checkpoints", "cores", "files", "generators", "job", "metrics", "rows"}
 MAY_IMPORT = {
     "kan": set(),
     "data": set(),

@@ -19,7 +19,8 @@ from torch.utils.data import (
 
 from lightning_kan import _private
 from lightning_kan.generators import fetching
-from lightning_kan.metrics import AUPR
+from lightning_kan.metrics import check_shapes
+from lightning_kan.rows import Rows
 
 
 def steady_loader(loader: Any) -> Iterable[Any]:
@@ -55,7 +56,7 @@ def score_rows(
     module: LightningModule, loader: Iterable[Any], convert: Callable[[Any], Any] = lambda x: x
 ) -> tuple[Tensor, Tensor]:
     """Return `module(convert(x))` and `y` for all `(x, y)` batches, on the CPU."""
-    seen = AUPR()
+    all_scores, all_labels = Rows(), Rows()
     for batch in _fetched(loader):
         if not isinstance(batch, list | tuple) or len(batch) != 2:
             got = f"{len(batch)} items" if isinstance(batch, list | tuple) else type(batch).__name__
@@ -67,8 +68,10 @@ def score_rows(
         # A `squeeze()` in the module also removes the row axis from a batch of one.
         if len(labels) == 1 and scores.numel() == labels.numel():
             scores = scores.reshape(labels.shape)
-        seen.update(scores.cpu(), labels)
-    return seen.rows()
+        check_shapes(tuple(scores.shape), tuple(labels.shape))
+        all_scores.add(scores)
+        all_labels.add(labels.float())
+    return all_scores.all(), all_labels.all()
 
 
 def _fetched(loader: Iterable[Any]) -> Iterator[Any]:

@@ -20,6 +20,7 @@ from lightning_kan.models.evaluation import EvaluationRows
 from lightning_kan.models.loss import masked_loss
 from lightning_kan.models.sample import Sample, sample_training_rows
 from lightning_kan.models.tabular import TabularKAN
+from lightning_kan.rows import Rows
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -107,8 +108,10 @@ class KANClassifier(LightningModule):
         fitted, training = self.preprocessing, self.training
         chunks = [torch.as_tensor(rows)] if fitted is None else fitted.transform_chunks(fitted.open(rows))
         try:
-            parts = (part.to(self.device) for x in chunks for part in x.split(_PREDICTION_ROWS))
-            return torch.cat([*map(self.eval().predict_step, parts)])
+            scores = Rows()
+            for part in (part for x in chunks for part in x.split(_PREDICTION_ROWS)):
+                scores.add(self.eval().predict_step(part.to(self.device)))
+            return scores.all().clone()
         finally:
             self.train(training)
 

@@ -11,22 +11,22 @@ from torch.utils.data import DistributedSampler
 from lightning_kan import _private
 from lightning_kan.metrics import aupr_metrics
 from lightning_kan.models.loss import masked_loss
+from lightning_kan.rows import Rows
 
 
 class EvaluationRows:
     """Collect logits and labels batch by batch, then log the loss and AUPR over those of all ranks."""
 
     def __init__(self) -> None:
-        self._batches: list[Tensor] = []
+        self._rows = Rows()
 
     def add(self, logits: Tensor, y: Tensor) -> None:
-        self._batches.append(torch.stack([logits.cpu().double(), y.reshape(logits.shape).cpu().double()], dim=-1))
+        self._rows.add(torch.stack([logits.cpu().double(), y.reshape(logits.shape).cpu().double()], dim=-1))
 
     def log(self, module: LightningModule, prefix: str, loader: Any, names: list[str] | None) -> None:
-        batches, self._batches = self._batches, []
-        if not batches or module.trainer.sanity_checking:
+        rows, self._rows = self._rows.all(), Rows()
+        if len(rows) == 0 or module.trainer.sanity_checking:
             return
-        rows = torch.cat(batches)
         sampler = getattr(loader, "sampler", None)
         if isinstance(sampler, DistributedSampler) and torch.distributed.is_initialized():
             # The sampler deals rows out in turn, and repeats some at the end to make the ranks' shares equal.

@@ -57,11 +57,12 @@ class TabularKAN(nn.Module):
     @torch.no_grad()
     def centre_like(self, x: Tensor) -> None:
         """Take the first layer's mean activations from some rows, shaped (n, features), once the scaling is set."""
-        z, first = self._scaled(x).to(self.shift.dtype), self._first
         self.mean_basis.zero_()
-        for part in z.split(_ROWS_AT_A_TIME):
-            self.mean_basis.add_(first.rbf(part).sum(0).flatten(), alpha=1 / len(z))
-        self.mean_base.copy_(first.base_activation(z).mean(0))
+        self.mean_base.zero_()
+        for part in x.split(_ROWS_AT_A_TIME):
+            z = self._scaled(part).to(self.shift.dtype)
+            self.mean_basis.add_(self._first.rbf(z).sum(0).flatten(), alpha=1 / len(x))
+            self.mean_base.add_(self._first.base_activation(z).sum(0), alpha=1 / len(x))
 
     @torch.no_grad()
     def start_at_rates(self, y: Tensor) -> None:

@@ -10,12 +10,13 @@ import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_kan.strategies.roster import WorkerError
 from lightning_kan.strategies.transport import Link, Message
 
 _NOTHING = np.empty(0, dtype=np.uint8)
 
 
-class ServerGoneError(RuntimeError):
+class ServerGoneError(WorkerError):
     """The server closed the connection: the job has failed elsewhere, or has dropped this worker."""
 
 
