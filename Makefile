@@ -17,6 +17,11 @@ lint: .venv/dev.installed
 
 bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.loading
+	$(BIN)/python -m benchmarks.aupr
+	$(BIN)/python -m benchmarks.kills
+	$(BIN)/python -m benchmarks.quality
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

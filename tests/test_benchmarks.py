@@ -6,6 +6,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import benchmarks.speed
+from benchmarks import aupr, tables
+from benchmarks.fits import Fit
 
 
 def test_the_quick_mode_prints_a_table_for_each_shape_and_thread_count(capsys):
@@ -51,3 +53,19 @@ def test_a_missed_target_is_marked():
 
     assert [verdict(2.9), verdict(3.1)] == ["at least 3: MISSED", "at least 3: met"]
     assert [verdict(2.9, at_most=True), verdict(3.1, at_most=True)] == ["at most 3: met", "at most 3: MISSED"]
+
+
+def test_the_generated_table_has_two_percent_positives():
+    x, y = tables.generated(5000)
+    assert (x.shape, y.sum()) == ((5000, 24), 100)
+
+
+def test_exact_aupr_takes_at_most_sixteen_extra_bytes_a_row():
+    _, memory = aupr.compare(200_000, 0.5, "float64")
+    assert 8 <= memory.ratio <= 16
+
+
+@pytest.mark.timeout(120)
+def test_a_fit_in_its_own_process_reports_its_summary():
+    summary = Fit(tables.GENERATED, rows=3000, epochs=2, strategy="running").run()
+    assert summary["rows_seen"] == 6000

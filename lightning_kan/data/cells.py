@@ -76,7 +76,7 @@ def categories(column: pa.Array, name: str) -> tuple[list[str], np.ndarray]:
 def as_text(column: pa.Array) -> pa.Array:
     """A column's cells as they were written, or as they would be."""
     if pa.types.is_dictionary(column.type):
-        return as_text(column.dictionary).take(column.indices)
+        return as_text(column.dictionary_decode())
     if pa.types.is_large_string(column.type):
         return column
     if pa.types.is_integer(column.type) or pa.types.is_string(column.type):

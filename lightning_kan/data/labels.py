@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lightning_kan.data.cells import categories, category
+from lightning_kan.data.cells import as_text, categories, category
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.table import Table
 
@@ -116,4 +116,4 @@ def _as_written(table: Table, name: str, labels: Sequence[str]) -> list[str]:
     column = table.column(name)
     found, codes = categories(column, name)
     firsts = dict(zip(found, np.unique(codes, return_index=True)[1].tolist(), strict=True))
-    return [str(column[firsts[label]].as_py()).strip() for label in labels]
+    return [as_text(column.take([firsts[label]]))[0].as_py().strip() for label in labels]

@@ -129,8 +129,6 @@ class TableDataModule(LightningDataModule):
         if preprocessing != self._preprocessing:
             self._inputs = {}
         self._preprocessing = preprocessing
-        for table in self._inputs.values():
-            table.fitted = preprocessing
 
     @property
     def has_test_split(self) -> bool:
@@ -243,8 +241,9 @@ class TableDataModule(LightningDataModule):
         return self._inputs[option]
 
     def _fitted_input(self, option: str = "path") -> Input:
-        self.preprocessing  # noqa: B018
-        return self._input(option)
+        fitted, table = self.preprocessing, self._input(option)
+        table.fitted = fitted
+        return table
 
     def _training_split(self) -> Split:
         table = self._fitted_input()

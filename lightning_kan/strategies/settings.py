@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import random
 import sys
+import warnings
 
 import numpy as np
 import torch
@@ -19,6 +20,8 @@ class ProcessSettings:
         self._argv = sys.argv
         self._authkey = bytes(multiprocessing.current_process().authkey)
         self._log_levels = {name: logging.getLogger(name).level for name in ("lightning.pytorch", "lightning.fabric")}
+        # A filter for another package's class would make every worker import that package.
+        self._filters = [entry for entry in warnings.filters if entry[2].__module__ == "builtins"]
         self._dtype = torch.get_default_dtype()
         self._matmul_precision = torch.get_float32_matmul_precision()
         self._deterministic = torch.are_deterministic_algorithms_enabled()
@@ -31,6 +34,9 @@ class ProcessSettings:
         multiprocessing.current_process().authkey = self._authkey
         for name, level in self._log_levels.items():
             logging.getLogger(name).setLevel(level)
+        for action, message, category, module, line in reversed(self._filters):
+            patterns = [getattr(pattern, "pattern", pattern) or "" for pattern in (message, module)]
+            warnings.filterwarnings(action, patterns[0], category, patterns[1], line)
         torch.set_default_dtype(self._dtype)
         torch.set_float32_matmul_precision(self._matmul_precision)
         # The call imports torch's compiler, which takes seconds.

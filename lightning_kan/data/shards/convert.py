@@ -4,7 +4,7 @@ import os
 import shutil
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import IO, Any, Literal
@@ -77,8 +77,11 @@ def chosen_kinds(table: Table, text: Columns, ignored: Columns, id_column: str |
 def locked(folder: Path) -> Iterator[None]:
     """Waits for any other process that is writing `folder`. The lock ends with its holder, however that ends."""
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_name(f".{folder.name}.lock")):
+    with FileLock(lock := folder.with_name(f".{folder.name}.lock")):
         yield
+    # The folder is whole by now, so a process that misses the lock will not write to it either.
+    with suppress(OSError):
+        lock.unlink()
 
 
 def write_shards(source: Source, folder: Path, dtype: str, kinds: Kinds, max_categories: int = 64) -> int:
