@@ -52,18 +52,24 @@ class Parsed(NamedTuple):
 def category(value: object) -> str:
     """One spelling for a value, the same from a typed file and from a CSV. It is empty for a missing value."""
     text = "" if value is None else fold(value.decode(errors="replace") if isinstance(value, bytes) else str(value))
+    if re.fullmatch(r"-?\d\.\d+e\+[01]\d", text) and float(text).is_integer():  # As `numpy.savetxt` writes them.
+        return str(int(float(text)))
     return "" if text in MISSING else re.sub(r"^\+?(-?\d+)(\.0+|,00?)?$", r"\1", text)
 
 
-def categories(column: pa.Array, name: str) -> tuple[list[str], np.ndarray]:
-    """The sorted distinct categories of a column, and each row's index (n) among them."""
+def dictionary_encoded(column: pa.Array, name: str) -> pa.DictionaryArray:
     if pa.types.is_nested(column.type):
         raise DataError(f"column {name!r} holds {column.type}, not single values; flatten it or choose another column")
     if pa.types.is_float16(column.type):
         column = column.cast(pa.float32())
     if pa.types.is_null(column.type):
         column = column.cast(pa.string())
-    encoded = column if pa.types.is_dictionary(column.type) else column.dictionary_encode()
+    return column if pa.types.is_dictionary(column.type) else column.dictionary_encode()
+
+
+def categories(column: pa.Array, name: str) -> tuple[list[str], np.ndarray]:
+    """The sorted distinct categories of a column, and each row's index (n) among them."""
+    encoded = dictionary_encoded(column, name)
     if len(encoded.dictionary) > limits.CATEGORIES:
         raise limits.too_many_categories(name)
     spellings = [*map(category, encoded.dictionary.to_pylist()), ""]
@@ -203,6 +209,8 @@ def parse_dates(text: pa.Array, name: str, date_format: str | None) -> Parsed:
                     f"column {name!r} holds the date {cells[differing[0]]!r}, which reads with the day or the month "
                     f"first; set csv.date_format to one of {quoted([style, rival])}"
                 )
+        if style != date_format and len(best) > 1:  # Dates such as 01/01/2024 show nothing about later ones.
+            style = None
     return Parsed(values[indices], (np.isnan(values) & ~empty)[indices], style)
 
 

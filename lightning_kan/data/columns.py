@@ -1,5 +1,6 @@
 """Finds the target and other special columns that a user's options, or a fitted preprocessing, stand for."""
 
+import logging
 import os
 from dataclasses import replace
 from typing import Any, Protocol
@@ -12,6 +13,8 @@ from lightning_kan.data.choices import Choices
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.data.table import Hints, Table, fold
+
+log = logging.getLogger(__name__)
 
 
 class Labels(Protocol):
@@ -98,11 +101,24 @@ def find_targets(table: Table, target: Any, fitted: Preprocessing | None, *, apa
 def copies_of_labels(table: Table, labels: Table, names: list[str]) -> list[str]:
     """The columns that the labels were cut from and that are still in the table, where they would give them away."""
 
-    def contents(source: Table, name: str) -> tuple[list[str], bytes]:
-        found, codes = categories(source.column(name), name)
-        return found, codes.tobytes()
+    def is_copy(name: str, column: str) -> bool:
+        (ours, codes), (theirs, other_codes) = (
+            categories(labels.column(name), name),
+            categories(table.column(column), column),
+        )
+        return len(ours) == len(theirs) == len(np.unique(codes.astype(np.int64) * len(theirs) + other_codes))
 
-    return [name for name in names if name in table.names and contents(table, name) == contents(labels, name)]
+    return [column for name in names if (column := table.find(name)) is not None and is_copy(name, column)]
+
+
+def warn_of_giveaways(x: np.ndarray, y: np.ndarray, names: list[str]) -> None:
+    """Warns of a feature that, in these rows, is a label under another name. x is (n, width) and y (n, labels)."""
+    for label in y.T:
+        positives, negatives = x[label == 1], x[label == 0]
+        if min(len(positives), len(negatives)) >= 10:
+            steady = (positives == positives[0]).all(0) & (negatives == negatives[0]).all(0)
+            if found := [names[i] for i in np.flatnonzero(steady & (positives[0] != negatives[0]))]:
+                log.warning("the feature %s equals a label; if it is one, list it in ignore_columns", quoted(found))
 
 
 def find_column(table: Table, asked: str | int | None, known: str | None, option: str) -> str | None:

@@ -11,16 +11,23 @@ from torch import Tensor
 
 from lightning_kan.data.cells import as_text
 from lightning_kan.data.choices import Choices
-from lightning_kan.data.columns import copies_of_labels, find_column, find_targets, labels_of_rows, reading_hints
+from lightning_kan.data.columns import (
+    copies_of_labels,
+    find_column,
+    find_targets,
+    labels_of_rows,
+    reading_hints,
+    warn_of_giveaways,
+)
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.labels import BinaryTarget, fit_targets
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.data.readers import Source, open_labels, open_source
 from lightning_kan.data.readers.arrays import open_memory_labels
-from lightning_kan.data.shards.cache import cached_shards
+from lightning_kan.data.shards.cache import cached_shards, is_large
 from lightning_kan.data.shards.encoding import EncodedShards
 from lightning_kan.data.shards.store import StoredTable
-from lightning_kan.data.splits import TRAIN, Split, SplitRecord, check_split, fingerprint, read_parts, split_rows
+from lightning_kan.data.splits import TRAIN, Split, SplitRecord, check_split, identify, read_parts, split_rows
 from lightning_kan.data.table import Table
 from lightning_kan.data.weights import read_weights
 
@@ -82,6 +89,7 @@ class Input:
         self._weights = self._weight_table()
         self._x, self._y, self.fitted = fitted.encoded(table), torch.from_numpy(y), fitted
         fitted.split = self.record()
+        warn_of_giveaways(self._sample(self._x), self._sample(self._y), fitted.feature_names)
         self._split, self._source, self._table = (fitted.split, split), None, None
         return fitted
 
@@ -117,16 +125,12 @@ class Input:
 
     def record(self) -> SplitRecord:
         """The record of the fit if this is its table, whatever seed is now given, and otherwise a new one."""
-        assert self._x is not None
         assert self._y is not None
-        (column, parts), choices = self.marks(), self._choices
-        sample = self._x.index_select(0, torch.arange(0, len(self._x), 1 + len(self._x) // 1024))
-        record = SplitRecord(
-            column, choices.val_fraction, choices.seed, fingerprint(sample.numpy(), self._y.numpy(), parts)
-        )
-        known = self._preprocessing.split
+        (column, parts), choices, known = self.marks(), self._choices, self._preprocessing.split
+        identity = identify(self._sample(self.features()), self._y.numpy(), parts)
+        record = SplitRecord(column, choices.val_fraction, choices.seed, *identity)
+        same = known is not None and known.is_of_the_same_table_as(record)
         # Whether rows are held out at all follows from whether there is a validation table now.
-        same = known is not None and known.fingerprint == record.fingerprint
         return known if known and same and bool(known.val_fraction) == bool(record.val_fraction) else record
 
     def split_by(self, record: SplitRecord) -> Split:
@@ -155,6 +159,8 @@ class Input:
         table = self._preprocessing.align(source.whole() if source.converted else next(source.chunks()))
         if (name := self._id_column(table)) is None:
             return None
+        if isinstance(table, StoredTable) and not table.stored(name).is_exact:
+            raise DataError(f"column {name!r} was rounded in {table.origin}; convert the table with it as id_column")
         position = table.position(name)
         columns = (as_text(chunk.column(chunk.names[position])) for chunk in source.chunks())
         return name, (cell for column in columns for cell in column.to_pylist())
@@ -163,6 +169,10 @@ class Input:
     def _preprocessing(self) -> Preprocessing:
         assert self.fitted is not None
         return self.fitted
+
+    @staticmethod
+    def _sample(table: Tensor | EncodedShards) -> np.ndarray:
+        return table.index_select(0, torch.arange(0, len(table), 1 + len(table) // 1024)).numpy()
 
     def _open_source(self) -> Source:
         if self._source is None:
@@ -173,7 +183,7 @@ class Input:
 
     def _needs_converting(self) -> bool:
         source, stream = self._open_source(), self._choices.stream
-        return bool(source.files) and (source.is_large if stream is None else stream)
+        return bool(source.files) and (is_large(source, self._choices.max_categories) if stream is None else stream)
 
     def _open(self) -> Table:
         if self._table is None:

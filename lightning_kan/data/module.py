@@ -166,7 +166,7 @@ class TableDataModule(LightningDataModule):
             return self._in_order(table, self._training_split().val)
         table.encoded()
         record, (column, parts), known = table.record(), table.marks(), self.preprocessing.split
-        if known is not None and known.fingerprint == record.fingerprint and not known.val_fraction:
+        if known is not None and known.is_of_the_same_table_as(record) and not known.val_fraction:
             raise DataError("this table was trained on whole; give the validation table as path or val_path")
         if parts is None and record != known:
             log.info("this is not the table of the fit, and it has no split column, so every row is validated")

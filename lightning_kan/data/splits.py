@@ -29,6 +29,11 @@ class SplitRecord:
     val_fraction: float
     seed: int
     fingerprint: str
+    sketch: list[float]
+    """A few sums of features. They are not hashed, since shards round them in another way than memory does."""
+
+    def is_of_the_same_table_as(self, other: "SplitRecord") -> bool:
+        return self.fingerprint == other.fingerprint and np.allclose(self.sketch, other.sketch, rtol=0, atol=0.01)
 
 
 class Split(NamedTuple):
@@ -108,9 +113,9 @@ def check_validation(y: np.ndarray, names: list[str]) -> None:
         log.warning("target %s has no positives among the validation rows, so it has no AUPR", quoted(lacking))
 
 
-def fingerprint(sample: np.ndarray, y: np.ndarray, parts: np.ndarray | None) -> str:
-    """Identifies an encoded table by its labels, its split and a sample of its rows, whatever file held it."""
+def identify(sample: np.ndarray, y: np.ndarray, parts: np.ndarray | None) -> tuple[str, list[float]]:
+    """The fingerprint and sketch of an encoded table, from its labels, its split and a sample of its rows."""
     digest = hashlib.blake2b(y.tobytes(), digest_size=16)
-    digest.update(sample.tobytes())
     digest.update(b"" if parts is None else parts.tobytes())
-    return digest.hexdigest()
+    rows = np.tanh(sample[:: 1 + len(sample) // 64].astype(np.float64))
+    return digest.hexdigest(), (rows.sum(1) / np.sqrt(rows.shape[1])).tolist()

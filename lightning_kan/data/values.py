@@ -59,9 +59,12 @@ def _is_meant(parsed: Parsed, text: pa.Array) -> bool:
     if words == 0:
         return True
     values = parsed.values[~np.isnan(parsed.values)]
-    if words < len(values) and words <= max(2, len(values) / 9):
-        return True
-    return len(np.unique(values)) > 20 and len(pc.unique(text.filter(pa.array(parsed.unreadable)))) <= 3
+    distinct_words = len(pc.unique(text.filter(pa.array(parsed.unreadable))))
+    return words_are_strays(words, len(values), distinct_words, len(np.unique(values)))
+
+
+def words_are_strays(words: int, values: int, distinct_words: int, distinct_values: int) -> bool:
+    return (words < values and words <= max(2, values / 9)) or (distinct_values > 20 and distinct_words <= 3)
 
 
 def _is_code(parsed: Parsed, text: pa.Array, max_categories: int) -> bool:

@@ -5,6 +5,7 @@ import multiprocessing
 import random
 import sys
 import warnings
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +22,9 @@ class ProcessSettings:
         self._authkey = bytes(multiprocessing.current_process().authkey)
         self._log_levels = {name: logging.getLogger(name).level for name in ("lightning.pytorch", "lightning.fabric")}
         # A filter for another package's class would make every worker import that package.
-        self._filters = [entry for entry in warnings.filters if entry[2].__module__ == "builtins"]
+        self._filters: list[Any] = [
+            entry for entry in warnings.filters if getattr(entry[2], "__module__", None) == "builtins"
+        ]
         self._dtype = torch.get_default_dtype()
         self._matmul_precision = torch.get_float32_matmul_precision()
         self._deterministic = torch.are_deterministic_algorithms_enabled()

@@ -142,6 +142,19 @@ def test_weights_follow_their_rows_at_a_mean_of_one_and_are_no_feature(by_name):
     assert len(whole(table.val_dataloader())) == 2
 
 
+def test_ones_written_by_savetxt_are_the_positives_even_where_they_are_common():
+    np.savetxt("t.txt", np.c_[np.arange(20.0), np.arange(20) % 4 > 0])
+    assert encoded("t.txt", -1)[1].sum() == 15
+
+
+def test_labels_cut_from_a_frame_are_no_feature_or_get_a_warning(caplog):
+    frame = pd.DataFrame({"a": np.arange(60.0), "Y": ["no", "no", "yes"] * 20})
+    assert TableDataModule(frame, (frame.Y == "yes").rename("y")).preprocessing.feature_names == ["a"]
+    assert "equals a label" not in caplog.text
+    TableDataModule(frame, frame.Y.to_numpy()).train_dataloader()
+    assert "'Y=no', 'Y=yes' equals a label" in caplog.text
+
+
 def sheets(*names):
     book = openpyxl.Workbook()
     for name in names:
@@ -191,6 +204,12 @@ MISTAKES = {
     "one for each of 20 rows": lambda: TableDataModule(SMALL, "label", sample_weight=[1, 2]).train_dataloader(),
     "val_labels is given without val_path": lambda: TableDataModule(SMALL, "label", val_labels="l.csv"),
     "line 2002 of 't.csv' has 3 cells": lambda: encoded(written("t.csv", ROWS + b"1,2,3\n")),
+    "line 2 of 't.csv' has a stray or unclosed quote": lambda: encoded(
+        written("t.csv", b'a,label\n"Big sale,1\n' + b"x,0\ny,1\n" * 20 + b'"Hello,0\nx,1\n')
+    ),
+    "different decimal marks": lambda: encoded(
+        written("1.csv", b"a;label\n1,5;0\n") and written("2.csv", b"a;label\n1.5;1\n") and "*.csv"
+    ),
     "holds totals": lambda: encoded(written("t.csv", ROWS + b"Total,1000\n")),
     "truncated or damaged gzip": lambda: encoded(written("t.csv.gz", gzip.compress(ROWS)[:-9])),
     "100,001 columns, but the limit is 100,000": lambda: encoded(np.zeros((2, limits.COLUMNS + 1)), -1),

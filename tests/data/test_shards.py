@@ -17,8 +17,7 @@ from hypothesis import strategies as st
 
 from lightning_kan import KANClassifier
 from lightning_kan.data import DataError, TableDataModule, convert
-from lightning_kan.data.readers import sources
-from lightning_kan.data.shards import order
+from lightning_kan.data.shards import cache, order
 from lightning_kan.data.shards.order import BlockOrder
 from tests import toys
 
@@ -128,7 +127,7 @@ def test_a_large_file_is_converted_once_by_itself_and_again_when_it_changes(awkw
     awkward.to_parquet("t.parquet")
     options = {"id_column": "id", "ignore_columns": "tiny", "text_columns": "constant"}
     expected = whole(TableDataModule("t.parquet", "label", "split", **options).test_dataloader())
-    monkeypatch.setattr(sources, "LARGE_BYTES", 1000)
+    monkeypatch.setattr(cache, "LARGE_BYTES", 1000)
     first, later = TableDataModule("t.parquet", "label", "split", **options), TableDataModule("t.parquet")
     later.preprocessing = first.preprocessing
     for table in (first, later):
@@ -145,7 +144,7 @@ def test_a_late_mistake_is_named_by_its_row_and_leaves_nothing(tmp_path):
     pd.DataFrame({"a": [*range(2000), "oops"], "label": 1}).to_csv("t.csv", index=False)
     with pytest.raises(DataError, match=r"data row 2001 has 'oops'.*text_columns"):
         convert("t.csv", "shards")
-    assert not [path for path in tmp_path.iterdir() if path.is_dir()]
+    assert not list(tmp_path.glob("*shards*"))
     convert("t.csv", "shards", text_columns="a")
     with pytest.raises(DataError, match="exists and is not an empty folder"):
         convert("t.csv", "shards", text_columns="a")
@@ -159,9 +158,10 @@ zlib.crc32 = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 convert(numpy.ones((50, 3)), "shards")
 """
     assert subprocess.run([sys.executable, "-c", program], timeout=120).returncode == -signal.SIGKILL
-    assert [path.name for path in tmp_path.glob("*shards*") if path.is_dir()] == [".shards.partial"]
+    with pytest.raises(DataError, match="no finished shards"):
+        TableDataModule("shards", -1).train_dataloader()
     assert convert(np.ones((50, 3)), "shards") == 50
-    assert [path.name for path in tmp_path.glob("*shards*") if path.is_dir()] == ["shards"]
+    assert sorted(os.listdir("shards")) == ["rows-00000.npy", "shards.json"]
 
 
 def flip(path):
@@ -175,6 +175,7 @@ def flip(path):
     [
         ("rows-00001.npy", lambda path: os.truncate(path, 1000), "rows-00001.npy' is missing, truncated"),
         ("rows-00001.npy", lambda path: path.unlink(), "No such file"),
+        ("rows-00001.npy", lambda path: path.write_bytes(path.read_bytes().replace(b"}", b"(", 1)), "rows-00001.npy"),
         ("rows-00002.npy", flip, "checksum"),
         ("verbatim.parquet", lambda path: os.truncate(path, 100), "verbatim.parquet' is missing, truncated"),
         ("shards.json", lambda path: os.truncate(path, 100), "shards.json' is missing, truncated"),

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -75,7 +76,7 @@ class NumpyFile:
             else:
                 with loaded:
                     self._arrays = dict(loaded)
-        except (ValueError, EOFError, SyntaxError, zipfile.BadZipFile, zlib.error) as error:
+        except (ValueError, EOFError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error) as error:
             cause = "holds Python objects, which are not safe to load" if "bject" in str(error) else "is damaged"
             raise DataError(f"{origin} is truncated, or {cause} ({error}); save plain arrays again") from error
         shapes = {key: np.shape(array) for key, array in self._arrays.items()}

@@ -31,7 +31,11 @@ def read_delimited(lines: Iterator[str], origin: str, options: CsvOptions, hints
     options = replace(options, decimal=layout.decimal)
     number, rows, last = layout.skipped_lines + 1, 0, None
     for data, count in _blocks(chain(sample[layout.skipped_lines :], lines)):
-        columns = _without_blank_rows(_parse_quickly(data, layout) or _parse_carefully(data, layout, origin, number))
+        columns = _parse_quickly(data, layout)
+        # Arrow lets two stray quotes swallow the lines between them, so cells that span lines get a strict reading.
+        if columns is None or (b'"' in data and len(columns[0]) < count):
+            columns = _parse_carefully(data, layout, origin, number)
+        columns = _without_blank_rows(columns)
         number += count
         if len(columns[0]):
             rows, last = rows + len(columns[0]), columns

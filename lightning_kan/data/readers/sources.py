@@ -22,7 +22,6 @@ from lightning_kan.data.shards.format import MANIFEST
 from lightning_kan.data.shards.store import Store
 from lightning_kan.data.table import CsvOptions, Hints, Table, rows_in_a_chunk
 
-LARGE_BYTES = 1 << 29
 _BINARY_KINDS = {
     **dict.fromkeys((".parquet", ".pq"), "a Parquet file"),
     **dict.fromkeys((".npy", ".npz"), "a NumPy file"),
@@ -51,10 +50,6 @@ class Source:
     files: list[Path] = field(default_factory=list)
     converted: bool = False
 
-    @property
-    def is_large(self) -> bool:
-        return self.size > LARGE_BYTES
-
     def whole(self) -> Table:
         table = _joined(list(self.chunks())) if self.read_whole is None else self.read_whole()
         if table.rows == 0:
@@ -67,6 +62,8 @@ class Source:
         for chunk in self.read_chunks():
             if chunk.rows:
                 first = first or replace(chunk, read=lambda _: None)
+                if {first.options.decimal, chunk.options.decimal} == {".", ","}:
+                    raise DataError(f"{chunk.origin} and {first.origin} have different decimal marks; save them alike")
                 yield replace(_in_the_order_of(first, chunk), origin=self.origin)
         if first is None:
             raise self._empty()

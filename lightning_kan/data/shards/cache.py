@@ -3,56 +3,102 @@
 import hashlib
 import logging
 import os
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lightning_kan.data.cells import as_text
 from lightning_kan.data.choices import Choices
 from lightning_kan.data.columns import find_column
-from lightning_kan.data.features import OneHot
+from lightning_kan.data.errors import DataError
+from lightning_kan.data.features import Feature, OneHot
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.data.readers import Source
 from lightning_kan.data.shards.convert import chosen_kinds, locked, write_shards
-from lightning_kan.data.shards.format import FORMAT, MANIFEST, Manifest
+from lightning_kan.data.shards.format import FORMAT, MANIFEST, Column, Manifest
+from lightning_kan.data.table import Table
+from lightning_kan.data.values import interpret
 
 log = logging.getLogger(__name__)
+
+LARGE_BYTES = 1 << 29
+_ROWS_TO_JUDGE_BY = 4096
+
+
+def is_large(source: Source, max_categories: int) -> bool:
+    """Whether a source would take too much memory, with its text as the one-hot columns that its first rows suggest."""
+    if not source.size <= LARGE_BYTES < source.size * max_categories:
+        return source.size > LARGE_BYTES
+    chunk = next(source.chunks())
+    head = replace(chunk, read=lambda position: chunk.read(position)[:_ROWS_TO_JUDGE_BY])
+    one_hots = characters = 0
+    for name in head.names:
+        with suppress(DataError):  # Reading the table will say what is wrong, unless the column is ignored.
+            column = head.column(name)
+            characters += column.nbytes // len(column) - 7 if pa.types.is_large_string(column.type) else 0
+            if interpret(head, name, max_categories) is None:
+                one_hots += min(pc.count_distinct(as_text(column)).as_py(), max_categories)
+    rows = source.rows or source.size // 2 // max(characters, 1)
+    return bool(source.size + 4 * rows * one_hots > LARGE_BYTES)
 
 
 def cached_shards(source: Source, choices: Choices, fitted: Preprocessing | None, *, labels_apart: bool) -> Path:
     """Returns a folder of shards that hold the source's files as they are now."""
     first = next(source.chunks())
     table = fitted.align(first) if fitted else first
-    kinds = chosen_kinds(table, choices.text_columns, choices.ignore_columns, choices.id_column)
-    if fitted is not None:
-        used = {table.find(feature.column): feature for feature in fitted.features}
-        labels = [] if choices.target is None or labels_apart else table.select(choices.target, "target")
-        others = [fitted.weight_column, fitted.split and fitted.split.column, *fitted.target_names]
-        asked = [
-            find_column(table, choices.split_column, None, "split_column"),
-            find_column(table, choices.weight_column, None, "sample_weight"),
-        ]
-        needed = {*used, *labels, *asked, *(table.find(name) for name in others if name)}
-        ids = {name for name, kind in kinds.items() if kind == "id"} | {table.find(fitted.id_column or "")}
-        kinds = {name: "id" if name in ids else "omitted" for name in table.names if name not in needed}
-        kinds |= {name: "text" for name, feature in used.items() if name and isinstance(feature, OneHot)}
-    by_position = [kinds.get(name) for name in table.names]
-
+    kinds = [*map(_kinds(table, choices, fitted, labels_apart).get, table.names)]
     states = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in source.files]
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lightning-kan"
     stem = _digest(FORMAT, states, first.names, first.options)
     # A resumed fit, or a test of its own table, finds the fit's shards although it is not given the same options.
     for manifest in sorted(home.glob(f"{stem}-*/{MANIFEST}")) if fitted else ():
-        if all(map(_serves, (column.kind for column in Manifest.read(manifest.parent).columns), by_position)):
+        if all(map(_serves, Manifest.read(manifest.parent).columns, kinds)):
             return manifest.parent
-    folder = home / f"{stem}-{_digest(by_position, choices.max_categories)}"
-    with locked(folder):
-        if not (folder / MANIFEST).exists():
-            log.warning("%s is converted once to shards in %s, which may be deleted later", source.origin, folder)
-            write_shards(source, folder, "float32", lambda _: by_position, choices.max_categories)
+    folder = home / f"{stem}-{_digest(kinds, choices.max_categories)}"
+    if not (folder / MANIFEST).exists():
+        with locked(folder):
+            if not (folder / MANIFEST).exists():
+                log.warning("%s is converted once to shards in %s, which may be deleted later", source.origin, folder)
+                write_shards(source, folder, "float32", lambda _: kinds, choices.max_categories)
     return folder
+
+
+def _kinds(table: Table, choices: Choices, fitted: Preprocessing | None, labels_apart: bool) -> dict[str, Column]:
+    if fitted is None:
+        kinds = chosen_kinds(table, choices.text_columns, choices.ignore_columns, choices.id_column)
+    else:
+        kinds = {name: Column(name, "omitted") for name in table.names}
+        kinds |= {name: _like(feature) for feature in fitted.features if (name := table.find(feature.column))}
+    targets = [*map(table.find, fitted.target_names)] if fitted else []
+    if choices.target is not None and not labels_apart:
+        targets += table.select(choices.target, "target")
+    split = fitted.split.column if fitted and fitted.split else None
+    for name in filter(None, (*targets, find_column(table, choices.split_column, split, "split_column"))):
+        kinds[name] = Column(name, "text")
+    if key := find_column(table, choices.id_column, fitted.id_column if fitted else None, "id_column"):
+        kinds[key] = Column(key, "id")
+    if weight := find_column(table, choices.weight_column, fitted.weight_column if fitted else None, "sample_weight"):
+        kinds[weight] = Column(weight, "number", offset=[0.0])
+    return kinds
+
+
+def _like(feature: Feature) -> Column:
+    if isinstance(feature, OneHot):
+        return Column(feature.column, "text")
+    return Column(
+        feature.column, feature.kind, 0, [0.0] * len(feature.mean), single=feature.single, style=feature.style
+    )
 
 
 def _digest(*values: object) -> str:
     return hashlib.sha256(repr(values).encode()).hexdigest()[:12]
 
 
-def _serves(stored: str, wanted: str | None) -> bool:
-    return wanted in (stored, "omitted") or (wanted is None and stored not in ("id", "omitted"))
+def _serves(stored: Column, wanted: Column | None) -> bool:
+    assert wanted is not None, "a fitted preprocessing says what it needs of every column"
+    if wanted.kind == "date" and stored.style != wanted.style:
+        return False
+    return wanted.kind == "omitted" or (stored.kind, len(stored.offset)) == (wanted.kind, len(wanted.offset))

@@ -19,14 +19,15 @@ from lightning_kan.data.choices import Columns
 from lightning_kan.data.errors import DataError, after_rows
 from lightning_kan.data.readers import Source, open_source
 from lightning_kan.data.readers.arrays import copy_slab
-from lightning_kan.data.shards.format import MANIFEST, VERBATIM, Manifest, shard_name
+from lightning_kan.data.shards.format import MANIFEST, VERBATIM, Column, Manifest, shard_name
 from lightning_kan.data.shards.survey import ColumnSurvey
 from lightning_kan.data.table import CsvOptions, Table
 
 SHARD_BYTES = 1 << 32
 
-Kinds = Callable[[Table], Sequence[str | None]]
-"""Given the first chunk, says of each column that it is "text", "id" or "omitted", or None to work that out."""
+Kinds = Callable[[Table], Sequence[Column | None]]
+"""Given the first chunk, says what is known of each column: its kind, and for numbers their count and style."""
+_LOCK, _PARTIAL = ".lock", ".partial"
 
 
 def convert(
@@ -41,7 +42,7 @@ def convert(
 ) -> int:
     """Write a table as memory-mapped shards, which train at any size, and return the number of rows.
 
-    The folder appears only once it is whole. The target is chosen later, when the shards are read.
+    The folder can be read only once it is whole. The target is chosen later, when the shards are read.
 
     Args:
         source: Anything that `TableDataModule` reads.
@@ -55,56 +56,66 @@ def convert(
     if dtype not in ("float32", "float16"):
         raise DataError(f"dtype is {dtype!r}; give 'float32' or 'float16'")
 
-    def kinds(table: Table) -> list[str | None]:
-        return [*map(chosen_kinds(table, text_columns, ignore_columns, id_column).get, table.names)]
-
     opened, folder = open_source(source, csv), Path(destination).expanduser().resolve()
+    stored = Manifest.read(Path(source).expanduser()).columns if opened.converted else []
+    earlier = {column.name: column for column in stored}
+
+    def kinds(table: Table) -> list[Column | None]:
+        return [*map((earlier | chosen_kinds(table, text_columns, ignore_columns, id_column)).get, table.names)]
+
+    refusal = DataError(f"{str(destination)!r} exists and is not an empty folder; remove it, or choose another")
+    if folder.is_file():
+        raise refusal
     with locked(folder):
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise DataError(f"{str(destination)!r} exists and is not an empty folder; remove it, or choose another")
+        if set(os.listdir(folder)) - {_LOCK, _PARTIAL, "lost+found"}:
+            raise refusal
         return write_shards(opened, folder, dtype, kinds)
 
 
-def chosen_kinds(table: Table, text: Columns, ignored: Columns, id_column: str | int | None) -> dict[str, str]:
+def chosen_kinds(table: Table, text: Columns, ignored: Columns, id_column: str | int | None) -> dict[str, Column]:
+    ids = table.select(() if id_column is None else id_column, "id_column")
     return {
-        **dict.fromkeys(table.select(text, "text_columns"), "text"),
-        **dict.fromkeys(table.select(ignored, "ignore_columns"), "omitted"),
-        **dict.fromkeys(table.select(() if id_column is None else id_column, "id_column"), "id"),
+        **{name: Column(name, "text") for name in table.select(text, "text_columns")},
+        **{name: Column(name, "omitted") for name in table.select(ignored, "ignore_columns")},
+        **{name: Column(name, "id") for name in ids},
     }
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Waits for any other process that is writing `folder`. The lock ends with its holder, however that ends."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(lock := folder.with_name(f".{folder.name}.lock")):
-        yield
-    # The folder is whole by now, so a process that misses the lock will not write to it either.
-    with suppress(OSError):
-        lock.unlink()
+    """Makes `folder`, and waits for any other process that is writing it. A new one that stays empty is removed."""
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(folder / _LOCK):
+            yield
+    finally:
+        with suppress(OSError):
+            (folder / _LOCK).unlink(missing_ok=True)
+            if is_new:
+                folder.rmdir()
 
 
 def write_shards(source: Source, folder: Path, dtype: str, kinds: Kinds, max_categories: int = 64) -> int:
-    """Call within `locked(folder)`."""
-    partial = folder.with_name(f".{folder.name}.partial")
+    """Call within `locked(folder)`. The manifest, without which the folder is no table, is put in place last."""
+    partial = folder / _PARTIAL
     shutil.rmtree(partial, ignore_errors=True)  # Left by a conversion that was killed.
     manifest, surveys = _survey(source, dtype, kinds, max_categories)
-    needed, free = manifest.rows * manifest.record.itemsize, shutil.disk_usage(folder.parent).free
+    needed, free = manifest.rows * manifest.record.itemsize, shutil.disk_usage(folder).free
     if needed > free:
         raise DataError(
-            f"the shards need {needed / 1e9:.1f} GB, but {str(folder.parent)!r} has {free / 1e9:.1f} GB free; "
+            f"the shards need {needed / 1e9:.1f} GB, but {str(folder)!r} has {free / 1e9:.1f} GB free; "
             "convert the table to another disk, or as float16"
         )
     try:
-        partial.mkdir()
+        partial.mkdir(parents=True)
         _write(source, partial, manifest, surveys)
         (partial / MANIFEST).write_text(manifest.to_json(), encoding="utf-8")
         for path in partial.iterdir():
             with path.open("ab") as file:
                 os.fsync(file.fileno())
-        if folder.exists():
-            folder.rmdir()
-        partial.rename(folder)
+        for path in sorted(partial.iterdir(), key=lambda path: path.name == MANIFEST):
+            path.rename(folder / path.name)
     except OSError as error:
         raise OSError(error.errno, f"could not write {folder}: {error.strerror or error}") from error
     finally:
@@ -123,7 +134,7 @@ def _survey(source: Source, dtype: str, kinds: Kinds, max_categories: int) -> tu
         for chunk in source.chunks():
             if rows == 0:
                 first, given = replace(chunk, read=lambda _: None), zip(chunk.names, kinds(chunk), strict=True)
-                surveys = [ColumnSurvey(name, dtype, max_categories, kind) for name, kind in given]
+                surveys = [ColumnSurvey(name, dtype, max_categories, known) for name, known in given]
             with after_rows(rows):
                 for survey in surveys:
                     survey.add(chunk)
@@ -175,7 +186,7 @@ def _records(chunk: Table, manifest: Manifest, surveys: list[ColumnSurvey]) -> n
             records["codes"][:, column.start] = survey.encode_text(chunk)
         elif column.offset:
             values = survey.read(chunk)
-            if any(column.offset) or set(column.scale) != {1}:
+            if column.is_scaled:
                 values = values / np.array(column.scale) - np.divide(column.offset, column.scale)
             by_column[:, column.span] = values
     copy_slab(records["values"], by_column)

@@ -48,6 +48,14 @@ class Column:
     verbatim: bool = False
 
     @property
+    def is_scaled(self) -> bool:
+        return any(self.offset) or any(scale != 1 for scale in self.scale)
+
+    @property
+    def is_exact(self) -> bool:
+        return self.verbatim or not self.is_scaled
+
+    @property
     def span(self) -> slice:
         return slice(self.start, self.start + len(self.offset))
 

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -80,7 +81,7 @@ class Records:
                 np.lib.format.read_magic(file)
                 shape, _, dtype = np.lib.format.read_array_header_1_0(file)
                 memory, start = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), file.tell()
-        except (OSError, ValueError, SyntaxError) as error:
+        except (OSError, ValueError, SyntaxError, TokenError) as error:
             raise damaged(path, str(error)) from error
         expected = start + rows * self.dtype.itemsize
         if (shape, dtype, len(memory)) != ((rows,), self.dtype, expected):

@@ -101,7 +101,7 @@ class StoredTable(Table):
 
 def _numbers(block: np.ndarray, column: Column) -> np.ndarray:
     stored = block["values"][:, column.span]
-    if not any(column.offset) and set(column.scale) == {1}:
+    if not column.is_scaled:
         return stored.astype(np.float32)
     numbers: np.ndarray = stored * np.array(column.scale) + np.array(column.offset)
     return numbers

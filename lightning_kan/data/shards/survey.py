@@ -1,96 +1,125 @@
 """The first of a conversion's two passes, which decides how each column will be stored."""
 
-from typing import Any
+import warnings
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_kan.data import limits
-from lightning_kan.data.cells import as_text
+from lightning_kan.data.cells import as_text, dictionary_encoded, parse_dates, parse_numbers
+from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.shards.format import Column
 from lightning_kan.data.table import Table
-from lightning_kan.data.values import interpret, read_values
+from lightning_kan.data.values import interpret, read_values, words_are_strays
 
 # Stored values reach at most this power of two, which leaves float16 28 more below it.
 _TOP_EXPONENT = 15
 
 
 class ColumnSurvey:
-    """`add` every chunk, then take `column`. The first chunk in which it has values decides what the column holds."""
+    """`add` every chunk, then take `column`.
 
-    def __init__(self, name: str, dtype: str, max_categories: int, kind: Any = None) -> None:
+    Unless that is `known`, the first chunk in which it has values decides what the column holds.
+    """
+
+    def __init__(self, name: str, dtype: str, max_categories: int, known: Column | None) -> None:
         self.codes: dict[str, int] = {}
-        self._column = Column(name, kind or "number", verbatim=kind == "id")
-        self._decided = kind is not None
+        self._column = Column(name, "number", offset=[0.0])
+        if known is not None:
+            self._column = Column(
+                name, known.kind, 0, known.offset, [], known.single, known.style, [], known.kind == "id"
+            )
+        self._decided = known is not None
         self._dtype = dtype
         self._max_categories = max_categories
+        self._counts: np.ndarray | None = None
+        """How often each of `codes` occurs, in a column that only looked like text."""
         self._exact = self._whole = True
-        self._count = self._mean = self._low = self._high = np.zeros(1)
+        self._centre = self._low = self._high = np.full(1, np.nan)
 
     def add(self, chunk: Table) -> None:
         column, values = self._column, None
         if not self._decided:
             if (reading := interpret(chunk, column.name, self._max_categories)) is None:
-                column.kind = "text"
+                column.kind, column.offset = "text", []
+                if pa.types.is_large_string(chunk.column(column.name).type):
+                    self._counts = np.zeros(0, np.int64)
             elif np.isnan(reading.values).all():
                 return
             else:
                 values, column.kind, column.single, column.style = reading
-                self._count, self._mean = np.zeros((2, values.shape[1]))
-                self._low = self._high = np.full(values.shape[1], np.nan)
+                column.offset = [0.0] * values.shape[1]
             self._decided = True
         if column.kind == "text":
-            self.encode_text(chunk)
-            if len(self.codes) > limits.CATEGORIES:
-                raise limits.too_many_categories(column.name)
-        elif column.kind not in ("id", "omitted"):
+            self._add_text(self.encode_text(chunk))
+        elif column.offset:
             self._add_values(self.read(chunk) if values is None else values)
-            if column.kind == "number" and not column.verbatim and not chunk.typed:
+            if column.kind == "date" and column.style is None:
+                if pa.types.is_large_string((cells := chunk.column(column.name)).type):
+                    column.style = parse_dates(cells, column.name, chunk.options.date_format).style
+            elif column.kind == "number" and not column.verbatim and not chunk.typed:
                 column.verbatim = bool(pc.any(pc.match_substring_regex(chunk.column(column.name), r"^\s*0\d")).as_py())
 
     def read(self, chunk: Table) -> np.ndarray:
         column = self._column
-        return read_values(chunk, column.name, column.kind, column.style, len(self._mean), fitting=True)
+        return read_values(chunk, column.name, column.kind, column.style, len(column.offset), fitting=True)
 
     def encode_text(self, chunk: Table) -> np.ndarray:
         """Each cell's place in `codes`, to which it is added if it is new, or -1 for an empty one."""
-        cells = chunk.column(self._column.name)
-        if pa.types.is_null(cells.type) or pa.types.is_float16(cells.type):
-            cells = as_text(cells)
-        cells = cells if pa.types.is_dictionary(cells.type) else cells.dictionary_encode()
+        cells = dictionary_encoded(chunk.column(self._column.name), self._column.name)
         distinct = as_text(cells.dictionary).to_pylist()
         places = [-1 if cell is None else self.codes.setdefault(cell, len(self.codes)) for cell in distinct]
         codes: np.ndarray = np.array([*places, -1], np.int32)[cells.indices.cast(pa.int32()).fill_null(-1).to_numpy()]
         return codes
 
     def column(self) -> Column:
+        """Raises DataError for a column that began as text but turned out to hold numbers."""
         column = self._column
-        if column.kind in ("text", "id", "omitted"):
+        if self._counts is not None:
+            self._refuse_numbers(self._counts)
+        if not column.offset:
             return column
-        offset, scale = np.zeros_like(self._mean), np.ones_like(self._mean)
+        offset, scale = np.zeros(len(column.offset)), np.ones(len(column.offset))
         reach = np.fmax(abs(self._low), abs(self._high))
         # Batches are scaled in float32, whose range must hold each difference and each reciprocal of a deviation.
         self._exact &= not ((reach > 1e25) | ((reach > 0) & (reach < 1e-25))).any()
         if not self._exact:
-            # Centred, so that the stored digits go to what varies, and scaled by a power of two, which is exact.
-            offset = self._mean
+            # Centred, so that the stored digits go to what varies; but a column that starts near 0 keeps its sign.
+            offset = np.where((self._low >= 0) & (self._low < self._centre / 100), 0, np.nan_to_num(self._centre))
             half_reach = np.nan_to_num(np.fmax(self._high / 2 - offset / 2, offset / 2 - self._low / 2))
             scale = np.ldexp(1.0, np.maximum(np.frexp(half_reach)[1] + 1 - _TOP_EXPONENT, -1000))
         column.offset, column.scale = offset.tolist(), scale.tolist()
         column.verbatim |= column.kind == "date" or (column.kind == "number" and self._whole and not self._exact)
         return column
 
+    def _add_text(self, codes: np.ndarray) -> None:
+        if len(self.codes) > limits.CATEGORIES:
+            raise limits.too_many_categories(self._column.name)
+        if (earlier := self._counts) is not None:
+            self._counts = np.bincount(codes[codes >= 0], minlength=len(self.codes))
+            self._counts[: len(earlier)] += earlier
+
+    def _refuse_numbers(self, counts: np.ndarray) -> None:
+        name, cells = self._column.name, pa.array(list(self.codes), pa.large_string())
+        values, words, _ = parse_numbers(cells, name, ".")
+        numbers = ~np.isnan(values)
+        if words.any() and words_are_strays(counts[words].sum(), counts[numbers].sum(), words.sum(), numbers.sum()):
+            strays = quoted(cells.filter(pa.array(words)).to_pylist())
+            raise DataError(
+                f"column {name!r} holds numbers, but also {strays}; correct that, or list it in text_columns"
+            )
+        if not words.any() and numbers.sum() > self._max_categories:
+            raise DataError(f"column {name!r} holds numbers as text; store them as numbers, or list it in text_columns")
+
     def _add_values(self, values: np.ndarray) -> None:
-        gaps = np.isnan(values)
-        count = len(values) - gaps.sum(0)
         self._low = np.fmin(self._low, np.fmin.reduce(values))
         self._high = np.fmax(self._high, np.fmax.reduce(values))
-        values = np.where(gaps, 0, values) if gaps.any() else values
-        earlier, self._count = self._count, self._count + count
-        share = 1 / np.maximum(self._count, 1)
-        # The shares are applied before the sum, which could otherwise overflow.
-        self._mean = self._mean * (earlier * share) + (values * share).sum(0)
+        if (unknown := np.isnan(self._centre)).any():
+            # A median, since one outlier could move a mean so far that the other values all rounded alike.
+            with warnings.catch_warnings(action="ignore"):  # About values that have only gaps so far.
+                self._centre = np.where(unknown, np.nanmedian(values / 2, axis=0) * 2, self._centre)
+        gaps = np.isnan(values)
         with np.errstate(over="ignore"):
-            self._exact = self._exact and bool((values.astype(self._dtype) == values).all())
-        self._whole = self._whole and bool((values == values.round()).all())
+            self._exact = self._exact and bool(((values.astype(self._dtype) == values) | gaps).all())
+        self._whole = self._whole and bool(((values == values.round()) | gaps).all())
