@@ -5,6 +5,7 @@ It has no `__main__` guard and defines its own module, as such scripts do.
 
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from lightning_kan.callbacks import BackgroundAUPR, BestCheckpoint
 from tests import toys
 
 folder = Path(sys.argv[1])
+# A shell starts a background command, and so perhaps these tests, with Ctrl-C ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 class Model(toys.Noting):
