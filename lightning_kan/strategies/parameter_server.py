@@ -35,7 +35,8 @@ class ParameterServerStrategy(StartUpCollectives):
     Args:
         mode: "running" averages each arriving worker's weights half and half with the server's. "ensemble" averages
             the latest weights and gradients of all workers, and each worker blends both half and half with its own.
-        sync_every: Optimiser steps between a worker's exchanges. It also sends after each of its epochs.
+        sync_every: Optimiser steps between a worker's exchanges. It also sends after each of its epochs. By default
+            8, or 4 for an ensemble of more than four workers.
         workers_per_device: Worker processes on each device.
         min_workers: The job fails when fewer than this many are left.
         timeout: Seconds after which a worker that makes no progress is given up, once the job is waiting for it, and
@@ -47,7 +48,7 @@ class ParameterServerStrategy(StartUpCollectives):
     def __init__(
         self,
         mode: Literal["running", "ensemble"] = "running",
-        sync_every: int = 8,
+        sync_every: int | None = None,
         workers_per_device: int = 1,
         *,
         min_workers: int = 1,
@@ -56,14 +57,15 @@ class ParameterServerStrategy(StartUpCollectives):
         super().__init__()
         if mode not in RULES:
             raise ValueError(f"mode must be 'running' or 'ensemble'; got {mode!r}")
-        counts = {"sync_every": sync_every, "workers_per_device": workers_per_device, "min_workers": min_workers}
+        counts = {"workers_per_device": workers_per_device, "min_workers": min_workers}
+        counts |= {} if sync_every is None else {"sync_every": sync_every}
         for name, count in counts.items():
             if not isinstance(count, int) or count < 1:
                 raise ValueError(f"{name} must be a whole number, at least 1; got {count!r}")
         if not 0 < timeout < float("inf"):
             raise ValueError(f"timeout must be a positive number of seconds; got {timeout!r}")
         self.mode = mode
-        self.sync_every = sync_every
+        self._sync_every = sync_every
         self.workers_per_device = workers_per_device
         self.min_workers = min_workers
         self.num_nodes = 1
@@ -79,6 +81,11 @@ class ParameterServerStrategy(StartUpCollectives):
         for name, mode in (("kan_ps", "running"), ("kan_ps_ensemble", "ensemble")):
             description = f"Asynchronous parameter server, {mode} average"
             strategy_registry.register(name, cls, description=description, override=True, mode=mode)
+
+    @property
+    def sync_every(self) -> int:
+        # An ensemble's workers move only half way to the mean, so many of them drift further apart.
+        return self._sync_every or (4 if self.mode == "ensemble" and self.world_size > 4 else 8)
 
     # Who this process is.
 

@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch.callbacks import LearningRateFinder
 from torch.utils.data import DataLoader
 
-from lightning_kan.strategies import WorkerError
+from lightning_kan.strategies import ParameterServerStrategy, WorkerError
 from tests import toys
 from tests.toys import Noting, numbered
 
@@ -73,3 +73,13 @@ def test_a_tuner_runs_on_one_worker_and_is_refused_on_several(tmp_path):
     assert trainer.global_step == 16
     with pytest.raises(ValueError, match="tune with devices=1"):
         toys.trainer(**options, devices=2, callbacks=[LearningRateFinder()]).fit(toys.Logistic(), toys.loader())
+
+
+def test_a_large_ensemble_exchanges_more_often_unless_told_otherwise():
+    cases = [
+        ("kan_ps", 10),
+        ("kan_ps_ensemble", 4),
+        ("kan_ps_ensemble", 10),
+        (ParameterServerStrategy("ensemble", 9), 10),
+    ]
+    assert [toys.trainer(strategy=kind, devices=count).strategy.sync_every for kind, count in cases] == [8, 8, 4, 9]
