@@ -108,7 +108,7 @@ def test_each_row_is_used_once_an_epoch_and_the_trainer_can_be_used_again(tmp_pa
     assert {name: os.environ.get(name) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")} == {
         name: environment.get(name) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")
     }
-    assert torch.cat(trainer.predict(model, DataLoader(numbered(11), 2))).tolist() == list(range(11))
+    assert torch.cat(trainer.predict(model, DataLoader(numbered(11), batch_size=2))).tolist() == list(range(11))
 
     trainer.fit_loop.max_epochs = 4
     trainer.fit(model, DataLoader(numbered(102), 10, shuffle=True, num_workers=1))
