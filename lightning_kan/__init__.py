@@ -1,19 +1,20 @@
 """FastKAN on tuned kernels, an asynchronous parameter server and background AUPR for PyTorch Lightning.
 
-Importing this package registers the strategies "kan_ps" and "kan_ps_ensemble".
+Importing this package registers the strategies "kan_ps", "kan_ps_ensemble" and "kan_deepspeed".
 """
 
 from lightning_kan import callbacks, metrics, strategies
 from lightning_kan.checkpoints import find_best_checkpoint
 from lightning_kan.data import TableDataModule
 from lightning_kan.kan import FastKAN, FastKANLayer
-from lightning_kan.models import KANClassifier
+from lightning_kan.models import KANClassifier, KANRegressor
 from lightning_kan.runs.notebook import fit
 
 __all__ = [
     "FastKAN",
     "FastKANLayer",
     "KANClassifier",
+    "KANRegressor",
     "TableDataModule",
     "callbacks",
     "find_best_checkpoint",

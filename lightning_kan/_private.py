@@ -1,4 +1,4 @@
-"""Every use of a private Lightning or torch name. `tests/test_private.py` fails plainly when one of them moves."""
+"""Every use of a private Lightning, torch or DeepSpeed name. `tests/test_private.py` fails plainly when one of them moves."""
 
 import copy
 import math
@@ -8,10 +8,11 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import ParallelStrategy
+from lightning.pytorch.strategies import DeepSpeedStrategy, ParallelStrategy, Strategy
 from lightning.pytorch.trainer.call import _call_callback_hooks, _call_lightning_module_hook, _call_strategy_hook
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from lightning.pytorch.utilities import rank_zero_only
@@ -104,6 +105,74 @@ def driven_by_hand(callback: EarlyStopping) -> Iterator[Callable[[Trainer], None
     check = callback._run_early_stopping_check
     with _overridden(callback, "_run_early_stopping_check", lambda trainer: None):
         yield check
+
+
+@contextmanager
+def before_transfers(trainer: Trainer, prepare: Callable[[Any], Any]) -> Iterator[None]:
+    """Pass each batch through `prepare` on its way to the device. A module's hook would warn beside a data module."""
+    transfer = trainer.strategy.batch_to_device
+    with _overridden(trainer.strategy, "batch_to_device", lambda batch, *a, **k: transfer(prepare(batch), *a, **k)):
+        yield
+
+
+# DeepSpeed.
+
+
+@contextmanager
+def before_strategy_setup(trainer: Trainer, before: Callable[[], None]) -> Iterator[None]:
+    """Call `before` once the module is built, and before the strategy wraps it. No hook runs there."""
+    setup = trainer.strategy.setup
+
+    def both(trainer: Trainer) -> None:
+        before()
+        setup(trainer)
+
+    with _overridden(trainer.strategy, "setup", both):
+        yield
+
+
+@contextmanager
+def saving_with(strategy: Strategy, state_dict: Callable[[], Any], save: Callable[..., None]) -> Iterator[None]:
+    with (
+        _overridden(strategy, "lightning_module_state_dict", state_dict),
+        _overridden(strategy, "save_checkpoint", save),
+    ):
+        yield
+
+
+def has_master_weights(parameter: torch.Tensor) -> bool:
+    """Tell whether a ZeRO optimiser holds this parameter in float32."""
+    return parameter.requires_grad and (hasattr(parameter, "_z3_optimizer") or hasattr(parameter, "_hp_mapping"))
+
+
+def link_optimizer_state(zero_optimizer: Any) -> None:
+    """Have ZeRO 1 or 2 find each parameter's piece of a state that no step of its own has made."""
+    zero_optimizer._lazy_init_hp_params_optimizer_state()
+
+
+def start_deepspeed_on_cpus(strategy: DeepSpeedStrategy) -> None:
+    """Do what Lightning's `setup_distributed` does, but for its check of the GPUs' indices."""
+    import deepspeed
+
+    # DeepSpeed would compile these collectives for minutes, and fail where there is no compiler. gloo does their work.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    reset_seed()
+    strategy.set_world_ranks()
+    strategy._init_deepspeed_distributed()
+
+
+@contextmanager
+def seeing_the_optimizer(strategy: DeepSpeedStrategy, see: Callable[[Any], None]) -> Iterator[None]:
+    """Call `see` with the module's optimiser, before DeepSpeed replaces its parameters."""
+    make = strategy._init_optimizers
+
+    def make_and_show() -> Any:
+        optimizer, scheduler = make()
+        see(optimizer)
+        return optimizer, scheduler
+
+    with _overridden(strategy, "_init_optimizers", make_and_show):
+        yield
 
 
 # The training loop, for workers that do not keep in step.

@@ -3,8 +3,8 @@
 | Key in that entry | Written by | Holds |
 |---|---|---|
 | `format`, `class` | both | the format version, and the import path of the module's class |
-| `inputs`, `labels`, `preprocessing` | our modules | the widths, and the fitted preprocessing if any |
-| `val_aupr`, `run` | `BestCheckpoint` | the score of exactly these weights, and an id shared by a run's files |
+| `plan`, `preprocessing` | our modules | what the network was built from, and the fitted preprocessing if any |
+| `val_aupr` or `val_rmse`, `run` | `BestCheckpoint` | the score of exactly these weights, and an id shared by a run's files |
 """
 
 import math
@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lightning_kan.criteria import CRITERIA, Criterion
 from lightning_kan.files import replacing
 
 __all__ = ["CheckpointError", "find_best_checkpoint"]
@@ -34,11 +35,12 @@ class ScoredFile(NamedTuple):
     score: float
     step: int
     run: str
+    criterion: Criterion
 
     @property
     def rank(self) -> tuple[float, int, bool]:
         """Sorts the best first. Of equal scores, the earlier one wins."""
-        return math.inf if math.isnan(self.score) else -self.score, self.step, self.path.name != "best.ckpt"
+        return -self.criterion.merit(self.score), self.step, self.path.name != "best.ckpt"
 
 
 def stamp(checkpoint: dict[str, Any], module: object, **entries: Any) -> None:
@@ -97,7 +99,10 @@ def read_score(path: Path) -> ScoredFile | None:
         warnings.warn(f"skipping {path}: {error}", stacklevel=2)
         return None
     entry = our_entry(checkpoint)
-    return ScoredFile(path, entry["val_aupr"], checkpoint["global_step"], entry["run"]) if "val_aupr" in entry else None
+    for criterion in CRITERIA:
+        if (score := entry.get(f"val_{criterion.name}")) is not None:
+            return ScoredFile(path, score, checkpoint["global_step"], entry["run"], criterion)
+    return None
 
 
 def read_weights(path: Path) -> dict[str, Any]:
@@ -107,19 +112,22 @@ def read_weights(path: Path) -> dict[str, Any]:
 
 
 def find_best_checkpoint(folder: str | os.PathLike[str]) -> Path:
-    """Return the `.ckpt` file with the highest stored validation AUPR in `folder` or below it.
+    """Return the `.ckpt` file with the best stored validation AUPR or RMSE in `folder` or below it.
 
     Names and dates play no part. The search includes earlier runs that were set aside in the folder, and so can
     compare the runs of a sweep.
 
     Raises:
         FileNotFoundError: No checkpoint there has a score.
+        CheckpointError: Some have an AUPR and others an RMSE.
     """
     files = filter(None, map(read_score, sorted(path for path in Path(folder).rglob("*.ckpt") if path.is_file())))
     scored = [file for file in files if not math.isnan(file.score)]
     if not scored:
-        problem = "holds no checkpoint with a validation AUPR" if Path(folder).is_dir() else "is not a folder"
+        problem = "holds no checkpoint with a validation score" if Path(folder).is_dir() else "is not a folder"
         raise FileNotFoundError(f"'{folder}' {problem}")
+    if len({file.criterion for file in scored}) > 1:
+        raise CheckpointError(f"'{folder}' holds both classifiers and regressors: name a file, or a folder of one kind")
     return min(scored, key=lambda file: file.rank).path
 
 

@@ -1,4 +1,4 @@
-"""Exact average precision: the area under the precision-recall curve, without interpolation."""
+"""Exact average precision (the area under the precision-recall curve, without interpolation), and RMSE."""
 
 import math
 import warnings
@@ -62,6 +62,17 @@ def aupr_metrics(prefix: str, scores: Tensor, labels: Tensor, names: list[str] |
     return metrics
 
 
+def rmse_metrics(prefix: str, predictions: Tensor, values: Tensor, names: list[str] | None = None) -> dict[str, float]:
+    """Return `<prefix>/rmse` over the values that are not NaN. For several targets it is the mean of `.../<name>`."""
+    check_shapes(tuple(predictions.shape), tuple(values.shape))
+    predictions, values = (table.cpu().double().reshape(_table_shape(values.shape)) for table in (predictions, values))
+    if unknown := int((predictions.isnan() & ~values.isnan()).sum()):
+        raise ValueError(f"{unknown} of {predictions.numel()} predictions are NaN")
+    errors = (predictions - values).square().nanmean(0).sqrt().tolist()
+    each = zip(names or range(len(errors)), errors, strict=True) if len(errors) > 1 else ()
+    return {f"{prefix}/rmse": _mean_of_defined(errors)} | {f"{prefix}/rmse/{name}": error for name, error in each}
+
+
 class AUPR(Metric):
     """`average_precision` over all batches and ranks, as a float64 tensor. It keeps every score until `reset`."""
 
@@ -85,14 +96,9 @@ class AUPR(Metric):
         self.scores.append(scores.detach().clone())
         self.labels.append(labels.detach().to(torch.float32, copy=True))
 
-    def rows(self) -> tuple[Tensor, Tensor]:
-        """Return the scores and labels added so far."""
-        if len(self.scores) == 0:
-            return torch.empty(0), torch.empty(0)
-        return dim_zero_cat(self.scores), dim_zero_cat(self.labels)
-
     def compute(self) -> Tensor:
-        return torch.tensor(average_precision(*self.rows(), self.average), dtype=torch.float64)
+        rows = [dim_zero_cat(part) if len(part) else torch.empty(0) for part in (self.scores, self.labels)]
+        return torch.tensor(average_precision(rows[0], rows[1], self.average), dtype=torch.float64)
 
 
 def _of_one_label(scores: NDArray[Any], labels: NDArray[Any]) -> float:

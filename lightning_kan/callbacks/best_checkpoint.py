@@ -1,4 +1,4 @@
-"""Keeping the checkpoints with the best validation AUPR."""
+"""Keeping the checkpoints with the best validation score."""
 
 import logging
 import math
@@ -13,19 +13,21 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lightning_kan import _private
+from lightning_kan import _private, tracking
 from lightning_kan.callbacks.snapshot import capture_checkpoint
 from lightning_kan.checkpoints import KEY, ScoredFile, read_score, stamp, write_checkpoint
+from lightning_kan.criteria import BY_AUPR, CRITERIA
 from lightning_kan.files import replacing, set_aside
 from lightning_kan.job import ranks_keep_in_step
 
 log = logging.getLogger(__name__)
 
-BEST, LAST, RUNNERS_UP = "best.ckpt", "last.ckpt", "aupr=*.ckpt"
+BEST, LAST = "best.ckpt", "last.ckpt"
+PATTERNS = (BEST, LAST, *(f"{criterion.name}=*.ckpt" for criterion in CRITERIA))
 
 
 class BestCheckpoint(Checkpoint):
-    """Save the snapshots that `BackgroundAUPR` scores best, from its thread.
+    """Save the snapshots that `BackgroundAUPR` or `BackgroundRMSE` scores best, from its thread.
 
     Each file holds exactly the weights that were scored, with the optimiser's state, and resumes with `ckpt_path`.
     The best is always `best.ckpt`, and the runners-up are named by score and step. Of equal scores the first wins, and
@@ -35,8 +37,9 @@ class BestCheckpoint(Checkpoint):
     Args:
         folder: Where to write. By default, the Trainer's `default_root_dir`.
         top_k: How many to keep, `best.ckpt` included.
-        min_score: A snapshot that scores less is not kept.
+        min_score: A snapshot with a lower AUPR is not kept.
         save_last: Also keep the latest snapshot, whatever its score, as `last.ckpt`. Ctrl-C and SIGTERM write it too.
+        upload: Give the final `best.ckpt` to the Trainer's `WandbLogger`, if it has one, as an artifact.
     """
 
     def __init__(
@@ -46,6 +49,7 @@ class BestCheckpoint(Checkpoint):
         top_k: int = 1,
         min_score: float | None = None,
         save_last: bool = True,
+        upload: bool = True,
     ) -> None:
         if top_k < 1:
             raise ValueError(f"top_k must be at least 1; got {top_k}")
@@ -57,6 +61,8 @@ class BestCheckpoint(Checkpoint):
         self.top_k = top_k
         self.min_score = min_score
         self.save_last = save_last
+        self.upload = upload
+        self._criterion = BY_AUPR
         self._run: str | None = None
         self._kept: list[ScoredFile] = []
         self._training = False
@@ -78,10 +84,14 @@ class BestCheckpoint(Checkpoint):
         self._run = state_dict["run"]
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        from lightning_kan.callbacks.background_aupr import BackgroundAUPR  # It imports this module.
+        from lightning_kan.callbacks.background import background_score  # It imports this module.
 
-        if stage == "fit" and not any(isinstance(callback, BackgroundAUPR) for callback in _private.callbacks(trainer)):
-            raise ValueError("BestCheckpoint saves what BackgroundAUPR scores: add BackgroundAUPR() to the callbacks")
+        if (background := background_score(trainer)) is not None:
+            self._criterion = background.criterion
+        elif stage == "fit":
+            raise ValueError("BestCheckpoint saves what is scored: add BackgroundAUPR() or BackgroundRMSE() beside it")
+        if self.min_score is not None and self._criterion != BY_AUPR:
+            raise ValueError(f"min_score is an AUPR, but this fit is scored by {self._criterion.title}: leave it out")
         if self.folder is None:
             self.folder = Path(trainer.default_root_dir).absolute()
 
@@ -92,7 +102,7 @@ class BestCheckpoint(Checkpoint):
             return
         folder = self._folder
         folder.mkdir(parents=True, exist_ok=True)
-        found = {path: read_score(path) for pattern in (BEST, LAST, RUNNERS_UP) for path in folder.glob(pattern)}
+        found = {path: read_score(path) for pattern in PATTERNS for path in folder.glob(pattern)}
         ours = {path: file for path, file in found.items() if file is not None and file.run == self._run}
         if moved_to := set_aside(folder, [path for path in found if path not in ours]):
             log.info("Moved an earlier run's checkpoints to %s.", moved_to)
@@ -117,14 +127,18 @@ class BestCheckpoint(Checkpoint):
         if not self._kept and not _private.is_fast_dev_run(trainer):
             why = "every score was NaN" if self.min_score is None else f"no score reached min_score={self.min_score}"
             rank_zero_warn(f"There is no {BEST}: {why}.")
+        if self._kept and self.upload and trainer.is_global_zero:
+            best = self._kept[0]
+            tracking.upload_model(trainer, best.path, {self._criterion.monitor: best.score, "step": best.step})
 
     def keep(self, checkpoint: dict[str, Any], score: float) -> None:
         """Write a scored checkpoint wherever it has earned a place."""
         assert self._run is not None
-        checkpoint = checkpoint | {KEY: checkpoint[KEY] | {"val_aupr": score, "run": self._run}}
-        place = sum(file.score >= score for file in self._kept)
+        criterion = self._criterion
+        checkpoint = checkpoint | {KEY: checkpoint[KEY] | {f"val_{criterion.name}": score, "run": self._run}}
+        place = sum(criterion.merit(file.score) >= criterion.merit(score) for file in self._kept)
         if place < self.top_k and not math.isnan(score) and score >= (self.min_score or 0):
-            file = ScoredFile(self._folder / BEST, score, checkpoint["global_step"], self._run)
+            file = ScoredFile(self._folder / BEST, score, checkpoint["global_step"], self._run, criterion)
             kept = list(self._kept)
             if place > 0:
                 file = self._as_runner_up(file)
@@ -145,7 +159,7 @@ class BestCheckpoint(Checkpoint):
         return self.folder
 
     def _as_runner_up(self, file: ScoredFile) -> ScoredFile:
-        stem = f"aupr={file.score:.4f}-step={file.step}"
+        stem = f"{file.criterion.name}={file.criterion.shown(file.score)}-step={file.step}"
         path, copies = self._folder / f"{stem}.ckpt", 1
         while path.exists():
             copies += 1

@@ -20,7 +20,7 @@ class Evaluator(Generic[Item, Outcome]):
         self._error: BaseException | None = None
         self._closing = False
         self._changed = threading.Condition()
-        self._thread = threading.Thread(target=self._run, name="BackgroundAUPR", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="BackgroundScore", daemon=True)
         self._thread.start()
 
     def submit(self, item: Item) -> None:

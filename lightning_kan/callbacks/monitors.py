@@ -12,42 +12,40 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from lightning_kan import _private
+from lightning_kan.criteria import Criterion
 
 
-def is_aupr(name: str | None) -> bool:
-    return name is not None and (name in ("val/aupr", "val/aupr_micro") or name.startswith("val/aupr/"))
-
-
-def refuse_stock_checkpoints(trainer: Trainer) -> None:
+def refuse_stock_checkpoints(trainer: Trainer, criterion: Criterion) -> None:
     for callback in trainer.checkpoint_callbacks:
-        if isinstance(callback, ModelCheckpoint) and is_aupr(callback.monitor):
+        if isinstance(callback, ModelCheckpoint) and criterion.covers(callback.monitor):
             raise ValueError(
-                f"ModelCheckpoint(monitor={callback.monitor!r}) would pair a late score from BackgroundAUPR with newer "
+                f"ModelCheckpoint(monitor={callback.monitor!r}) would pair a late background score with newer "
                 "weights: use BestCheckpoint, which saves the weights that were scored"
             )
 
 
-def other_validation_metric_is_monitored(trainer: Trainer) -> bool:
+def other_validation_metric_is_monitored(trainer: Trainer, criterion: Criterion) -> bool:
     names = [getattr(callback, "monitor", None) for callback in _private.callbacks(trainer)]
     names += [config.monitor for config in trainer.lr_scheduler_configs]
-    return any(isinstance(name, str) and name.startswith("val/") and not is_aupr(name) for name in names)
+    return any(isinstance(name, str) and name.startswith("val/") and not criterion.covers(name) for name in names)
 
 
 class Monitors:
-    """Suspend the own checks of early stopping and plateau schedulers that watch AUPR, until `stack` closes."""
+    """Suspend the own checks of early stopping and plateau schedulers that watch the score, until `stack` closes."""
 
-    def __init__(self, trainer: Trainer, stack: ExitStack) -> None:
+    def __init__(self, trainer: Trainer, criterion: Criterion, stack: ExitStack) -> None:
+        self._monitor = criterion.monitor
         self._trainer = trainer
         self._delivered = 0
         self._checks = [
             stack.enter_context(_private.driven_by_hand(callback))
             for callback in trainer.early_stopping_callbacks
-            if isinstance(callback, EarlyStopping) and is_aupr(callback.monitor)
+            if isinstance(callback, EarlyStopping) and criterion.covers(callback.monitor)
         ]
         self._plateaus = [
             (config, config.frequency)
             for config in trainer.lr_scheduler_configs
-            if config.reduce_on_plateau and is_aupr(config.monitor)
+            if config.reduce_on_plateau and criterion.covers(config.monitor)
         ]
         for config, frequency in self._plateaus:
             # The scheduler stays in the trainer's list, and so in its checkpoints, but never falls due.
@@ -58,7 +56,7 @@ class Monitors:
         trainer = self._trainer
         self._delivered += 1
         trainer.callback_metrics.update({name: torch.tensor(x, dtype=torch.float64) for name, x in metrics.items()})
-        trainer.progress_bar_metrics["val/aupr"] = metrics["val/aupr"]
+        trainer.progress_bar_metrics[self._monitor] = metrics[self._monitor]
         for config, frequency in self._plateaus:
             if config.monitor not in metrics:
                 raise ValueError(f"a scheduler monitors {config.monitor!r}, but the scores are {', '.join(metrics)}")

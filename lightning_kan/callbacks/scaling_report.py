@@ -10,7 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_kan import _private
-from lightning_kan.callbacks.background_aupr import BackgroundAUPR
+from lightning_kan.callbacks.background import BackgroundScore
 from lightning_kan.callbacks.verdict import shares_of_time, verdict
 from lightning_kan.cores import usable_cores
 from lightning_kan.job import JobReport, WorkerReport, asynchronous_strategy, count_rows, ranks_keep_in_step
@@ -71,7 +71,7 @@ class ScalingReport(Callback):
         self._own.seconds["evaluation"] += sum(
             callback.seconds_in_training_thread
             for callback in _private.callbacks(trainer)
-            if isinstance(callback, BackgroundAUPR)
+            if isinstance(callback, BackgroundScore)
         )
         if (strategy := asynchronous_strategy(trainer)) is not None:
             strategy.share_seconds(self._own.seconds)

@@ -1,10 +1,11 @@
-"""Running a module over a validation loader: every row once, and without drawing on the global random numbers."""
+"""Running a copy of a module over a validation loader: every row once, and without drawing on the global random numbers."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
@@ -17,7 +18,9 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from lightning_kan import _private
+from lightning_kan import _private, sharded
+from lightning_kan.callbacks.snapshot import replicate
+from lightning_kan.criteria import one_against_rest
 from lightning_kan.generators import fetching
 from lightning_kan.metrics import check_shapes
 from lightning_kan.rows import Rows
@@ -29,12 +32,10 @@ def steady_loader(loader: Any) -> Iterable[Any]:
         members = list(loader.values() if isinstance(loader, dict) else loader)
         if any(isinstance(member, DataLoader) for member in members):
             if len(members) > 1:
-                raise ValueError(f"there are {len(members)} validation loaders: give one as BackgroundAUPR(loader)")
+                raise ValueError(f"there are {len(members)} validation loaders: give one as the callback's `loader`")
             loader = members[0]
     if isinstance(loader, Iterator):
-        raise ValueError(
-            f"a {type(loader).__name__} can be read only once, but AUPR is scored often: give a DataLoader"
-        )
+        raise ValueError(f"a {type(loader).__name__} can be read only once, but it is scored often: give a DataLoader")
     if not isinstance(loader, DataLoader):
         return loader  # type: ignore[no-any-return, unused-ignore]
     # Without a generator of its own, even a loader that does not shuffle draws a seed from the global one.
@@ -51,27 +52,63 @@ def steady_loader(loader: Any) -> Iterable[Any]:
     return _private.copy_loader(loader, **changes)
 
 
-@torch.no_grad()
-def score_rows(
-    module: LightningModule, loader: Iterable[Any], convert: Callable[[Any], Any] = lambda x: x
-) -> tuple[Tensor, Tensor]:
-    """Return `module(convert(x))` and `y` for all `(x, y)` batches, on the CPU."""
-    all_scores, all_labels = Rows(), Rows()
-    for batch in _fetched(loader):
-        if not isinstance(batch, list | tuple) or len(batch) != 2:
-            got = f"{len(batch)} items" if isinstance(batch, list | tuple) else type(batch).__name__
-            raise ValueError(f"AUPR is scored on batches of (x, y); got {got}")
-        scores = module(move_data_to_device(convert(batch[0]), module.device))
-        if not isinstance(scores, Tensor):
-            raise ValueError(f"AUPR needs the module's forward to return a tensor; got {type(scores).__name__}")
-        labels = torch.as_tensor(batch[1]).cpu()
-        # A `squeeze()` in the module also removes the row axis from a batch of one.
-        if len(labels) == 1 and scores.numel() == labels.numel():
-            scores = scores.reshape(labels.shape)
-        check_shapes(tuple(scores.shape), tuple(labels.shape))
-        all_scores.add(scores)
-        all_labels.add(labels.float())
-    return all_scores.all(), all_labels.all()
+class Scorer:
+    """A copy of the trainer's module, in evaluation mode, that takes any weights and leaves the original alone.
+
+    A module may offer `calibrate(outputs, y)`, which refits the state under `calibration.` and returns the new outputs.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.module = replicate(trainer.lightning_module).to(sharded.device_for_whole_weights(trainer))
+        self.names: list[str] | None = getattr(self.module, "output_names", None)
+        self._convert = None if sharded.is_sharded(trainer) else trainer.precision_plugin.convert_input
+        self._stream = torch.cuda.Stream(self.module.device) if self.module.device.type == "cuda" else None
+
+    @contextmanager
+    def beside_training(self, ready: torch.cuda.Event | None) -> Iterator[None]:
+        """On a GPU, work on a stream of its own from `ready` on, so that its waits are not for the training steps."""
+        if ready is not None:
+            ready.synchronize()
+        with torch.cuda.stream(self._stream):
+            yield
+
+    def outputs(self, x: Any) -> Tensor:
+        x = x if self._convert is None else self._convert(x)
+        if self._stream is not None and isinstance(x, Tensor) and x.is_cpu:
+            x = x.pin_memory()
+        outputs = self.module(move_data_to_device(x, self.module.device))
+        if not isinstance(outputs, Tensor):
+            raise ValueError(f"scoring needs the module's forward to return a tensor; got {type(outputs).__name__}")
+        return outputs
+
+    @torch.no_grad()
+    def rows(self, loader: Iterable[Any]) -> tuple[Tensor, Tensor]:
+        """Return the outputs and `y` of all `(x, y)` batches, on the CPU. Several classes get a column each."""
+        all_scores, all_labels = Rows(), Rows()
+        for batch in _fetched(loader):
+            if not isinstance(batch, list | tuple) or len(batch) != 2:
+                got = f"{len(batch)} items" if isinstance(batch, list | tuple) else type(batch).__name__
+                raise ValueError(f"scoring needs batches of (x, y); got {got}")
+            scores, labels = self.outputs(batch[0]), torch.as_tensor(batch[1]).cpu()
+            # A `squeeze()` in the module also removes the row axis from a batch of one.
+            if len(labels) == 1 and scores.ndim < 2:
+                scores = scores.reshape(labels.shape if scores.numel() == labels.numel() else (1, -1))
+            scores, labels = one_against_rest(scores, labels)
+            check_shapes(tuple(scores.shape), tuple(labels.shape))
+            all_scores.add(scores)
+            all_labels.add(labels if labels.dtype == torch.float64 else labels.float())
+        return all_scores.all(), all_labels.all()
+
+    def calibrated_rows(self, weights: dict[str, Any], loader: Iterable[Any]) -> tuple[Tensor, Tensor]:
+        """Load `weights`, and return `rows` as they are once the module has calibrated itself on them."""
+        self.module.load_state_dict(weights)
+        scores, labels = self.rows(loader)
+        calibrate = getattr(self.module, "calibrate", None)
+        return scores if calibrate is None or len(scores) == 0 else calibrate(scores, labels), labels
+
+    def calibration(self) -> dict[str, Tensor]:
+        state = self.module.state_dict() if hasattr(self.module, "calibrate") else {}
+        return {name: value.to("cpu", copy=True) for name, value in state.items() if name.startswith("calibration.")}
 
 
 def _fetched(loader: Iterable[Any]) -> Iterator[Any]:

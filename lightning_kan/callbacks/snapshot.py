@@ -5,9 +5,12 @@ import types
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import CheckpointIO
 from torch import Tensor, nn
+
+from lightning_kan import sharded
 
 
 @dataclass
@@ -17,11 +20,13 @@ class Snapshot:
     seconds: float
     weights: dict[str, Any]
     checkpoint: dict[str, Any] | None
+    ready: torch.cuda.Event | None
+    """On a GPU the copies are only queued, and are whole once this has happened."""
 
 
 def take_snapshot(trainer: Trainer, seconds: float, *, with_checkpoint: bool) -> Snapshot | None:
     """Copy the weights, and perhaps a whole checkpoint, on rank 0. Under `ddp` every rank must call this."""
-    checkpoint = capture_checkpoint(trainer) if with_checkpoint else None
+    checkpoint = capture_checkpoint(trainer) if with_checkpoint or sharded.is_sharded(trainer) else None
     if not trainer.is_global_zero:
         return None
     # A hook may have put other weights in the checkpoint, such as a moving average, and those are the ones to score.
@@ -30,15 +35,18 @@ def take_snapshot(trainer: Trainer, seconds: float, *, with_checkpoint: bool) ->
         weights |= {name: value for name, value in checkpoint["state_dict"].items() if name in weights}
     # Both alias the live weights. Copied together, they share one copy of each.
     weights, checkpoint = copy.deepcopy((weights, checkpoint))
-    return Snapshot(trainer.global_step, trainer.current_epoch, seconds, weights, checkpoint)
+    device = trainer.strategy.root_device
+    ready = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+    return Snapshot(trainer.global_step, trainer.current_epoch, seconds, weights, checkpoint, ready)
 
 
 def replicate(module: LightningModule) -> LightningModule:
     """Return a copy in evaluation mode. Attributes that cannot be copied, such as locks and files, are shared."""
     try:
-        replica = copy.deepcopy(module)
+        replica = copy.deepcopy(module, sharded.blank_parameters(module))
     except (TypeError, RuntimeError):
-        replica = copy.deepcopy(module, {id(value): value for value in _uncopyable_attributes(module)})
+        shared = {id(value): value for value in _uncopyable_attributes(module)}
+        replica = copy.deepcopy(module, shared | sharded.blank_parameters(module))
     for part in replica.modules():
         # torch.compile leaves a function here that is tied to the original, and so to its live weights.
         if isinstance(vars(part).get("forward"), types.FunctionType) and hasattr(part.forward, "__wrapped__"):
@@ -65,7 +73,8 @@ def capture_checkpoint(trainer: Trainer) -> dict[str, Any] | None:
     capture, writer = _Capture(), trainer.strategy.checkpoint_io
     trainer.strategy.checkpoint_io = capture
     try:
-        trainer.save_checkpoint("snapshot", weights_only=False)
+        with sharded.whole_checkpoints(trainer) as weights_only:
+            trainer.save_checkpoint("snapshot", weights_only=weights_only)
     finally:
         trainer.strategy.checkpoint_io = writer
     return capture.checkpoint

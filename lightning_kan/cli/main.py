@@ -10,10 +10,14 @@ import traceback
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
+from lightning_kan.cli.compare import run_compare
 from lightning_kan.cli.convert import run_convert
+from lightning_kan.cli.export import run_export
 from lightning_kan.cli.program import Program, UsageError
 from lightning_kan.runs.quiet import without_lightning_advice
 from lightning_kan.strategies import WorkerError
+
+_OWN_PARSERS = {"compare": run_compare, "convert": run_convert, "export": run_export}
 
 
 def main() -> None:
@@ -23,15 +27,15 @@ def main() -> None:
     handler.addFilter(rank_zero_only(lambda record: True, default=False))
     try:
         with without_lightning_advice():
-            if sys.argv[1:2] == ["convert"]:
-                run_convert(sys.argv[2:])
+            if sys.argv[1:] and sys.argv[1] in _OWN_PARSERS:
+                _OWN_PARSERS[sys.argv[1]](sys.argv[2:])
             else:
                 Program()
     except SIGTERMException:
         sys.exit(128 + signal.SIGTERM)
     except WorkerError as error:
         sys.exit(f"lightning-kan: error: {error}")
-    except (ValueError, OSError, MisconfigurationException) as error:
+    except (ValueError, OSError, ModuleNotFoundError, MisconfigurationException) as error:
         if _passed_through_the_users_code(error):
             raise
         message = error.strerror if isinstance(error, OSError) and error.strerror and not error.filename else error

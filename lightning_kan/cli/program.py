@@ -1,6 +1,5 @@
 """The LightningCLI behind `lightning-kan`."""
 
-import inspect
 import os
 import re
 from pathlib import Path
@@ -11,16 +10,16 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
 from lightning_kan import _private
-from lightning_kan.checkpoints import CheckpointError, our_entry, read_checkpoint
+from lightning_kan.checkpoints import CheckpointError, find_best_checkpoint, our_entry, read_checkpoint
 from lightning_kan.cli.scores_file import ScoresWriter, open_scores
 from lightning_kan.data import Preprocessing, TableDataModule
-from lightning_kan.models import KANClassifier
+from lightning_kan.models import KANClassifier, KANRegressor
 from lightning_kan.runs.run import Run, with_default_strategy
-from lightning_kan.runs.warm_start import load_weights, start_from_best
+from lightning_kan.runs.warm_start import load_weights
 
-_DEFAULT_MODEL = {"class_path": "lightning_kan.KANClassifier"}
+MODELS = {f"{kind.__module__}.{kind.__name__}": kind for kind in (KANClassifier, KANRegressor)}
 _DESCRIPTIONS = {
-    "fit": "Train on a table, and write the best checkpoint by AUPR to a run folder.",
+    "fit": "Train on a table, and write the best checkpoint to a run folder.",
     "validate": "Score a checkpoint on a table's validation rows.",
     "test": "Score a checkpoint on a table's test rows, or on all rows if it has no split column.",
     "predict": "Write a checkpoint's score for every row of a table.",
@@ -45,6 +44,7 @@ class Program(LightningCLI):
     def __init__(self) -> None:
         self._run: Run | None = None
         self._model_flags: dict[str, Any] = {}
+        self._checkpoint: dict[str, Any] = {}
         self._subparsers: dict[str, LightningArgumentParser] = {}
         super().__init__(
             LightningModule,
@@ -56,7 +56,7 @@ class Program(LightningCLI):
             parser_kwargs={
                 "prog": "lightning-kan",
                 "description": "Train and use models for large, imbalanced tables.",
-                "epilog": "lightning-kan convert SRC DEST writes a table as shards, which train at any size.",
+                "epilog": "More subcommands: compare (with CatBoost and LightGBM), convert (a table to shards) and export.",
                 **{name: {"description": text} for name, text in _DESCRIPTIONS.items()},
             },
             auto_configure_optimizers=False,
@@ -85,29 +85,25 @@ class Program(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         super().parse_arguments(parser, args)
-        command = self.config["subcommand"]
-        if self._options.get("model") is None:
-            self.config = parser.parse_object({command: {"model": _DEFAULT_MODEL}}, self.config)
-        path = self._options["ckpt_path"]
-        if path is None:
-            if command != "fit":
-                raise UsageError(f"{command} needs --ckpt_path, such as RUN/best.ckpt")
+        command, path = self.config["subcommand"], self._options["ckpt_path"]
+        if path is None and command != "fit":
+            raise UsageError(f"{command} needs --ckpt_path, such as RUN/best.ckpt")
+        if path is None and self._options.get("warm_start") is not None:
+            path = find_best_checkpoint(Path(self._options["warm_start"]).expanduser())
+        self._checkpoint = {} if path is None else read_checkpoint(path)
+        stored = our_entry(self._checkpoint).get("class")
+        given = self._options.get("model")
+        chosen = next(iter(MODELS)) if given is None else given["class_path"]
+        if (kind := _ours(chosen)) is None:
             return
-        stored = our_entry(read_checkpoint(path)).get("class")
-        chosen = self._options["model"]["class_path"]
         # Importing whatever class a file names would run code that the user never chose.
-        if chosen.startswith("lightning_kan.") and not (stored or "").startswith("lightning_kan."):
+        if path is not None and stored not in MODELS:
             raise CheckpointError(f"'{path}' holds {stored or 'an unknown class'}: name that class with --model")
-        if chosen.endswith(f".{KANClassifier.__name__}"):
-            given, defaults = self._options["model"]["init_args"], inspect.signature(KANClassifier).parameters
-            usual = {
-                name: list(p.default) if isinstance(p.default, tuple) else p.default for name, p in defaults.items()
-            }
-            self._model_flags = {
-                name: given[name]
-                for name in usual
-                if name in given and given[name] not in (usual[name], defaults[name].default)
-            }
+        self._model_flags = {} if given is None else kind.chosen_options(given["init_args"].as_dict())
+        if given is None or MODELS.get(stored, kind) is not kind:
+            self._options["model"] = None
+            model = {"class_path": stored or chosen, "init_args": self._model_flags}
+            self.config = parser.parse_object({command: {"model": model}}, self.config)
 
     def before_instantiate_classes(self) -> None:
         # LightningCLI has put the checkpoint's options over those of the command line.
@@ -118,7 +114,7 @@ class Program(LightningCLI):
         options = {**self.config_init[self.subcommand]["trainer"], **kwargs}
         try:
             if self.subcommand == "fit":
-                self._run = Run(self._options["out"], options)
+                self._run = Run(self.model, self._options["out"], options)
                 return self._run.trainer
             # One process sees every row once and in order, whatever strategy trained the model.
             options |= {"strategy": "auto", "logger": options["logger"] or False, "enable_checkpointing": None}
@@ -128,11 +124,12 @@ class Program(LightningCLI):
 
     def fit(self, model: LightningModule, datamodule: TableDataModule, **arguments: Any) -> None:
         assert self._run is not None
-        # Resuming comes first, so that a run that was warm-started resumes with its own config.
-        if arguments["ckpt_path"] is not None:
-            _use_stored_preprocessing(datamodule, read_checkpoint(arguments["ckpt_path"]))
-        elif self._options["warm_start"] is not None:
-            _use_stored_preprocessing(datamodule, start_from_best(model, self._options["warm_start"]))
+        datamodule.suit(model)
+        if self._checkpoint:
+            # Resuming comes first, so that a run that was warm-started resumes with its own config.
+            if arguments["ckpt_path"] is None:
+                load_weights(model, self._checkpoint)
+            _use_stored_preprocessing(datamodule, self._checkpoint)
         # A mistake in the data then shows before any worker has started, rather than after the last epoch.
         datamodule.train_dataloader()
         datamodule.val_dataloader()
@@ -141,23 +138,21 @@ class Program(LightningCLI):
         repeatable = self._options.clone()
         repeatable["ckpt_path"] = None
         config = self._subparsers["fit"].dump(repeatable)
-        summary = self._run.fit(model, config, datamodule=datamodule, **arguments)
-        if not summary:
+        if not (summary := self._run.fit(config, datamodule=datamodule, **arguments)):
             return
-        if summary["best_val_aupr"] is None:
-            raise ValueError(f"no snapshot was kept as the best: see val/aupr in {self._run.folder / 'metrics.csv'}")
         print(f"Rows seen: {summary['rows_seen']:,} in {summary['fit_seconds']:.1f} s, workers: {summary['workers']}")
-        print(f"Best validation AUPR: {summary['best_val_aupr']:.4f}")
-        if "test_aupr" in summary:
-            print(f"Test AUPR: {summary['test_aupr']:.4f}")
+        criterion = self._run.criterion
+        for title, key in (("Best validation", f"best_val_{criterion.name}"), ("Test", f"test_{criterion.name}")):
+            if key in summary:
+                print(f"{title} {criterion.title}: {criterion.shown(summary[key])}")
         print(f"Checkpoint: {summary['best_checkpoint']}")
 
     def validate(self, model: LightningModule, datamodule: TableDataModule, ckpt_path: str, **arguments: Any) -> None:
-        _load(model, datamodule, ckpt_path)
+        self._load(model, datamodule)
         self.trainer.validate(model, datamodule=datamodule, **arguments)
 
     def test(self, model: LightningModule, datamodule: TableDataModule, ckpt_path: str, **arguments: Any) -> None:
-        _load(model, datamodule, ckpt_path)
+        self._load(model, datamodule)
         self.trainer.test(model, datamodule=datamodule, **arguments)
 
     def predict(self, model: LightningModule, datamodule: TableDataModule, ckpt_path: str, **arguments: Any) -> None:
@@ -167,12 +162,17 @@ class Program(LightningCLI):
         for source in (self._options["data"]["path"], ckpt_path):
             if out.exists() and os.path.exists(source) and out.samefile(source):
                 raise UsageError(f"--out '{out}' would overwrite an input: choose another file")
-        _load(model, datamodule, ckpt_path)
+        self._load(model, datamodule)
         with open_scores(out) as write:
-            writer = ScoresWriter(write, datamodule.preprocessing.target_names, datamodule.ids())
+            writer = ScoresWriter(write, datamodule.preprocessing.output_names, datamodule.ids())
             _private.callbacks(self.trainer).append(writer)
             self.trainer.predict(model, datamodule=datamodule, return_predictions=False)
         print(f"Wrote {writer.rows:,} rows to {out}")
+
+    def _load(self, model: LightningModule, table: TableDataModule) -> None:
+        """Load the weights and preprocessing. With `ckpt_path`, Lightning would also ask for the fit's callbacks."""
+        load_weights(model, self._checkpoint)
+        _use_stored_preprocessing(table, self._checkpoint)
 
     @property
     def _options(self) -> Namespace:
@@ -180,11 +180,9 @@ class Program(LightningCLI):
         return options
 
 
-def _load(model: LightningModule, table: TableDataModule, path: str) -> None:
-    """Load the weights and preprocessing. With `ckpt_path`, Lightning would also ask for the fit's callbacks."""
-    checkpoint = read_checkpoint(path)
-    load_weights(model, checkpoint)
-    _use_stored_preprocessing(table, checkpoint)
+def _ours(class_path: str) -> type[KANClassifier | KANRegressor] | None:
+    ours = class_path.startswith("lightning_kan.")
+    return next((kind for kind in MODELS.values() if ours and class_path.endswith(f".{kind.__name__}")), None)
 
 
 def _use_stored_preprocessing(table: TableDataModule, checkpoint: dict[str, Any]) -> None:

@@ -22,7 +22,7 @@ _FORMULA = re.compile(r"[\t\r]|\s*(?![-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\Z)[-+
 
 
 class ScoresWriter(Callback):
-    """Write the scores as they come: any id, then a column `score`, or one for each of several targets."""
+    """Write the scores as they come: any id, then a column `score`, or one for each of several targets or classes."""
 
     def __init__(self, write: Write, target_names: list[str], ids: tuple[str, Iterator[str | None]] | None) -> None:
         self.rows = 0

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_kan.data.labels import Task
 from lightning_kan.data.table import CsvOptions
 
 Columns = str | int | Sequence[str | bool | int]
@@ -14,6 +15,7 @@ class Choices:
     """`TableDataModule` documents these. `target` names columns, and `sample_weight` does or is the weights."""
 
     target: Any
+    task: Task | None
     split_column: str | int | None
     id_column: str | int | None
     sample_weight: Any

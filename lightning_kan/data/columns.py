@@ -102,6 +102,8 @@ def copies_of_labels(table: Table, labels: Table, names: list[str]) -> list[str]
     """The columns that the labels were cut from and that are still in the table, where they would give them away."""
 
     def is_copy(name: str, column: str) -> bool:
+        if labels.column(name).equals(table.column(column)):  # A regression's may be too many for categories.
+            return True
         (ours, codes), (theirs, other_codes) = (
             categories(labels.column(name), name),
             categories(table.column(column), column),

@@ -9,6 +9,7 @@ from lightning_kan.data.cells import categories
 from lightning_kan.data.errors import quoted
 from lightning_kan.data.table import Table
 from lightning_kan.data.values import Kind, Reading, interpret, read_values
+from lightning_kan.explanations import Origin
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,14 @@ class Numeric:
         """The names of the encoded columns."""
         names = [f"{self.column}[{i}]" for i in range(len(self.mean))] if self.kind == "vector" else [self.column]
         return names + [f"{names[i]} is missing" for i in self.gaps]
+
+    def origins(self, start: int) -> list[Origin]:
+        """Its values, where its encoded columns begin at `start`."""
+        gaps = {value: start + len(self.mean) + place for place, value in enumerate(self.gaps)}
+        return [
+            Origin(name, slice(start + i, start + i + 1), None, mean, scale, gaps.get(i), self.kind == "date")
+            for i, (name, mean, scale) in enumerate(zip(self.names, self.mean, self.scale, strict=False))
+        ]
 
     def encode(self, table: Table, name: str, out: np.ndarray) -> None:
         """Writes column `name` into `out`, zeroed float32 (n, len(names)). Raises DataError for an unreadable cell."""
@@ -84,6 +93,10 @@ class OneHot:
         """The names of the encoded columns."""
         names = [f"{self.column}={value}" if value else f"{self.column} is missing" for value in self.categories]
         return names + [f"{self.column} is other"] * self.other
+
+    def origins(self, start: int) -> list[Origin]:
+        shown = [value or "(missing)" for value in self.categories] + ["(other)"] * self.other
+        return [Origin(self.column, slice(start, start + len(shown)), shown)]
 
     def encode(self, table: Table, name: str, out: np.ndarray) -> None:
         """Writes column `name` into `out`, zeroed float32 (n, len(names)). Warns of many unseen categories."""

@@ -20,20 +20,20 @@ from lightning_kan.data.columns import (
     warn_of_giveaways,
 )
 from lightning_kan.data.errors import DataError
-from lightning_kan.data.labels import BinaryTarget, fit_targets
+from lightning_kan.data.labels import BinaryTarget, Target, fit_targets
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.data.readers import Source, open_labels, open_source
 from lightning_kan.data.readers.arrays import open_memory_labels
 from lightning_kan.data.shards.cache import cached_shards, is_large
 from lightning_kan.data.shards.encoding import EncodedShards
 from lightning_kan.data.shards.store import StoredTable
-from lightning_kan.data.splits import TRAIN, Split, SplitRecord, check_split, identify, read_parts, split_rows
+from lightning_kan.data.splits import TEST, TRAIN, Split, SplitRecord, check_split, identify, read_parts, split_rows
 from lightning_kan.data.table import Table
 from lightning_kan.data.weights import read_weights
 
 
 class Input:
-    """Everything is read at most once, under the preprocessing `fitted`. If that is None, call `fit` before encoding.
+    """It is encoded once, under the preprocessing `fitted`. If that is None, call `fit` before encoding.
 
     Once the table is encoded, a pickled copy carries the encoded tensors in place of the raw data.
     """
@@ -70,10 +70,10 @@ class Input:
         if parts is not None and not (parts == TRAIN).any():
             raise DataError(f"split column {column!r} marks no row as train; mark the rows to train on")
         rows = slice(None) if parts is None else parts == TRAIN
-        targets = fit_targets(labels, names, rows, choices.positive_label)
+        targets = fit_targets(labels, names, rows, choices.task or "classification", choices.positive_label)
         y = _encode_labels(targets, labels, names)
-        split = split_rows(y, parts, choices.val_fraction, choices.seed)
-        check_split(y, split, names)
+        split = split_rows(y, targets, parts, choices.val_fraction, choices.seed)
+        check_split(y, split, targets)
         if labels is not table:
             names = copies_of_labels(table, labels, names)
         id_column, weight_column = self._id_column(table), self._weight_column()
@@ -89,9 +89,21 @@ class Input:
         self._weights = self._weight_table()
         self._x, self._y, self.fitted = fitted.encoded(table), torch.from_numpy(y), fitted
         fitted.split = self.record()
-        warn_of_giveaways(self._sample(self._x), self._sample(self._y), fitted.feature_names)
+        if isinstance(targets[0], BinaryTarget):
+            warn_of_giveaways(self._sample(self._x), self._sample(self._y), fitted.feature_names)
         self._split, self._source, self._table = (fitted.split, split), None, None
         return fitted
+
+    def hold_out_test(self, fraction: float) -> None:
+        labels, names = self._targets()
+        (column, parts), choices = self.marks(), self._choices
+        targets = fit_targets(labels, names, slice(None), choices.task or "classification", choices.positive_label)
+        parts = np.full(labels.rows, TRAIN, np.int8) if parts is None else parts
+        candidates = np.where(parts == TRAIN, TRAIN, TEST)
+        parts[split_rows(_encode_labels(targets, labels, names), targets, candidates, fraction, choices.seed).val] = (
+            TEST
+        )
+        self._marks = column, parts
 
     def marks(self) -> tuple[str | None, np.ndarray | None]:
         """The split column's name and its parts (n), or two Nones."""
@@ -136,7 +148,10 @@ class Input:
     def split_by(self, record: SplitRecord) -> Split:
         if self._split is None or self._split[0] != record:
             y = self.encoded()[1].numpy()
-            self._split = record, split_rows(y, self.marks()[1], record.val_fraction, record.seed)
+            self._split = (
+                record,
+                split_rows(y, self._preprocessing.targets, self.marks()[1], record.val_fraction, record.seed),
+            )
         return self._split[1]
 
     @property
@@ -237,5 +252,5 @@ class Input:
         return Table(table.origin, [name or "weights"], table.rows, [column].__getitem__, options=table.options)
 
 
-def _encode_labels(targets: list[BinaryTarget], table: Table, names: list[str]) -> np.ndarray:
+def _encode_labels(targets: list[Target], table: Table, names: list[str]) -> np.ndarray:
     return np.stack([target.encode(table, name) for target, name in zip(targets, names, strict=True)], axis=1)

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from lightning_kan.data.choices import Choices
 from lightning_kan.data.columns import Labels, names_columns
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.inputs import Input
+from lightning_kan.data.labels import NO_CLASS, Task
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.data.splits import TEST, Split, check_split, check_validation
 from lightning_kan.data.table import CsvOptions
@@ -26,11 +27,11 @@ log = logging.getLogger(__name__)
 
 
 class TableDataModule(LightningDataModule):
-    """A table of any size, for binary and multi-label classification.
+    """A table of any size, for classification or regression.
 
-    Batches are (x, y), in float32. x is (n, width). y is (n) for one target and (n, labels) for several, with NaN
-    for an empty label. Nothing is read until a loader or `preprocessing` is asked for; a mistake in the data then
-    raises DataError.
+    Batches are (x, y). x is float32 (n, width). y is float (n) for one target and (n, targets) for several, with NaN
+    for an empty cell; for a target of three or more classes it is int64 (n), with -100 for an empty one. Nothing is
+    read until a loader or `preprocessing` is asked for; a mistake in the data then raises DataError.
 
     Args:
         path: A CSV, TSV, Parquet, xlsx, npy or npz file, a folder of Parquet files or of shards, or a glob. From
@@ -39,6 +40,7 @@ class TableDataModule(LightningDataModule):
             labels themselves, shaped (n) or (n, labels). A fitted preprocessing supplies the default.
         split_column: A column that holds train, val or test. A fitted preprocessing supplies the default.
         batch_size: The number of rows in a batch.
+        task: "classification" or "regression". By default the model's own `task`, and otherwise classification.
         val_fraction: The share of the training rows to hold out, where no row is marked for validation.
         seed: Chooses those rows, and the order in which shards are read.
         val_path: A table of validation rows, in place of any held out.
@@ -64,6 +66,7 @@ class TableDataModule(LightningDataModule):
         split_column: str | int | None = None,
         batch_size: int = 512,
         *,
+        task: Task | None = None,
         val_fraction: float = 0.15,
         seed: int = 0,
         val_path: str | Any = None,
@@ -83,6 +86,7 @@ class TableDataModule(LightningDataModule):
         super().__init__()
         for option, value, valid, wanted in (
             ("batch_size", batch_size, batch_size >= 1, "1 or more"),
+            ("task", task, task in (None, *get_args(Task)), "classification or regression"),
             ("val_fraction", val_fraction, 0 < val_fraction < 1, "a share between 0 and 1, such as 0.15"),
             ("seed", seed, 0 <= seed < 2**32, "a whole number from 0 to 2**32 - 1"),
             ("max_categories", max_categories, max_categories >= 2, "2 or more"),
@@ -101,6 +105,7 @@ class TableDataModule(LightningDataModule):
         self._labels = {"path": labels, "val_path": val_labels, "test_path": test_labels}
         self._choices = Choices(
             target=target,
+            task=task,
             split_column=split_column,
             id_column=id_column,
             sample_weight=sample_weight,
@@ -116,6 +121,7 @@ class TableDataModule(LightningDataModule):
         self._preprocessing: Preprocessing | None = None
         self._inputs: dict[str, Input] = {}
         self._training = False
+        self._task = task
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -138,9 +144,28 @@ class TableDataModule(LightningDataModule):
         parts = self._input().marks()[1]
         return parts is not None and bool((parts == TEST).any())
 
+    def hold_out_test(self, fraction: float) -> None:
+        """Make a seeded, stratified share of the training rows the test rows. Call it before anything is fitted."""
+        if self._preprocessing is not None or self.has_test_split:
+            raise DataError("test rows can only be held out of a table that has none, before it is fitted")
+        self._input().hold_out_test(fraction)
+
+    def suit(self, module: object) -> None:
+        """Read the target as `module.task` needs it, if there is such an attribute. Raises DataError for a conflict."""
+        task = getattr(module, "task", None)
+        if task not in get_args(Task):
+            return
+        if self._task not in (None, task):
+            raise DataError(f"the table has task={self._task!r}, but {type(module).__name__} is for {task}")
+        if task != (self._preprocessing.task if self._preprocessing else self._choices.task or "classification"):
+            self._preprocessing, self._inputs = None, {}
+        self._choices = replace(self._choices, task=task)
+
     def setup(self, stage: str) -> None:
         """Notes the stage, and reads nothing, since a checkpoint's preprocessing may be set after this hook."""
         self._training = stage == "fit"
+        if self.trainer is not None:
+            self.suit(self.trainer.lightning_module)
 
     def train_dataloader(self) -> DataLoader[Batch]:
         """The training rows, shuffled. Records the choice of validation rows in `preprocessing`."""
@@ -159,7 +184,7 @@ class TableDataModule(LightningDataModule):
         if self.val_path is not None:
             table = self._fitted_input("val_path")
             if not table.is_encoded:
-                check_validation(table.encoded()[1].numpy(), self.preprocessing.target_names)
+                check_validation(table.encoded()[1].numpy(), self.preprocessing.targets)
             return self._in_order(table, None)
         table = self._fitted_input()
         if self._training:
@@ -214,6 +239,7 @@ class TableDataModule(LightningDataModule):
         """
         if is_overridden("prepare_data", self) or is_overridden("setup", self, TableDataModule):
             return []  # A subclass's hooks may have to run before there is a table to read.
+        self.suit(module)
         if isinstance(fitted := getattr(module, "preprocessing", None), Preprocessing):
             self.preprocessing = fitted
         self.load_state_dict(checkpoint.get(type(self).__qualname__, {}))
@@ -250,15 +276,16 @@ class TableDataModule(LightningDataModule):
         y = table.encoded()[1].numpy()
         split = table.split_by(record := table.record())
         if record != self.preprocessing.split:
-            check_split(y, split, self.preprocessing.target_names)
+            check_split(y, split, self.preprocessing.targets)
             self.preprocessing.split = record
         if len(split.val) == 0 and self.val_path is None:
-            check_validation(y[:0], self.preprocessing.target_names)
+            check_validation(y[:0], self.preprocessing.targets)
         return split
 
     def _rows(self, table: Input, rows: np.ndarray | None, weights: Tensor | None = None) -> TableRows:
         x, y = table.encoded()
-        return TableRows(x, y.squeeze(1), None if rows is None else torch.from_numpy(rows), weights)
+        y = y.squeeze(1) if self.preprocessing.classes is None else y.squeeze(1).nan_to_num(NO_CLASS).long()
+        return TableRows(x, y, None if rows is None else torch.from_numpy(rows), weights)
 
     def _in_order(self, table: Input, rows: np.ndarray | None) -> DataLoader[Batch]:
         return self._loader(self._rows(table, rows), batch_size=self.batch_size)

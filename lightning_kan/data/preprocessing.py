@@ -12,18 +12,19 @@ from torch import Tensor
 
 from lightning_kan.data.errors import DataError, after_rows, quoted
 from lightning_kan.data.features import Feature, Numeric, OneHot, fit_feature
-from lightning_kan.data.labels import BinaryTarget
+from lightning_kan.data.labels import BinaryTarget, ClassTarget, NumericTarget, Target, Task
 from lightning_kan.data.readers import Source, open_source
 from lightning_kan.data.readers.arrays import SLAB, copy_slab
 from lightning_kan.data.shards.encoding import EncodedShards, feature_fitter
 from lightning_kan.data.shards.store import StoredTable
 from lightning_kan.data.splits import SPELLINGS, SplitRecord
 from lightning_kan.data.table import CsvOptions, Hints, Table
+from lightning_kan.explanations import Origin
 
 log = logging.getLogger(__name__)
 
 STATE_VERSION = 1
-ENCODERS: dict[str, Any] = {"Numeric": Numeric, "OneHot": OneHot, "BinaryTarget": BinaryTarget}
+ENCODERS: dict[str, Any] = {kind.__name__: kind for kind in (Numeric, OneHot, BinaryTarget, ClassTarget, NumericTarget)}
 # What pandas and R leave when they save a frame's row numbers. In a sorted file those give the label away.
 ROW_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 
@@ -43,7 +44,7 @@ class Preprocessing:
     """
 
     features: list[Feature]
-    targets: list[BinaryTarget]
+    targets: list[Target]
     columns: list[str]
     named: bool
     csv: CsvOptions
@@ -56,7 +57,7 @@ class Preprocessing:
         cls,
         table: Table,
         rows: np.ndarray,
-        targets: list[BinaryTarget],
+        targets: list[Target],
         *,
         excluded: Collection[str | None],
         text_columns: Collection[str],
@@ -98,9 +99,39 @@ class Preprocessing:
         return [target.column for target in self.targets]
 
     @property
+    def task(self) -> Task:
+        return "regression" if isinstance(self.targets[0], NumericTarget) else "classification"
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The class that each index in y stands for, where the target has three or more."""
+        return self.targets[0].written if isinstance(self.targets[0], ClassTarget) else None
+
+    @property
+    def class_spellings(self) -> list[str] | None:
+        """The first target's classes in the order of y, in the form in which cells are compared."""
+        target = self.targets[0]
+        if isinstance(target, BinaryTarget):
+            return [target.negative, target.positive]
+        return target.classes if isinstance(target, ClassTarget) else None
+
+    @property
+    def output_names(self) -> list[str]:
+        """The name of each column of a model's scores: the classes, or else the targets."""
+        return self.classes or self.target_names
+
+    @property
     def hints(self) -> Hints:
         """What the training table says about how to read another text file."""
         return Hints(self.columns if self.named else (), self.csv)
+
+    def origins(self) -> list[Origin]:
+        """Each feature in the user's own terms, with its place in x. Each value of a vector counts as one."""
+        found, start = [], 0
+        for feature in self.features:
+            found += feature.origins(start)
+            start += len(feature.names)
+        return found
 
     def open(self, source: Any, csv: CsvOptions | None = None) -> Source:
         return open_source(source, csv, self.hints)
@@ -213,7 +244,7 @@ class Preprocessing:
         return cls(features, targets, list(state["columns"]), state["named"], CsvOptions(**state["csv"]), *special)
 
 
-def _dump(encoders: Sequence[Feature | BinaryTarget]) -> list[dict[str, Any]]:
+def _dump(encoders: Sequence[Feature | Target]) -> list[dict[str, Any]]:
     return [{"type": type(encoder).__name__, "fields": dict(vars(encoder))} for encoder in encoders]
 
 

@@ -9,9 +9,12 @@ import numpy as np
 
 from lightning_kan.data.cells import categories
 from lightning_kan.data.errors import DataError, quoted
+from lightning_kan.data.labels import BinaryTarget, NumericTarget, Target
 from lightning_kan.data.table import Table
 
 log = logging.getLogger(__name__)
+
+_MOST_BINS, _ROWS_IN_A_BIN = 10, 50
 
 TRAIN, VAL, TEST = range(3)
 SPELLINGS = {
@@ -56,10 +59,10 @@ def read_parts(table: Table, name: str) -> np.ndarray:
     return parts
 
 
-def split_rows(y: np.ndarray, parts: np.ndarray | None, val_fraction: float, seed: int) -> Split:
+def split_rows(y: np.ndarray, targets: list[Target], parts: np.ndarray | None, val_fraction: float, seed: int) -> Split:
     """The rows that `parts` marks, or where it marks none for validation, a stratified part of its training rows.
 
-    `y` is float32 (n, labels). With no `parts`, every row counts as a training row. A fraction of 0
+    `y` is (n, targets). With no `parts`, every row counts as a training row. A fraction of 0
     means that the validation rows are in another table.
     """
     train = np.arange(len(y)) if parts is None else np.flatnonzero(parts == TRAIN)
@@ -67,8 +70,17 @@ def split_rows(y: np.ndarray, parts: np.ndarray | None, val_fraction: float, see
         return Split(train, np.empty(0, np.int64))
     if parts is not None and (parts == VAL).any():
         return Split(train, np.flatnonzero(parts == VAL))
-    held = _hold_out(y if parts is None else y[train], val_fraction, seed)
+    strata = y if parts is None else y[train]
+    held = _hold_out(_quantile_bins(strata) if isinstance(targets[0], NumericTarget) else strata, val_fraction, seed)
     return Split(train[~held], train[held])
+
+
+def _quantile_bins(y: np.ndarray) -> np.ndarray:
+    """Numbers as classes of neighbouring values, so that the held-out part spans their range."""
+    bins = min(_MOST_BINS, 1 + len(y) // _ROWS_IN_A_BIN)
+    edges = np.nanquantile(y, np.arange(1, bins) / bins, axis=0).reshape(-1, y.shape[1])
+    classes = np.stack([np.searchsorted(*pair) for pair in zip(edges.T, y.T, strict=True)], axis=1)
+    return np.where(np.isnan(y), np.float32("nan"), classes.astype(np.float32))
 
 
 def _hold_out(y: np.ndarray, fraction: float, seed: int) -> np.ndarray:
@@ -77,7 +89,11 @@ def _hold_out(y: np.ndarray, fraction: float, seed: int) -> np.ndarray:
     order = np.random.RandomState(seed).permutation(len(y))
     y = y[order]
     held, free = np.zeros(len(y), bool), np.ones(len(y), bool)
-    strata = [(int((y[:, label] == value).sum()), label, value) for label in range(y.shape[1]) for value in (1, 0)]
+    strata = [
+        (int(size), label, value)
+        for label, column in enumerate(y.T)
+        for value, size in zip(*np.unique(column[~np.isnan(column)], return_counts=True), strict=True)
+    ]
     for size, label, value in sorted(strata):
         members = y[:, label] == value
         wanted = min(max(round(fraction * size), 1), size - 1) - int((held & members).sum())
@@ -88,29 +104,32 @@ def _hold_out(y: np.ndarray, fraction: float, seed: int) -> np.ndarray:
     return mask
 
 
-def check_split(y: np.ndarray, split: Split, names: list[str]) -> None:
-    """Raises DataError unless training has both classes of every label, and validation, if any, has a positive."""
+def check_split(y: np.ndarray, split: Split, targets: list[Target]) -> None:
+    """Raises DataError unless training has both classes of each binary target, and validation, if any, can be scored."""
     train = y[split.train]
-    for label, name in enumerate(names):
-        for value, kind in ((1, "positive"), (0, "negative")):
-            if not (train[:, label] == value).any():
+    for column, target in zip(train.T, targets, strict=True):
+        for value, kind in ((1, "positive"), (0, "negative")) if isinstance(target, BinaryTarget) else ():
+            if not (column == value).any():
                 raise DataError(
-                    f"target {name!r} has no {kind} among the {len(train)} training rows; training needs both classes, "
-                    "so add rows or change the split"
+                    f"target {target.column!r} has no {kind} among the {len(train)} training rows; "
+                    "training needs both classes, so add rows or change the split"
                 )
     if len(split.val):
-        check_validation(y[split.val], names)
+        check_validation(y[split.val], targets)
 
 
-def check_validation(y: np.ndarray, names: list[str]) -> None:
-    lacking = [name for name, any_ in zip(names, (y == 1).any(axis=0), strict=True) if not any_]
-    if len(lacking) == len(names):
+def check_validation(y: np.ndarray, targets: list[Target]) -> None:
+    binary = isinstance(targets[0], BinaryTarget)
+    needed, score = "positives" if binary else "values", "RMSE" if isinstance(targets[0], NumericTarget) else "AUPR"
+    present = (y == 1 if binary else ~np.isnan(y)).any(axis=0)
+    lacking = [target.column for target, any_ in zip(targets, present, strict=True) if not any_]
+    if len(lacking) == len(targets):
         raise DataError(
-            f"target {quoted(lacking)} has no positives among the {len(y)} validation rows, so AUPR is "
-            "undefined; add positive rows or change the split"
+            f"target {quoted(lacking)} has no {needed} among the {len(y)} validation rows, so {score} is "
+            "undefined; add such rows or change the split"
         )
     if lacking:
-        log.warning("target %s has no positives among the validation rows, so it has no AUPR", quoted(lacking))
+        log.warning("target %s has no %s among the validation rows, so it has no %s", quoted(lacking), needed, score)
 
 
 def identify(sample: np.ndarray, y: np.ndarray, parts: np.ndarray | None) -> tuple[str, list[float]]:

@@ -28,6 +28,11 @@ class Reading(NamedTuple):
     style: str | None
 
 
+def needs_float64(mean: float, spread: float) -> bool:
+    """Whether float32 would round away a noticeable part of the spread of such numbers."""
+    return not (1e-30 < spread < 1e30 and abs(mean) < 1e3 * spread)
+
+
 def interpret(table: Table, name: str, max_categories: int) -> Reading | None:
     """Works out what a column holds, and reads it. Returns None for categories.
 

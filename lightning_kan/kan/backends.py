@@ -1,15 +1,19 @@
 """Chooses, call by call, between a kernel and plain PyTorch."""
 
+import operator
+import os
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_kan.kan.cpu import ops
+from lightning_kan.kan.cpu import ops as cpu_ops
 from lightning_kan.kan.transforms import is_transformed
+from lightning_kan.kan.triton import choice
+from lightning_kan.kan.triton import ops as triton_ops
 
-NAMES = ("auto", "plain", "cpu")
+NAMES = ("auto", "plain", "cpu", "triton")
 
 # The cpu kernel copies the weights once a call, which a few rows through a large layer do not repay.
 _FEW_ROWS = 8
@@ -17,11 +21,6 @@ _MANY_WEIGHTS = 100_000
 
 
 def check_name(name: str) -> None:
-    """Raise ``ValueError`` for an unknown backend, and ``NotImplementedError`` for one that this version lacks."""
-    if name == "triton":
-        raise NotImplementedError(
-            "backend='triton' is not available in this version; use 'auto', which runs plain PyTorch on a GPU"
-        )
     if name not in NAMES:
         raise ValueError(f"unknown backend {name!r}; choose from {', '.join(map(repr, NAMES))}")
 
@@ -45,29 +44,52 @@ def run_kernel(
     # An exported or traced graph has to run where this package is not installed.
     if name == "plain" or torch.compiler.is_exporting() or torch.jit.is_tracing() or grid.requires_grad:
         return None
-    autocast = torch.is_autocast_enabled("cpu")
+    device = z.device
+    if device.type not in ("cpu", "cuda") or (device.type == "cuda" and name == "cpu"):
+        return None
+    on_triton = device.type == "cuda" or (name == "triton" and _is_interpreting())
+    autocast = torch.is_autocast_enabled(device.type)
+    types = (
+        triton_ops.TYPES if autocast else (z.dtype,) if on_triton and z.dtype in triton_ops.TYPES else (torch.float32,)
+    )
     for tensor in (z, x, grid, spline_weight, base_weight, base_bias):
-        if tensor is not None and not _is_ordinary_cpu_tensor(tensor, autocast):
+        if tensor is not None and not (tensor.dtype in types and _is_ordinary(tensor) and tensor.device == device):
             return None
     if spline_weight.dim() != 2:  # A sharded model keeps an empty placeholder until the submodule itself is called.
-        return None
-    if name == "auto" and spline_weight.numel() >= _MANY_WEIGHTS and z.numel() < _FEW_ROWS * z.shape[-1]:
         return None
 
     is_matrix = z.dim() == 2
     rows = z if is_matrix else z.reshape(-1, z.shape[-1])
     base_rows = None if base_weight is None or x is z else x if is_matrix else x.reshape(rows.shape)
-    y = ops.layer(rows, base_rows, grid, spacing, spline_weight, base_weight, base_bias)
-    if autocast:
-        y = y.to(torch.get_autocast_dtype("cpu"))
+    layer = rows, base_rows, grid, spacing, spline_weight, base_weight, base_bias
+    dtype = torch.get_autocast_dtype(device.type) if autocast else z.dtype
+    if on_triton:
+        base = "none" if base_weight is None else "shared" if base_rows is None else "apart"
+        training = torch.is_grad_enabled() and (z.requires_grad or spline_weight.requires_grad)
+        sizes = choice.trial_rows(rows.shape[0]), *map(_fixed, (rows.shape[1], spline_weight.shape[0], grid.shape[0]))
+        if not choice.use_kernels(name == "auto", device, dtype, *sizes, base, training):
+            return None
+        y: Tensor = triton_ops.layer(*layer, dtype)
+    elif name != "cpu" and spline_weight.numel() >= _MANY_WEIGHTS and rows.shape[0] < _FEW_ROWS:
+        return None
+    else:
+        y = cpu_ops.layer(*layer).to(dtype)
     return y if is_matrix else y.view(*z.shape[:-1], y.shape[1])
 
 
-def _is_ordinary_cpu_tensor(tensor: Tensor, autocast: bool) -> bool:
+@torch.compiler.assume_constant_result
+def _is_interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def _fixed(size: int) -> int:
+    """Under ``torch.compile``, make a size that is symbolic a constant."""
+    return operator.index(size)
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
     return (
         type(tensor) in (Tensor, nn.Parameter)
-        and tensor.is_cpu
-        and (tensor.dtype == torch.float32 or (autocast and tensor.dtype in (torch.bfloat16, torch.float16)))
         and tensor.layout == torch.strided
         and not tensor.is_nested
         and not is_transformed(tensor)

@@ -65,11 +65,14 @@ class FastKANLayer(nn.Module):
             so such a layer warns.
         base_activation: The base branch's activation.
         spline_weight_init_scale: Standard deviation of the initial ``W_s``.
-        backend: ``"auto"``, ``"plain"`` or ``"cpu"``. What a kernel cannot take runs on ``plain``.
+        backend: ``"auto"``, ``"plain"``, ``"cpu"`` or ``"triton"``. What a kernel cannot take runs on ``plain``.
 
     Raises:
         ValueError: For a size, grid or backend that makes no sense, and from ``forward`` for an input of another width.
     """
+
+    reads_submodule_weights = True
+    """Tells whatever shards the weights to gather those of the submodules when this layer is called."""
 
     def __init__(
         self,

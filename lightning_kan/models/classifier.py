@@ -1,255 +1,161 @@
 """`KANClassifier`."""
 
-import inspect
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from torch import Tensor, nn
+from torch import Tensor
 
-from lightning_kan import _private
-from lightning_kan.checkpoints import CheckpointError, our_entry, stamp
-from lightning_kan.data import DataError, Preprocessing, TableDataModule
-from lightning_kan.kan import FastKAN
-from lightning_kan.models import schedule
-from lightning_kan.models.evaluation import EvaluationRows
-from lightning_kan.models.loss import masked_loss
-from lightning_kan.models.sample import Sample, sample_training_rows
-from lightning_kan.models.tabular import TabularKAN
-from lightning_kan.rows import Rows
-
-Method = TypeVar("Method", bound=Callable[..., Any])
-
-_PREDICTION_ROWS = 4096
+from lightning_kan.data import DataError
+from lightning_kan.data.labels import NO_CLASS
+from lightning_kan.models.base import KANModule
+from lightning_kan.models.calibration import Calibration
+from lightning_kan.models.class_weights import ClassWeight, ClassWeights, check_class_weight
+from lightning_kan.models.loss import class_loss, label_loss
+from lightning_kan.models.plan import Kind, Plan
 
 
-def _replaced_by_background_aupr(validation_step: Method) -> Method:
-    """Tell `BackgroundAUPR` that, with it, a fit need not run this method."""
-    vars(validation_step)["replaced_by_background_aupr"] = True
-    return validation_step
+class KANClassifier(KANModule):
+    """A Gaussian-basis KAN for binary, multi-label and multi-class targets. `forward` returns logits.
 
-
-class KANClassifier(LightningModule):
-    """A Gaussian-basis KAN for binary and multi-label targets.
-
-    It trains on batches `(x, y)`: `x` shaped (n, features), and `y` (n) or (n, labels), holding 0, 1, or NaN for a
-    label that is masked. A third tensor (n) weights the rows.
-
-    The input and output widths come from the data, so the network exists from the start of
-    `fit`, or once a checkpoint is loaded. With no limit on the Trainer, it stops by itself.
+    It trains on batches `(x, y)`, with `x` shaped (n, features). `y` is (n) or (n, labels), holding 0, 1, or NaN for no
+    label; or it holds the integer indices (n) of three or more classes, with -100 for none. A third tensor (n) weights
+    the rows. Options that are None follow the data's shape. With no limit on the Trainer, it stops by itself.
 
     Args:
-        hidden: The hidden widths.
-        recipe: "tabular" scales each feature on its own. "fastkan" is the published network, unchanged.
+        hidden: Each member's hidden widths.
+        recipe: "tabular" is tuned for tables. "fastkan" is the published network, unchanged.
+        members: How many networks the "tabular" recipe averages.
         num_grids: Gaussians for each input of each layer.
-        lr: AdamW's peak rate. By default 0.001, scaled up with the number of workers.
+        lr: AdamW's peak rate. The default is scaled up with the number of workers.
         weight_decay: AdamW's weight decay.
         dropout: The share of hidden units dropped, in the "tabular" recipe.
-        backend: The kernel: "auto", "plain" or "cpu".
+        class_weight: "balanced", a weight for each class in order, or weights by class. It changes which mistakes
+            training minds most; the scores stay probabilities.
+        calibrate: Whether to calibrate the probabilities on the validation rows. By default the "tabular" recipe does,
+            unless the training rows have weights.
+        num_classes: How many classes the indices from a loader stand for, if its first rows lack the last.
+        backend: The kernel: "auto", "plain", "cpu" or "triton".
+        cuda_graph: On a GPU, replay the forward and backward pass as one CUDA graph.
     """
 
-    shape_options = ("hidden", "recipe", "num_grids")
-    """The options that a checkpoint's weights depend on."""
+    task = "classification"
+    shape_options = (*KANModule.shape_options, "num_classes")
 
     def __init__(
         self,
-        hidden: Sequence[int] = (64,),
+        hidden: Sequence[int] | None = None,
         recipe: Literal["tabular", "fastkan"] = "tabular",
         *,
+        members: int | None = None,
         num_grids: int = 8,
         lr: float | None = None,
-        weight_decay: float = 0.01,
-        dropout: float = 0.1,
+        weight_decay: float | None = None,
+        dropout: float | None = None,
+        class_weight: ClassWeight | None = None,
+        calibrate: bool | None = None,
+        num_classes: int | None = None,
         backend: str = "auto",
+        cuda_graph: bool = False,
     ) -> None:
         super().__init__()
-        if not isinstance(hidden, Sequence) or not all(isinstance(width, int) and width > 0 for width in hidden):
-            raise ValueError(f"hidden must be a list of positive widths, such as [64]; got {hidden!r}")
-        if recipe not in ("tabular", "fastkan"):
-            raise ValueError(f"recipe must be 'tabular' or 'fastkan'; got {recipe!r}")
-        if lr is not None and not 0 <= lr < math.inf:
-            raise ValueError(f"lr must be finite and not negative; got {lr}")
-        if not 0 <= weight_decay < math.inf:
-            raise ValueError(f"weight_decay must be finite and not negative; got {weight_decay}")
-        if not 0 <= dropout < 1:
-            raise ValueError(f"dropout must be at least 0 and less than 1; got {dropout}")
-        hidden = list(hidden)
+        hidden = list(hidden) if isinstance(hidden, Sequence) else hidden
         self.save_hyperparameters()
-        with torch.random.fork_rng(devices=[]):
-            FastKAN([3, 1], num_grids=num_grids, backend=backend)  # Refuses a bad option now rather than in `fit`.
-        self.network: nn.Module | None = None
-        self.preprocessing: Preprocessing | None = None
-        """How a table's columns become `x`, if the model was trained from a `TableDataModule`."""
-        self._widths: tuple[int, int] | None = None
-        self._evaluated = EvaluationRows()
-        self._fitting = self._sets_own_limit = False
+        self._check_options()
+        check_class_weight(class_weight)
+        if num_classes is not None and not (isinstance(num_classes, int) and num_classes >= 2):
+            raise ValueError(f"num_classes must be a whole number, at least 2; got {num_classes!r}")
+        self.calibration: Calibration | None = None
+        self._class_weights: ClassWeights | None = None
 
-    @property
-    def target_names(self) -> list[str] | None:
-        return None if self.preprocessing is None else self.preprocessing.target_names
-
-    def forward(self, x: Tensor) -> Tensor:
-        """Return logits shaped (n), or (n, labels) for several, from `x` as the training loader gave it."""
-        if self.network is None:
-            raise RuntimeError("this KANClassifier has no weights yet: fit it, or use load_from_checkpoint")
-        logits: Tensor = self.network(x.to(self.dtype))
-        return logits.squeeze(-1)
-
-    @torch.no_grad()
     def predict_proba(self, rows: Any) -> Tensor:
-        """Return float64 probabilities, shaped (n) or (n, labels), for rows in the form that the model was trained on.
+        """Return float64 probabilities, shaped (n) or (n, labels or classes), for rows like those of training.
 
         After training on a `TableDataModule`, that is a file, a frame or an array, and it is preprocessed here.
         """
-        fitted, training = self.preprocessing, self.training
-        chunks = [torch.as_tensor(rows)] if fitted is None else fitted.transform_chunks(fitted.open(rows))
-        try:
-            scores = Rows()
-            for part in (part for x in chunks for part in x.split(_PREDICTION_ROWS)):
-                scores.add(self.eval().predict_step(part.to(self.device)))
-            return scores.all().clone()
-        finally:
-            self.train(training)
+        return self._predict(rows)
 
-    # Building.
+    def respond(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(-1) if self._is_exclusive else outputs.sigmoid()
 
-    @LightningModule.trainer.setter  # type: ignore[attr-defined]
-    def trainer(self, trainer: Trainer | None) -> None:
-        LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
-        # By the first hook, Lightning has replaced "no limit" with 1,000 epochs and a warning.
-        self._fitting = trainer is not None and trainer.state.fn == TrainerFn.FITTING
-        self._sets_own_limit = trainer is not None and self._fitting and schedule.has_no_limit(trainer)
-        if trainer is not None and self._sets_own_limit:
-            trainer.fit_loop.max_epochs = schedule.MOST_EPOCHS
+    def calibrate(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Refit the calibration, if there is to be one, to held-out rows, and return their new logits.
 
-    def configure_callbacks(self) -> list[Callback]:
-        stops_early = self._sets_own_limit and not self.trainer.early_stopping_callbacks
-        return [schedule.default_early_stopping()] if stops_early else []
+        `logits` are from `forward` in evaluation mode, and `labels` of the same shape hold 0, 1 or NaN.
+        """
+        wanted = self.hparams["calibrate"]
+        if wanted is None:  # Weights may be there to correct the rows' shares, which the validation rows would undo.
+            wanted = self.hparams["recipe"] == "tabular" and not self._weighted
+        if not wanted or self.calibration is None:
+            return logits
+        return self.calibration.refit(logits.reshape(len(logits), -1), labels.reshape(len(logits), -1)).view_as(logits)
 
-    def setup(self, stage: str) -> None:
-        self._give_preprocessing_to_table()
-        if stage != TrainerFn.FITTING:
-            return
-        table = self._table()
-        sample = sample_training_rows(self.trainer)
-        # A rank whose own loader is empty learns the widths from the others.
-        sizes = [0, 0, 0] if sample is None else [sample.x.shape[1], sample.y.shape[1], sample.batches or 0]
-        agreed = self.trainer.strategy.reduce(torch.tensor(sizes, device=self.device), reduce_op="max")
-        inputs, labels, batches = agreed.tolist()
-        if inputs == 0:
-            raise DataError("the training loader gave no rows")
-        if self._sets_own_limit:
-            self.trainer.fit_loop.max_epochs = schedule.default_epochs(self.trainer, batches)
-        if self._widths is None:
-            self.preprocessing = None if table is None else table.preprocessing
-            self._build(inputs, labels, sample)
-        elif self._widths != (inputs, labels):
-            raise DataError(f"the model has (features, labels) = {self._widths}, but the data has {(inputs, labels)}")
+    def on_fit_start(self) -> None:
+        assert self.plan is not None
+        given, names = self.hparams["class_weight"], self.preprocessing and self.preprocessing.class_spellings
+        self._class_weights = None if given is None else ClassWeights(given, self.plan, names, self.device)
 
-    def _build(self, inputs: int, labels: int, sample: Sample | None = None) -> None:
-        options = self.hparams
-        widths = [inputs, *options["hidden"], labels]
-        network: nn.Module
-        if options["recipe"] == "fastkan":
-            network = FastKAN(widths, num_grids=options["num_grids"], backend=options["backend"])
-        else:
-            network = TabularKAN(
-                widths, num_grids=options["num_grids"], dropout=options["dropout"], backend=options["backend"]
-            )
-            if sample is not None:
-                network.start_at_rates(sample.y)
-                if self.preprocessing is None:
-                    network.standardise_like(sample.x)
-                network.centre_like(sample.x)
-        self.network, self._widths = network.type(self.dtype).train(self.training), (inputs, labels)
+    @property
+    def _is_exclusive(self) -> bool:
+        return self.plan is not None and self.plan.kind == "classes"
 
-    def _table(self) -> TableDataModule | None:
-        table = _private.datamodule(self)
-        return table if isinstance(table, TableDataModule) else None
+    def _read_targets(self, y: Tensor) -> tuple[Kind, Tensor]:
+        classes = self.hparams["num_classes"]
+        if self.preprocessing is not None:
+            found = len(self.preprocessing.classes or "01")
+            if classes not in (None, found):
+                raise DataError(f"num_classes is {classes}, but the table's training rows have {found}; leave it out")
+            classes = found
+        elif classes is None:
+            classes = int(y.max()) + 1 if _are_indices(y) else 2
+        if classes <= 2:
+            _check_labels(y)
+            return "labels", y.double()
+        _check_indices(y, classes)
+        return "classes", torch.where(y < 0, math.nan, (y == torch.arange(classes)).double())
 
-    def _give_preprocessing_to_table(self) -> None:
-        if (table := self._table()) is None or self._widths is None:
-            return
-        if self.preprocessing is None:
-            raise DataError(
-                "this model was trained on a loader's own tensors, which a TableDataModule would rescale: "
-                "give it a DataLoader, or call predict_proba"
-            )
-        table.preprocessing = self.preprocessing
+    def _check_targets(self, y: Tensor) -> None:
+        assert self.plan is not None
+        _check_indices(y, self.plan.widths[-1]) if self._is_exclusive else _check_labels(y)
 
-    # Checkpoints.
+    def _starting_outputs(self, plan: Plan) -> Tensor:
+        shares = torch.tensor(plan.means, dtype=torch.float64)
+        return shares.log() if plan.kind == "classes" else shares.logit()
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self._widths is not None:
-            preprocessing = None if self.preprocessing is None else self.preprocessing.state_dict()
-            stamp(checkpoint, self, inputs=self._widths[0], labels=self._widths[1], preprocessing=preprocessing)
+    def _build_head(self, plan: Plan) -> None:
+        self.calibration = Calibration(plan.widths[-1], exclusive=plan.kind == "classes")
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        entry = our_entry(checkpoint)
-        if "inputs" not in entry:
-            raise CheckpointError("the checkpoint is not one of a trained KANClassifier")
-        for name in self.shape_options:
-            stored = checkpoint.get("hyper_parameters", {}).get(name, self.hparams[name])
-            if stored != self.hparams[name]:
-                raise CheckpointError(f"the checkpoint has {name}={stored!r}, but the model has {self.hparams[name]!r}")
-        defaults = inspect.signature(KANClassifier).parameters
-        for name in ("lr", "weight_decay") if self._fitting else ():  # Unless these are given, a resume keeps them.
-            if self.hparams[name] == defaults[name].default:
-                self.hparams[name] = checkpoint.get("hyper_parameters", {}).get(name, self.hparams[name])
-        if self._widths != (entry["inputs"], entry["labels"]):
-            self._build(entry["inputs"], entry["labels"])
-        state = entry["preprocessing"]
-        self.preprocessing = None if state is None else Preprocessing.from_state_dict(state)
-        self._give_preprocessing_to_table()
+    def _head(self, outputs: Tensor) -> Tensor:
+        return outputs if self.training or self.calibration is None else self.calibration(outputs)
 
-    # Training.
+    def _loss(self, outputs: Tensor, y: Tensor, weights: Tensor | None = None) -> Tensor:
+        if self._class_weights is not None:
+            outputs, weights = self._class_weights.apply(outputs, y, weights)
+        return class_loss(outputs, y, weights) if self._is_exclusive else label_loss(outputs, y, weights)
 
-    def configure_optimizers(self) -> OptimizerLRScheduler:
-        trainer = self.trainer
-        if (rate := self.hparams["lr"]) is None:
-            rate = schedule.default_rate(trainer, centred=self.hparams["recipe"] == "tabular")
-        optimizer = torch.optim.AdamW(
-            [parameter for parameter in self.parameters() if parameter.requires_grad],
-            lr=rate,
-            weight_decay=self.hparams["weight_decay"],
-            # Lightning cannot clip for a fused optimiser under mixed precision.
-            fused=not (trainer.gradient_clip_val and str(trainer.precision).endswith("mixed")),
+    def _evaluation_loss(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return -(outputs * y).sum(1).nanmean() if self._is_exclusive else label_loss(outputs[:, None], y)
+
+
+def _are_indices(y: Tensor) -> bool:
+    return not y.is_floating_point() and y.shape[1:] in ((), (1,))
+
+
+def _check_labels(y: Tensor) -> None:
+    if len(unknown := y[(y != 0) & (y != 1) & ~y.isnan()]):
+        fix = "set num_classes" if _are_indices(y) else "give their indices as integers, shaped (n)"
+        raise DataError(
+            f"labels must be 0, 1, or NaN for no label; found {unknown[0].item():g}. For more classes, {fix}"
         )
-        scheduler = schedule.Schedule(optimizer, trainer)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
-    def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
-        x, y, *weights = batch
-        loss = masked_loss(self(x), y, *weights)
-        self.log("train/loss", loss, prog_bar=True, batch_size=len(x))
-        return loss
 
-    # Evaluation.
-
-    @_replaced_by_background_aupr
-    def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
-        self._evaluated.add(self(batch[0]), batch[1])
-
-    def test_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
-        self._evaluated.add(self(batch[0]), batch[1])
-
-    def on_validation_epoch_start(self) -> None:
-        self._evaluated = EvaluationRows()
-
-    def on_test_epoch_start(self) -> None:
-        self._evaluated = EvaluationRows()
-
-    def on_validation_epoch_end(self) -> None:
-        self._evaluated.log(self, "val", self.trainer.val_dataloaders, self.target_names)
-
-    def on_test_epoch_end(self) -> None:
-        self._evaluated.log(self, "test", self.trainer.test_dataloaders, self.target_names)
-
-    def predict_step(self, batch: Tensor | Sequence[Tensor], batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
-        """Return probabilities for `x` or `(x, y)`, in float64 so that confident scores do not round into ties."""
-        logits: Tensor = self(batch if isinstance(batch, Tensor) else batch[0])
-        return logits.cpu().double().sigmoid()
+def _check_indices(y: Tensor, classes: int) -> None:
+    if not _are_indices(y):
+        raise DataError(f"the indices of {classes} classes must be integers shaped (n); got {y.dtype} {tuple(y.shape)}")
+    indices = y.long()
+    if len(unknown := indices[((indices < 0) | (indices >= classes)) & (indices != NO_CLASS)]):
+        raise DataError(
+            f"a row is of class {unknown[0].item()}, but the model has classes 0 to {classes - 1}, and {NO_CLASS} for no "
+            "label; correct it, or set num_classes"
+        )

@@ -12,21 +12,23 @@ from torch.utils.data import DataLoader
 from lightning_kan import _private
 from lightning_kan.data import DataError
 
-_ROWS = 8192
+_MOST_ROWS, _FEWEST_ROWS, _MOST_VALUES = 65536, 1024, 1 << 22
 
 
 class Sample(NamedTuple):
     x: Tensor
     """Shaped (rows, features)."""
     y: Tensor
-    """Shaped (rows, labels), with NaN for no label."""
+    """Shaped (rows, targets), as the loader gave it."""
+    weighted: bool
     batches: int | None
     """How many batches an epoch has, if the loader knows."""
 
 
 def sample_training_rows(trainer: Trainer) -> Sample | None:
-    """Return some rows, or None if this rank has none. The random state is left as it was."""
+    """Return some rows, or None if this rank has none. They do not depend on the random state, which is left as it was."""
     with isolate_rng(include_cuda=False):
+        torch.default_generator.manual_seed(0)
         loader = _private.training_loaders(trainer)
         if isinstance(loader, Iterator):
             raise DataError(f"a {type(loader).__name__} can be read only once: give a DataLoader or a list of batches")
@@ -37,7 +39,7 @@ def sample_training_rows(trainer: Trainer) -> Sample | None:
             x, y = _checked(batch)
             xs.append(x)
             ys.append(y)
-            if (rows := rows + len(x)) >= _ROWS:
+            if (rows := rows + len(x)) >= min(_MOST_ROWS, max(_FEWEST_ROWS, _MOST_VALUES // x.shape[1])):
                 break
     if rows == 0:
         return None
@@ -45,7 +47,7 @@ def sample_training_rows(trainer: Trainer) -> Sample | None:
         batches = len(loader)
     except TypeError:
         batches = None
-    return Sample(torch.cat(xs)[:_ROWS], torch.cat(ys)[:_ROWS], batches)
+    return Sample(torch.cat(xs), torch.cat(ys), len(batch) == 3, batches)
 
 
 def _checked(batch: Any) -> tuple[Tensor, Tensor]:
@@ -56,15 +58,12 @@ def _checked(batch: Any) -> tuple[Tensor, Tensor]:
     x, y, *weights = batch
     if weights and (weights[0].shape != x.shape[:1] or not weights[0].is_floating_point()):
         raise DataError(f"a batch's third tensor must be floating-point weights shaped (n); got {_describe(batch)}")
-    if x.ndim != 2 or y.ndim not in (1, 2) or len(x) != len(y):
+    if x.ndim != 2 or y.ndim not in (1, 2) or len(x) != len(y) or 0 in (*x.shape[1:], *y.shape[1:]):
         raise DataError(f"x must be shaped (n, features) and y (n) or (n, labels); got {_describe(batch)}")
-    x, y = x.to("cpu", torch.float64), y.to("cpu", torch.float32)
+    x, y = x.to("cpu", torch.float64), y.cpu()
     if not x.isfinite().all():
         column = int((~x.isfinite()).any(0).nonzero()[0])
         raise DataError(f"feature {column} holds NaN or infinity: fill it in, or let TableDataModule(x, y) do so")
-    unknown = y[(y != 0) & (y != 1) & ~y.isnan()]
-    if len(unknown):
-        raise DataError(f"labels must be 0, 1, or NaN for no label; found {unknown[0].item():g}")
     return x, y if y.ndim == 2 else y[:, None]
 
 

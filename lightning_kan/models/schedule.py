@@ -1,24 +1,21 @@
-"""How long our models train when nobody says, and at what rate along the way."""
+"""When our models stop if nobody says, and their rate along the way."""
 
 import math
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, Timer
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from lightning_kan import _private
+from lightning_kan.criteria import Criterion
 from lightning_kan.job import asynchronous_strategy, epochs_done
 
-MOST_EPOCHS = 100
-_FEWEST_EPOCHS = 3
-_BATCHES = 5000
 _PATIENCE = 10
-_RATE = 1e-3
 _MOST_WORKERS_MEASURED = 10
-_WARM_UP_STEPS = 10
-_FINAL_RATE = 0.05
+_WARM_UP_STEPS = 20
+_FINAL_RATE = 0.02
 
 
 def has_no_limit(trainer: Trainer) -> bool:
@@ -26,31 +23,29 @@ def has_no_limit(trainer: Trainer) -> bool:
     return trainer.max_epochs is None and trainer.max_steps == -1 and not timed
 
 
-def default_epochs(trainer: Trainer, batches_per_epoch: int | None) -> int:
-    """Return the epochs in which all workers together see about 5,000 batches, from 3 to 100 of them."""
-    epochs = MOST_EPOCHS
-    if batches_per_epoch:
-        epochs = min(max(math.ceil(_BATCHES / batches_per_epoch), _FEWEST_EPOCHS), MOST_EPOCHS)
-    return max(epochs, trainer.min_epochs or 0)
+class DefaultEarlyStopping(EarlyStopping):
+    """Much of the gain comes as the rate falls, so this waits for half of the budget."""
+
+    def __init__(self, criterion: Criterion) -> None:
+        super().__init__(criterion.monitor, mode=criterion.mode, patience=_PATIENCE, strict=False, check_finite=False)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.patience = max(_PATIENCE, (trainer.max_epochs or 0) // 2)
 
 
-def default_early_stopping() -> EarlyStopping:
-    return EarlyStopping("val/aupr", mode="max", patience=_PATIENCE, strict=False, check_finite=False)
-
-
-def default_rate(trainer: Trainer, *, centred: bool) -> float:
-    """Return the peak rate for this many workers.
+def workers_factor(trainer: Trainer, *, centred: bool) -> float:
+    """Return how many times one worker's rate this many should have.
 
     Averaging gradients makes Adam's steps surer, which allows the square root. Averaging weights divides each worker's
     steps by their number, which takes all of it back. A network whose basis is not centred cannot stand that much.
     """
     workers = trainer.world_size
     averages_weights = centred and asynchronous_strategy(trainer) is not None
-    return _RATE * math.sqrt(workers * (min(workers, _MOST_WORKERS_MEASURED) if averages_weights else 1))
+    return math.sqrt(workers * (min(workers, _MOST_WORKERS_MEASURED) if averages_weights else 1))
 
 
 def rate_factor(trainer: Trainer) -> float:
-    """Return the share of the full rate for the next step: a short warm-up, then a cosine down to a twentieth.
+    """Return the share of the full rate for the next step: a short warm-up, then a cosine down to a fiftieth.
 
     It is worked out from where the trainer stands, so it stays right on a resume with other limits or workers.
     """

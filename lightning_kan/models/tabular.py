@@ -1,88 +1,177 @@
-"""The network of the `tabular` recipe: FastKAN layers without LayerNorm."""
+"""The network of the `tabular` recipe.
 
-from itertools import islice, pairwise
-from typing import cast
+Each weight is multiplied by a fixed *gain* before it is used. Under Adam that sets how fast it learns, and under weight
+decay how large it grows. Straight lines have high gains and Gaussians low ones, so a curve bends only as far as the
+rows insist.
+"""
+
+import math
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
-from lightning_kan.kan import FastKANLayer
+from lightning_kan.kan import FastKANLayer, backends, plain
+from lightning_kan.models.columns import FINE_GRIDS, Columns
+from lightning_kan.models.terms import Counted, Ranked, Standardised
 
-_CLIP = 3.0
-_ROWS_AT_A_TIME = 128
+# In the first layer these are for ten features, and shrink with the square root of their number.
+_FLAG_GAIN, _LINE_GAIN, _CURVE_GAIN, _FINE_GAIN = 1 / math.log(2), 1.4, 0.2, 1.0
+_COUNT_GAIN, _COUNT_LINE_GAIN = 3.0, 1.25
+_HIDDEN_GAIN, _HIDDEN_CURVE_GAIN = 0.5, 0.125
+_FLAGS_TO_A_FEATURE = 7
+_FIRST_WEIGHTS, _FIRST_BIAS = 0.16, 0.3
+_KNOTS, _FINE_KNOTS = 64, 256
+_VALUES_AT_A_TIME = 1 << 18
+_ROWS_TO_CENTRE_BY = 8192
 
 
 class TabularKAN(nn.Module):
-    """Map (..., widths[0]) to (..., widths[-1]).
+    """Map x (n, features) to each member's outputs (n, members, outputs).
 
-    LayerNorm mixes unrelated columns, and erases a row of one or two. So each feature is scaled on its own and then
-    clipped smoothly, as in RealMLP (Holzmüller, Grinsztajn and Steinwart, 2024). The first layer then needs no input
-    gradient, which saves a third of its arithmetic.
-
-    The first layer's basis is also centred. Otherwise thousands of its weights act as one bias, which Adam moves by
-    thousands of times the rate, and that caps the rate far below what the other directions need.
+    The members have first layers of their own and share the rest, as in TabM (Gorishniy, Kotelnikov and Babenko, 2025).
+    No layer has a LayerNorm, which would mix unrelated columns and erase a row of one or two.
     """
 
-    shift: Tensor
-    scale: Tensor
-    mean_basis: Tensor
-    mean_base: Tensor
+    start: Tensor
 
-    def __init__(self, widths: list[int], *, num_grids: int, dropout: float, backend: str) -> None:
+    def __init__(
+        self, columns: Columns, widths: list[int], *, members: int, num_grids: int, dropout: float, backend: str
+    ) -> None:
         super().__init__()
-        self.register_buffer("shift", torch.zeros(widths[0]))
-        self.register_buffer("scale", torch.ones(widths[0]))
-        self.register_buffer("mean_basis", torch.zeros(widths[0] * num_grids))
-        self.register_buffer("mean_base", torch.zeros(widths[0]))
+        self.features, self.members = widths[0], members
+        self.first = FirstLayer(columns, widths[0], members * widths[1], num_grids, backend)
         self.dropout = nn.Dropout(dropout)
         self.layers = nn.ModuleList(
-            FastKANLayer(
-                inputs,
-                outputs,
-                num_grids=num_grids,
-                use_layernorm=False,
-                spline_weight_init_scale=0.1 / inputs**0.5,
-                backend=backend,
-            )
-            for inputs, outputs in pairwise(widths)
+            HiddenLayer(inputs, outputs, num_grids, backend, last=number == len(widths) - 3)
+            for number, (inputs, outputs) in enumerate(pairwise(widths[1:]))
         )
+        self.register_buffer("start", torch.zeros(widths[-1]))
 
     @torch.no_grad()
-    def standardise_like(self, x: Tensor) -> None:
-        """Take each feature's mean and spread from some rows, shaped (n, features)."""
-        spread = x.std(0, correction=0)
-        self.shift.copy_(x.mean(0))
-        self.scale.copy_(torch.where(spread > 1e-7 * x.abs().amax(0), 1 / spread, 1.0))
-
-    @torch.no_grad()
-    def centre_like(self, x: Tensor) -> None:
-        """Take the first layer's mean activations from some rows, shaped (n, features), once the scaling is set."""
-        self.mean_basis.zero_()
-        self.mean_base.zero_()
-        for part in x.split(_ROWS_AT_A_TIME):
-            z = self._scaled(part).to(self.shift.dtype)
-            self.mean_basis.add_(self._first.rbf(z).sum(0).flatten(), alpha=1 / len(x))
-            self.mean_base.add_(self._first.base_activation(z).sum(0), alpha=1 / len(x))
-
-    @torch.no_grad()
-    def start_at_rates(self, y: Tensor) -> None:
-        """Start each output at its label's log-odds in `y`, shaped (n, labels), so that no step is spent on them."""
-        rate = (y.nansum(0) + 1) / ((~y.isnan()).sum(0) + 2)
-        self.get_parameter(f"layers.{len(self.layers) - 1}.base_linear.bias").copy_(rate.logit())
+    def fit_to(self, x: Tensor, start: Tensor) -> None:
+        """Take the scaling and knots from some rows, and the outputs from which training is to `start`."""
+        self.first.fit_to(x)
+        self.start.copy_(start)
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.shape[-1:] != self.shift.shape:
-            raise ValueError(f"the model takes {len(self.shift)} features, but the input is shaped {tuple(x.shape)}")
-        first = self._first
-        x = first(self._scaled(x))
-        x = x - (first.spline_linear.weight @ self.mean_basis + first.base_linear.weight @ self.mean_base)
-        for layer in islice(self.layers, 1, None):
-            x = layer(self.dropout(x))
-        return x
+        if x.shape[-1] != self.features:
+            raise ValueError(f"the model takes {self.features} features, but the input is shaped {tuple(x.shape)}")
+        y = self.first(x).unflatten(1, (self.members, -1))
+        for layer in self.layers:
+            y = layer(self.dropout(y))
+        return y + self.start
 
-    @property
-    def _first(self) -> FastKANLayer:
-        return cast(FastKANLayer, self.layers[0])
 
-    def _scaled(self, x: Tensor) -> Tensor:
-        return (x - self.shift).mul_(self.scale / _CLIP).tanh() * _CLIP
+class FirstLayer(nn.Module):
+    """For each output, the sum of one learned curve for each feature. Nothing before it is learned.
+
+    Every term is centred. Otherwise thousands of weights act as one bias, which Adam moves by thousands of times the
+    rate, and that caps the rate far below what the other directions need.
+    """
+
+    gains: Tensor
+    means: Tensor
+
+    def __init__(self, columns: Columns, features: int, outputs: int, num_grids: int, backend: str) -> None:
+        super().__init__()
+        numbers, counted = sorted(columns.counts + columns.curves), sorted(columns.flags + columns.counts)
+        counts = set(columns.counts)
+        gain = math.sqrt(10 / max(1, len(numbers) + len(columns.flags) / _FLAGS_TO_A_FEATURE))
+        self.terms, gains = nn.ModuleDict(), []
+        if numbers:
+            self.terms["standardised"] = Standardised(numbers, features)
+            gains += [_COUNT_LINE_GAIN if column in counts else _LINE_GAIN for column in numbers]
+        if counted:
+            self.terms["counted"] = Counted(counted, features)
+            gains += [_COUNT_GAIN if columns.mostly_counts else _FLAG_GAIN] * len(counted)
+        self.bases = nn.ModuleList()
+        if columns.curves:
+            # Where the Gaussians' input is among the straight lines, it is not worked out twice.
+            self._curved_term = "standardised" if columns.wide and not counts else None if columns.wide else "ranked"
+            if not columns.wide:
+                self.terms["ranked"] = Ranked(columns.curves, features, _KNOTS, by_rows=0.5)
+                gains += [_LINE_GAIN] * len(columns.curves)
+            own = None if self._curved_term else Standardised(columns.curves, features)
+            self.bases.append(Basis(own, len(columns.curves), outputs, num_grids, gain * _CURVE_GAIN, backend))
+        if columns.fine:
+            ranked = Ranked(columns.fine, features, _FINE_KNOTS, by_rows=0.0)
+            self.bases.append(Basis(ranked, len(columns.fine), outputs, FINE_GRIDS, gain * _FINE_GAIN, backend))
+        self.lines = nn.Linear(len(gains), outputs)
+        nn.init.normal_(self.lines.weight, std=_FIRST_WEIGHTS)
+        nn.init.normal_(self.lines.bias, std=_FIRST_BIAS)
+        self.register_buffer("gains", gain * torch.tensor(gains), persistent=False)
+        self.register_buffer("means", torch.zeros(len(gains)))
+
+    def fit_to(self, x: Tensor) -> None:
+        for term in self.modules():
+            if isinstance(term, Standardised | Counted | Ranked):
+                term.fit(x)
+        x = x[:: 1 + len(x) // _ROWS_TO_CENTRE_BY].to(self.means.dtype)
+        for part in x.split(1 + _VALUES_AT_A_TIME // x.shape[1]):
+            terms = {name: term(part) for name, term in self.terms.items()}
+            self.means += torch.cat([*terms.values()], 1).sum(0) / len(x)
+            for basis in self.bases:
+                basis.get_buffer("means").add_(basis.rbf(self._input_of(basis, part, terms)).sum(0).flatten() / len(x))
+
+    def forward(self, x: Tensor) -> Tensor:
+        terms = {name: term(x) for name, term in self.terms.items()}
+        y: Tensor = self.lines(torch.cat([*terms.values()], 1).sub_(self.means).mul_(self.gains))
+        for basis in self.bases:
+            y = y + basis(self._input_of(basis, x, terms))
+        return y
+
+    def _input_of(self, basis: nn.Module, x: Tensor, terms: dict[str, Tensor]) -> Tensor:
+        return terms[self._curved_term or ""] if basis.term is None else basis.get_submodule("term")(x)
+
+
+class Basis(FastKANLayer):
+    """Centred Gaussians alone. `term`, if any, makes their input from x."""
+
+    means: Tensor
+
+    def __init__(
+        self, term: nn.Module | None, inputs: int, outputs: int, grids: int, gain: float, backend: str
+    ) -> None:
+        super().__init__(
+            inputs,
+            outputs,
+            num_grids=grids,
+            use_base_update=False,
+            use_layernorm=False,
+            spline_weight_init_scale=_FIRST_WEIGHTS,
+            backend=backend,
+        )
+        self.term, self.gain = term, gain
+        self.register_buffer("means", torch.zeros(inputs * grids))
+
+    def forward(self, x: Tensor, use_layernorm: bool = False) -> Tensor:
+        weight = self.spline_linear.weight * self.gain
+        return _run(self, x, weight, None, None) - weight @ self.means
+
+
+class HiddenLayer(FastKANLayer):
+    """A FastKAN layer with gains, from (..., inputs) to (..., outputs)."""
+
+    def __init__(self, inputs: int, outputs: int, grids: int, backend: str, *, last: bool) -> None:
+        spread = (0.3 if last else 1.0) / math.sqrt(inputs) / _HIDDEN_GAIN
+        super().__init__(
+            inputs,
+            outputs,
+            num_grids=grids,
+            use_layernorm=False,
+            spline_weight_init_scale=0.3 * spread,
+            backend=backend,
+        )
+        nn.init.normal_(self.base_linear.weight, std=spread)
+        nn.init.zeros_(self.base_linear.bias)
+
+    def forward(self, x: Tensor, use_layernorm: bool = False) -> Tensor:
+        base = self.base_linear
+        return _run(self, x, self.spline_linear.weight * _HIDDEN_CURVE_GAIN, base.weight * _HIDDEN_GAIN, base.bias)
+
+
+def _run(layer: FastKANLayer, x: Tensor, spline: Tensor, base: Tensor | None, bias: Tensor | None) -> Tensor:
+    arguments = x, x, layer.rbf.grid, layer.rbf.denominator, spline, base, bias
+    y = backends.run_kernel(layer.backend, *arguments)
+    return plain.layer(*arguments) if y is None else y

@@ -24,12 +24,12 @@ def fit(
     warm_start: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> LightningModule:
-    """Train on all devices, score AUPR in the background, and return the best model, ready to predict.
+    """Train on all devices, score in the background, and return the best model, ready to predict.
 
     Args:
         train_loader: Batches of `(x, y)`.
         val_loader: Batches of `(x, y)` on which the best model is chosen.
-        model: Any module that `BackgroundAUPR` can score. By default, a `KANClassifier`.
+        model: A `KANRegressor`, or any module that `BackgroundAUPR` can score. By default, a `KANClassifier`.
         out: The run folder. An earlier run in it is set aside, never overwritten.
         ckpt_path: A checkpoint to resume from.
         warm_start: A folder whose best checkpoint gives the first weights, unless the fit resumes.
@@ -55,17 +55,9 @@ def fit(
         "trainer": _plain(options),
     }
     with without_lightning_advice():
-        run = Run(out, options)
-        summary = run.fit(
-            model,
-            yaml.safe_dump(config),
-            train_dataloaders=train_loader,
-            val_dataloaders=val_loader,
-            ckpt_path=ckpt_path,
-        )
-    if summary and summary["best_val_aupr"] is None:
-        raise ValueError(f"no snapshot was kept as the best: see val/aupr in {run.folder / 'metrics.csv'}")
-    return model.eval()
+        run = Run(model, out, options)
+        run.fit(yaml.safe_dump(config), train_dataloaders=train_loader, val_dataloaders=val_loader, ckpt_path=ckpt_path)
+    return run.model.eval()
 
 
 def _plain(value: Any) -> Any:

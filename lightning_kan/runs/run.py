@@ -8,24 +8,26 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
+import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import Logger
 
-from lightning_kan import _private
-from lightning_kan.callbacks import BackgroundAUPR, BestCheckpoint, ScalingReport
-from lightning_kan.callbacks.best_checkpoint import BEST, LAST, RUNNERS_UP
-from lightning_kan.callbacks.scoring import score_rows, steady_loader
-from lightning_kan.callbacks.snapshot import replicate
+from lightning_kan import _private, sharded, tracking
+from lightning_kan.callbacks import BackgroundAUPR, BackgroundRMSE, BestCheckpoint, Plots, ScalingReport
+from lightning_kan.callbacks.background import BackgroundScore
+from lightning_kan.callbacks.best_checkpoint import BEST, PATTERNS
+from lightning_kan.callbacks.plots import PLOTS
+from lightning_kan.callbacks.scoring import Scorer
 from lightning_kan.checkpoints import read_score, read_weights
+from lightning_kan.criteria import BY_AUPR, criterion_for
 from lightning_kan.data import TableDataModule
 from lightning_kan.files import replacing, set_aside
 from lightning_kan.job import JobReport
-from lightning_kan.metrics import aupr_metrics
 from lightning_kan.runs.logger import METRICS, RunLogger
 
 log = logging.getLogger(__name__)
 
-CONFIG, SUMMARY, PLOTS = "config.yaml", "summary.json", "plots"
+CONFIG, SUMMARY = "config.yaml", "summary.json"
 
 C = TypeVar("C", bound=Callback)
 
@@ -39,39 +41,51 @@ def with_default_strategy(options: dict[str, Any]) -> dict[str, Any]:
 
 
 class Run:
-    """One fit into `folder`. `trainer_options` are the Trainer's; our callbacks are added unless they are there."""
+    """One fit of `model` into `folder`. `trainer_options` are the Trainer's; our callbacks are added unless they are there."""
 
-    def __init__(self, folder: str | os.PathLike[str], trainer_options: dict[str, Any]) -> None:
+    def __init__(self, model: LightningModule, folder: str | os.PathLike[str], trainer_options: dict[str, Any]) -> None:
+        self.model = model
+        """After `fit`, on rank 0, it holds the best weights. Under DeepSpeed it is then a whole copy of the given one."""
         self.folder = Path(folder).expanduser()
         if self.folder.exists() and not self.folder.is_dir():
             raise NotADirectoryError(f"the run folder '{folder}' is a file: choose another")
         options = dict(with_default_strategy(trainer_options))
         callbacks = _as_list(options.get("callbacks"), Callback)
-        self._aupr = _find_or_add(callbacks, BackgroundAUPR)
+        suited = BackgroundAUPR if criterion_for(model) == BY_AUPR else BackgroundRMSE
+        self._background = _find_or_add(callbacks, BackgroundScore, suited)
         self._best = _find_or_add(callbacks, BestCheckpoint)
         self._scaling = _find_or_add(callbacks, ScalingReport)
         self._best.folder = self._best.folder or self.folder.absolute()
+        plots = _find_or_add(callbacks, Plots)
+        plots.folder = plots.folder or self.folder.absolute() / PLOTS
+        self.criterion = self._background.criterion
         options["callbacks"] = callbacks
         options["logger"] = [*_as_list(options.get("logger"), Logger), RunLogger(self.folder)]
         options["default_root_dir"] = options.get("default_root_dir") or self.folder
         self.trainer = Trainer(**options)
 
-    def fit(self, model: LightningModule, config: str, **fit_arguments: Any) -> dict[str, Any]:
-        """Train, and write the folder. On rank 0, return the summary and leave the best weights in `model`.
+    def fit(self, config: str, **fit_arguments: Any) -> dict[str, Any]:
+        """Train, and write the folder. On rank 0, return the summary. `config` is the text of `config.yaml`.
 
-        `config` is the text of `config.yaml`.
+        Raises ValueError if no snapshot had a score, as when the validation rows hold no positive.
         """
         _private.callbacks(self.trainer).insert(0, _OpenFolder(self.folder, config))
-        self.trainer.fit(model, **fit_arguments)
+        self.trainer.fit(self.model, **fit_arguments)
         if not self.trainer.is_global_zero or _private.is_fast_dev_run(self.trainer):
             return {}
-        summary = {"best_val_aupr": None, "workers": self.trainer.world_size, **self._work_done()}
+        best = f"best_val_{self.criterion.name}"
+        summary = {best: None, "workers": self.trainer.world_size, **self._work_done()}
         if not summary["rows_seen"] and (self.folder / SUMMARY).exists():  # The resume of a run that had finished.
             summary = json.loads((self.folder / SUMMARY).read_text(encoding="utf-8"))
-        summary |= self._assess_best(model)
+        summary |= self._assess_best()
         with replacing(self.folder / SUMMARY, text=True) as file:
             json.dump({name: _json_value(value) for name, value in summary.items()}, file, indent=2)
             file.write("\n")
+        tracking.record_summary(self.trainer, {name: value for name, value in summary.items() if name != "per_worker"})
+        if summary[best] is None:
+            raise ValueError(
+                f"no snapshot was kept as the best: see {self.criterion.monitor} in {self.folder / METRICS}"
+            )
         return summary
 
     def _work_done(self) -> dict[str, Any]:
@@ -86,26 +100,24 @@ class Run:
             "per_worker": [asdict(worker) for worker in report.workers],
         }
 
-    def _assess_best(self, model: LightningModule) -> dict[str, Any]:
-        from lightning_kan.runs import plots  # Importing the package must not load matplotlib.
-
+    def _assess_best(self) -> dict[str, Any]:
         assert self._best.folder is not None
-        path = self._best.folder / BEST
+        path, name = self._best.folder / BEST, self.criterion.name
         if not path.exists() or (best := read_score(path)) is None:
             return {}
-        model.load_state_dict(read_weights(path))
-        scorer = replicate(model).to(self.trainer.strategy.root_device)
-        convert = self.trainer.precision_plugin.convert_input
-        summary = {"best_val_aupr": best.score, "best_step": best.step, "best_checkpoint": str(path)}
-        loader = _private.validation_loaders(self.trainer) if self._aupr.loader is None else self._aupr.loader
-        validation = score_rows(scorer, steady_loader(loader), convert)
-        plots.plot_precision_recall(*validation, self.folder / PLOTS / "precision_recall.png")
-        if any(not math.isnan(result.metrics["val/aupr"]) for result in self._aupr.results):
-            plots.plot_progress(self._aupr.results, self.folder / PLOTS / "aupr.png")
-        table = _private.datamodule(model)
-        if isinstance(table, TableDataModule) and table.has_test_split:
-            test = score_rows(scorer, table.test_dataloader(), convert)
-            summary["test_aupr"] = aupr_metrics("test", *test)["test/aupr"]
+        summary = {f"best_val_{name}": best.score, "best_step": best.step, "best_checkpoint": str(path)}
+        weights, table, scorer = read_weights(path), _private.datamodule(self.model), self._background.scorer
+        if scorer is None and not sharded.is_sharded(self.trainer):  # It trained in another process, or not at all.
+            scorer = Scorer(self.trainer)
+        if scorer is not None:
+            scorer.module.load_state_dict(weights)
+            if isinstance(table, TableDataModule) and table.has_test_split:
+                metrics = self.criterion.measure("test", *scorer.rows(table.test_dataloader()), None)
+                summary[f"test_{name}"] = metrics[f"test/{name}"]
+        if not sharded.is_sharded(self.trainer):
+            self.model.load_state_dict(weights)
+        elif scorer is not None:
+            self.model = scorer.module
         return summary
 
 
@@ -123,22 +135,23 @@ class _OpenFolder(Callback):
         folder.mkdir(parents=True, exist_ok=True)
         resuming = trainer.ckpt_path is not None and Path(trainer.ckpt_path).parent.resolve() == folder.resolve()
         if not resuming:
-            patterns = (BEST, LAST, RUNNERS_UP, CONFIG, METRICS, SUMMARY, PLOTS)
+            patterns = (*PATTERNS, CONFIG, METRICS, SUMMARY, PLOTS)
             if moved_to := set_aside(folder, [path for pattern in patterns for path in folder.glob(pattern)]):
                 log.info("Moved an earlier run to %s.", moved_to)
         with replacing(folder / CONFIG, text=True) as file:
             file.write(self._config)
+        tracking.record_config(trainer, yaml.safe_load(self._config) or {})
 
 
 def _as_list(value: Any, kind: type) -> list[Any]:
     return [value] if isinstance(value, kind) else [] if value is None or isinstance(value, bool) else list(value)
 
 
-def _find_or_add(callbacks: list[Callback], kind: type[C]) -> C:
+def _find_or_add(callbacks: list[Callback], kind: type[C], default: type[C] | None = None) -> C:
     for callback in callbacks:
         if isinstance(callback, kind):
             return callback
-    callbacks.append(added := kind())
+    callbacks.append(added := (default or kind)())
     return added
 
 

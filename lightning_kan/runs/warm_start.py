@@ -1,6 +1,5 @@
 """Starting a new run from the best weights of an earlier one."""
 
-import inspect
 import logging
 import os
 from pathlib import Path
@@ -21,17 +20,9 @@ def load_weights(model: LightningModule, checkpoint: dict[str, Any]) -> None:
 
 
 def start_from_best(model: LightningModule, folder: str | os.PathLike[str]) -> dict[str, Any]:
-    """Load the best checkpoint in `folder` into `model`, and return it.
-
-    Options of the model's shape that were left at their defaults are taken from the checkpoint.
-    """
+    """Load the best checkpoint in `folder` into `model`, and return it."""
     path = find_best_checkpoint(Path(folder).expanduser())
     checkpoint = read_checkpoint(path)
-    defaults = inspect.signature(type(model)).parameters
-    for name in getattr(model, "shape_options", ()):
-        default = defaults[name].default if name in defaults else None
-        if model.hparams[name] == (list(default) if isinstance(default, tuple) else default):
-            model.hparams[name] = checkpoint.get("hyper_parameters", {}).get(name, model.hparams[name])
     load_weights(model, checkpoint)
     log.info("Starting from the weights of %s.", path)
     return checkpoint

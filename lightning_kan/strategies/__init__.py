@@ -1,10 +1,12 @@
-"""Training strategies. Importing this package registers `kan_ps` and `kan_ps_ensemble` with Lightning."""
+"""Training strategies. Importing this package registers `kan_ps`, `kan_ps_ensemble` and `kan_deepspeed`."""
 
 from lightning.pytorch.strategies import StrategyRegistry
 
+from lightning_kan.strategies.deepspeed import KANDeepSpeedStrategy
 from lightning_kan.strategies.parameter_server import ParameterServerStrategy
 from lightning_kan.strategies.roster import WorkerError
 
-__all__ = ["ParameterServerStrategy", "WorkerError"]
+__all__ = ["KANDeepSpeedStrategy", "ParameterServerStrategy", "WorkerError"]
 
 ParameterServerStrategy.register_strategies(StrategyRegistry)
+KANDeepSpeedStrategy.register_strategies(StrategyRegistry)

@@ -4,14 +4,16 @@ import pickle
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any
+from typing import Any, TypeVar
 
-import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
 from lightning_kan.strategies.roster import WorkerError
 from lightning_kan.strategies.transport import Link, Message
+
+T = TypeVar("T")
+RoundTrip = Callable[[dict[str, Any], Sequence[NDArray[Any]]], Message]
 
 _NOTHING = np.empty(0, dtype=np.uint8)
 
@@ -39,6 +41,11 @@ class Client:
         self._asked_at = time.monotonic()
         return self._thread.submit(self._round_trip, header, blocks)
 
+    def converse(self, conversation: Callable[[RoundTrip], T]) -> Future[T]:
+        """As `ask`, for a request whose blocks are made, and whose reply is taken apart, on the requests' thread."""
+        self._asked_at = time.monotonic()
+        return self._thread.submit(conversation, self._round_trip)
+
     def show_life(self) -> None:
         """Call between batches, so that a worker whose exchanges are far apart is not taken for a frozen one."""
         if time.monotonic() - self._asked_at > self._longest_silence:
@@ -46,7 +53,7 @@ class Client:
                 self._sign_of_life.result()
             self._sign_of_life = self.ask({"ask": "alive"})
 
-    def wait(self, reply: Future[Message]) -> Message:
+    def wait(self, reply: Future[T]) -> T:
         while not wait([reply], timeout=0.1).done:
             self.check()
         self.check()
@@ -58,6 +65,8 @@ class Client:
 
     def gather_objects(self, value: Any) -> list[Any]:
         """Wait for all workers, and return their values in rank order. This unpickles, so it is for start-up only."""
+        import cloudpickle  # Only a job of several workers needs it.
+
         blocks = self._gather(np.frombuffer(cloudpickle.dumps(value), dtype=np.uint8))
         return [pickle.loads(block.data) for block in blocks]
 

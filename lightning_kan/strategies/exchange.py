@@ -5,14 +5,16 @@ from concurrent.futures import Future
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_kan.strategies.client import Client
+from lightning_kan.strategies.client import Client, RoundTrip
 from lightning_kan.strategies.gradients import GradientBlend
 from lightning_kan.strategies.rules import Rule, Vector
-from lightning_kan.strategies.transport import Message
+from lightning_kan.strategies.staging import Staging
 from lightning_kan.strategies.weights import ModuleVector
+
+Reply = tuple[dict[str, Any], list[Tensor]]
 
 
 class Exchange:
@@ -37,12 +39,13 @@ class Exchange:
         self.reached = 0
         """How far the whole job had got when this worker last had to start again from the server's weights."""
         self._client = client
+        self._staging = Staging(self.vector.device)
         self._optimizers = optimizers
         self._blend = rule.blend
         self._sync_every = sync_every
         self._sent_at = 0
         self._due = False
-        self._under_way: tuple[Vector, Future[Message]] | None = None
+        self._under_way: tuple[Tensor, Future[Reply]] | None = None
 
     def between_steps(self, *, send_early: bool = False) -> None:
         """Take in a reply if one has come, and send the weights if they are due."""
@@ -50,9 +53,7 @@ class Exchange:
         if self._under_way is not None and self._under_way[1].done():
             self._take_reply()
         if self._due and self._under_way is None:
-            sent = self.vector.read()
-            blocks = [sent] if self.gradients is None else [sent, self.gradients.take_mean()]
-            self._under_way = sent, self._client.ask(self._header("exchange"), blocks)
+            self._send()
             self._sent_at, self._due = self.steps, False
 
     def finish(self, *, willing: bool) -> bool:
@@ -74,12 +75,23 @@ class Exchange:
         work = {"steps": self.steps, "rows": self.rows, "trained": self.trained, "seconds": self.seconds}
         return {"ask": ask, "stop": self.stop, "heard": len(self.news), **work}
 
+    def _send(self) -> None:
+        sent, header = self.vector.snapshot(), self._header("exchange")
+        on_the_host = self._staging.download([sent] if self.gradients is None else [sent, self.gradients.take_mean()])
+
+        def exchange(round_trip: RoundTrip) -> Reply:
+            reply = round_trip(header, on_the_host())
+            return reply.header, self._staging.upload([*map(self.vector.view, reply.blocks)])
+
+        self._under_way = sent, self._client.converse(exchange)
+
     def _take_reply(self) -> None:
         assert self._under_way is not None
         sent, future = self._under_way
         header, blocks = self._client.wait(future)
         self._under_way = None
-        weights, *gradients = map(self.vector.view, blocks)
+        self._staging.adopt(blocks)
+        weights, *gradients = blocks
         self.news += header["news"]
         if header["start_again"]:
             self.reached = header["reached"]
@@ -89,7 +101,7 @@ class Exchange:
         if self.gradients is not None and gradients:
             self.gradients.receive(gradients[0])
 
-    def _start_again(self, weights: Vector) -> None:
+    def _start_again(self, weights: Tensor | Vector) -> None:
         self.vector.write(weights)
         self._sent_at, self._due = self.steps, False
         for optimizer in self._optimizers:

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_kan.strategies.rules import Vector
 from lightning_kan.strategies.weights import ModuleVector
 
 
@@ -20,7 +19,7 @@ class GradientBlend:
         self._received: dict[Tensor, Tensor] = {}
 
     @torch.no_grad()
-    def before_step(self, optimizer: Optimizer, loss_scale: float) -> None:
+    def before_step(self, optimizer: Optimizer, loss_scale: float | Tensor) -> None:
         """Call between the backward pass and the step, while the gradients are `loss_scale` times their true size."""
         for group in optimizer.param_groups:
             for parameter in group["params"]:
@@ -28,11 +27,11 @@ class GradientBlend:
                 if gradient is None or gradient.is_sparse or gradient.is_complex():
                     continue
                 total, count = self._sums.get(parameter) or (torch.zeros_like(gradient), 0)
-                self._sums[parameter] = total.add_(gradient, alpha=1 / loss_scale), count + 1
+                self._sums[parameter] = total.add_(gradient / loss_scale), count + 1
                 if (received := self._received.pop(parameter, None)) is not None:
                     gradient.lerp_((received * loss_scale).to(gradient), 0.5)
 
-    def take_mean(self) -> Vector:
+    def take_mean(self) -> Tensor:
         """Return the mean of this worker's own gradients since the last call."""
         mean = self._vector.zeros()
         for tensor, part in self._vector.parts(mean):
@@ -42,5 +41,5 @@ class GradientBlend:
         self._sums.clear()
         return mean
 
-    def receive(self, gradient: Vector) -> None:
+    def receive(self, gradient: Tensor) -> None:
         self._received = dict(self._vector.parts(gradient))

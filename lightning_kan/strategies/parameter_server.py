@@ -209,7 +209,9 @@ class ParameterServerStrategy(StartUpCollectives):
             loss = closure()
             if exchange.gradients is not None:
                 scaler = getattr(self.precision_plugin, "scaler", None)
-                exchange.gradients.before_step(optimizer, 1.0 if scaler is None else scaler.get_scale())
+                # Asking the scaler for its number would wait for the GPU.
+                scale = 1.0 if scaler is None else scaler.scale(torch.ones((), device=self.root_device))
+                exchange.gradients.before_step(optimizer, scale)
             return loss
 
         result = super().optimizer_step(optimizer, closure_then_blend, model, **kwargs)

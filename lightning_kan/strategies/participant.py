@@ -86,7 +86,7 @@ class Participant:
 
     @contextlib.contextmanager
     def server_weights(self) -> Iterator[None]:
-        own = self.exchange.vector.read()
+        own = self.exchange.vector.snapshot()
         try:
             self._take_server_state()
             yield

@@ -17,7 +17,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_kan.strategies.payload import open_payload_file, write_payload
 from lightning_kan.strategies.placement import Placement
 
 _WORKER_PROGRAM = "from lightning_kan.strategies.worker import main; main()"
@@ -28,8 +27,11 @@ class Children:
     """`start` each, `brief` them all, and in the end `close`, which leaves none running."""
 
     def __init__(self) -> None:
+        from lightning_kan.strategies import payload  # Only a job of several workers needs cloudpickle.
+
+        self._write = payload.write_payload
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
-        self._payload = open_payload_file()
+        self._payload = payload.open_payload_file()
 
     def start(self, placement: Placement, connection: socket.socket) -> None:
         """Start a worker, which takes over `connection` to the server."""
@@ -49,7 +51,7 @@ class Children:
 
     def brief(self, value: Any, movable: Iterable[Tensor]) -> None:
         """Give every worker a copy of `value`. See `write_payload` for `movable`."""
-        line = json.dumps(write_payload(self._payload, value, movable)).encode() + b"\n"
+        line = json.dumps(self._write(self._payload, value, movable)).encode() + b"\n"
         self._payload.close()
         for process in self._processes.values():
             assert process.stdin is not None

@@ -1,4 +1,4 @@
-"""A module's tensors as flat host vectors, which is how they travel."""
+"""A module's tensors as flat vectors, which is how they travel."""
 
 from collections.abc import Iterator
 
@@ -26,33 +26,42 @@ class ModuleVector:
         ]
         self._sizes = [_real(tensor).numel() for tensor in self.tensors]
         double = any(_real(tensor).dtype == torch.float64 for tensor in self.tensors)
-        self._dtype = np.float64 if double else np.float32
+        self._dtype = torch.float64 if double else torch.float32
+        devices = {tensor.device for tensor in self.tensors}
+        on_one_gpu = len(devices) == 1 and self.tensors[0].is_cuda
+        self.device = devices.pop() if on_one_gpu else torch.device("cpu")
+        """Where its vectors are made."""
 
-    def zeros(self) -> Vector:
-        return np.zeros(sum(self._sizes), dtype=self._dtype)
+    def zeros(self) -> Tensor:
+        return torch.zeros(sum(self._sizes), dtype=self._dtype, device=self.device)
 
     def view(self, block: NDArray[np.uint8]) -> Vector:
-        return block.view(self._dtype)
+        return block.view(np.float64 if self._dtype == torch.float64 else np.float32)
 
-    def parts(self, vector: Vector) -> Iterator[tuple[Tensor, Tensor]]:
-        """Pair each tensor with the view of `vector` that stands for it, which has its shape and is on the host."""
-        for tensor, part in zip(self.tensors, torch.from_numpy(vector).split(self._sizes), strict=True):
+    def parts(self, vector: Tensor | Vector) -> Iterator[tuple[Tensor, Tensor]]:
+        """Pair each tensor with the part of `vector` that stands for it, which has its shape."""
+        if not isinstance(vector, Tensor):
+            vector = torch.from_numpy(vector)
+            vector = vector.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else vector
+        for tensor, part in zip(self.tensors, vector.split(self._sizes), strict=True):
             yield tensor, part.view(_real(tensor).shape)
 
     @torch.no_grad()
+    def snapshot(self) -> Tensor:
+        """Return a copy. On a GPU that only queues work."""
+        flat = [_real(tensor).reshape(-1).to(self.device, self._dtype) for tensor in self.tensors]
+        return torch.cat(flat) if flat else self.zeros()
+
     def read(self) -> Vector:
-        vector = self.zeros()
-        for tensor, part in self.parts(vector):
-            part.copy_(_real(tensor))
-        return vector
+        return self.snapshot().cpu().numpy()
 
     @torch.no_grad()
-    def write(self, vector: Vector) -> None:
+    def write(self, vector: Tensor | Vector) -> None:
         for tensor, part in self.parts(vector):
             _real(tensor).copy_(part)
 
     @torch.no_grad()
-    def move(self, sent: Vector, reply: Vector, blend: float) -> None:
+    def move(self, sent: Tensor, reply: Tensor, blend: float) -> None:
         """Add `blend * (reply - sent)` to the parameters, so that the steps taken since `sent` survive.
 
         Buffers are set to `sent + blend * (reply - sent)` instead: a difference could turn a variance negative.

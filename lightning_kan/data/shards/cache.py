@@ -76,8 +76,11 @@ def _kinds(table: Table, choices: Choices, fitted: Preprocessing | None, labels_
     if choices.target is not None and not labels_apart:
         targets += table.select(choices.target, "target")
     split = fitted.split.column if fitted and fitted.split else None
-    for name in filter(None, (*targets, find_column(table, choices.split_column, split, "split_column"))):
-        kinds[name] = Column(name, "text")
+    regression = (fitted.task if fitted else choices.task) == "regression"
+    for name in filter(None, targets):
+        kinds[name] = Column(name, "number", offset=[0.0]) if regression else Column(name, "text")
+    if marks := find_column(table, choices.split_column, split, "split_column"):
+        kinds[marks] = Column(marks, "text")
     if key := find_column(table, choices.id_column, fitted.id_column if fitted else None, "id_column"):
         kinds[key] = Column(key, "id")
     if weight := find_column(table, choices.weight_column, fitted.weight_column if fitted else None, "sample_weight"):

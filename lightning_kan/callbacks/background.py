@@ -1,24 +1,24 @@
-"""Validation AUPR that does not hold up training."""
+"""Validation scores that do not hold up training."""
 
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from lightning_kan import _private
+from lightning_kan import _private, sharded
 from lightning_kan.callbacks.best_checkpoint import BestCheckpoint
 from lightning_kan.callbacks.evaluator import Evaluator
 from lightning_kan.callbacks.monitors import Monitors, other_validation_metric_is_monitored, refuse_stock_checkpoints
-from lightning_kan.callbacks.scoring import score_rows, steady_loader
-from lightning_kan.callbacks.snapshot import Snapshot, replicate, take_snapshot
+from lightning_kan.callbacks.scoring import Scorer, steady_loader
+from lightning_kan.callbacks.snapshot import Snapshot, take_snapshot
+from lightning_kan.criteria import BY_AUPR, BY_RMSE, Criterion, criterion_for
 from lightning_kan.job import asynchronous_strategy, ranks_keep_in_step
-from lightning_kan.metrics import aupr_metrics
 
 log = logging.getLogger(__name__)
 
@@ -34,13 +34,11 @@ class Result(NamedTuple):
     metrics: dict[str, float]
 
 
-class BackgroundAUPR(Callback):
-    """Score a snapshot of the weights in a background thread, and log `val/aupr` at the snapshot's step.
+class BackgroundScore(Callback):
+    """Score a snapshot of the weights in a background thread, and log the result at the snapshot's step.
 
-    It scores `module(x)` on `(x, y)` batches, with `y` shaped (n) or (n, labels) and NaN for no label. For several
-    labels `val/aupr` is their mean, beside `val/aupr_micro` and `val/aupr/<label>`. Rank 0 scores all rows, and under
-    `kan_ps` it scores the server's weights. The final weights are always scored before `fit` returns. An exception in
-    the thread is raised from `fit`.
+    It scores `module(x)` on `(x, y)` batches. Rank 0 scores all rows, and under `kan_ps` it scores the server's weights.
+    The final weights are always scored before `fit` returns. An exception in the thread is raised from `fit`.
 
     Args:
         loader: What to score. By default, the fit's validation loader.
@@ -49,7 +47,8 @@ class BackgroundAUPR(Callback):
         max_waiting: Snapshots that may wait for the thread. When it falls further behind, the oldest is skipped.
     """
 
-    logs_val_aupr = True
+    criterion: ClassVar[Criterion]
+    scores_in_background = True
     """Tells our models, whose blocking pass would score other weights under the same name, to leave it out."""
 
     def __init__(self, loader: Any = None, *, every_n_steps: int | None = None, max_waiting: int = 4) -> None:
@@ -62,6 +61,8 @@ class BackgroundAUPR(Callback):
         self.results: list[Result] = []
         """The results of the last fit, in order."""
         self.seconds_in_training_thread = 0.0
+        self.scorer: Scorer | None = None
+        """On rank 0, during and after a fit: the copy of the module that is scored."""
         self._undo: ExitStack | None = None
         self._evaluator: Evaluator[Snapshot, Result] | None = None
         self._monitors: Monitors | None = None
@@ -69,40 +70,52 @@ class BackgroundAUPR(Callback):
         self._batches = 0
         self._began = self._due_at = 0.0
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"scorer": None}
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
-        if isinstance(trainer.strategy, DeepSpeedStrategy | FSDPStrategy | ModelParallelStrategy):
-            raise ValueError(f"BackgroundAUPR needs whole weights, which {type(trainer.strategy).__name__} splits up")
-        if sum(isinstance(callback, BackgroundAUPR) for callback in _private.callbacks(trainer)) > 1:
-            raise ValueError("two BackgroundAUPR callbacks would both log val/aupr: keep one")
+        name = type(self).__name__
+        if isinstance(trainer.strategy, FSDPStrategy | ModelParallelStrategy):
+            raise ValueError(f"{name} needs whole weights, which {type(trainer.strategy).__name__} splits up")
+        if sum(isinstance(callback, BackgroundScore) for callback in _private.callbacks(trainer)) > 1:
+            raise ValueError("two background callbacks would each choose a best checkpoint: keep one")
+        task = getattr(pl_module, "task", None)
+        if task in ("classification", "regression") and (suited := criterion_for(pl_module)) != self.criterion:
+            raise ValueError(f"{type(pl_module).__name__} is for {task}: use Background{suited.title}, not {name}")
         if self.loader is None and not _private.has_validation_data(trainer):
-            raise ValueError("BackgroundAUPR has nothing to score: give fit a validation loader, or give it its own")
-        refuse_stock_checkpoints(trainer)
+            raise ValueError(f"{name} has nothing to score: give fit a validation loader, or give it its own")
+        refuse_stock_checkpoints(trainer, self.criterion)
         for owner in filter(None, (pl_module, _private.datamodule(pl_module))):
             for hook in ("on_before_batch_transfer", "on_after_batch_transfer"):
                 if is_overridden(hook, owner):
-                    rank_zero_warn(
-                        f"BackgroundAUPR scores module(x) on the loader's batches and does not call `{hook}`"
-                    )
+                    rank_zero_warn(f"{name} scores module(x) on the loader's batches and does not call `{hook}`")
+        self._undo, self.scorer = ExitStack(), None
+        if sharded.is_sharded(trainer) and trainer.is_global_zero:
+            self._undo.enter_context(_private.before_strategy_setup(trainer, lambda: self._copy_module(trainer)))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert self._undo is not None
         self.results, self.seconds_in_training_thread = [], 0.0
-        self._undo = ExitStack()
         # The mark is on the method, so a subclass that writes its own validation_step loses it.
-        redundant = getattr(pl_module.validation_step, "replaced_by_background_aupr", False)
-        if redundant and not other_validation_metric_is_monitored(trainer):
+        redundant = getattr(pl_module.validation_step, "replaced_by_background_score", False)
+        if redundant and not other_validation_metric_is_monitored(trainer, self.criterion):
             self._undo.callback(setattr, trainer, "limit_val_batches", trainer.limit_val_batches)
             trainer.limit_val_batches = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self._undo is not None
-        self._monitors = Monitors(trainer, self._undo)
+        self._monitors = Monitors(trainer, self.criterion, self._undo)
         self._scored_version, self._batches, self._began = None, 0, time.perf_counter()
         self._due_at = self._began
         if trainer.is_global_zero:
-            loader = steady_loader(_private.validation_loaders(trainer) if self.loader is None else self.loader)
-            self._evaluator = Evaluator(_scorer(trainer, loader), self.max_waiting)
+            if not sharded.is_sharded(trainer):
+                self._copy_module(trainer)
+            self._evaluator = Evaluator(self._work(trainer), self.max_waiting)
+
+    def validation_loader(self, trainer: Trainer) -> Any:
+        return steady_loader(_private.validation_loaders(trainer) if self.loader is None else self.loader)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -139,7 +152,10 @@ class BackgroundAUPR(Callback):
         if self._evaluator is not None:
             self._evaluator.take()  # Raises if the thread failed after the results just delivered.
             if self._evaluator.skipped:
-                log.info("Training outran the scoring of AUPR, so %d snapshots were skipped.", self._evaluator.skipped)
+                log.info("Training outran the scoring, so %d snapshots were skipped.", self._evaluator.skipped)
+        if hasattr(pl_module, "calibrate"):  # The last snapshot was of the module's own final weights.
+            fitted = None if self.scorer is None else self.scorer.calibration()
+            pl_module.load_state_dict(trainer.strategy.broadcast(fitted) or {}, strict=False)
         self._clean_up()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -147,6 +163,30 @@ class BackgroundAUPR(Callback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._clean_up()
+
+    def _copy_module(self, trainer: Trainer) -> None:
+        self.scorer = Scorer(trainer)
+
+    def _work(self, trainer: Trainer) -> Callable[[Snapshot], Result]:
+        """Return the work of the background thread, which touches neither the trainer nor the live module."""
+        scorer, criterion, loader, keepers = (
+            self.scorer,
+            self.criterion,
+            self.validation_loader(trainer),
+            _keepers(trainer),
+        )
+        assert scorer is not None
+
+        def score(snapshot: Snapshot) -> Result:
+            with scorer.beside_training(snapshot.ready):
+                metrics = criterion.measure("val", *scorer.calibrated_rows(snapshot.weights, loader), scorer.names)
+                for keeper in keepers:
+                    assert snapshot.checkpoint is not None
+                    snapshot.checkpoint["state_dict"].update(scorer.calibration())
+                    keeper.keep(snapshot.checkpoint, metrics[criterion.monitor])
+            return Result(snapshot.step, snapshot.epoch, snapshot.seconds, metrics)
+
+        return score
 
     def _batches_between_snapshots(self, trainer: Trainer) -> int | None:
         interval = trainer.val_check_interval
@@ -202,22 +242,25 @@ class BackgroundAUPR(Callback):
         self._evaluator = self._monitors = self._undo = None
 
 
-def _scorer(trainer: Trainer, loader: Iterable[Any]) -> Callable[[Snapshot], Result]:
-    """Return the work of the background thread, which touches neither the trainer nor the live module."""
-    replica = replicate(trainer.lightning_module)
-    convert = trainer.precision_plugin.convert_input
-    names = getattr(replica, "target_names", None)
-    keepers = _keepers(trainer)
+class BackgroundAUPR(BackgroundScore):
+    """Log `val/aupr` from a background thread.
 
-    def score(snapshot: Snapshot) -> Result:
-        replica.load_state_dict(snapshot.weights)
-        metrics = aupr_metrics("val", *score_rows(replica, loader, convert), names)
-        for keeper in keepers:
-            assert snapshot.checkpoint is not None
-            keeper.keep(snapshot.checkpoint, metrics["val/aupr"])
-        return Result(snapshot.step, snapshot.epoch, snapshot.seconds, metrics)
+    `y` is shaped (n) or (n, labels), like the scores, with NaN for no label; or it holds the integer indices of three
+    or more classes, whose logits are then shaped (n, classes). For several labels or classes `val/aupr` is their mean,
+    beside `val/aupr_micro` and `val/aupr/<name>`.
+    """
 
-    return score
+    criterion = BY_AUPR
+
+
+class BackgroundRMSE(BackgroundScore):
+    """Log `val/rmse` from a background thread. For several targets it is the mean of `val/rmse/<name>`."""
+
+    criterion = BY_RMSE
+
+
+def background_score(trainer: Trainer) -> BackgroundScore | None:
+    return next((callback for callback in _private.callbacks(trainer) if isinstance(callback, BackgroundScore)), None)
 
 
 def _keepers(trainer: Trainer) -> list[BestCheckpoint]:

@@ -1,0 +1,127 @@
+"""What each feature does to a model's output: how much it matters, and its curve in its own units.
+
+Importance is the mean change in the output when a feature is shuffled among the rows, after Breiman (2001). A curve is
+Friedman's partial dependence (2001): the mean prediction when every row is given the same value of the feature.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_kan.callbacks.scoring import Scorer
+from lightning_kan.explanations import Curve, Origin
+
+_MOST_VALUES = 1 << 21
+_ROWS_TO_DRAW_FROM, _ROWS_TO_SHUFFLE, _ROWS_IN_A_CURVE = 8192, 1024, 128
+_SHUFFLED, _SHOWN, _CURVES = 40, 20, 6
+_POINTS, _CATEGORIES = 96, 12
+
+Model = Callable[[Tensor], Tensor]
+
+
+class Effects(NamedTuple):
+    importance: dict[str, float]
+    """Of the leading features, the largest first."""
+    unit: str
+    curves: list[Curve]
+    response: str
+    output_names: list[str]
+
+
+def measure(scorer: Scorer, loader: Iterable[Any], *, probabilities: bool) -> Effects | None:
+    """Return None unless `x` is a matrix of floats. With `probabilities`, the outputs are taken as logits."""
+    if (rows := _some_rows(loader)) is None:
+        return None
+    x, y = rows
+    fitted = getattr(scorer.module, "preprocessing", None)
+    origins = (
+        fitted.origins()
+        if hasattr(fitted, "origins")
+        else [Origin(f"x{i}", slice(i, i + 1)) for i in range(x.shape[1])]
+    )
+
+    def model(x: Tensor) -> Tensor:
+        return scorer.outputs(x).reshape(len(x), -1).cpu().double()
+
+    few = x[:_ROWS_TO_SHUFFLE]
+    candidates = _likely_to_matter(model, few, origins)
+    with torch.no_grad():
+        outputs = model(few)
+        changes = {origin: (model(_shuffled(few, origin)) - outputs).abs().mean().item() for origin in candidates}
+        leading = sorted(changes, key=lambda origin: -changes[origin])
+        exclusive = outputs.shape[1] > 2 and y[0].numel() == 1
+
+        def predict(x: Tensor) -> Tensor:
+            return model(x) if not probabilities else model(x).softmax(1) if exclusive else model(x).sigmoid()
+
+        curves = [_curve(predict, x, origin) for origin in leading[:_CURVES]]
+    names = scorer.names or [str(number) for number in range(outputs.shape[1])]
+    unit, response = ("log-odds", "mean probability") if probabilities else ("prediction", "mean prediction")
+    return Effects({origin.name: changes[origin] for origin in leading[:_SHOWN]}, unit, curves, response, names)
+
+
+def _some_rows(loader: Iterable[Any]) -> tuple[Tensor, Tensor] | None:
+    """Return rows from all over the loader, which may be sorted, in a random order; and one batch's `y`."""
+    generator, kept, keys = torch.Generator().manual_seed(0), [], torch.empty(0)
+    for x, y in loader:
+        if not (isinstance(x, Tensor) and x.ndim == 2 and x.is_floating_point()):
+            return None
+        most = max(16, min(_ROWS_TO_DRAW_FROM, _MOST_VALUES // x.shape[1]))
+        kept.append(x.cpu())
+        keys = torch.cat([keys, torch.rand(len(x), generator=generator)])
+        if len(keys) > 2 * most:
+            keys, chosen = keys.topk(most)
+            kept = [torch.cat(kept)[chosen]]
+    return (torch.cat(kept)[keys.topk(min(most, len(keys))).indices], torch.as_tensor(y)) if len(keys) else None
+
+
+def _shuffled(x: Tensor, origin: Origin) -> Tensor:
+    changed = x.clone()
+    changed[:, origin.columns] = x[:, origin.columns].roll(1, 0)
+    return changed
+
+
+def _likely_to_matter(model: Model, x: Tensor, origins: list[Origin]) -> list[Origin]:
+    """Among many features, find those worth shuffling from one gradient, taken part of the way to the shuffled rows."""
+    if len(origins) <= _SHUFFLED:
+        return origins
+    step = x.roll(1, 0) - x
+    with torch.enable_grad():
+        outputs = model(between := (x + step / 4).requires_grad_())
+        if not outputs.requires_grad:
+            return origins
+        signs = torch.randint(2, outputs.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
+        (slopes,) = torch.autograd.grad((outputs * signs).sum(), between, materialize_grads=True)
+    changes = (slopes * step).abs().mean(0)
+    return sorted(origins, key=lambda origin: -changes[origin.columns].sum().item())[:_SHUFFLED]
+
+
+def _curve(predict: Model, x: Tensor, origin: Origin) -> Curve:
+    block, rows = x[:, origin.columns], x[:_ROWS_IN_A_CURVE]
+    if origin.categories is not None:
+        commonest = block.sum(0).argsort(descending=True, stable=True)[:_CATEGORIES]
+        settings, places = torch.eye(block.shape[1])[commonest], [origin.categories[i] for i in commonest]
+        values = np.empty(0)
+    else:
+        # Points follow both the rows and the range, so that neither a crowded stretch nor a sparse one is skipped.
+        seen = block[:, 0].double().numpy()
+        points = np.unique(seen)
+        if len(points) > _POINTS:
+            points = np.quantile(seen, np.linspace(0.005, 0.995, _POINTS // 2), method="nearest")
+            points = np.unique([*points, *np.linspace(points[0], points[-1], _POINTS // 2)])
+        settings, places, values = (
+            torch.from_numpy(points)[:, None],
+            origin.in_own_units(points),
+            origin.in_own_units(seen),
+        )
+    means = []
+    for some in settings.split(max(1, _MOST_VALUES // rows.numel())):
+        changed = rows.repeat(len(some), 1, 1)
+        changed[:, :, origin.columns] = some[:, None].to(x.dtype)
+        if origin.gap is not None:
+            changed[:, :, origin.gap] = 0
+        means.append(predict(changed.flatten(0, 1)).unflatten(0, (len(some), -1)).mean(1))
+    return Curve(origin.name, places, torch.cat(means).numpy(), values)

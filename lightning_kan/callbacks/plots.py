@@ -1,0 +1,64 @@
+"""The pictures of a run's best model."""
+
+import os
+from pathlib import Path
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lightning_kan import _private, tracking
+from lightning_kan.callbacks import effects
+from lightning_kan.callbacks.background import background_score
+from lightning_kan.callbacks.best_checkpoint import BestCheckpoint
+from lightning_kan.checkpoints import read_weights
+from lightning_kan.criteria import BY_AUPR
+
+PLOTS = "plots"
+
+
+class Plots(Callback):
+    """When training ends, draw the best model on the validation rows, and give the pictures to any `WandbLogger`.
+
+    They are the precision-recall curve (for a regressor, predicted against true), the score against time, the features'
+    importance, and the learned curves of the leading ones. The last two need `x` to be a matrix.
+
+    Args:
+        folder: Where to write. By default, `plots` in the folder of `BestCheckpoint`.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+        self.folder = None if folder is None else Path(folder).expanduser().absolute()
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit" and not _private.is_fast_dev_run(trainer) and _best_checkpoint(trainer) is None:
+            raise ValueError("Plots draws the best checkpoint: add BestCheckpoint() to the callbacks")
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        best, background = _best_checkpoint(trainer), background_score(trainer)
+        if best is None or not best.best_model_path or background is None or background.scorer is None:
+            return
+        from lightning_kan import figures  # Importing the package must not load matplotlib.
+
+        scorer, criterion, path = background.scorer, background.criterion, Path(best.best_model_path)
+        scorer.module.load_state_dict(read_weights(path))
+        loader = background.validation_loader(trainer)
+        outputs, y = scorer.rows(loader)
+        if criterion == BY_AUPR:
+            pictures = {
+                "precision_recall": figures.precision_recall({"": outputs}, y, "Best checkpoint, validation rows")
+            }
+        else:
+            pictures = {"predictions": figures.predicted_against_true(outputs, y, scorer.names)}
+        history = [(result.seconds, result.step, result.metrics[criterion.monitor]) for result in background.results]
+        if (progress := figures.progress(history, criterion)) is not None:
+            pictures[criterion.name] = progress
+        if (found := effects.measure(scorer, loader, probabilities=criterion == BY_AUPR)) is not None:
+            pictures["importance"] = figures.importance(found.importance, found.unit)
+            pictures["curves"] = figures.curves(found.curves, found.output_names, found.response)
+        folder = self.folder or path.parent / PLOTS
+        tracking.upload_pictures(
+            trainer, [figures.save(figure, folder / f"{name}.png") for name, figure in pictures.items()]
+        )
+
+
+def _best_checkpoint(trainer: Trainer) -> BestCheckpoint | None:
+    return next((callback for callback in _private.callbacks(trainer) if isinstance(callback, BestCheckpoint)), None)

@@ -1,0 +1,119 @@
+"""`lightning-kan compare`."""
+
+import csv
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_kan.cli.program import Parser, UsageError
+from lightning_kan.comparison import bootstrap, contenders
+from lightning_kan.comparison.parts import read_parts
+from lightning_kan.comparison.trial import run_trial, truth
+from lightning_kan.cores import usable_cores
+from lightning_kan.criteria import BY_AUPR, Criterion
+from lightning_kan.data import DataError, TableDataModule
+from lightning_kan.files import replacing, set_aside
+from lightning_kan.kan import FastKANLayer
+from lightning_kan.models import KANClassifier, KANRegressor
+
+log = logging.getLogger(__name__)
+
+TABLE, PICTURE = "compare.csv", "precision_recall.png"
+_TEST_FRACTION = 0.2
+
+
+def run_compare(arguments: list[str]) -> None:
+    options = _parser().parse_args(arguments)
+    for name in ("threads", "draws"):
+        if options[name] < 1:
+            raise UsageError(f"--{name} is {options[name]}; give 1 or more")
+    if (out := Path(options.out).expanduser()).is_file():
+        raise UsageError(f"--out '{out}' is a file: name a folder")
+    contenders.check_trees_are_installed()
+    model = KANClassifier.chosen_options(options.model.as_dict())
+    table = _parser().instantiate(options).data
+    kind = KANRegressor if options.data.task == "regression" else KANClassifier
+    if foreign := model.keys() - kind.chosen_options(model).keys():
+        raise UsageError(f"--model.{min(foreign)} is no option of {kind.__name__}")
+    table.suit(kind(**model))
+    if not table.has_test_split:
+        table.hold_out_test(_TEST_FRACTION)
+        log.info("The table has no test rows, so a stratified %.0f%% of it is held out as such.", 100 * _TEST_FRACTION)
+    parts = read_parts(table)
+    criterion, y = truth(parts)
+    if not (y == 1 if criterion == BY_AUPR else ~y.isnan()).any():
+        raise DataError(f"the {len(y)} test rows hold nothing to score {criterion.title} by; change the split")
+
+    FastKANLayer(3, 1)(torch.ones(8, 3))  # The kernels load once, as the other two libraries do, and not in a fit.
+    fits = {"KAN": contenders.kan(**model), "CatBoost": contenders.catboost, "LightGBM": contenders.lightgbm}
+    trials = {}
+    for name, fit in fits.items():
+        log.info("Fitting %s on %d rows, with %d thread(s)...", name, len(parts.train.y), options.threads)
+        trials[name] = run_trial(fit, table, parts, options.seed_everything, options.threads)
+    scores = {name: trial.scores for name, trial in trials.items()}
+    drawn = bootstrap.redrawn_scores(criterion, scores, y, options.draws, options.seed_everything)
+    rows = [
+        {
+            "model": name,
+            criterion.name: bootstrap.score(criterion, trial.scores, y),
+            **dict(zip(("low", "high"), bootstrap.interval(drawn[name]), strict=True)),
+            **dict(zip(("gap_low", "gap_high"), bootstrap.interval(drawn["KAN"] - drawn[name]), strict=True)),
+            "fit_seconds": trial.fit_seconds,
+            "predicted_rows_per_second": trial.rows_per_second,
+        }
+        for name, trial in trials.items()
+    ]
+    print(_markdown(rows, criterion))
+    _write(out, rows, scores if criterion == BY_AUPR else None, y)
+    print(f"\n{len(y):,} test rows; 95% intervals from {options.draws:,} draws of them. Written to {out}")
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        prog="lightning-kan compare",
+        description="Fit the KAN, CatBoost and LightGBM on the same rows and CPU threads, and score them on test rows.",
+    )
+    parser.add_argument("--config", action="config", help="A YAML file of these options.")
+    parser.add_class_arguments(TableDataModule, "data")
+    parser.add_class_arguments(KANClassifier, "model", instantiate=False)
+    parser.add_argument("--threads", type=int, default=usable_cores(), help="CPU threads for each model.")
+    parser.add_argument("--draws", type=int, default=1000, help="Bootstrap draws of the test rows.")
+    parser.add_argument("--seed_everything", type=int, default=0, help="Seeds the models and the draws.")
+    parser.add_argument("--out", type=str, default="comparison", help="The folder for the table and the picture.")
+    return parser
+
+
+def _markdown(rows: list[dict[str, Any]], criterion: Criterion) -> str:
+    shown, ours = criterion.shown, rows[0][criterion.name]
+    lines = [("Model", f"Test {criterion.title}", "95% interval", "KAN minus it", "Fit", "Prediction")]
+    for row in rows:
+        gap = f"{ours - row[criterion.name]:+.4f} ({row['gap_low']:+.4f} to {row['gap_high']:+.4f})"
+        lines.append(
+            (
+                row["model"],
+                shown(row[criterion.name]),
+                f"{shown(row['low'])} to {shown(row['high'])}",
+                "" if row is rows[0] else gap,
+                f"{row['fit_seconds']:.1f} s",
+                f"{row['predicted_rows_per_second']:,.0f} rows/s",
+            )
+        )
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    cells = [[cell.ljust(width) for cell, width in zip(line, widths, strict=True)] for line in lines]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(line)} |" for line in cells)
+
+
+def _write(out: Path, rows: list[dict[str, Any]], curves: dict[str, torch.Tensor] | None, y: torch.Tensor) -> None:
+    from lightning_kan import figures  # The other commands may never need matplotlib.
+
+    if moved_to := set_aside(out, [out / name for name in (TABLE, PICTURE) if (out / name).exists()]):
+        log.info("Moved an earlier comparison to %s.", moved_to)
+    with replacing(out / TABLE, text=True) as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+    if curves is not None:
+        figures.save(figures.precision_recall(curves, y, "Test rows"), out / PICTURE)

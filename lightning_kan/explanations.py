@@ -1,0 +1,37 @@
+"""What the data tells the pictures of a feature, and what they draw of it."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """A feature as the user knows it, and the `columns` of x that encode it.
+
+    A category has a column for each of its `categories`. A number has one, `(value - mean) / scale`, and perhaps
+    another at `gap` that marks it as missing. A date's value is in seconds.
+    """
+
+    name: str
+    columns: slice
+    categories: list[str] | None = None
+    mean: float = 0.0
+    scale: float = 1.0
+    gap: int | None = None
+    is_date: bool = False
+
+    def in_own_units(self, encoded: np.ndarray) -> np.ndarray:
+        values = encoded * self.scale + self.mean
+        return values.round().astype("datetime64[s]") if self.is_date else values
+
+
+class Curve(NamedTuple):
+    name: str
+    places: Any
+    """An array of the feature's values, or a list of its categories."""
+    means: np.ndarray
+    """Shaped (places, outputs)."""
+    values: np.ndarray
+    """The values that some rows have."""

@@ -1,0 +1,119 @@
+"""A trained model with its numeric preprocessing, for where this package is not installed."""
+
+import copy
+import json
+import os
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from lightning_kan.data import Preprocessing
+from lightning_kan.data.features import CLIP, Numeric
+from lightning_kan.data.values import needs_float64
+from lightning_kan.files import replacing
+from lightning_kan.models.base import KANModule
+
+__all__ = ["Standalone", "export_model"]
+
+
+class Standalone(nn.Module):
+    """Map raw rows (n, len(inputs)) to what `predict_proba` or `predict` returns, in float32 and stock operators.
+
+    Attributes:
+        inputs: The name of each column of the rows. A number is in its own units, a date in seconds since 1970 in UTC,
+            and a category is its index in `categories`. NaN is a missing cell, and any other index an unseen category.
+        categories: For each text column, its categories in lower case and without padding.
+        outputs: The targets or classes, if the model knows their names.
+        dtype: The type in which to give the rows. It is float32 unless that would round a column noticeably.
+    """
+
+    def __init__(self, model: KANModule) -> None:
+        super().__init__()
+        if model.plan is None:
+            raise ValueError(f"this {type(model).__name__} has no weights yet: fit it, or use load_from_checkpoint")
+        self.model = copy.deepcopy(model).to("cpu", torch.float32).requires_grad_(False)
+        self.encoder = None if model.preprocessing is None else _Encoder(model.preprocessing)
+        self.inputs = self.encoder.inputs if self.encoder else [f"x{i}" for i in range(model.plan.widths[0])]
+        self.categories = self.encoder.categories if self.encoder else {}
+        self.outputs = model.output_names
+        self.dtype = torch.float64 if self.encoder and self.encoder.needs_float64 else torch.float32
+        self.eval()
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.model.respond(self.model(rows if self.encoder is None else self.encoder(rows)))
+
+    def program(self, dtype: torch.dtype | None = None) -> torch.export.ExportedProgram:
+        """Return it through `torch.export`, for any number of rows of type `dtype`."""
+        example = torch.zeros(3, len(self.inputs), dtype=dtype or self.dtype)
+        return torch.export.export(self, (example,), dynamic_shapes=({0: torch.export.Dim("rows")},))
+
+
+def export_model(model: KANModule, path: str | os.PathLike[str], dtype: torch.dtype | None = None) -> Standalone:
+    """Write a `Standalone` model to an `.onnx` file, or to a `.pt2` file for `torch.export.load`, and return it.
+
+    Its `inputs`, `categories` and `outputs` are stored as JSON: in ONNX as the metadata `lightning_kan`, and otherwise
+    as the extra file of that name. `dtype` is that of the rows, if not the model's own choice.
+    """
+    path = Path(path).expanduser()
+    if (suffix := path.suffix.lower()) not in (".onnx", ".pt2"):
+        raise ValueError(f"'{path}' must end in .onnx, or in .pt2 for torch.export")
+    if suffix == ".onnx" and not all(map(find_spec, ("onnx", "onnxscript"))):
+        raise ModuleNotFoundError("writing ONNX needs onnx and onnxscript: pip install 'lightning-kan[onnx]'")
+    alone = Standalone(model)
+    program = alone.program(dtype)
+    layout = json.dumps({"inputs": alone.inputs, "categories": alone.categories, "outputs": alone.outputs})
+    with replacing(path) as file, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec")
+        if suffix == ".pt2":
+            torch.export.save(program, file, extra_files={"lightning_kan": layout})
+        else:
+            converted = torch.onnx.export(program, input_names=["rows"], output_names=["scores"], verbose=False)
+            assert converted is not None
+            converted.model.metadata_props["lightning_kan"] = layout
+            file.write(converted.model_proto.SerializeToString())
+    return alone
+
+
+class _Encoder(nn.Module):
+    """`Preprocessing.transform` as arithmetic: each column of x is a function of one column of the raw rows."""
+
+    def __init__(self, fitted: Preprocessing) -> None:
+        super().__init__()
+        self.inputs: list[str] = []
+        self.categories: dict[str, list[str]] = {}
+        self.needs_float64 = False
+        # For each column of x: its source, and for a number (mean, factor), or else when it is 1.
+        columns: list[dict[str, float]] = []
+        for feature in fitted.features:
+            first = len(self.inputs)
+            if isinstance(feature, Numeric):
+                self.inputs += feature.names[: len(feature.mean)]
+                for i, (mean, scale) in enumerate(zip(feature.mean, feature.scale, strict=True)):
+                    columns.append({"source": first + i, "mean": mean, "factor": scale and 1 / scale})
+                    columns[-1]["single"] = feature.single
+                    self.needs_float64 |= bool(scale) and not feature.single and needs_float64(mean, scale)
+                columns += [{"source": first + i, "if_missing": 1} for i in feature.gaps]
+                continue
+            self.inputs.append(feature.column)
+            self.categories[feature.column] = feature.categories
+            for i, category in enumerate(feature.categories):
+                columns.append({"source": first, "low": i, "high": i, "if_inside": 1, "if_missing": not category})
+            if feature.other:
+                beyond = {"low": 0, "high": len(feature.categories) - 1, "if_outside": 1}
+                columns.append({"source": first, **beyond, "if_missing": "" not in feature.categories})
+        for name in ("source", "mean", "factor", "single", "low", "high", "if_inside", "if_outside", "if_missing"):
+            values = torch.tensor([column.get(name, 0) for column in columns], dtype=torch.float64)
+            self.register_buffer(
+                name, values.long() if name == "source" else values.bool() if name == "single" else values
+            )
+
+    def forward(self, rows: Tensor) -> Tensor:
+        of = dict(self.named_buffers())
+        cells = rows.index_select(1, of["source"])
+        cells = torch.where(of["single"], cells.float().double(), cells.double())
+        numbers = ((cells - of["mean"]) * of["factor"]).clamp(-CLIP, CLIP)
+        marks = torch.where((cells >= of["low"]) & (cells <= of["high"]), of["if_inside"], of["if_outside"])
+        return torch.where(cells.isnan(), of["if_missing"], numbers + marks).float()

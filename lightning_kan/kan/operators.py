@@ -1,0 +1,146 @@
+"""Registers a backend's two passes as torch operators, with their shapes and their derivative.
+
+Both take ``z`` (samples, inputs) for the Gaussians, and ``x`` of the same shape for the SiLU, or None where that is
+``z`` too. The other arguments are those of :func:`lightning_kan.kan.plain.layer`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_kan.kan import plain
+from lightning_kan.kan.transforms import is_transformed
+
+Gradients = tuple[Tensor, Tensor, Tensor, Tensor]
+
+_LAYER = "Tensor z, Tensor? x, Tensor grid, float spacing, Tensor spline_weight, Tensor? base_weight"
+
+# Not torch.library.custom_op: its checks and wrappers add to the cost of every call.
+library = torch.library.Library("lightning_kan", "FRAGMENT")
+
+
+def register(
+    name: str,
+    forward: Callable[..., Tensor],
+    backward: Callable[..., Gradients],
+    devices: Sequence[str],
+    more: str = "",
+) -> tuple[Any, Any]:
+    """Define and return the operators ``name`` and ``name_backward``.
+
+    ``more`` may declare a last argument of the first, which is the type of its output. ``backward`` takes ``y_grad``,
+    the layer without its bias, and ``wanted``, and returns what :func:`empty_gradients` does, filled.
+    """
+    tags = [torch.Tag.pt2_compliant_tag]
+    library.define(f"{name}({_LAYER}, Tensor? base_bias{more}) -> Tensor", tags=tags)
+    library.define(
+        f"{name}_backward(Tensor y_grad, {_LAYER}, bool[3] wanted) -> (Tensor, Tensor, Tensor, Tensor)", tags=tags
+    )
+    layer, layer_backward = (getattr(torch.ops.lightning_kan, each).default for each in (name, f"{name}_backward"))
+
+    def differentiate(ctx: Any, y_grad: Tensor) -> tuple[Tensor | None, ...]:
+        z, x, grid, spline_weight, base_weight = ctx.saved_tensors
+        needs = ctx.needs_input_grad
+        arguments = (y_grad, z, x, grid, ctx.spacing, spline_weight, base_weight)
+        # Gradients are on within a backward pass only when it is to be differentiated in its turn.
+        if torch.is_grad_enabled() or is_transformed(y_grad):
+            z_grad, x_grad, spline_grad, base_grad = plain.layer_backward(*cast(arguments, spline_weight.dtype))
+        else:
+            wanted = [needs[0], needs[1], needs[4] or needs[5]]
+            z_grad, x_grad, spline_grad, base_grad = layer_backward(*arguments, wanted)
+        bias_grad = y_grad.sum(0, dtype=spline_weight.dtype) if needs[6] else None
+        gradients = (z_grad, x_grad, None, None, spline_grad, base_grad, bias_grad, None)
+        return tuple(gradient if needed else None for gradient, needed in zip(gradients, needs, strict=False))
+
+    for device in devices:
+        library.impl(name, forward, device)
+        library.impl(f"{name}_backward", backward, device)
+    torch.library.register_fake(layer, empty_output, lib=library)
+    torch.library.register_fake(layer_backward, empty_gradients, lib=library)
+    torch.library.register_autograd(layer, differentiate, setup_context=_save, lib=library)
+    return layer, layer_backward
+
+
+def checked(types: Sequence[torch.dtype], **tensors: Tensor | None) -> dict[str, Any]:
+    """Return the tensors contiguous, after the checks that keep the kernels, which take bare addresses, in bounds."""
+    z, grid, weight = tensors["z"], tensors["grid"], tensors["spline_weight"]
+    if z is None or grid is None or weight is None or z.dim() != 2 or weight.dim() != 2:
+        raise ValueError("z and spline_weight must be matrices, and grid must be given")
+    (samples, inputs), outputs, grids = z.shape, weight.shape[0], grid.numel()
+    if 0 in (inputs, outputs, grids):
+        raise ValueError(f"a layer needs inputs, outputs and grid points, got {inputs}, {outputs} and {grids}")
+    if tensors["base_weight"] is None and (tensors["x"] is not None or tensors.get("bias") is not None):
+        raise ValueError("x and base_bias belong to the base branch, but there is no base_weight")
+    shapes = {
+        "z": (samples, inputs),
+        "x": (samples, inputs),
+        "grid": (grids,),
+        "spline_weight": (outputs, inputs * grids),
+        "base_weight": (outputs, inputs),
+        "bias": (outputs,),
+        "y_grad": (samples, outputs),
+    }
+    device = z.device
+    for name, tensor in tensors.items():
+        if tensor is not None:
+            if tensor.shape != shapes[name] or tensor.dtype not in types:
+                wanted = " or ".join(str(kind).removeprefix("torch.") for kind in types)
+                raise ValueError(f"{name} must be {wanted} {shapes[name]}, got {tensor.dtype} {tuple(tensor.shape)}")
+            if tensor.device != device:
+                raise ValueError(f"{name} is on {tensor.device}, but z is on {device}")
+            tensors[name] = tensor.contiguous()
+    return tensors
+
+
+def cast(values: Sequence[Any], dtype: torch.dtype) -> list[Any]:
+    return [value.to(dtype) if isinstance(value, Tensor) else value for value in values]
+
+
+def empty_output(z: Tensor, x: Any, grid: Tensor, spacing: float, spline_weight: Tensor, *rest: Any) -> Tensor:
+    return z.new_empty((z.shape[0], spline_weight.shape[0]), dtype=rest[2] if len(rest) > 2 else z.dtype)
+
+
+def empty_gradients(
+    y_grad: Tensor,
+    z: Tensor,
+    x: Tensor | None,
+    grid: Tensor,
+    spacing: float,
+    spline_weight: Tensor,
+    base_weight: Tensor | None,
+    wanted: Sequence[bool],
+) -> Gradients:
+    """Return room for the gradients of ``z``, ``x``, ``spline_weight`` and ``base_weight``.
+
+    ``wanted`` asks for those of ``z``, of ``x`` and of the weights. One that is unwanted or absent is shaped (0).
+    """
+
+    def like(tensor: Tensor | None, needed: bool) -> Tensor:
+        return tensor.new_empty(tensor.shape) if needed and tensor is not None else z.new_empty((0,))
+
+    return like(z, wanted[0]), like(x, wanted[1]), like(spline_weight, wanted[2]), like(base_weight, wanted[2])
+
+
+def plain_output(*layer: Any) -> Tensor:
+    """Return the output in float32 from stock operations, for where a kernel cannot run."""
+    with torch.autocast(layer[0].device.type, enabled=False):
+        return plain.layer(*cast(layer, torch.float32))
+
+
+def fill_plainly(gradients: Gradients, *arguments: Any) -> Gradients:
+    """Fill the room for the gradients from stock operations, for where a kernel cannot run."""
+    with torch.autocast(gradients[0].device.type, enabled=False):
+        values = plain.layer_backward(*cast(arguments, torch.float32))
+    for gradient, value in zip(gradients, values, strict=True):
+        if value is not None and gradient.numel():
+            gradient.copy_(value)
+    return gradients
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    z, x, grid, ctx.spacing, spline_weight, base_weight, *_ = inputs
+    if grid.requires_grad:
+        raise ValueError("the kernels give no gradient for the grid; use lightning_kan.kan.plain.layer to train it")
+    ctx.save_for_backward(z, x, grid, spline_weight, base_weight)

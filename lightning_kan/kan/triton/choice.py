@@ -1,0 +1,144 @@
+"""Decides, once for each shape, whether the Triton kernels are right, and whether they are faster than ``plain``.
+
+The trial runs on numbers of its own, so it changes no random state and holds none of the caller's tensors.
+"""
+
+import contextlib
+import statistics
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_kan.kan import operators, plain
+from lightning_kan.kan.triton import ops, tiles
+
+_ROWS = (64, 512, 4096, 32768)  # A batch is judged by a trial at the nearest of these.
+_ROWS_CHECKED = 257
+_MOST_BASIS_VALUES = 1 << 28  # Plain holds several copies of its basis, so beyond this it is not even tried.
+_TOLERANCES = {"ieee": 1e-4, "tf32": 1e-2, "half": 5e-2}
+_ROUNDS = 7
+
+
+class Shape(NamedTuple):
+    """``base`` is "none", "shared" where the SiLU takes ``z``, or "apart". ``training`` asks for a backward pass."""
+
+    device: torch.device
+    dtype: torch.dtype
+    rows: int
+    inputs: int
+    outputs: int
+    grids: int
+    base: str
+    training: bool
+
+
+verdicts: dict[tuple[Any, ...], bool] = {}
+_lock = threading.Lock()
+_context = threading.local()
+
+
+@contextlib.contextmanager
+def for_a_graph() -> Iterator[None]:
+    """Within this context launches cost nothing, as in the replay of a CUDA graph, so only the device's time counts."""
+    _context.graphed = True
+    try:
+        yield
+    finally:
+        _context.graphed = False
+
+
+def trial_rows(rows: int) -> int:
+    """Comparisons alone, so that under ``torch.compile`` a batch size that varies stays symbolic."""
+    for size in _ROWS[:-1]:
+        if rows <= 3 * size:
+            return size
+    return _ROWS[-1]
+
+
+@torch.compiler.assume_constant_result
+def use_kernels(only_if_faster: bool, *fields: Any) -> bool:
+    """``fields`` are those of a :class:`Shape`. Kernels that fail or disagree warn once, and are not used again."""
+    shape, graphed = Shape(*fields), getattr(_context, "graphed", False)
+    timed = only_if_faster and not torch.are_deterministic_algorithms_enabled()
+    key = shape, tiles.products(shape.dtype), timed, graphed
+    if key not in verdicts and not ops.has_given_up():
+        if shape.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return verdicts.get((*key[:-1], not graphed), False)
+        # A new thread is free of the caller's autocast, inference mode, saved-tensor hooks and tracing.
+        with _lock, ThreadPoolExecutor(1) as thread:
+            verdicts[key] = thread.submit(_trial, shape, timed, graphed).result()
+    return not ops.has_given_up() and verdicts[key]
+
+
+def _trial(shape: Shape, timed: bool, graphed: bool) -> bool:
+    on_gpu = shape.device.type == "cuda"
+    with torch.cuda.stream(torch.cuda.Stream(shape.device, priority=-1) if on_gpu else None):
+        try:
+            if not _agrees(shape._replace(rows=min(shape.rows + 1, _ROWS_CHECKED))):
+                return False
+            if not (timed and on_gpu) or shape.rows * shape.inputs * shape.grids > _MOST_BASIS_VALUES:
+                return True
+            ours, theirs = (_pass(shape, function) for function in (_with_kernels, _with_plain))
+            seconds = tiles.device_seconds if graphed else _seconds_with_launches
+            return seconds(ours) <= seconds(theirs)
+        except torch.OutOfMemoryError:
+            return True  # The kernels need far less memory than their trial.
+
+
+def _agrees(shape: Shape) -> bool:
+    ours, exact = _pass(shape, _with_kernels)(), _pass(shape._replace(dtype=torch.float64), _with_plain)()
+    errors = torch.stack([(a - b).norm() / b.norm() for a, b in zip(ours, exact, strict=True)])
+    if not (error := errors.max().item()) <= _TOLERANCES[tiles.products(shape.dtype)]:
+        ops.give_up(f"differ from plain PyTorch by {error:.2g} for {shape.inputs} inputs and {shape.outputs} outputs")
+    return not ops.has_given_up()
+
+
+def _with_kernels(dtype: torch.dtype, *layer: Any) -> Tensor:
+    y: Tensor = ops.layer(*layer, dtype)
+    return y
+
+
+def _with_plain(dtype: torch.dtype, *layer: Any) -> Tensor:
+    if dtype == torch.float64:
+        return plain.layer(*operators.cast(layer, dtype))
+    with torch.autocast(layer[0].device.type, dtype, enabled=dtype != torch.float32):
+        return plain.layer(*layer)
+
+
+def _pass(shape: Shape, function: Callable[..., Tensor]) -> Callable[[], list[Tensor]]:
+    """Return what runs the layer, on the same numbers for any function, and gives its output and gradients."""
+    generator = torch.Generator(shape.device).manual_seed(0)
+
+    def normal(*size: int) -> Tensor:
+        return torch.randn(size, generator=generator, device=shape.device, dtype=torch.float32)
+
+    rows, inputs, outputs, grids = shape.rows, shape.inputs, shape.outputs, shape.grids
+    z, spline = normal(rows, inputs), normal(outputs, inputs * grids) / inputs**0.5
+    x = normal(rows, inputs) if shape.base == "apart" else None
+    base = [None, None] if shape.base == "none" else [normal(outputs, inputs) / inputs**0.5, normal(outputs)]
+    grid, y_grad = torch.linspace(-2, 2, grids, device=shape.device, dtype=torch.float32), normal(rows, outputs)
+    leaves = [tensor.requires_grad_() for tensor in (z, x, spline, *base) if tensor is not None and shape.training]
+    y_grad = y_grad.to(shape.dtype)
+
+    def run() -> list[Tensor]:
+        y = function(shape.dtype, z, x, grid, 4 / max(grids - 1, 1), spline, *base)
+        # The caller may be in a backward pass itself, whose thread for this device would then be waiting for us.
+        with torch.autograd.set_multithreading_enabled(False):
+            return [y.detach(), *(torch.autograd.grad(y, leaves, y_grad) if leaves else ())]
+
+    return run
+
+
+def _seconds_with_launches(work: Callable[[], object]) -> float:
+    seconds = []
+    for _ in range(_ROUNDS):
+        began = time.perf_counter()
+        work()
+        torch.cuda.current_stream().synchronize()
+        seconds.append(time.perf_counter() - began)
+    return statistics.median(seconds)

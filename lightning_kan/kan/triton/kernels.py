@@ -1,0 +1,190 @@
+"""The device code. :func:`lightning_kan.kan.plain.layer` is its specification.
+
+The weights are first packed into *slots*, shaped (grids + 1, padded outputs, padded inputs): a matrix for each Gaussian
+and a last one for the SiLU, in the type of the products. One tile of inputs then serves every slot, and no load of a
+weight needs a mask. A sum that is split over programs goes through float32 *parts*, which are added in a fixed order.
+
+``x`` is None where it is ``z``. All sums are float32.
+"""
+
+import triton
+import triton.language as tl
+
+_ROOT_LOG2_E = tl.constexpr(1.2011224087864498)
+_FAR = tl.constexpr(1e30)  # An infinite distance would make a slope of zero NaN.
+
+
+@triton.jit
+def _gaussian(distance):
+    """``distance`` is in spacings, times ``_ROOT_LOG2_E``."""
+    return tl.exp2(-(distance * distance))
+
+
+@triton.jit
+def _silu(x):
+    return x * tl.sigmoid(x)
+
+
+@triton.jit
+def _tile(matrix, row, column, rows, columns):
+    """A tile of a row-major matrix, with zeros outside it. ``row`` and ``column`` broadcast to the tile's shape."""
+    return tl.load(matrix + row.to(tl.int64) * columns + column, (row < rows) & (column < columns), other=0.0)
+
+
+@triton.jit
+def pack(slots, spline_weight, base_weight, inputs, outputs, grids, padded_inputs, slot_size, BLOCK: tl.constexpr):
+    slot = tl.program_id(1)
+    place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    output, feature = place // padded_inputs, place % padded_inputs
+    inside, edge = (output < outputs) & (feature < inputs), output * inputs + feature
+    value = tl.load(spline_weight + edge * grids + slot, inside & (slot < grids), other=0.0).to(tl.float32)
+    if base_weight is not None:
+        value += tl.load(base_weight + edge, inside & (slot == grids), other=0.0).to(tl.float32)
+    tl.store(slots + slot.to(tl.int64) * slot_size + place, value, place < slot_size)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def forward(
+    y, z, x, grid, slots, bias, rows, inputs, outputs, grids, padded_inputs, slot_size, part_size, inverse_spacing,
+    BASE: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ANCHOR: tl.constexpr,
+):  # fmt: skip
+    """Write ``y`` (parts, rows, outputs), where each part is the sum over ``part_size`` inputs."""
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
+    part = tl.program_id(2)
+    scale = inverse_spacing * _ROOT_LOG2_E
+    kind: tl.constexpr = slots.dtype.element_ty
+    total = tl.zeros((ROWS, OUTPUTS), tl.float32)
+    for start in range(part * part_size, tl.minimum((part + 1) * part_size, inputs), INPUTS):
+        feature = tl.multiple_of(start, INPUTS) + tl.arange(0, INPUTS)
+        values = _tile(z, row, feature[None, :], rows, inputs).to(tl.float32)
+        if ANCHOR:
+            values = tl.dot(tl.zeros((ROWS, 16), kind), tl.zeros((16, INPUTS), kind), values)
+        weights = slots + output.to(tl.int64) * padded_inputs + feature[:, None]
+        for k in range(grids):
+            basis = _gaussian((values - tl.load(grid + k).to(tl.float32)) * scale)
+            total = tl.dot(basis.to(kind), tl.load(weights), total, input_precision=PRECISION)
+            weights += slot_size
+        if BASE:
+            if x is not None:
+                values = _tile(x, row, feature[None, :], rows, inputs).to(tl.float32)
+            total = tl.dot(_silu(values).to(kind), tl.load(weights), total, input_precision=PRECISION)
+    if bias is not None:
+        total += tl.load(bias + output, (output < outputs) & (part == 0), other=0.0).to(tl.float32)
+    place = (part.to(tl.int64) * rows + row) * outputs + output
+    tl.store(y + place, total, (row < rows) & (output < outputs))
+
+
+@triton.jit
+def _through_slot(
+    y_grad, first, weights, row, rows, outputs, padded_inputs, PRECISION: tl.constexpr, WIDE: tl.constexpr
+):
+    """``y_grad . slot`` for one tile. ``first`` is the first tile of ``y_grad``, and the only one unless ``WIDE``."""
+    total = tl.dot(first, tl.load(weights), input_precision=PRECISION)
+    if WIDE:
+        step: tl.constexpr = first.shape[1]
+        for start in range(step, outputs, step):
+            weights += step * padded_inputs
+            more = _tile(y_grad, row, tl.multiple_of(start, step) + tl.arange(0, step)[None, :], rows, outputs)
+            total = tl.dot(more, tl.load(weights), total, input_precision=PRECISION)
+    return total
+
+
+@triton.jit(do_not_specialize=["rows"])
+def input_gradient(
+    z_grad, x_grad, y_grad, z, x, grid, slots, rows, inputs, outputs, grids, padded_inputs, slot_size, inverse_spacing,
+    BASE: tl.constexpr, WIDE: tl.constexpr, PRECISION: tl.constexpr,
+    ROWS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
+):  # fmt: skip
+    """Write whichever of ``z_grad`` and ``x_grad`` is not None. ``BASE`` asks for the SiLU's share."""
+    across = tl.cdiv(inputs, INPUTS)
+    row = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)[:, None]
+    feature = tl.program_id(0) % across * INPUTS + tl.arange(0, INPUTS)[None, :]
+    output = tl.arange(0, OUTPUTS)
+    place, inside = row.to(tl.int64) * inputs + feature, (row < rows) & (feature < inputs)
+    first = _tile(y_grad, row, output[None, :], rows, outputs)
+    weights = slots + output[:, None].to(tl.int64) * padded_inputs + feature
+    values = _tile(z, row, feature, rows, inputs).to(tl.float32)
+    total = tl.zeros((ROWS, INPUTS), tl.float32)
+    if z_grad is not None:
+        scale, slot = inverse_spacing * _ROOT_LOG2_E, weights
+        near = tl.clamp(values, -_FAR, _FAR, tl.PropagateNan.ALL)
+        for k in range(grids):
+            basis_grad = _through_slot(y_grad, first, slot, row, rows, outputs, padded_inputs, PRECISION, WIDE)
+            distance = (near - tl.load(grid + k).to(tl.float32)) * scale
+            total += basis_grad * (_gaussian(distance) * distance)
+            slot += slot_size
+        total *= -2 * inverse_spacing / _ROOT_LOG2_E
+    if BASE:
+        if x is not None:
+            values = _tile(x, row, feature, rows, inputs).to(tl.float32)
+        weights += tl.cast(grids, tl.int64) * slot_size
+        gate = tl.sigmoid(values)
+        base = _through_slot(y_grad, first, weights, row, rows, outputs, padded_inputs, PRECISION, WIDE)
+        base *= gate * (1 + values * (1 - gate))
+        if x is None:
+            total += base
+        else:
+            tl.store(x_grad + place, base, inside)
+    if z_grad is not None:
+        tl.store(z_grad + place, total, inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def weight_gradient(
+    parts, y_grad, z, x, grid, rows, inputs, outputs, grids, part_size, inverse_spacing,
+    BASE: tl.constexpr, PRECISION: tl.constexpr,
+    ROWS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, SLOTS: tl.constexpr,
+):  # fmt: skip
+    """Write ``parts`` (parts, grids + 1, inputs, outputs), where each part is the sum over ``part_size`` rows.
+
+    A program takes ``SLOTS`` Gaussians, or the SiLU. Those that read the same inputs are neighbours, to share the cache.
+    """
+    groups = tl.cdiv(grids, SLOTS) + BASE
+    group, corner = tl.program_id(0) % groups, tl.program_id(0) // groups * INPUTS
+    feature = corner + tl.arange(0, INPUTS)[:, None]
+    output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
+    begin = tl.program_id(2) * part_size
+    end = tl.minimum(begin + part_size, rows)
+    kind: tl.constexpr = y_grad.dtype.element_ty
+    parts += tl.program_id(2).to(tl.int64) * (grids + 1) * inputs * outputs
+    if group * SLOTS < grids:
+        k = group * SLOTS + tl.arange(0, SLOTS)
+        centres = tl.load(grid + k, k < grids, other=0.0).to(tl.float32)[:, None, None]
+        scale = inverse_spacing * _ROOT_LOG2_E
+        totals = tl.zeros((SLOTS * INPUTS, OUTPUTS), tl.float32)
+        for start in range(begin, end, ROWS):
+            row = start + tl.arange(0, ROWS)
+            values = _tile(z, row[None, :], feature, rows, inputs).to(tl.float32)
+            basis = tl.reshape(_gaussian((values[None, :, :] - centres) * scale), (SLOTS * INPUTS, ROWS))
+            gradient = _tile(y_grad, row[:, None], output, rows, outputs)
+            totals = tl.dot(basis.to(kind), gradient, totals, input_precision=PRECISION)
+        line = tl.arange(0, SLOTS * INPUTS)[:, None]
+        its_slot, its_feature = group * SLOTS + line // INPUTS, corner + line % INPUTS
+        places = (its_slot.to(tl.int64) * inputs + its_feature) * outputs + output
+        tl.store(parts + places, totals, (its_slot < grids) & (its_feature < inputs) & (output < outputs))
+    else:
+        total = tl.zeros((INPUTS, OUTPUTS), tl.float32)
+        for start in range(begin, end, ROWS):
+            row = start + tl.arange(0, ROWS)
+            activation = _silu(_tile(z if x is None else x, row[None, :], feature, rows, inputs).to(tl.float32))
+            gradient = _tile(y_grad, row[:, None], output, rows, outputs)
+            total = tl.dot(activation.to(kind), gradient, total, input_precision=PRECISION)
+        place = (tl.cast(grids, tl.int64) * inputs + feature) * outputs + output
+        tl.store(parts + place, total, (feature < inputs) & (output < outputs))
+
+
+@triton.jit(do_not_specialize=["count"])
+def unpack(spline_grad, base_grad, parts, count, inputs, outputs, grids, BLOCK: tl.constexpr):
+    """Add up the ``count`` parts from :func:`weight_gradient`, into the weights' own layout."""
+    slot, size = tl.program_id(1), tl.cast(inputs, tl.int64) * outputs
+    place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    source = parts + slot * size + place
+    total = tl.zeros((BLOCK,), tl.float32)
+    for _ in tl.range(count, loop_unroll_factor=4):
+        total += tl.load(source, place < size, other=0.0)
+        source += (grids + 1) * size
+    edge = place % outputs * inputs + place // outputs
+    tl.store(spline_grad + edge * grids + slot, total, (place < size) & (slot < grids))
+    if base_grad is not None:
+        tl.store(base_grad + edge, total, (place < size) & (slot == grids))

@@ -1,0 +1,143 @@
+"""Sizes the grid and the parts of each kernel, and runs it. The tensors are contiguous, of shapes that agree."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from lightning_kan.kan.triton import kernels, tiles
+from lightning_kan.kan.triton.tiles import Tile
+
+Result = TypeVar("Result")
+
+_PADDING = 128  # No tile is longer, so none reaches beyond a slot.
+_BLOCK = 256
+_PROGRAMS_PER_PROCESSOR = 4
+_PROCESSORS_OF_AN_INTERPRETER = 2
+_LEAST_ROWS_IN_A_PART = 128
+
+
+class Layer(NamedTuple):
+    """The arguments of :func:`lightning_kan.kan.plain.layer` but the bias, and the type of the products."""
+
+    z: Tensor
+    x: Tensor | None
+    grid: Tensor
+    spacing: float
+    spline_weight: Tensor
+    base_weight: Tensor | None
+    dtype: torch.dtype
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        """Rows, inputs, outputs and grids."""
+        return self.z.shape[0], self.z.shape[1], self.spline_weight.shape[0], self.grid.shape[0]
+
+
+def forward(layer: Layer, bias: Tensor | None) -> Tensor:
+    """Return the output (rows, outputs), in the type of the products."""
+    (rows, inputs, outputs, grids), slots = layer.sizes, _packed(layer)
+
+    def run(tile: Tile) -> Tensor:
+        grid = _count(rows, tile.rows), _count(outputs, tile.outputs)
+        # Few rows would leave most of the device idle, so the inputs are shared out too.
+        part_size = _part_size(inputs, tile.inputs, grid[0] * grid[1], layer.z.device)
+        parts = _count(inputs, part_size)
+        y = layer.z.new_empty((parts, rows, outputs) if parts > 1 else (rows, outputs), dtype=_sums(layer, parts))
+        kernels.forward[(*grid, parts)](
+            *(y, layer.z, layer.x, layer.grid, slots, bias, rows, inputs, outputs, grids),
+            *(slots.stride(1), slots.stride(0), part_size, 1 / layer.spacing),
+            BASE=layer.base_weight is not None,
+            ANCHOR=tile.slots == 2,
+            **_options(layer, tile),
+        )
+        return y.sum(0).to(layer.dtype) if parts > 1 else y
+
+    return _tuned("forward", layer, run)
+
+
+def input_gradient(layer: Layer, y_grad: Tensor, z_grad: Tensor | None, x_grad: Tensor | None) -> None:
+    """Fill whichever of the two is not None."""
+    (rows, inputs, outputs, grids), slots = layer.sizes, _packed(layer)
+
+    def run(tile: Tile) -> None:
+        kernels.input_gradient[(_count(rows, tile.rows) * _count(inputs, tile.inputs),)](
+            *(z_grad, x_grad, y_grad, layer.z, layer.x, layer.grid, slots, rows, inputs, outputs, grids),
+            *(slots.stride(1), slots.stride(0), 1 / layer.spacing),
+            BASE=layer.base_weight is not None and (layer.x is None or x_grad is not None),
+            WIDE=outputs > tile.outputs,
+            **_options(layer, tile),
+        )
+
+    _tuned("input_gradient", layer, run)
+
+
+def weight_gradient(layer: Layer, y_grad: Tensor, spline_grad: Tensor, base_grad: Tensor | None) -> None:
+    (rows, inputs, outputs, grids), base = layer.sizes, int(base_grad is not None)
+
+    def run(tile: Tile) -> None:
+        grid = _count(inputs, tile.inputs) * (_count(grids, tile.slots) + base), _count(outputs, tile.outputs)
+        part_size = _part_size(rows, max(tile.rows, _LEAST_ROWS_IN_A_PART), grid[0] * grid[1], layer.z.device)
+        parts = layer.z.new_empty((_count(rows, part_size), grids + 1, inputs, outputs), dtype=torch.float32)
+        kernels.weight_gradient[(*grid, len(parts))](
+            *(parts, y_grad, layer.z, layer.x, layer.grid, rows, inputs, outputs, grids, part_size, 1 / layer.spacing),
+            BASE=base,
+            SLOTS=tile.slots,
+            **_options(layer, tile),
+        )
+        kernels.unpack[(_count(inputs * outputs, _BLOCK), grids + base)](
+            spline_grad, base_grad, parts, len(parts), inputs, outputs, grids, BLOCK=_BLOCK
+        )
+
+    _tuned("weight_gradient", layer, run)
+
+
+def _packed(layer: Layer) -> Tensor:
+    _, inputs, outputs, grids = layer.sizes
+    padded = (min(_count(size, _PADDING) * _PADDING, tiles.covering(size)) for size in (outputs, inputs))
+    slots = layer.z.new_empty((grids + 1, *padded), dtype=layer.dtype)
+    kernels.pack[(_count(slots.stride(0), _BLOCK), grids + 1)](
+        *(slots, layer.spline_weight, layer.base_weight, inputs, outputs, grids, slots.stride(1), slots.stride(0)),
+        BLOCK=_BLOCK,
+    )
+    return slots
+
+
+def _tuned(kernel: str, layer: Layer, run: Callable[[Tile], Result]) -> Result:
+    (rows, inputs, outputs, grids), kind, device = layer.sizes, tiles.products(layer.dtype), layer.z.device
+    problem = kernel, kind, device, rows.bit_length() // 2, inputs, outputs, grids
+    return run(tiles.fastest(problem, tiles.candidates(kernel, kind, inputs, outputs), run, device))
+
+
+def _options(layer: Layer, tile: Tile) -> dict[str, Any]:
+    return {
+        "PRECISION": "tf32" if tiles.products(layer.dtype) == "tf32" else "ieee",
+        "ROWS": tile.rows,
+        "INPUTS": tile.inputs,
+        "OUTPUTS": tile.outputs,
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+    }
+
+
+def _sums(layer: Layer, parts: int) -> torch.dtype:
+    return torch.float32 if parts > 1 else layer.dtype
+
+
+def _part_size(extent: int, step: int, programs: int, device: torch.device) -> int:
+    """Return a multiple of `step` that cuts a sum into just enough parts to fill the device."""
+    parts = max(1, _PROGRAMS_PER_PROCESSOR * _processors(device) // programs)
+    return _count(_count(extent, step), parts) * step
+
+
+@functools.cache
+def _processors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _PROCESSORS_OF_AN_INTERPRETER
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def _count(size: int, step: int) -> int:
+    return -(-size // step)

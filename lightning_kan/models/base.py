@@ -1,0 +1,384 @@
+"""What `KANClassifier` and `KANRegressor` share: being built from the data, trained, scored and stored."""
+
+import inspect
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor, nn
+
+from lightning_kan import _private, sharded
+from lightning_kan.checkpoints import CheckpointError, our_entry, stamp
+from lightning_kan.criteria import criterion_for, one_against_rest
+from lightning_kan.data import DataError, Preprocessing, TableDataModule
+from lightning_kan.data.labels import Task
+from lightning_kan.kan import FastKAN
+from lightning_kan.models import defaults, gpu, schedule
+from lightning_kan.models.columns import sort_columns
+from lightning_kan.models.evaluation import EvaluationRows, log_on_every_rank
+from lightning_kan.models.plan import Kind, Plan
+from lightning_kan.models.sample import Sample, sample_training_rows
+from lightning_kan.models.tabular import TabularKAN
+from lightning_kan.rows import Rows
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+_PREDICTION_ROWS = 4096
+
+
+def _replaced_by_background_score(validation_step: Method) -> Method:
+    """Tell the background callback that, with it, a fit need not run this method."""
+    vars(validation_step)["replaced_by_background_score"] = True
+    return validation_step
+
+
+class KANModule(LightningModule, ABC):
+    """The network exists from the start of `fit`, or once a checkpoint is loaded, since its shape follows the data."""
+
+    task: ClassVar[Task]
+    shape_options: ClassVar[tuple[str, ...]] = ("hidden", "recipe", "members", "num_grids")
+    """The options that a checkpoint's weights depend on."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.network: nn.Module | None = None
+        self.plan: Plan | None = None
+        self.preprocessing: Preprocessing | None = None
+        """How a table's columns become `x`, if the model was trained from a `TableDataModule`."""
+        self._evaluated = EvaluationRows()
+        self._fitting = self._sets_own_limit = self._weighted = False
+        self._batches: int | None = None
+        self._late_loss: gpu.LateLoss | None = None
+        self._graphed: gpu.GraphedLoss | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | dict.fromkeys(("_late_loss", "_graphed"))
+
+    # What differs between the two.
+
+    @abstractmethod
+    def _read_targets(self, y: Tensor) -> tuple[Kind, Tensor]:
+        """Return what a sample's `y` (n, targets) holds, and its float64 value for each output, with NaN for none."""
+
+    @abstractmethod
+    def _starting_outputs(self, plan: Plan) -> Tensor:
+        """Return the network's outputs that are best with no look at the features."""
+
+    @abstractmethod
+    def _build_head(self, plan: Plan) -> None:
+        """Make whatever follows the network."""
+
+    @abstractmethod
+    def _head(self, outputs: Tensor) -> Tensor:
+        """Turn the mean of the members (n, outputs) into what `forward` returns."""
+
+    @abstractmethod
+    def _loss(self, outputs: Tensor, y: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Return the loss of the network's outputs (n, members, outputs) for `y` (n, targets)."""
+
+    @abstractmethod
+    def _check_targets(self, y: Tensor) -> None:
+        """Raise DataError for a value that the model cannot be trained on."""
+
+    @abstractmethod
+    def _evaluation_loss(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """Return the loss of what `EvaluationRows` has collected."""
+
+    @abstractmethod
+    def respond(self, outputs: Tensor) -> Tensor:
+        """Turn what `forward` returns into what the user gets: probabilities, or numbers."""
+
+    # Options.
+
+    def _check_options(self) -> None:
+        options = self.hparams
+        hidden = [] if options["hidden"] is None else options["hidden"]
+        if not isinstance(hidden, list) or not all(isinstance(width, int) and width > 0 for width in hidden):
+            raise ValueError(f"hidden must be a list of positive widths, such as [64]; got {hidden!r}")
+        if options["recipe"] not in ("tabular", "fastkan"):
+            raise ValueError(f"recipe must be 'tabular' or 'fastkan'; got {options['recipe']!r}")
+        if (members := options["members"]) is not None and not (isinstance(members, int) and members > 0):
+            raise ValueError(f"members must be a whole number, at least 1; got {members!r}")
+        for name, limit in (("lr", math.inf), ("weight_decay", math.inf), ("dropout", 1)):
+            if options[name] is not None and not 0 <= options[name] < limit:
+                raise ValueError(f"{name} must be at least 0 and less than {limit}; got {options[name]}")
+        if options["recipe"] == "fastkan" and (members not in (None, 1) or options["dropout"]):
+            raise ValueError("members and dropout belong to the 'tabular' recipe; 'fastkan' is the published network")
+        with torch.random.fork_rng(devices=[]):
+            FastKAN([3, 1], num_grids=options["num_grids"], backend=options["backend"])
+
+    @classmethod
+    def chosen_options(cls, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Return those of the constructor's options that are not at their defaults."""
+        usual = inspect.signature(cls).parameters
+        return {name: value for name, value in options.items() if name in usual and value != usual[name].default}
+
+    def adopt_options(self, checkpoint: dict[str, Any], names: Sequence[str]) -> None:
+        """Take from a checkpoint those of the named options that were left at their defaults."""
+        stored, chosen = checkpoint.get("hyper_parameters", {}), self.chosen_options(self.hparams)
+        self.hparams.update({name: stored[name] for name in names if name in stored and name not in chosen})
+
+    # Predicting.
+
+    @property
+    def output_names(self) -> list[str] | None:
+        """The targets or classes, in the order of the outputs, if the model was trained from a table."""
+        return None if self.preprocessing is None else self.preprocessing.output_names
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Map `x` (..., features), as the training loader gave it, to (...) for one output, or (..., outputs)."""
+        outputs = self._head(self._members(self._network(x.reshape(-1, x.shape[-1]).to(self.dtype))).mean(1))
+        return outputs.reshape(*x.shape[:-1], outputs.shape[1]).squeeze(-1)
+
+    def predict_step(self, batch: Tensor | Sequence[Tensor], batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
+        """Respond to `x` or `(x, y)`, in float64 so that confident probabilities do not round into ties."""
+        return self.respond(self(batch if isinstance(batch, Tensor) else batch[0]).cpu().double())
+
+    @torch.no_grad()
+    def _predict(self, rows: Any) -> Tensor:
+        fitted, training = self.preprocessing, self.training
+        chunks = [torch.as_tensor(rows)] if fitted is None else fitted.transform_chunks(fitted.open(rows))
+        try:
+            scores = Rows()
+            for part in (part for x in chunks for part in x.split(_PREDICTION_ROWS)):
+                scores.add(self.eval().predict_step(part.to(self.device, self.dtype)))
+            return scores.all().clone()
+        finally:
+            self.train(training)
+
+    @property
+    def _network(self) -> nn.Module:
+        if self.network is None:
+            raise RuntimeError(f"this {type(self).__name__} has no weights yet: fit it, or use load_from_checkpoint")
+        return self.network
+
+    @staticmethod
+    def _members(outputs: Tensor) -> Tensor:
+        """Return a network's outputs as (n, members, outputs), in at least float32."""
+        outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+        return outputs if outputs.ndim == 3 else outputs[:, None]
+
+    # Building.
+
+    @LightningModule.trainer.setter  # type: ignore[attr-defined]
+    def trainer(self, trainer: Trainer | None) -> None:
+        LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
+        # By the first hook, Lightning has replaced "no limit" with 1,000 epochs and a warning.
+        self._fitting = trainer is not None and trainer.state.fn == TrainerFn.FITTING
+        self._sets_own_limit = trainer is not None and self._fitting and schedule.has_no_limit(trainer)
+        if trainer is not None and self._sets_own_limit:
+            trainer.fit_loop.max_epochs = defaults.MOST_EPOCHS
+
+    def configure_callbacks(self) -> list[Callback]:
+        trainer, added = self.trainer, list[Callback]()
+        if self._sets_own_limit and not trainer.early_stopping_callbacks:
+            added.append(schedule.DefaultEarlyStopping(criterion_for(self)))
+        prefetches = any(isinstance(callback, gpu.Prefetch) for callback in _private.callbacks(trainer))
+        if self._fitting and trainer.strategy.root_device.type == "cuda" and not prefetches:
+            added.append(gpu.Prefetch())
+        return added
+
+    def setup(self, stage: str) -> None:
+        if (table := self._table()) is not None:
+            table.suit(self)
+        self._give_preprocessing_to_table()
+        if stage != TrainerFn.FITTING:
+            return
+        trainer, sample = self.trainer, sample_training_rows(self.trainer)
+        # The first rank that has rows speaks for all, so that all build the same network.
+        own = (
+            [0, 0, 0]
+            if sample is None
+            else [trainer.world_size - trainer.global_rank, sample.batches or 0, sample.weighted]
+        )
+        first, batches, weighted = trainer.strategy.reduce(
+            torch.tensor(own, device=self.device), reduce_op="max"
+        ).tolist()
+        if first == 0:
+            raise DataError("the training loader gave no rows")
+        self._batches, self._weighted = batches or None, bool(weighted)
+        if self.plan is None:
+            self.preprocessing = None if table is None else table.preprocessing
+            self._build_on_every_rank(sample, trainer.world_size - first)
+        elif sample is not None:
+            wanted = self.plan.widths[0], 1 if self.plan.kind == "classes" else self.plan.widths[-1]
+            if (given := (sample.x.shape[1], sample.y.shape[1])) != wanted:
+                raise DataError(f"the model has (features, targets) = {wanted}, but the data has {given}")
+        assert self.plan is not None
+        if self._sets_own_limit:
+            trainer.fit_loop.max_epochs = max(defaults.epochs(self.plan, self._batches), trainer.min_epochs or 0)
+        sharded.allow_torch_optimizer(trainer)
+        sharded.keep_layers_whole(trainer, self)
+
+    def _build_on_every_rank(self, sample: Sample | None, speaker: int) -> None:
+        news = None
+        if sample is not None and self.trainer.global_rank == speaker:
+            self._build(plan := self._draw_plan(sample))
+            if isinstance(self.network, TabularKAN):
+                self.network.fit_to(sample.x, self._starting_outputs(plan))
+            news = plan, dict(self._network.named_buffers())
+        plan, buffers = self.trainer.strategy.broadcast(news, speaker)  # type: ignore[misc]
+        if news is None:
+            self._build(plan)
+            self._network.load_state_dict(buffers, strict=False)
+
+    def _draw_plan(self, sample: Sample) -> Plan:
+        options, (kind, y) = self.hparams, self._read_targets(sample.y)
+        columns = None
+        if options["recipe"] == "tabular":
+            # As the network will see them, since rounding can make two values one.
+            columns = sort_columns(sample.x.to(torch.promote_types(self.dtype, torch.float32)).numpy(), y.numpy())
+        hidden = defaults.hidden(kind, y.shape[1], columns) if options["hidden"] is None else options["hidden"]
+        known = (~y.isnan()).sum(0)
+        # Laplace's rule keeps a share from being 0 or 1.
+        means = y.nansum(0) / known.clamp(min=1) if kind == "numbers" else (y.nansum(0) + 1) / (known + 2)
+        spreads = (y - means).square().nanmean(0).sqrt().nan_to_num()
+        widths, members = [sample.x.shape[1], *hidden, y.shape[1]], options["members"] or defaults.members(columns)
+        return Plan(kind, widths, members, columns, means.tolist(), spreads.where(spreads > 0, 1.0).tolist())
+
+    def _build(self, plan: Plan) -> None:
+        options = self.hparams
+        network: nn.Module
+        if plan.columns is None:
+            network = FastKAN(plan.widths, num_grids=options["num_grids"], backend=options["backend"])
+        else:
+            network = TabularKAN(
+                plan.columns,
+                plan.widths,
+                members=plan.members,
+                num_grids=options["num_grids"],
+                dropout=defaults.dropout(plan) if options["dropout"] is None else options["dropout"],
+                backend=options["backend"],
+            )
+        self.network, self.plan = network.to(self.dtype).train(self.training), plan  # type: ignore[call-overload]
+        self._build_head(plan)
+
+    def _table(self) -> TableDataModule | None:
+        table = _private.datamodule(self)
+        return table if isinstance(table, TableDataModule) else None
+
+    def _give_preprocessing_to_table(self) -> None:
+        if (table := self._table()) is None or self.plan is None:
+            return
+        if self.preprocessing is None:
+            raise DataError(
+                "this model was trained on a loader's own tensors, which a TableDataModule would rescale: "
+                "give it a DataLoader, or call predict_proba or predict"
+            )
+        table.preprocessing = self.preprocessing
+
+    # Checkpoints.
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self.plan is not None:
+            preprocessing = None if self.preprocessing is None else self.preprocessing.state_dict()
+            stamp(checkpoint, self, plan=self.plan.stored(), preprocessing=preprocessing)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        entry = our_entry(checkpoint)
+        if "plan" not in entry or (entry["plan"]["kind"] == "numbers") != (self.task == "regression"):
+            raise CheckpointError(f"the checkpoint is not one of a trained {type(self).__name__}")
+        plan = Plan.from_stored(entry["plan"])
+        stored = {**checkpoint.get("hyper_parameters", {}), "hidden": plan.widths[1:-1], "members": plan.members}
+        for name, value in self.chosen_options({name: self.hparams[name] for name in KANModule.shape_options}).items():
+            if stored.get(name, value) != value:
+                raise CheckpointError(f"the checkpoint has {name}={stored[name]!r}, but the model has {value!r}")
+        self.adopt_options(checkpoint, [*self.shape_options, *(("lr", "weight_decay") if self._fitting else ())])
+        if self.plan != plan:
+            if sharded.is_split(self):
+                raise CheckpointError("the checkpoint was trained on other rows, which DeepSpeed cannot resume from")
+            self._build(plan)
+        if self._fitting:
+            sharded.keep_layers_whole(self.trainer, self)
+        state = entry["preprocessing"]
+        self.preprocessing = None if state is None else Preprocessing.from_state_dict(state)
+        self._give_preprocessing_to_table()
+
+    # Training.
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        trainer, plan = self.trainer, self.plan
+        assert plan is not None
+        rate, decay, tabular = self.hparams["lr"], self.hparams["weight_decay"], plan.columns is not None
+        optimizer = torch.optim.AdamW(
+            [parameter for parameter in self.parameters() if parameter.requires_grad],
+            lr=defaults.rate(plan) * schedule.workers_factor(trainer, centred=tabular) if rate is None else rate,
+            betas=(0.9, 0.95 if tabular else 0.999),
+            weight_decay=defaults.weight_decay(plan, self._batches) if decay is None else decay,
+            # Lightning cannot clip for a fused optimiser under mixed precision.
+            fused=not (trainer.gradient_clip_val and str(trainer.precision).endswith("mixed")),
+        )
+        scheduler = schedule.Schedule(optimizer, trainer)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def on_train_start(self) -> None:
+        trainer, on_gpu = self.trainer, self.device.type == "cuda"
+        self._late_loss, self._graphed = gpu.LateLoss(trainer) if on_gpu else None, None
+        if on_gpu and self.hparams["cuda_graph"]:
+            if sharded.is_sharded(trainer):
+                raise ValueError("DeepSpeed moves the weights between steps, so cuda_graph=True cannot be used with it")
+            self._graphed = gpu.GraphedLoss(self._network, self._batch_loss, getattr(trainer, "scaler", None))
+
+    def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
+        x, *rest = batch
+        x = x.to(self.dtype)
+        if x.is_cpu:  # For a GPU, `Prefetch` has done so on the host, where it costs no wait.
+            self.check_batch(batch)
+        loss = self._batch_loss(self._network(x), *rest) if self._graphed is None else self._graphed(x, *rest)
+        if self._late_loss is None:
+            self.log("train/loss", loss, prog_bar=True, batch_size=len(x))
+        else:
+            self.log("train/loss", loss, logger=False, batch_size=len(x))
+            self._late_loss.add(loss)
+        return loss
+
+    def check_batch(self, batch: Sequence[Tensor]) -> None:
+        """Raise DataError if a training batch that is on the host has a target that cannot be trained on."""
+        if batch[1].is_cpu:
+            self._check_targets(batch[1])
+
+    def _batch_loss(self, outputs: Tensor, y: Tensor, weights: Tensor | None = None) -> Tensor:
+        return self._loss(self._members(outputs), y if y.ndim == 2 else y[:, None], weights)
+
+    def on_train_end(self) -> None:
+        if self._late_loss is not None:
+            self._late_loss.deliver(wait=True)
+        self._late_loss = self._graphed = None
+
+    # Evaluation.
+
+    @_replaced_by_background_score
+    def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
+        self._evaluated.add(*one_against_rest(self(batch[0]), batch[1]))
+
+    def test_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
+        self._evaluated.add(*one_against_rest(self(batch[0]), batch[1]))
+
+    def on_validation_epoch_start(self) -> None:
+        self._evaluated = EvaluationRows()
+
+    def on_test_epoch_start(self) -> None:
+        self._evaluated = EvaluationRows()
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_evaluation("val", self.trainer.val_dataloaders)
+
+    def on_test_epoch_end(self) -> None:
+        self._log_evaluation("test", self.trainer.test_dataloaders)
+
+    def _log_evaluation(self, prefix: str, loader: Any) -> None:
+        if (rows := self._evaluated.take(self, loader)) is None:
+            return
+        (outputs, y), criterion, metrics = rows, criterion_for(self), {}
+        fitting = self.trainer.state.fn == TrainerFn.FITTING
+        if not (fitting and any(hasattr(each, "scores_in_background") for each in _private.callbacks(self.trainer))):
+            if fitting and (calibrate := getattr(self, "calibrate", None)) is not None:
+                outputs = calibrate(outputs, y)
+            metrics = criterion.measure(prefix, outputs, y, self.output_names)
+        metrics[f"{prefix}/loss"] = self._evaluation_loss(outputs.reshape(len(y), -1), y.reshape(len(y), -1)).item()
+        log_on_every_rank(self, metrics, on_the_bar=f"{prefix}/{criterion.name}")

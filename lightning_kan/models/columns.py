@@ -1,0 +1,82 @@
+"""What the `tabular` recipe learns of each column before training: which kind it is, and where its knots go."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+FINE_GRIDS = 64
+
+_WIDE = 128
+_FEW_VALUES = 64
+_ROUGH = 12.0
+_MOST_FINE = 16
+_TARGETS_TO_JUDGE_BY = 16
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Positions in x. `flags`, `counts` and `curves` hold each column once, and `fine` some of `curves` again.
+
+    Attributes:
+        flags: Those with at most two values, on which any curve is a straight line.
+        counts: In a wide table, those with few values. A basis for each would mostly fit noise.
+        curves: Those that get a Gaussian basis.
+        fine: Those on which the target jumps from value to value, and which get a fine basis too.
+        wide: Whether there are too many columns to look up the ranks of.
+    """
+
+    flags: list[int]
+    counts: list[int]
+    curves: list[int]
+    fine: list[int]
+    wide: bool
+
+    @property
+    def mostly_counts(self) -> bool:
+        return len(self.counts) > len(self.curves)
+
+
+def sort_columns(x: np.ndarray, y: np.ndarray) -> Columns:
+    """`x` is (n, features), and `y` (n, outputs) with NaN for no label."""
+    distinct = 1 + np.count_nonzero(np.diff(np.sort(x, axis=0), axis=0), axis=0)
+    wide = bool((distinct > 2).sum() > _WIDE)
+    few = distinct <= (min(_FEW_VALUES, max(2, len(x) // 16)) if wide else 2)
+    flags, counts, curves = (np.flatnonzero(kind).tolist() for kind in (distinct <= 2, few & (distinct > 2), ~few))
+    scores = {} if wide else {column: roughness(x[:, column], y[:, :_TARGETS_TO_JUDGE_BY]) for column in curves}
+    roughest = sorted(scores, key=lambda column: -scores[column])[:_MOST_FINE]
+    return Columns(flags, counts, curves, sorted(column for column in roughest if scores[column] > _ROUGH), wide)
+
+
+def knots(values: np.ndarray, count: int, by_rows: float) -> np.ndarray:
+    """Return (2, count): some of the values in order, and their ranks from 0 to 1. The last is repeated to fill up.
+
+    A rank is `by_rows` parts the value's quantile among the rows, and for the rest its quantile among the distinct
+    values. The first alone would squeeze all that is left of a column that is mostly zeros into one knot.
+    """
+    distinct, times = np.unique(values, return_counts=True)
+    middles = np.cumsum(times) - times / 2 - times[0] / 2
+    ranks = by_rows * middles / max(middles[-1], 1) + (1 - by_rows) * np.linspace(0, 1, len(distinct))
+    chosen = np.arange(len(distinct))
+    if len(distinct) > count:
+        chosen = np.unique(np.searchsorted(ranks, np.linspace(0, 1, count)).clip(0, len(distinct) - 1))
+    chosen = np.pad(chosen, (0, count - len(chosen)), mode="edge")
+    return np.stack([distinct[chosen], ranks[chosen]])
+
+
+def roughness(values: np.ndarray, y: np.ndarray) -> float:
+    """Return how many deviations beyond chance a target's mean in each fine bin is from that of its two neighbours."""
+    distinct, codes = np.unique(values, return_inverse=True)
+    bins, scores = np.rint(codes * ((FINE_GRIDS - 1) / max(len(distinct) - 1, 1))).astype(np.int64), [0.0]
+    for target in y.T:
+        known = ~np.isnan(target)
+        where, target = bins[known], target[known].astype(np.float64)
+        rows = np.bincount(where)
+        if np.count_nonzero(rows) < 3 or target.min() == target.max():
+            continue
+        target = (target - target.mean()) / target.std()
+        mean, square = (np.bincount(where, power)[rows > 0] / rows[rows > 0] for power in (target, target**2))
+        # A bin of few rows, or of equal ones, says little of its own noise.
+        noise = np.maximum(square - mean**2, 1.0) / rows[rows > 0]
+        bends = (mean[1:-1] - (mean[2:] + mean[:-2]) / 2) ** 2 / (noise[1:-1] + (noise[2:] + noise[:-2]) / 4)
+        scores.append((bends.sum() - len(bends)) / np.sqrt(2 * len(bends)))
+    return float(max(scores))

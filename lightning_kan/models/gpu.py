@@ -1,0 +1,137 @@
+"""What keeps a GPU busy during a fit of our models: the host never waits for the step that it has just queued."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+
+from lightning_kan import _private
+from lightning_kan.kan import GraphedStep
+
+_BATCHES_AHEAD = 3
+
+
+class Prefetch(Callback):
+    """Copy each training batch from pinned memory on a stream of its own, while the steps before it are still running."""
+
+    _undo: ExitStack | None = None
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        owners = filter(None, (pl_module, _private.datamodule(pl_module)))
+        hooked = any(is_overridden("transfer_batch_to_device", owner) for owner in owners)
+        copier, check = _Copier(pl_module.device), getattr(pl_module, "check_batch", lambda batch: None)
+
+        def prepare(batch: Any) -> Any:
+            if trainer.training:
+                check(batch)
+            return batch if hooked else copier.transfer(batch)
+
+        self._undo = ExitStack()
+        self._undo.enter_context(_private.before_transfers(trainer, prepare))
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._undo is not None:
+            self._undo.close()
+        self._undo = None
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.on_train_end(trainer, pl_module)
+
+
+class _Copier:
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
+        self._steps: deque[torch.cuda.Event] = deque()
+
+    def transfer(self, batch: Any) -> Any:
+        training = torch.cuda.current_stream(self._stream.device)
+        # A host that ran ahead without limit would fill the memory with batches.
+        self._steps.append(training.record_event())
+        if len(self._steps) > _BATCHES_AHEAD:
+            self._steps.popleft().synchronize()
+
+        def copy(tensor: Tensor) -> Tensor:
+            if not tensor.is_cpu:
+                return tensor.to(training.device)
+            with torch.cuda.stream(self._stream):
+                copied = tensor.pin_memory().to(training.device, non_blocking=True)
+            copied.record_stream(training)
+            return copied
+
+        batch = apply_to_collection(batch, Tensor, copy)
+        training.wait_stream(self._stream)
+        return batch
+
+
+class LateLoss:
+    """Log `train/loss` at its own step once it has reached the host. Lightning would wait for it."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._under_way: deque[tuple[int, int, Tensor, torch.cuda.Event]] = deque()
+        self._last_step = -1
+
+    def add(self, loss: Tensor) -> None:
+        trainer, step = self._trainer, self._trainer.global_step
+        self.deliver(wait=False)
+        if step != self._last_step and trainer.log_every_n_steps and (step + 1) % trainer.log_every_n_steps == 0:
+            value, self._last_step = loss.detach().to("cpu", non_blocking=True), step
+            self._under_way.append((step, trainer.current_epoch, value, torch.cuda.current_stream().record_event()))
+
+    def deliver(self, *, wait: bool) -> None:
+        while self._under_way and (wait or self._under_way[0][3].query()):
+            step, epoch, value, arrived = self._under_way.popleft()
+            arrived.synchronize()
+            self._trainer.progress_bar_metrics["train/loss"] = loss = float(value)
+            for logger in self._trainer.loggers:
+                logger.log_metrics({"train/loss": loss, "epoch": epoch}, step=step)
+                logger.save()
+
+
+class GraphedLoss:
+    """`loss(network(x), *rest)` and its gradients as one CUDA graph, behind an ordinary differentiable result.
+
+    Lightning therefore still does the accumulating, clipping, scaling and stepping, under any strategy.
+    """
+
+    def __init__(self, network: nn.Module, loss: Callable[..., Tensor], scaler: torch.amp.GradScaler | None) -> None:
+        self._network, self._loss, self._scaler = network, loss, scaler
+        self._trained: dict[str, nn.Parameter] = {}
+        self.step = GraphedStep(self._loss_and_gradients)
+
+    def __call__(self, x: Tensor, *rest: Tensor) -> Tensor:
+        trained = {name: weight for name, weight in self._network.named_parameters() if weight.requires_grad}
+        if trained.keys() != self._trained.keys():  # Fine-tuning freezes and thaws weights along the way.
+            self._trained, self.step = trained, GraphedStep(self._loss_and_gradients)
+        # float16 gradients must be scaled already as they are made.
+        scale = torch.ones((), device=x.device)
+        scale = scale if self._scaler is None else self._scaler.scale(scale)
+        loss, gradients = self.step(scale, x, *rest)
+        result: Tensor = _Precomputed.apply(loss, gradients / scale, *trained.values())
+        return result
+
+    def _loss_and_gradients(self, scale: Tensor, x: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
+        # Leaves of its own keep the capture apart from the hooks and streams of the real parameters.
+        leaves = {name: weight.detach().requires_grad_() for name, weight in self._trained.items()}
+        loss = self._loss(torch.func.functional_call(self._network, leaves, (x,)), *rest)
+        with torch.autocast(x.device.type, enabled=False):
+            gradients = torch.autograd.grad(loss * scale, [*leaves.values()])
+        return loss.detach(), torch.cat([gradient.flatten() for gradient in gradients])
+
+
+class _Precomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, gradients: Tensor, *weights: Tensor) -> Tensor:
+        ctx.gradients, ctx.shapes = gradients, [weight.shape for weight in weights]
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *loss_grad: Tensor) -> Sequence[Tensor | None]:
+        parts = (ctx.gradients * loss_grad[0]).split([shape.numel() for shape in ctx.shapes])
+        return None, None, *(part.view(shape) for part, shape in zip(parts, ctx.shapes, strict=True))

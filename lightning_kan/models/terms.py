@@ -1,0 +1,97 @@
+"""Fixed functions of single columns, which the first layer of the `tabular` recipe weighs.
+
+Each maps x (n, features) to (n, its columns). `fit` takes its buffers from training rows in float64.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_kan.models.columns import knots
+
+_CLIP = 3.0
+_REACH = 2.0
+
+
+class _OfColumns(nn.Module):
+    columns: Tensor
+
+    def __init__(self, columns: list[int], features: int) -> None:
+        super().__init__()
+        self.width = len(columns)
+        self._takes_all = columns == list(range(features))
+        self.register_buffer("columns", torch.tensor(columns, dtype=torch.int64), persistent=False)
+
+    def _chosen(self, x: Tensor) -> Tensor:
+        return x if self._takes_all else x.index_select(1, self.columns)
+
+
+class Standardised(_OfColumns):
+    """Deviations from the mean, clipped smoothly at 3, as in RealMLP (Holzmüller, Grinsztajn and Steinwart, 2024)."""
+
+    shift: Tensor
+    scale: Tensor
+
+    def __init__(self, columns: list[int], features: int) -> None:
+        super().__init__(columns, features)
+        self.register_buffer("shift", torch.zeros(self.width))
+        self.register_buffer("scale", torch.ones(self.width))
+
+    def fit(self, x: Tensor) -> None:
+        x = self._chosen(x)
+        self.shift.copy_(x.mean(0))
+        self.scale.copy_(1 / (_CLIP * x.std(0, correction=0)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self._chosen(x) - self.shift).mul_(self.scale).tanh() * _CLIP
+
+
+class Counted(_OfColumns):
+    """`log(1 + steps)`, where a step is from the lowest value to the next. It is 0 or log 2 for a column of two values."""
+
+    shift: Tensor
+    scale: Tensor
+
+    def __init__(self, columns: list[int], features: int) -> None:
+        super().__init__(columns, features)
+        self.register_buffer("shift", torch.zeros(self.width))
+        self.register_buffer("scale", torch.ones(self.width))
+
+    def fit(self, x: Tensor) -> None:
+        x = self._chosen(x)
+        lowest, span = x.amin(0), x.amax(0) - x.amin(0)
+        step = torch.where(x > lowest, x - lowest, torch.inf).amin(0).maximum(span / 64)
+        self.shift.copy_(lowest)
+        # A column that is constant in these rows may be a rare flag.
+        self.scale.copy_(torch.where(span > 0, 1 / step, 1.0))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ((self._chosen(x) - self.shift).mul_(self.scale).clamp(0, 64) + 1).log()
+
+
+class Ranked(_OfColumns):
+    """A value's rank, from -2 to 2, by straight lines between `count` knots. See `columns.knots` for `by_rows`."""
+
+    knots: Tensor
+    ranks: Tensor
+
+    def __init__(self, columns: list[int], features: int, count: int, by_rows: float) -> None:
+        super().__init__(columns, features)
+        self._by_rows = by_rows
+        self.register_buffer("knots", torch.zeros(self.width, count))
+        self.register_buffer("ranks", torch.zeros(self.width, count))
+
+    def fit(self, x: Tensor) -> None:
+        found = np.stack([knots(column, self.knots.shape[1], self._by_rows) for column in self._chosen(x).numpy().T])
+        self.knots.copy_(torch.from_numpy(found[:, 0]))
+        self.ranks.copy_(torch.from_numpy(found[:, 1]) * 2 * _REACH - _REACH)
+
+    def forward(self, x: Tensor) -> Tensor:
+        values, inner = self._chosen(x).T.contiguous(), self.knots[:, 1:-1].contiguous()
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():  # ONNX has no search.
+            below = (values[:, :, None] >= inner[:, None, :]).sum(2)
+        else:
+            below = torch.searchsorted(inner, values, right=True)
+        start, length = self.knots.gather(1, below), (self.knots[:, 1:] - self.knots[:, :-1]).gather(1, below)
+        along = ((values - start) / torch.where(length > 0, length, 1.0)).clamp(0, 1)
+        return (self.ranks.gather(1, below) + along * (self.ranks[:, 1:] - self.ranks[:, :-1]).gather(1, below)).T

@@ -1,0 +1,38 @@
+"""Giving a run's config, pictures and model to Weights & Biases. Without a `WandbLogger`, nothing here does anything."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import WandbLogger
+
+
+def record_config(trainer: Trainer, config: dict[str, Any]) -> None:
+    for logger in _loggers(trainer):
+        logger.log_hyperparams(config)
+
+
+def record_summary(trainer: Trainer, summary: dict[str, Any]) -> None:
+    for logger in _loggers(trainer):
+        logger.experiment.summary.update(summary)
+
+
+def upload_pictures(trainer: Trainer, paths: list[Path]) -> None:
+    for logger in _loggers(trainer):
+        for path in paths:
+            logger.log_image(f"plots/{path.stem}", [str(path)], step=trainer.global_step)
+
+
+def upload_model(trainer: Trainer, path: Path, metadata: dict[str, Any]) -> None:
+    """Call once nothing will write `path` again. The names are those of Lightning's own artifacts."""
+    for logger in _loggers(trainer):
+        import wandb
+
+        artifact = wandb.Artifact(f"model-{logger.experiment.id}", type="model", metadata=metadata)
+        artifact.add_file(str(path), name="model.ckpt")
+        logger.experiment.log_artifact(artifact, aliases=["latest", "best"])
+
+
+def _loggers(trainer: Trainer) -> Iterable[WandbLogger]:
+    return [logger for logger in trainer.loggers if isinstance(logger, WandbLogger)] if trainer.is_global_zero else []
