@@ -24,6 +24,7 @@ from benchmarks.contenders import Problem, Work
 from benchmarks.report import Row, positive, print_table
 from lightning_kan import KANClassifier, TableDataModule
 from lightning_kan.kan import GraphedStep
+from lightning_kan.kan.triton import ops
 
 _WIDTHS = (768, 64, 1)
 _CASES = {
@@ -91,6 +92,8 @@ def time_steps(precision: str, batch_size: int, rounds: int) -> dict[str, float]
         step, turns = _step(build(), precision == "bf16", **options), itertools.cycle(batches)
         works[name + _GRAPHED * graphed] = work = lambda step=step, turns=turns: step(*next(turns))
         _seconds(work, 6)
+    if ops.has_given_up():
+        raise RuntimeError("the Triton kernels gave way to plain, so there is nothing of ours to time")
     steps = {name: max(3, round(_SECONDS_A_TIMING / _seconds(work, 3))) for name, work in works.items()}
     times = [{name: _seconds(work, steps[name]) for name, work in works.items()} for _ in range(rounds)]
     return {name: statistics.median(each[name] for each in times) for name in works}

@@ -6,7 +6,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import benchmarks.speed
-from benchmarks import aupr, tables
+from benchmarks import aupr, gpu, tables
 from benchmarks.fits import Fit
 
 
@@ -53,6 +53,12 @@ def test_a_missed_target_is_marked():
 
     assert [verdict(2.9), verdict(3.1)] == ["at least 3: MISSED", "at least 3: met"]
     assert [verdict(2.9, at_most=True), verdict(3.1, at_most=True)] == ["at most 3: met", "at most 3: MISSED"]
+
+
+def test_the_gpu_benchmarks_mlp_has_as_many_weights():
+    network = benchmarks.contenders.Problem.random([768, 64, 1], 1, 1).model("plain")
+    ours, theirs = (sum(weight.numel() for weight in each.parameters()) for each in (network, gpu.mlp_like(network)))
+    assert theirs == pytest.approx(ours, rel=0.002)
 
 
 def test_the_generated_table_has_two_percent_positives():

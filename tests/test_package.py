@@ -8,10 +8,10 @@ import pytest
 import lightning_kan
 
 ROOT = Path(lightning_kan.__file__).parent
-SHARED = {"_private", "checkpoints", "cores", "files", "generators", "job", "metrics", "rows"}
+SHARED = {path.stem for path in ROOT.glob("*.py")} - {"__init__", "__main__", "export"}
 MAY_IMPORT = {
     "kan": set(),
-    "data": set(),
+    "data": {"explanations"},
     "strategies": SHARED,
     "callbacks": SHARED,
     "models": SHARED | {"kan", "data"},
@@ -43,10 +43,21 @@ def test_importing_registers_the_strategies_and_loads_nothing_heavy():
 import sys, lightning, torch
 before = set(sys.modules)
 import lightning_kan
-assert {"kan_ps", "kan_ps_ensemble"} <= set(lightning.pytorch.strategies.StrategyRegistry)
+assert {"kan_ps", "kan_ps_ensemble", "kan_deepspeed"} <= set(lightning.pytorch.strategies.StrategyRegistry)
 assert not torch.cuda.is_initialized()
 print(*{name.split(".")[0] for name in set(sys.modules) - before})
 """
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
     assert "lightning_kan" in loaded
-    assert not {"numba", "matplotlib", "jsonargparse", "wandb", "lightgbm", "catboost", "deepspeed"} & set(loaded)
+    assert not {
+        "numba",
+        "matplotlib",
+        "jsonargparse",
+        "wandb",
+        "lightgbm",
+        "catboost",
+        "deepspeed",
+        "triton",
+        "onnx",
+        "cloudpickle",
+    } & set(loaded)

@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+import torch
+
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 
@@ -20,8 +22,11 @@ class Evaluator(Generic[Item, Outcome]):
         self._error: BaseException | None = None
         self._closing = False
         self._changed = threading.Condition()
-        self._thread = threading.Thread(target=self._run, name="BackgroundScore", daemon=True)
+        threads, started = torch.get_num_threads(), threading.Event()
+        self._thread = threading.Thread(target=self._run, args=(threads, started), name="BackgroundScore", daemon=True)
         self._thread.start()
+        started.wait()
+        torch.set_num_threads(threads)  # The last count that was set is also the one that new threads begin with.
 
     def submit(self, item: Item) -> None:
         with self._changed:
@@ -53,8 +58,13 @@ class Evaluator(Generic[Item, Outcome]):
             self._closing = True
             self._changed.notify()
 
-    def _run(self) -> None:
+    def _run(self, threads: int, started: threading.Event) -> None:
         try:
+            try:
+                # A second full team would outnumber the cores, and OpenMP then puts training's own team to sleep too.
+                torch.set_num_threads(max(1, min(threads, torch.get_num_threads()) // 4))
+            finally:
+                started.set()
             while True:
                 with self._changed:
                     self._changed.wait_for(lambda: self._waiting or self._closing)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -106,6 +107,10 @@ class Program(LightningCLI):
             self.config = parser.parse_object({command: {"model": model}}, self.config)
 
     def before_instantiate_classes(self) -> None:
+        loggers = self._options["trainer"]["logger"]
+        for logger in loggers if isinstance(loggers, list) else [loggers]:
+            if getattr(logger, "class_path", "").endswith(".WandbLogger") and find_spec("wandb") is None:
+                raise ModuleNotFoundError("WandbLogger needs Weights & Biases: pip install 'lightning-kan[wandb]'")
         # LightningCLI has put the checkpoint's options over those of the command line.
         for name, value in self._model_flags.items():
             self._options["model"]["init_args"][name] = value

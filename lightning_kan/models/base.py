@@ -18,8 +18,9 @@ from lightning_kan.criteria import criterion_for, one_against_rest
 from lightning_kan.data import DataError, Preprocessing, TableDataModule
 from lightning_kan.data.labels import Task
 from lightning_kan.kan import FastKAN
-from lightning_kan.models import defaults, gpu, schedule
+from lightning_kan.models import gpu, schedule
 from lightning_kan.models.columns import sort_columns
+from lightning_kan.models.defaults import MOST_EPOCHS, Defaults, defaults_for
 from lightning_kan.models.evaluation import EvaluationRows, log_on_every_rank
 from lightning_kan.models.plan import Kind, Plan
 from lightning_kan.models.sample import Sample, sample_training_rows
@@ -132,7 +133,7 @@ class KANModule(LightningModule, ABC):
 
     def forward(self, x: Tensor) -> Tensor:
         """Map `x` (..., features), as the training loader gave it, to (...) for one output, or (..., outputs)."""
-        outputs = self._head(self._members(self._network(x.reshape(-1, x.shape[-1]).to(self.dtype))).mean(1))
+        outputs = self._head(self._members(self._network(self._as_input(x.reshape(-1, x.shape[-1])))).mean(1))
         return outputs.reshape(*x.shape[:-1], outputs.shape[1]).squeeze(-1)
 
     def predict_step(self, batch: Tensor | Sequence[Tensor], batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
@@ -157,6 +158,10 @@ class KANModule(LightningModule, ABC):
             raise RuntimeError(f"this {type(self).__name__} has no weights yet: fit it, or use load_from_checkpoint")
         return self.network
 
+    def _as_input(self, x: Tensor) -> Tensor:
+        # DeepSpeed changes the weights' type without telling the module.
+        return x.to(next(self._network.parameters()).dtype)
+
     @staticmethod
     def _members(outputs: Tensor) -> Tensor:
         """Return a network's outputs as (n, members, outputs), in at least float32."""
@@ -172,12 +177,14 @@ class KANModule(LightningModule, ABC):
         self._fitting = trainer is not None and trainer.state.fn == TrainerFn.FITTING
         self._sets_own_limit = trainer is not None and self._fitting and schedule.has_no_limit(trainer)
         if trainer is not None and self._sets_own_limit:
-            trainer.fit_loop.max_epochs = defaults.MOST_EPOCHS
+            trainer.fit_loop.max_epochs = MOST_EPOCHS
 
     def configure_callbacks(self) -> list[Callback]:
         trainer, added = self.trainer, list[Callback]()
         if self._sets_own_limit and not trainer.early_stopping_callbacks:
-            added.append(schedule.DefaultEarlyStopping(criterion_for(self)))
+            # At the tabular recipe's high rate, much of the gain comes only as the rate falls.
+            share = 0.5 if self.hparams["recipe"] == "tabular" else 0.0
+            added.append(schedule.DefaultEarlyStopping(criterion_for(self), share))
         prefetches = any(isinstance(callback, gpu.Prefetch) for callback in _private.callbacks(trainer))
         if self._fitting and trainer.strategy.root_device.type == "cuda" and not prefetches:
             added.append(gpu.Prefetch())
@@ -211,7 +218,7 @@ class KANModule(LightningModule, ABC):
                 raise DataError(f"the model has (features, targets) = {wanted}, but the data has {given}")
         assert self.plan is not None
         if self._sets_own_limit:
-            trainer.fit_loop.max_epochs = max(defaults.epochs(self.plan, self._batches), trainer.min_epochs or 0)
+            trainer.fit_loop.max_epochs = max(self._defaults(self.plan).epochs, trainer.min_epochs or 0)
         sharded.allow_torch_optimizer(trainer)
         sharded.keep_layers_whole(trainer, self)
 
@@ -233,13 +240,16 @@ class KANModule(LightningModule, ABC):
         if options["recipe"] == "tabular":
             # As the network will see them, since rounding can make two values one.
             columns = sort_columns(sample.x.to(torch.promote_types(self.dtype, torch.float32)).numpy(), y.numpy())
-        hidden = defaults.hidden(kind, y.shape[1], columns) if options["hidden"] is None else options["hidden"]
+        usual = defaults_for(kind, y.shape[1], columns, self._batches)
+        hidden = usual.hidden if options["hidden"] is None else options["hidden"]
         known = (~y.isnan()).sum(0)
         # Laplace's rule keeps a share from being 0 or 1.
         means = y.nansum(0) / known.clamp(min=1) if kind == "numbers" else (y.nansum(0) + 1) / (known + 2)
         spreads = (y - means).square().nanmean(0).sqrt().nan_to_num()
-        widths, members = [sample.x.shape[1], *hidden, y.shape[1]], options["members"] or defaults.members(columns)
-        return Plan(kind, widths, members, columns, means.tolist(), spreads.where(spreads > 0, 1.0).tolist())
+        widths, members = [sample.x.shape[1], *hidden, y.shape[1]], options["members"] or usual.members
+        return Plan(
+            kind, widths, members, columns, usual.gains, means.tolist(), spreads.where(spreads > 0, 1.0).tolist()
+        )
 
     def _build(self, plan: Plan) -> None:
         options = self.hparams
@@ -247,16 +257,13 @@ class KANModule(LightningModule, ABC):
         if plan.columns is None:
             network = FastKAN(plan.widths, num_grids=options["num_grids"], backend=options["backend"])
         else:
-            network = TabularKAN(
-                plan.columns,
-                plan.widths,
-                members=plan.members,
-                num_grids=options["num_grids"],
-                dropout=defaults.dropout(plan) if options["dropout"] is None else options["dropout"],
-                backend=options["backend"],
-            )
+            dropout = self._defaults(plan).dropout if options["dropout"] is None else options["dropout"]
+            network = TabularKAN(plan, num_grids=options["num_grids"], dropout=dropout, backend=options["backend"])
         self.network, self.plan = network.to(self.dtype).train(self.training), plan  # type: ignore[call-overload]
         self._build_head(plan)
+
+    def _defaults(self, plan: Plan) -> Defaults:
+        return defaults_for(plan.kind, plan.widths[-1], plan.columns, self._batches)
 
     def _table(self) -> TableDataModule | None:
         table = _private.datamodule(self)
@@ -307,9 +314,9 @@ class KANModule(LightningModule, ABC):
         rate, decay, tabular = self.hparams["lr"], self.hparams["weight_decay"], plan.columns is not None
         optimizer = torch.optim.AdamW(
             [parameter for parameter in self.parameters() if parameter.requires_grad],
-            lr=defaults.rate(plan) * schedule.workers_factor(trainer, centred=tabular) if rate is None else rate,
+            lr=self._defaults(plan).rate * schedule.workers_factor(trainer, centred=tabular) if rate is None else rate,
             betas=(0.9, 0.95 if tabular else 0.999),
-            weight_decay=defaults.weight_decay(plan, self._batches) if decay is None else decay,
+            weight_decay=self._defaults(plan).weight_decay if decay is None else decay,
             # Lightning cannot clip for a fused optimiser under mixed precision.
             fused=not (trainer.gradient_clip_val and str(trainer.precision).endswith("mixed")),
         )
@@ -326,7 +333,7 @@ class KANModule(LightningModule, ABC):
 
     def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
         x, *rest = batch
-        x = x.to(self.dtype)
+        x = self._as_input(x)
         if x.is_cpu:  # For a GPU, `Prefetch` has done so on the host, where it costs no wait.
             self.check_batch(batch)
         loss = self._batch_loss(self._network(x), *rest) if self._graphed is None else self._graphed(x, *rest)

@@ -1,50 +1,51 @@
 """The options that follow the data's shape where nobody sets them. All were chosen on validation rows."""
 
 import math
+from typing import NamedTuple
 
 from lightning_kan.models.columns import Columns
-from lightning_kan.models.plan import Kind, Plan
+from lightning_kan.models.plan import Gains, Kind
 
 MOST_EPOCHS = 200
 _FEWEST_EPOCHS = 3
-_PUBLISHED_BATCHES, _MOST_PUBLISHED_EPOCHS = 5000, 100
-_WIDTH, _MEMBERS, _MEMBERS_OF_A_WIDE_BASIS = 32, 8, 2
+_MANY_BATCHES = 200
+_BATCHES_AT_FULL_DECAY = 64
 _MANY_CURVES = 256
 
 
-def hidden(kind: Kind, outputs: int, columns: Columns | None) -> list[int]:
-    if columns is None:
-        return [64]
-    # The outputs can only differ in as many ways as the last hidden layer has units.
-    width = min(max(_WIDTH, 4 * outputs), 4 * _WIDTH)
-    return [width, width] if kind == "numbers" else [width]
-
-
-def members(columns: Columns | None) -> int:
-    return 1 if columns is None else _MEMBERS_OF_A_WIDE_BASIS if len(columns.curves) > _MANY_CURVES else _MEMBERS
-
-
-def rate(plan: Plan) -> float:
+class Defaults(NamedTuple):
+    hidden: list[int]
+    members: int
+    gains: Gains | None
+    rate: float
     """For one worker."""
-    return 1e-3 if plan.columns is None else 0.013
+    weight_decay: float
+    dropout: float
+    epochs: int
 
 
-def weight_decay(plan: Plan, batches: int | None) -> float:
-    """Weights forget in 1 / (rate x decay) steps, which must not be much less than an epoch of `batches`."""
-    if plan.columns is None:
-        return 0.01
-    usual = 0.5 if plan.columns.mostly_counts else 0.05 if plan.kind == "numbers" else 0.2
-    return usual * min(1.0, 64 / batches) if batches else 0.01
+def defaults_for(kind: Kind, outputs: int, columns: Columns | None, batches: int | None) -> Defaults:
+    """`columns` is None for the `fastkan` recipe. `batches` are those of an epoch, over all workers, if that is known."""
+    if columns is None:
+        return Defaults([64], 1, None, 0.001, 0.01, 0.0, min(_epochs(5000, batches), 100))
+    if columns.mostly_counts:
+        # Thousands of weights on sparse counts have learnt what there is, and start on the noise, within a few epochs.
+        width, depth, rate, decay, dropout, effort = 64, 1, 0.016, 0.7, 0.05, 75
+        gains = Gains(count=7.0, line=1.8, rank=1.6, curve=0.2, fine=1.0, hidden=0.5, hidden_curve=0.18)
+    elif kind == "numbers":
+        # A number says far more than a label does, so it bears finer curves, a second layer and a longer fit.
+        width, depth, rate, decay, dropout, effort = 32, 2, 0.011, 0.08, 0.0, 400
+        gains = Gains(count=1.5, line=2.0, rank=1.6, curve=0.7, fine=0.5, hidden=0.65, hidden_curve=0.2)
+    else:
+        width, depth, rate, decay, dropout, effort = 32, 1, 0.018, 0.2, 0.06, 250
+        gains = Gains(count=1.5, line=1.8, rank=1.6, curve=0.2, fine=1.0, hidden=0.9, hidden_curve=0.11)
+    # The outputs can only differ in as many ways as the last hidden layer has units.
+    hidden = [min(max(width, 4 * outputs), 128)] * (2 if (batches or 0) >= _MANY_BATCHES else depth)
+    members = 2 if len(columns.curves) > _MANY_CURVES else 8
+    # Weights forget in 1 / (rate x decay) steps, which must not be much less than an epoch.
+    decay *= min(1.0, _BATCHES_AT_FULL_DECAY / batches) if batches else 0.05
+    return Defaults(hidden, members, gains, rate, decay, dropout, _epochs(effort * math.sqrt(batches or 1), batches))
 
 
-def dropout(plan: Plan) -> float:
-    return 0.05
-
-
-def epochs(plan: Plan, batches: int | None) -> int:
-    """Return the budget for epochs of this many batches, over all workers."""
-    if plan.columns is None:
-        return min(max(math.ceil(_PUBLISHED_BATCHES / (batches or 1)), _FEWEST_EPOCHS), _MOST_PUBLISHED_EPOCHS)
-    # Thousands of weights on sparse counts have learnt what there is, and start on the noise, within a few epochs.
-    effort = 75 if plan.columns.mostly_counts else 500 if plan.kind == "numbers" else 250
-    return min(max(math.ceil(effort / math.sqrt(batches or 1)), _FEWEST_EPOCHS), MOST_EPOCHS)
+def _epochs(steps: float, batches: int | None) -> int:
+    return min(max(math.ceil(steps / (batches or 1)), _FEWEST_EPOCHS), MOST_EPOCHS)

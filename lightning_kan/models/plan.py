@@ -9,6 +9,22 @@ Kind = Literal["labels", "classes", "numbers"]
 
 
 @dataclass(frozen=True)
+class Gains:
+    """What the `tabular` recipe multiplies each kind of weight by.
+
+    Those of the first layer, from `count` to `fine`, are for ten features, and shrink with the root of their number.
+    """
+
+    count: float
+    line: float
+    rank: float
+    curve: float
+    fine: float
+    hidden: float
+    hidden_curve: float
+
+
+@dataclass(frozen=True)
 class Plan:
     """Builtins only, so that it loads with `weights_only=True`.
 
@@ -16,7 +32,7 @@ class Plan:
         kind: Whether the outputs are independent labels, classes of which each row has one, or numbers.
         widths: Those of the input, the hidden layers and the output.
         members: How many networks are averaged.
-        columns: The kind of each feature, or None for the `fastkan` recipe.
+        columns, gains: Those of the `tabular` recipe, or None for `fastkan`.
         means, spreads: Each output's mean in the training rows, which for a label or a class is its share, and its
             standard deviation.
     """
@@ -25,6 +41,7 @@ class Plan:
     widths: list[int]
     members: int
     columns: Columns | None
+    gains: Gains | None
     means: list[float]
     spreads: list[float]
 
@@ -33,4 +50,5 @@ class Plan:
 
     @classmethod
     def from_stored(cls, state: dict[str, Any]) -> Self:
-        return cls(**state | {"columns": state["columns"] and Columns(**state["columns"])})
+        columns, gains = state["columns"], state["gains"]
+        return cls(**state | {"columns": columns and Columns(**columns), "gains": gains and Gains(**gains)})

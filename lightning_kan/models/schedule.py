@@ -24,13 +24,14 @@ def has_no_limit(trainer: Trainer) -> bool:
 
 
 class DefaultEarlyStopping(EarlyStopping):
-    """Much of the gain comes as the rate falls, so this waits for half of the budget."""
+    """Wait for ten scores with no gain, or for `share` of the budget's epochs if that is more."""
 
-    def __init__(self, criterion: Criterion) -> None:
+    def __init__(self, criterion: Criterion, share: float) -> None:
         super().__init__(criterion.monitor, mode=criterion.mode, patience=_PATIENCE, strict=False, check_finite=False)
+        self._share = share
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.patience = max(_PATIENCE, (trainer.max_epochs or 0) // 2)
+        self.patience = max(_PATIENCE, int(self._share * (trainer.max_epochs or 0)))
 
 
 def workers_factor(trainer: Trainer, *, centred: bool) -> float:

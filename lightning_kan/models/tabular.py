@@ -13,14 +13,11 @@ from torch import Tensor, nn
 
 from lightning_kan.kan import FastKANLayer, backends, plain
 from lightning_kan.models.columns import FINE_GRIDS, Columns
-from lightning_kan.models.terms import Counted, Ranked, Standardised
+from lightning_kan.models.plan import Gains, Plan
+from lightning_kan.models.terms import Counted, Ranked, Standardised, Term
 
-# In the first layer these are for ten features, and shrink with the square root of their number.
-_FLAG_GAIN, _LINE_GAIN, _CURVE_GAIN, _FINE_GAIN = 1 / math.log(2), 1.4, 0.2, 1.0
-_COUNT_GAIN, _COUNT_LINE_GAIN = 3.0, 1.25
-_HIDDEN_GAIN, _HIDDEN_CURVE_GAIN = 0.5, 0.125
 _FLAGS_TO_A_FEATURE = 7
-_FIRST_WEIGHTS, _FIRST_BIAS = 0.16, 0.3
+_FIRST_WEIGHTS, _FIRST_BIAS, _LAST_WEIGHTS = 0.13, 0.4, 0.6
 _KNOTS, _FINE_KNOTS = 64, 256
 _VALUES_AT_A_TIME = 1 << 18
 _ROWS_TO_CENTRE_BY = 8192
@@ -35,15 +32,16 @@ class TabularKAN(nn.Module):
 
     start: Tensor
 
-    def __init__(
-        self, columns: Columns, widths: list[int], *, members: int, num_grids: int, dropout: float, backend: str
-    ) -> None:
+    def __init__(self, plan: Plan, *, num_grids: int, dropout: float, backend: str) -> None:
         super().__init__()
-        self.features, self.members = widths[0], members
-        self.first = FirstLayer(columns, widths[0], members * widths[1], num_grids, backend)
-        self.dropout = nn.Dropout(dropout)
+        widths, columns, gains = plan.widths, plan.columns, plan.gains
+        assert columns is not None
+        assert gains is not None
+        self.features, self.members = widths[0], plan.members
+        self.first = FirstLayer(columns, gains, widths[0], plan.members * widths[1], num_grids, backend)
+        self.dropout = Dropout(dropout)
         self.layers = nn.ModuleList(
-            HiddenLayer(inputs, outputs, num_grids, backend, last=number == len(widths) - 3)
+            HiddenLayer(inputs, outputs, gains, num_grids, backend, last=number == len(widths) - 3)
             for number, (inputs, outputs) in enumerate(pairwise(widths[1:]))
         )
         self.register_buffer("start", torch.zeros(widths[-1]))
@@ -73,66 +71,66 @@ class FirstLayer(nn.Module):
     gains: Tensor
     means: Tensor
 
-    def __init__(self, columns: Columns, features: int, outputs: int, num_grids: int, backend: str) -> None:
+    def __init__(self, columns: Columns, gains: Gains, features: int, outputs: int, grids: int, backend: str) -> None:
         super().__init__()
-        numbers, counted = sorted(columns.counts + columns.curves), sorted(columns.flags + columns.counts)
-        counts = set(columns.counts)
-        gain = math.sqrt(10 / max(1, len(numbers) + len(columns.flags) / _FLAGS_TO_A_FEATURE))
-        self.terms, gains = nn.ModuleDict(), []
-        if numbers:
-            self.terms["standardised"] = Standardised(numbers, features)
-            gains += [_COUNT_LINE_GAIN if column in counts else _LINE_GAIN for column in numbers]
+        curves, counted = columns.curves, sorted(columns.flags + columns.counts)
+        share = math.sqrt(10 / max(1, len(curves) + len(columns.counts) + len(columns.flags) / _FLAGS_TO_A_FEATURE))
+        terms: list[tuple[Term, float]] = []
+        if curves and columns.wide:
+            terms += [(Standardised(curves, features), gains.line)]
+        elif curves:
+            terms += [(Ranked(curves, features, _KNOTS, by_rows=0.5), gains.rank)]
+            terms += [(Standardised(curves, features, robust=robust), gains.line) for robust in (False, True)]
+        if columns.counts:
+            terms += [(Standardised(columns.counts, features), gains.line)]
         if counted:
-            self.terms["counted"] = Counted(counted, features)
-            gains += [_COUNT_GAIN if columns.mostly_counts else _FLAG_GAIN] * len(counted)
-        self.bases = nn.ModuleList()
-        if columns.curves:
-            # Where the Gaussians' input is among the straight lines, it is not worked out twice.
-            self._curved_term = "standardised" if columns.wide and not counts else None if columns.wide else "ranked"
-            if not columns.wide:
-                self.terms["ranked"] = Ranked(columns.curves, features, _KNOTS, by_rows=0.5)
-                gains += [_LINE_GAIN] * len(columns.curves)
-            own = None if self._curved_term else Standardised(columns.curves, features)
-            self.bases.append(Basis(own, len(columns.curves), outputs, num_grids, gain * _CURVE_GAIN, backend))
-        if columns.fine:
-            ranked = Ranked(columns.fine, features, _FINE_KNOTS, by_rows=0.0)
-            self.bases.append(Basis(ranked, len(columns.fine), outputs, FINE_GRIDS, gain * _FINE_GAIN, backend))
-        self.lines = nn.Linear(len(gains), outputs)
+            terms += [(Counted(counted, features), gains.count)]
+        self.terms = nn.ModuleList(term for term, _ in terms)
+        self.register_buffer(
+            "gains", torch.cat([torch.full((term.width,), share * gain) for term, gain in terms]), False
+        )
+        self.register_buffer("means", torch.zeros(len(self.gains)))
+        self.lines = nn.Linear(len(self.gains), outputs)
         nn.init.normal_(self.lines.weight, std=_FIRST_WEIGHTS)
         nn.init.normal_(self.lines.bias, std=_FIRST_BIAS)
-        self.register_buffer("gains", gain * torch.tensor(gains), persistent=False)
-        self.register_buffer("means", torch.zeros(len(gains)))
+        # The coarse Gaussians take the first of the terms, and the fine ones a term of their own.
+        self.bases = nn.ModuleList([Basis(len(curves), outputs, grids, share * gains.curve, backend)] if curves else [])
+        self.fine = Ranked(columns.fine, features, _FINE_KNOTS, by_rows=0.0) if columns.fine else None
+        if columns.fine:
+            self.bases.append(Basis(len(columns.fine), outputs, FINE_GRIDS, share * gains.fine, backend))
 
     def fit_to(self, x: Tensor) -> None:
         for term in self.modules():
-            if isinstance(term, Standardised | Counted | Ranked):
+            if isinstance(term, Term):
                 term.fit(x)
-        x = x[:: 1 + len(x) // _ROWS_TO_CENTRE_BY].to(self.means.dtype)
+        x = x[:: 1 + len(x) // _ROWS_TO_CENTRE_BY]
         for part in x.split(1 + _VALUES_AT_A_TIME // x.shape[1]):
-            terms = {name: term(part) for name, term in self.terms.items()}
-            self.means += torch.cat([*terms.values()], 1).sum(0) / len(x)
-            for basis in self.bases:
-                basis.get_buffer("means").add_(basis.rbf(self._input_of(basis, part, terms)).sum(0).flatten() / len(x))
+            lines, curved = self._expand(part)
+            self.means += lines.sum(0) / len(x)
+            for basis, z in zip(self.bases, curved, strict=False):
+                basis.get_buffer("means").add_(basis.get_submodule("rbf")(z).sum(0).flatten() / len(x))
 
     def forward(self, x: Tensor) -> Tensor:
-        terms = {name: term(x) for name, term in self.terms.items()}
-        y: Tensor = self.lines(torch.cat([*terms.values()], 1).sub_(self.means).mul_(self.gains))
-        for basis in self.bases:
-            y = y + basis(self._input_of(basis, x, terms))
+        # Under DeepSpeed the weights may be in half precision while the buffers are not.
+        (lines, curved), dtype = self._expand(x), self.lines.weight.dtype
+        y: Tensor = self.lines(lines.sub_(self.means).mul_(self.gains).to(dtype))
+        for basis, z in zip(self.bases, curved, strict=False):
+            y = y + basis(z.to(dtype))
         return y
 
-    def _input_of(self, basis: nn.Module, x: Tensor, terms: dict[str, Tensor]) -> Tensor:
-        return terms[self._curved_term or ""] if basis.term is None else basis.get_submodule("term")(x)
+    def _expand(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Return the straight lines' input, and that of each basis."""
+        x = x.to(self.means.dtype)
+        terms = [term(x) for term in self.terms]
+        return torch.cat(terms, 1), terms[:1] if self.fine is None else [terms[0], self.fine(x)]
 
 
 class Basis(FastKANLayer):
-    """Centred Gaussians alone. `term`, if any, makes their input from x."""
+    """Centred Gaussians alone."""
 
     means: Tensor
 
-    def __init__(
-        self, term: nn.Module | None, inputs: int, outputs: int, grids: int, gain: float, backend: str
-    ) -> None:
+    def __init__(self, inputs: int, outputs: int, grids: int, gain: float, backend: str) -> None:
         super().__init__(
             inputs,
             outputs,
@@ -142,19 +140,19 @@ class Basis(FastKANLayer):
             spline_weight_init_scale=_FIRST_WEIGHTS,
             backend=backend,
         )
-        self.term, self.gain = term, gain
+        self.gain = gain
         self.register_buffer("means", torch.zeros(inputs * grids))
 
     def forward(self, x: Tensor, use_layernorm: bool = False) -> Tensor:
         weight = self.spline_linear.weight * self.gain
-        return _run(self, x, weight, None, None) - weight @ self.means
+        return _run(self, x, weight, None, None) - weight @ self.means.to(weight.dtype)
 
 
 class HiddenLayer(FastKANLayer):
     """A FastKAN layer with gains, from (..., inputs) to (..., outputs)."""
 
-    def __init__(self, inputs: int, outputs: int, grids: int, backend: str, *, last: bool) -> None:
-        spread = (0.3 if last else 1.0) / math.sqrt(inputs) / _HIDDEN_GAIN
+    def __init__(self, inputs: int, outputs: int, gains: Gains, grids: int, backend: str, *, last: bool) -> None:
+        spread = (_LAST_WEIGHTS if last else 1.0) / math.sqrt(inputs) / gains.hidden
         super().__init__(
             inputs,
             outputs,
@@ -165,10 +163,23 @@ class HiddenLayer(FastKANLayer):
         )
         nn.init.normal_(self.base_linear.weight, std=spread)
         nn.init.zeros_(self.base_linear.bias)
+        self.gains = gains
 
     def forward(self, x: Tensor, use_layernorm: bool = False) -> Tensor:
-        base = self.base_linear
-        return _run(self, x, self.spline_linear.weight * _HIDDEN_CURVE_GAIN, base.weight * _HIDDEN_GAIN, base.bias)
+        base, gains = self.base_linear, self.gains
+        return _run(self, x, self.spline_linear.weight * gains.hidden_curve, base.weight * gains.hidden, base.bias)
+
+
+class Dropout(nn.Dropout):
+    """On a CPU torch draws a whole random number for each unit, which took a fifth of a step. 16 bits are enough."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not (self.training and self.p and input.is_cpu) or torch.compiler.is_compiling():
+            return super().forward(input)
+        bits = torch.empty(input.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
+        dropped = min(round(self.p * 2**16), 2**16 - 1)
+        kept = bits[: input.numel()].view(input.shape) >= dropped - 2**15
+        return input * kept.view(torch.uint8).to(input.dtype).mul_(2**16 / (2**16 - dropped))
 
 
 def _run(layer: FastKANLayer, x: Tensor, spline: Tensor, base: Tensor | None, bias: Tensor | None) -> Tensor:

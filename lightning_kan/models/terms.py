@@ -1,7 +1,9 @@
 """Fixed functions of single columns, which the first layer of the `tabular` recipe weighs.
 
-Each maps x (n, features) to (n, its columns). `fit` takes its buffers from training rows in float64.
+Each maps x (n, features) to (n, its columns).
 """
+
+from abc import ABC, abstractmethod
 
 import numpy as np
 import torch
@@ -13,7 +15,7 @@ _CLIP = 3.0
 _REACH = 2.0
 
 
-class _OfColumns(nn.Module):
+class Term(nn.Module, ABC):
     columns: Tensor
 
     def __init__(self, columns: list[int], features: int) -> None:
@@ -22,31 +24,43 @@ class _OfColumns(nn.Module):
         self._takes_all = columns == list(range(features))
         self.register_buffer("columns", torch.tensor(columns, dtype=torch.int64), persistent=False)
 
+    @abstractmethod
+    def fit(self, x: Tensor) -> None:
+        """Take the buffers from training rows in float64."""
+
     def _chosen(self, x: Tensor) -> Tensor:
-        return x if self._takes_all else x.index_select(1, self.columns)
+        return x if self._takes_all else x.gather(1, self.columns.expand(x.shape[0], -1))
 
 
-class Standardised(_OfColumns):
-    """Deviations from the mean, clipped smoothly at 3, as in RealMLP (Holzmüller, Grinsztajn and Steinwart, 2024)."""
+class Standardised(Term):
+    """Deviations from the mean, clipped smoothly at 3, as in RealMLP (Holzmüller, Grinsztajn and Steinwart, 2024).
+
+    A `robust` one measures from the median in interquartile ranges, so that it resolves the bulk of a skewed column.
+    """
 
     shift: Tensor
     scale: Tensor
 
-    def __init__(self, columns: list[int], features: int) -> None:
+    def __init__(self, columns: list[int], features: int, *, robust: bool = False) -> None:
         super().__init__(columns, features)
+        self._robust = robust
         self.register_buffer("shift", torch.zeros(self.width))
         self.register_buffer("scale", torch.ones(self.width))
 
     def fit(self, x: Tensor) -> None:
         x = self._chosen(x)
-        self.shift.copy_(x.mean(0))
-        self.scale.copy_(1 / (_CLIP * x.std(0, correction=0)))
+        centre, spread = x.mean(0), x.std(0, correction=0)
+        if self._robust:
+            low, centre, high = torch.from_numpy(np.quantile(x.numpy(), [0.25, 0.5, 0.75], axis=0))
+            spread = torch.where(high > low, high - low, (x.amax(0) - x.amin(0)) / 2)
+        self.shift.copy_(centre)
+        self.scale.copy_((1 / (_CLIP * spread)).clamp(max=torch.finfo(self.scale.dtype).max))
 
     def forward(self, x: Tensor) -> Tensor:
         return (self._chosen(x) - self.shift).mul_(self.scale).tanh() * _CLIP
 
 
-class Counted(_OfColumns):
+class Counted(Term):
     """`log(1 + steps)`, where a step is from the lowest value to the next. It is 0 or log 2 for a column of two values."""
 
     shift: Tensor
@@ -69,7 +83,7 @@ class Counted(_OfColumns):
         return ((self._chosen(x) - self.shift).mul_(self.scale).clamp(0, 64) + 1).log()
 
 
-class Ranked(_OfColumns):
+class Ranked(Term):
     """A value's rank, from -2 to 2, by straight lines between `count` knots. See `columns.knots` for `by_rows`."""
 
     knots: Tensor

@@ -213,7 +213,7 @@ def test_labels_at_test_time():
 @pytest.mark.parametrize(
     ("values", "options", "message"),
     [
-        (["a", "b", "c"], {}, "3 classes .'a', 'b', 'c'."),
+        (["a", "b", "c"], {"positive_label": "a"}, "3 classes .'a', 'b', 'c'."),
         (["a", None], {}, "only one class, 'a',"),
         ([None, None], {}, "no labels"),
         (["a", "b"], {"positive_label": "c"}, "positive_label 'c'.*'a', 'b'"),

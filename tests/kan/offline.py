@@ -52,9 +52,18 @@ def _replaced(owner, name, value):
         setattr(owner, name, earlier)
 
 
+@contextmanager
+def _absent_device(capability):
+    earlier = triton.runtime.driver.active if torch.cuda.is_available() else None
+    triton.runtime.driver.set_active(_AbsentDevice(capability))
+    try:
+        yield
+    finally:
+        triton.runtime.driver.set_active(earlier)
+
+
 def compile_pass(capability, kernel, products, tile, *, inputs=768, outputs=64, dtype=torch.bfloat16):
     """Return the compiled main kernel of a pass, after compiling its helpers too."""
-    triton.runtime.driver.set_active(_AbsentDevice(capability))
     dtype = dtype if products == "half" else torch.float32
     z, y_grad = torch.empty(512, inputs), torch.empty(512, outputs, dtype=dtype)
     weights = torch.empty(outputs, inputs * 8), torch.empty(outputs, inputs)
@@ -66,6 +75,7 @@ def compile_pass(capability, kernel, products, tile, *, inputs=768, outputs=64, 
     }
     main, helpers = [], []
     with (
+        _absent_device(capability),
         _replaced(kernels, kernel, _CompilingOnly(getattr(kernels, kernel), main)),
         _replaced(kernels, "pack", _CompilingOnly(kernels.pack, helpers)),
         _replaced(kernels, "unpack", _CompilingOnly(kernels.unpack, helpers)),

@@ -12,8 +12,6 @@ from lightning_kan import FastKAN, KANClassifier, TableDataModule
 from lightning_kan.callbacks import BackgroundAUPR, BestCheckpoint
 from lightning_kan.checkpoints import CheckpointError
 from lightning_kan.data import DataError
-from lightning_kan.models.loss import masked_loss
-from lightning_kan.models.tabular import TabularKAN
 from tests import toys
 
 pytestmark = pytest.mark.timeout(180)
@@ -25,35 +23,16 @@ def ring(n, seed):
     return x * [1e4, 1e-3, 1, 1] + [5e5, 0, 0, 0], np.abs(np.hypot(x[:, 0], x[:, 1]) - 1.7) < 0.3
 
 
-@pytest.mark.parametrize("widths", [[1, 8, 1], [2, 8, 1], [3, 1, 1]])
-def test_narrow_tabular_networks_learn_a_sine(widths):
-    torch.manual_seed(0)
-    network, x = TabularKAN(widths, num_grids=8, dropout=0, backend="auto"), torch.rand(256, widths[0]) * 4 - 2
-    optimizer = torch.optim.Adam(network.parameters(), lr=0.02)
-    for _ in range(300):
-        optimizer.zero_grad()
-        (loss := (network(x)[:, 0] - torch.sin(2 * x[:, 0])).square().mean()).backward()
-        optimizer.step()
-    assert loss < 0.005
-
-
-def test_on_its_own_rows_the_centred_first_layer_averages_to_its_bias():
-    network, x = TabularKAN([30, 2], num_grids=8, dropout=0, backend="auto"), torch.rand(300, 30).round() * 7
-    network.standardise_like(x)
-    network.centre_like(x)
-    torch.testing.assert_close(network(x).mean(0), network.layers[0].base_linear.bias, atol=1e-5, rtol=0)
-
-
 def test_a_checkpoint_carries_all_that_is_needed_to_score_raw_rows(tmp_path):
     torch.manual_seed(0)
     best, table = BestCheckpoint(tmp_path), TableDataModule(*ring(2000, 0), batch_size=64)
-    toys.trainer(max_epochs=6, callbacks=[BackgroundAUPR(), best]).fit(KANClassifier([16], lr=0.01), table)
+    toys.trainer(max_epochs=8, callbacks=[BackgroundAUPR(), best]).fit(KANClassifier([16, 16]), table)
     model = KANClassifier.load_from_checkpoint(best.best_model_path, weights_only=True)
     x, y = ring(500, 1)
     scores = model.predict_proba(x)
     assert average_precision_score(y, scores) > 0.85
     # Rows predicted on their own must be scaled as in training, not by their own mean.
-    for arguments in ({"model": model}, {"model": KANClassifier([16]), "ckpt_path": best.best_model_path}):
+    for arguments in ({"model": model}, {"model": KANClassifier(), "ckpt_path": best.best_model_path}):
         (few,) = toys.trainer().predict(datamodule=TableDataModule(x[:3]), **arguments)
         torch.testing.assert_close(few, scores[:3], atol=1e-5, rtol=0)
     (again,) = toys.trainer().validate(model, TableDataModule(*ring(2000, 0)), verbose=False)
@@ -62,14 +41,14 @@ def test_a_checkpoint_carries_all_that_is_needed_to_score_raw_rows(tmp_path):
     assert tested == pytest.approx(
         {"test/aupr": average_precision_score(y, scores), "test/loss": log_loss(y, scores)}, abs=1e-5
     )
-    with pytest.raises(CheckpointError, match=r"hidden=\[16\], but the model has \[64\]"):
-        toys.trainer().predict(KANClassifier(), TableDataModule(x), ckpt_path=best.best_model_path)
+    with pytest.raises(CheckpointError, match=r"hidden=\[16, 16\], but the model has \[64\]"):
+        toys.trainer().predict(KANClassifier([64]), TableDataModule(x), ckpt_path=best.best_model_path)
 
 
 def test_a_loaders_own_tensors_are_standardised_in_the_network():
     torch.manual_seed(0)
-    model, data = KANClassifier([16], lr=0.01), TensorDataset(*map(torch.tensor, ring(2000, 0)))
-    toys.trainer(max_epochs=6).fit(model, DataLoader(data, 64, shuffle=True))
+    model, data = KANClassifier([16, 16]), TensorDataset(*map(torch.tensor, ring(2000, 0)))
+    toys.trainer(max_epochs=8).fit(model, DataLoader(data, 64, shuffle=True))
     x, y = ring(500, 1)
     assert average_precision_score(y, model.predict_proba(x)) > 0.85
     with pytest.raises(DataError, match="would rescale"):
@@ -82,15 +61,6 @@ def test_the_fastkan_recipe_is_the_published_network():
     published = FastKAN([4, 5, 1], backend="plain")
     published.load_state_dict(model.network.state_dict())
     torch.testing.assert_close(model(x), published(x)[:, 0])
-
-
-def test_an_empty_label_adds_nothing_to_the_loss_or_gradient():
-    logits = torch.tensor([[0.5, -1.0], [2.0, 3.0]], requires_grad=True)
-    loss = masked_loss(logits, torch.tensor([[1, math.nan], [0, 1]]))
-    loss.backward()
-    assert loss.item() == pytest.approx(log_loss([1, 0, 1], torch.tensor([0.5, 2, 3]).sigmoid()))
-    assert (logits.grad == 0).tolist() == [[False, True], [False, False]]
-    assert masked_loss(logits, torch.full((2, 2), math.nan)) == 0
 
 
 def test_several_labels_with_gaps_are_learnt():
@@ -108,10 +78,10 @@ def test_several_labels_with_gaps_are_learnt():
 @pytest.mark.parametrize("background", [False, True])
 def test_with_no_limit_it_stops_by_itself(background, recwarn):
     trainer = toys.trainer(callbacks=[BackgroundAUPR()] if background else [])
-    trainer.fit(KANClassifier([2], lr=0), toys.loader(), toys.loader())
-    assert trainer.max_epochs == 100
-    assert 11 <= trainer.current_epoch <= (100 if background else 11)
-    assert trainer.early_stopping_callback.wait_count >= 10
+    trainer.fit(KANClassifier([2], members=1, lr=0), toys.loader(64), toys.loader(64))
+    assert trainer.max_epochs == 177
+    assert 89 <= trainer.current_epoch <= (177 if background else 89)
+    assert trainer.early_stopping_callback.wait_count >= 88
     assert not [warning for warning in recwarn if "max_epochs" in str(warning.message)]
 
 
@@ -120,7 +90,7 @@ def test_a_limit_and_a_rate_that_the_user_set_are_kept():
     trainer.fit(KANClassifier([2], lr=1e-9), toys.loader(), toys.loader())
     assert trainer.current_epoch == 13
     assert trainer.optimizers[0].defaults["lr"] == 1e-9
-    assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(1e-9 / 20)
+    assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(1e-9 / 50)
 
 
 class OwnValidation(KANClassifier):
@@ -153,7 +123,8 @@ def test_other_precisions_learn(precision):
 @pytest.mark.parametrize(
     ("batch", "message"),
     [
-        ((torch.ones(4, 3), torch.arange(4)), "labels must be 0, 1.*found 2"),
+        ((torch.ones(4, 3), torch.arange(4.0)), "labels must be 0, 1.*found 2.*as integers"),
+        ((torch.ones(4, 3), torch.tensor([0, 1, 2, -1])), "of class -1"),
         ((torch.tensor([[1, math.nan]]), torch.ones(1)), "feature 1 holds NaN"),
         ((torch.ones(4, 3, 2), torch.ones(4)), r"shaped \(4, 3, 2\)"),
         ({"x": torch.ones(4, 3)}, "got a dict"),
@@ -164,13 +135,107 @@ def test_a_bad_batch_is_named(batch, message):
         toys.trainer(max_steps=1).fit(KANClassifier(), DataLoader([batch], batch_size=None))
 
 
-@pytest.mark.parametrize("options", [{"hidden": 64}, {"hidden": [0]}, {"recipe": "mlp"}, {"lr": -1}, {"backend": "x"}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"hidden": 64},
+        {"hidden": [0]},
+        {"recipe": "mlp"},
+        {"lr": -1},
+        {"backend": "x"},
+        {"members": 0},
+        {"class_weight": [1, -1]},
+        {"class_weight": "even"},
+        {"num_classes": 1},
+    ],
+)
 def test_a_bad_option_is_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         KANClassifier(**options)
 
 
-def test_a_weight_counts_as_that_many_copies_of_its_row():
-    logits, y, weights = torch.tensor([0.5, -1.0, 2.0]), torch.tensor([1.0, 0, 0]), torch.tensor([2.0, 1, 0])
-    assert masked_loss(logits, y, weights).item() == pytest.approx(log_loss(y, logits.sigmoid(), sample_weight=weights))
-    torch.testing.assert_close(masked_loss(logits[:, None], y[:, None], weights), masked_loss(logits, y, weights))
+def test_a_wrong_label_after_the_first_rows_is_named():
+    x, y = toys.rows(70_000)
+    y[-1] = 2
+    with pytest.raises(DataError, match="found 2"):
+        toys.trainer(max_epochs=1).fit(KANClassifier([2], members=1), DataLoader(TensorDataset(x, y), 8192))
+
+
+def three_classes(n, seed):
+    """Rows, their classes, and the true probabilities of those."""
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(n, 3, generator=generator)
+    truth = torch.stack([2 * x[:, 0], 2 * x[:, 1].abs() - 1, -2 * x[:, 0] - 2], 1).softmax(1)
+    return x, torch.multinomial(truth, 1, generator=generator)[:, 0], truth
+
+
+@pytest.mark.parametrize("class_weight", [None, "balanced", {"Rare": 20}], ids=str)
+def test_named_classes_get_their_true_probabilities_whatever_their_weights(tmp_path, class_weight):
+    x, y, _ = three_classes(6000, 0)
+    names = np.array(["Common", "other", "Rare"], object)[y]
+    names[::50] = None
+    best, table = BestCheckpoint(tmp_path), TableDataModule(x, names, batch_size=128)
+    model = KANClassifier(class_weight=class_weight, calibrate=False)
+    toys.trainer(max_epochs=4, callbacks=[BackgroundAUPR(), best]).fit(model, table)
+    x, y, truth = three_classes(2000, 1)
+    scores = KANClassifier.load_from_checkpoint(best.best_model_path).predict_proba(x)
+    assert model.output_names == ["Common", "other", "Rare"]
+    assert (scores - truth).abs().mean() < 0.04
+    (tested,) = toys.trainer().test(model, TableDataModule(x, np.array(["common", "other", "rare"])[y]), verbose=False)
+    scores = model.predict_proba(x)
+    assert tested["test/aupr"] == pytest.approx(average_precision_score(np.eye(3)[y], scores), abs=1e-5)
+    assert tested["test/aupr/Rare"] == pytest.approx(average_precision_score(y == 2, scores[:, 2]), abs=1e-5)
+    assert tested["test/loss"] == pytest.approx(log_loss(y, scores), abs=1e-5)
+
+
+def test_a_loaders_class_indices_are_learnt_and_the_kept_score_is_of_the_calibrated_model(tmp_path):
+    train, val = (DataLoader(TensorDataset(*three_classes(n, n)[:2]), batch_size=64) for n in (400, 641))
+    best = BestCheckpoint(tmp_path)
+    toys.trainer(max_epochs=3, callbacks=[BackgroundAUPR(), best]).fit(KANClassifier(lr=0.002), train, val)
+    model, (x, y) = KANClassifier.load_from_checkpoint(best.best_model_path), val.dataset.tensors
+    assert model.calibration.slope[0] > 1.1
+    assert average_precision_score(np.eye(3)[y], model.predict_proba(x)) == pytest.approx(best.best_model_score)
+
+
+def test_a_class_weight_decides_whose_rows_a_weak_model_fits():
+    """Class 1 is told from 0 by the first feature, and 2 by the second. One hidden unit cannot serve both."""
+    y = torch.arange(3000) % 3
+    x, found = torch.randn(3000, 2) + 2 * torch.eye(3)[y][:, 1:], []
+    for weights in ([1, 1, 0.02], [1, 0.02, 1]):
+        model = KANClassifier([1], members=1, num_grids=2, dropout=0.0, class_weight=weights)
+        toys.trainer(max_epochs=6).fit(model, TableDataModule(x, y, batch_size=64))
+        odds = model.predict_proba(x).log()
+        found.append(average_precision_score(y[y < 2], (odds[:, 1] - odds[:, 0])[y < 2]))
+    assert found[0] > found[1] + 0.02
+
+
+@pytest.mark.parametrize(("weights", "message"), [([1, 2, 3], "3 weights.*2 classes"), ({"maybe": 2}, "names 'maybe'")])
+def test_class_weights_that_do_not_fit_are_named(weights, message):
+    with pytest.raises(DataError, match=message):
+        toys.trainer(max_steps=1).fit(KANClassifier([2], class_weight=weights), toys.loader())
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_an_overconfident_fit_ends_calibrated(background):
+    def noisy(n, seed):
+        generator = torch.Generator().manual_seed(seed)
+        x = torch.randn(n, 20, generator=generator)
+        return x, torch.bernoulli((x[:, 0] - 1.5).sigmoid(), generator=generator)
+
+    train, val = (DataLoader(TensorDataset(*noisy(n, n)), batch_size=512) for n in (200, 3000))
+    x, y, losses = *noisy(4000, 1), []
+    for calibrate in (False, None):
+        model = KANClassifier([16], members=1, calibrate=calibrate)
+        options = {"callbacks": [BackgroundAUPR()] if background else [], "check_val_every_n_epoch": 40}
+        toys.trainer(max_epochs=40, **options).fit(model, train, val)
+        losses.append(log_loss(y, scores := model.predict_proba(x)))
+    assert losses[1] < min(losses[0] - 0.1, log_loss(y, torch.full_like(y, y.mean())))
+    for rows in scores.argsort().chunk(4):
+        assert scores[rows].mean() == pytest.approx(y[rows].mean().item(), abs=0.05)
+
+
+def test_it_compiles_as_one_graph():
+    model, (x, _) = KANClassifier([4]), toys.rows()
+    toys.trainer(max_steps=2).fit(model, toys.loader())
+    torch.testing.assert_close(torch.compile(model.eval(), fullgraph=True, backend="aot_eager")(x), model(x))
+    assert [model(rows).shape for rows in (x[0], x[:0], x.view(2, -1, 4))] == [(), (0,), (2, 128)]

@@ -11,38 +11,12 @@ import torch
 import yaml
 from sklearn.metrics import average_precision_score
 
-from lightning_kan.cli import main
-from tests import toys
-
 pytestmark = pytest.mark.timeout(240)
 
 ROOT = Path(__file__).parents[2]
 PROGRAM = Path(sys.executable).with_name("lightning-kan")
 TABLE = "--data.path t.parquet --data.target label --data.split_column split --data.batch_size 32 --model.lr 0.01"
 FIT = f"fit {TABLE} --model.hidden [8] --trainer.max_epochs 3"
-
-
-@pytest.fixture(autouse=True)
-def table(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    x, y = toys.rows(600)
-    frame = pd.DataFrame({"a": x[:, 0] * 1000, "b": x[:, 1], "colour": np.where(x[:, 2] > 0, "red", "blue")})
-    frame["label"] = np.where(y, "yes", "no")
-    frame["split"] = np.resize(["train", "train", "train", "val", "test"], 600)
-    frame.to_parquet("t.parquet")
-    return frame
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["lightning-kan", *line.split()])
-        threads = torch.get_num_threads()
-        main()
-        assert torch.get_num_threads() == threads
-        return capsys.readouterr().out
-
-    return run
 
 
 def summary(folder="run"):
@@ -235,3 +209,29 @@ def test_a_trial_run_and_an_idle_resume_change_nothing_and_a_resume_takes_new_fl
     config = yaml.safe_load(Path("run/config.yaml").read_text())
     assert config.get("ckpt_path") is None
     assert [config["model"]["init_args"][name] for name in ("hidden", "dropout")] == [[8], 0.5]
+
+
+def test_classes_get_a_column_each_and_export_with_the_same_scores(cli, table):
+    table.assign(label=np.array(["Low", "mid", "top"])[np.digitize(table.b, [-0.5, 0.5])]).to_parquet("t.parquet")
+    cli(f"{FIT} --model.class_weight balanced")
+    cli("predict --ckpt_path run/best.ckpt --data.path t.parquet")
+    scores, rows = pd.read_csv("scores.csv"), table.split == "test"
+    assert list(scores) == ["Low", "mid", "top"]
+    np.testing.assert_allclose(scores.sum(axis=1), 1)
+    truth = np.eye(3)[np.digitize(table.b, [-0.5, 0.5])]
+    assert average_precision_score(truth[rows], scores[rows]) == pytest.approx(summary()["test_aupr"])
+    assert summary()["test_aupr"] > 0.8
+    assert "float32 rows of 'a', 'b', 'colour'" in cli("export --ckpt_path run/best.ckpt --out m.pt2")
+    raw = torch.tensor(np.column_stack([table.a, table.b, table.colour == "red"]), dtype=torch.float32)
+    np.testing.assert_allclose(torch.export.load("m.pt2").module()(raw), scores, atol=1e-5)
+
+
+def test_a_regressor_fits_on_two_workers_and_needs_naming_only_once(cli, table):
+    output = cli(f"{FIT.replace('fit', 'fit --model KANRegressor')} --data.target a --trainer.devices 2")
+    assert "Test RMSE: " in output
+    assert {path.stem for path in Path("run/plots").iterdir()} == {"predictions", "rmse", "importance", "curves"}
+    cli(f"fit {TABLE} --data.target a --ckpt_path run/last.ckpt --trainer.max_epochs 5")
+    cli("predict --ckpt_path run/best.ckpt --data.path t.parquet")
+    errors = (pd.read_csv("scores.csv").score - table.a)[table.split == "test"]
+    assert np.sqrt((errors**2).mean()) == pytest.approx(summary()["test_rmse"], rel=1e-5)
+    assert summary()["best_val_rmse"] == min(score for _, score in logged("val/rmse")) < 0.9 * table.a.std()

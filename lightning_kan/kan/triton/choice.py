@@ -123,7 +123,7 @@ def _pass(shape: Shape, function: Callable[..., Tensor]) -> Callable[[], list[Te
     base = [None, None] if shape.base == "none" else [normal(outputs, inputs) / inputs**0.5, normal(outputs)]
     grid, y_grad = torch.linspace(-2, 2, grids, device=shape.device, dtype=torch.float32), normal(rows, outputs)
     leaves = [tensor.requires_grad_() for tensor in (z, x, spline, *base) if tensor is not None and shape.training]
-    y_grad = y_grad.to(shape.dtype)
+    y_grad = (y_grad + 1).to(shape.dtype)  # With a mean of 0, a bias's gradient could cancel down to its rounding.
 
     def run() -> list[Tensor]:
         y = function(shape.dtype, z, x, grid, 4 / max(grids - 1, 1), spline, *base)

@@ -1,0 +1,128 @@
+"""The parts of the `tabular` recipe."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from scipy.optimize import minimize
+from scipy.special import expit
+from sklearn.metrics import log_loss, mean_squared_error
+
+from lightning_kan.models.calibration import Calibration
+from lightning_kan.models.columns import sort_columns
+from lightning_kan.models.defaults import defaults_for
+from lightning_kan.models.loss import class_loss, label_loss, squared_loss
+from lightning_kan.models.plan import Plan
+from lightning_kan.models.tabular import Dropout, TabularKAN
+from lightning_kan.models.terms import Ranked
+
+
+def network(x, y, widths, members=1):
+    columns = sort_columns(x.numpy(), y.numpy())
+    plan = Plan("numbers", widths, members, columns, defaults_for("numbers", 1, columns, 1).gains, [], [])
+    built = TabularKAN(plan, num_grids=8, dropout=0, backend="auto")
+    built.fit_to(x.double(), torch.zeros(widths[-1]))
+    return built
+
+
+@pytest.mark.parametrize("widths", [[1, 8, 1], [2, 8, 1], [3, 1, 1]])
+def test_narrow_networks_learn_a_sine(widths):
+    x = torch.rand(256, widths[0]) * 4 - 2
+    model = network(x, y := torch.sin(2 * x[:, :1]), widths)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    for _ in range(300):
+        optimizer.zero_grad()
+        (loss := squared_loss(model(x), y)).backward()
+        optimizer.step()
+    assert loss < 0.005
+
+
+def mixed_columns(n):
+    """A flag, a constant, a smooth number, and a code whose odd values are positive."""
+    x = torch.stack([torch.rand(n).round(), torch.ones(n), torch.randn(n).exp(), torch.randint(40, (n,)).float()], 1)
+    return x, torch.bernoulli((x[:, 2].log() + 3 * (x[:, 3] % 2) - 2).sigmoid())[:, None]
+
+
+def test_only_a_column_on_which_the_target_jumps_gets_a_fine_basis():
+    x, y = mixed_columns(4000)
+    found = sort_columns(x.numpy(), y.numpy())
+    assert (found.flags, found.counts, found.curves, found.fine) == ([0, 1], [], [2, 3], [3])
+    assert sort_columns(x.numpy(), y[torch.randperm(4000)].numpy()).fine == []
+
+
+@pytest.mark.parametrize("wide", [False, True])
+def test_on_its_own_rows_the_first_layer_averages_to_its_bias(wide):
+    x, y = mixed_columns(2000)
+    x = torch.cat([x, torch.poisson(torch.ones(2000, 200))], 1) if wide else x
+    first = network(x, y, [x.shape[1], 3, 1], members=2).first
+    assert [basis.input_dim for basis in first.bases] == ([1] if wide else [1 + 1, 1])
+    torch.testing.assert_close(first(x).mean(0), first.lines.bias, atol=1e-5, rtol=0)
+
+
+def test_ranks_are_straight_lines_between_the_knots_and_flat_beyond():
+    x = torch.stack([torch.randn(500).exp(), torch.tensor([0.0] * 497 + [1, 5, 1000])], 1)
+    ranked = Ranked([0, 1], 2, 16, by_rows=0.5)
+    ranked.fit(x.double())
+    new = torch.cat([x, torch.randn(500, 2) * 20, torch.tensor([[1e30, -1e30]])])
+    for column in range(2):
+        expected = np.interp(new[:, column], ranked.knots[column], ranked.ranks[column])
+        np.testing.assert_allclose(ranked(new)[:, column], expected, atol=1e-5)
+    assert ranked(x).aminmax() == (-2, 2)
+    assert ranked(x[-3:])[:, 1].diff().min() > 0.5  # The three rare values are not squeezed together.
+
+
+def test_dropout_drops_its_share_and_keeps_the_mean():
+    kept = Dropout(0.3)(torch.ones(301, 333))
+    assert (kept == 0).float().mean() == pytest.approx(0.3, abs=0.005)
+    assert kept.mean() == pytest.approx(1, abs=0.01)
+    assert Dropout(0.3).eval()(kept) is kept
+
+
+def test_an_empty_label_adds_nothing_to_the_loss_or_gradient():
+    outputs = torch.tensor([[[0.5, -1.0]], [[2.0, 3.0]]], requires_grad=True)
+    y, known = torch.tensor([[1, math.nan], [0, 1]]), torch.tensor([0.5, 2, 3])
+    for loss, expected in (
+        (label_loss, log_loss([1, 0, 1], known.sigmoid())),
+        (squared_loss, mean_squared_error([1, 0, 1], known)),
+    ):
+        assert loss(outputs, y).item() == pytest.approx(expected)
+        assert (torch.autograd.grad(loss(outputs, y), outputs)[0][:, 0] == 0).tolist() == [
+            [False, True],
+            [False, False],
+        ]
+        assert loss(outputs, torch.full((2, 2), math.nan)) == 0
+
+
+def test_a_weight_counts_as_that_many_copies_of_its_row():
+    logits, y, weights = torch.randn(4, 2, 3), torch.tensor([[1], [0], [2], [-100]]), torch.tensor([2.0, 1, 0, 9])
+    each = [log_loss(y[:3], member[:3].softmax(1), sample_weight=weights[:3]) for member in logits.unbind(1)]
+    assert class_loss(logits, y, weights).item() == pytest.approx(np.mean(each))
+    expected = log_loss([1, 0, 0], logits[:3, 0, 0].sigmoid(), sample_weight=weights[:3])
+    assert label_loss(logits[:3, :1, :1], (y[:3] == 1).float(), weights[:3]).item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("overconfidence", [0.3, 1, 8])
+def test_calibration_finds_the_optimum_from_any_earlier_one(overconfidence):
+    truth = torch.randn(3000, 2, dtype=torch.float64) * 2
+    labels, raw = torch.bernoulli(truth.sigmoid()), truth * overconfidence + 1
+    labels[::3, 0], labels[:, 1] = math.nan, 0
+    calibration = Calibration(2, exclusive=False)
+    for _ in range(2):
+        returned = calibration.refit(calibration(raw), labels)
+    known = ~labels[:, 0].isnan()
+
+    def objective(line):
+        loss = log_loss(labels[known, 0], expit(raw[known, 0].numpy() * line[0] + line[1]), normalize=False)
+        return loss + 2 * ((line[0] - 1) ** 2 + line[1] ** 2)
+
+    slope, shift = minimize(objective, [1 / overconfidence, 0], method="Nelder-Mead").x
+    assert [*calibration.slope, *calibration.shift] == pytest.approx([slope, 1, shift, 0], abs=2e-3)
+    torch.testing.assert_close(returned, calibration(raw))
+
+
+def test_a_temperature_undoes_overconfidence():
+    truth = torch.randn(5000, 4) * 2
+    calibration = Calibration(4, exclusive=True)
+    calibration.refit(truth * 4, torch.eye(4)[torch.multinomial(truth.softmax(1), 1)[:, 0]])
+    assert calibration.slope.tolist() == pytest.approx([0.25] * 4, abs=0.015)
