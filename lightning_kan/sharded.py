@@ -35,11 +35,14 @@ def allow_torch_optimizer(trainer: Trainer) -> None:
 
 def keep_layers_whole(trainer: Trainer, module: nn.Module) -> None:
     """Have ZeRO 3 gather all of a layer's weights when it is called, if it reads those of its submodules itself."""
-    kinds = {type(part) for part in module.modules() if getattr(part, "reads_submodule_weights", False)}
-    if kinds and isinstance(trainer.strategy, DeepSpeedStrategy) and trainer.strategy.zero_stage_3:
-        from deepspeed.utils import set_z3_leaf_modules
+    if not (isinstance(trainer.strategy, DeepSpeedStrategy) and trainer.strategy.zero_stage_3):
+        return
+    from deepspeed import zero
 
-        set_z3_leaf_modules(module, list(kinds))
+    # Not as a "leaf module", whose gradients DeepSpeed reduces too early when its input needs none.
+    for layer in module.modules():
+        for parameter in layer.parameters() if getattr(layer, "reads_submodule_weights", False) else ():
+            zero.register_external_parameter(layer, parameter)
 
 
 def blank_parameters(module: nn.Module) -> dict[int, Any]:

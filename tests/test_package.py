@@ -40,7 +40,9 @@ def test_the_network_knows_nothing_of_lightning():
 @pytest.mark.timeout(120)
 def test_importing_registers_the_strategies_and_loads_nothing_heavy():
     program = """
-import sys, lightning, torch
+import sys
+sys.modules["cloudpickle"] = None  # The device tests and benchmark must run without it.
+import lightning, torch
 before = set(sys.modules)
 import lightning_kan
 assert {"kan_ps", "kan_ps_ensemble", "kan_deepspeed"} <= set(lightning.pytorch.strategies.StrategyRegistry)
@@ -59,5 +61,4 @@ print(*{name.split(".")[0] for name in set(sys.modules) - before})
         "deepspeed",
         "triton",
         "onnx",
-        "cloudpickle",
     } & set(loaded)

@@ -1,4 +1,4 @@
-"""Private names of Lightning and torch are used in one file. If one moves, its test here names it."""
+"""Private names of Lightning, torch and DeepSpeed are used in one file. If one moves, its test here names it."""
 
 import ast
 import functools
@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.strategies import DeepSpeedStrategy
 from lightning.pytorch.utilities import data
 
 from lightning_kan import _private
@@ -32,10 +33,13 @@ def private_names(path):
 
 @functools.cache
 def owners():
+    from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+
     trainer, module, loader = toys.trainer(strategy="kan_ps", devices=1, max_steps=1), toys.Logistic(), toys.loader()
     trainer.fit(module, loader)
     loop, epochs = trainer.fit_loop, trainer.fit_loop.epoch_loop
     parts = [trainer, trainer.strategy, trainer._data_connector, module, loop, epochs, epochs.automatic_optimization]
+    parts += [DeepSpeedStrategy, DeepSpeedZeroOptimizer]
     return [*parts, ModelCheckpoint(), EarlyStopping("x"), loader, torch, torch._C, torch.ones(1).untyped_storage()]
 
 

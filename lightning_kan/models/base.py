@@ -134,7 +134,7 @@ class KANModule(LightningModule, ABC):
     def forward(self, x: Tensor) -> Tensor:
         """Map `x` (..., features), as the training loader gave it, to (...) for one output, or (..., outputs)."""
         outputs = self._head(self._members(self._network(self._as_input(x.reshape(-1, x.shape[-1])))).mean(1))
-        return outputs.reshape(*x.shape[:-1], outputs.shape[1]).squeeze(-1)
+        return outputs.reshape(x.shape[:-1] if outputs.shape[1] == 1 else (*x.shape[:-1], outputs.shape[1]))
 
     def predict_step(self, batch: Tensor | Sequence[Tensor], batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
         """Respond to `x` or `(x, y)`, in float64 so that confident probabilities do not round into ties."""

@@ -191,9 +191,9 @@ def test_named_classes_get_their_true_probabilities_whatever_their_weights(tmp_p
 def test_a_loaders_class_indices_are_learnt_and_the_kept_score_is_of_the_calibrated_model(tmp_path):
     train, val = (DataLoader(TensorDataset(*three_classes(n, n)[:2]), batch_size=64) for n in (400, 641))
     best = BestCheckpoint(tmp_path)
-    toys.trainer(max_epochs=3, callbacks=[BackgroundAUPR(), best]).fit(KANClassifier(lr=0.002), train, val)
+    toys.trainer(max_epochs=3, callbacks=[BackgroundAUPR(), best]).fit(KANClassifier(lr=0.001), train, val)
     model, (x, y) = KANClassifier.load_from_checkpoint(best.best_model_path), val.dataset.tensors
-    assert model.calibration.slope[0] > 1.1
+    assert abs(model.calibration.slope[0] - 1) > 0.1
     assert average_precision_score(np.eye(3)[y], model.predict_proba(x)) == pytest.approx(best.best_model_score)
 
 

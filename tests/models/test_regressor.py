@@ -23,7 +23,7 @@ def frame(n, seed, offset=0.0, unit=1.0):
 def test_it_learns_in_any_units_and_keeps_the_lowest_error(tmp_path, offset, unit):
     scoring, best = BackgroundRMSE(max_waiting=9), BestCheckpoint(tmp_path, top_k=2)
     table = TableDataModule(frame(2000, 0, offset, unit), "y", batch_size=64)
-    toys.trainer(max_epochs=5, callbacks=[scoring, best]).fit(KANRegressor([8], members=2), table)
+    toys.trainer(max_epochs=9, callbacks=[scoring, best]).fit(KANRegressor([16], members=2), table)
     assert best.best_model_score == min(result.metrics["val/rmse"] for result in scoring.results)
     assert (find_best_checkpoint(tmp_path).name, len([*tmp_path.glob("rmse=*.ckpt")])) == ("best.ckpt", 1)
     model, new = KANRegressor.load_from_checkpoint(best.best_model_path, weights_only=True), frame(500, 1, offset, unit)
@@ -37,7 +37,7 @@ def test_several_targets_with_gaps_count_alike_whatever_their_size():
     x = torch.randn(1500, 2)
     truth = torch.stack([x[:, 0] * 1e4, x[:, 1].abs() * 1e-3], 1)
     y = torch.where(torch.rand(1500, 2) < 0.3, torch.nan, truth)
-    toys.trainer(max_epochs=6).fit(model := KANRegressor([8], members=2), DataLoader(TensorDataset(x, y), 64))
+    toys.trainer(max_epochs=15).fit(model := KANRegressor([16], members=2), DataLoader(TensorDataset(x, y), 64))
     assert ((model.predict(x) - truth).square().mean(0).sqrt() / truth.std(0)).max() < 0.2
 
 

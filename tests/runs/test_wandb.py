@@ -30,12 +30,13 @@ def _offline(tmp_path, monkeypatch):
     for name in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
     yield
+    wandb.finish()
     wandb.teardown()
 
 
 def records(kind):
     """The one run's records of a kind. Its file is a LevelDB log, in which a record may span several blocks."""
-    wandb.teardown()
+    wandb.finish()
     (path,) = Path().rglob("*.wandb")
     data, place, pieces = path.read_bytes(), _HEADER, b""
     while place + _HEADER <= len(data):
@@ -69,7 +70,7 @@ def test_three_workers_make_one_run_with_everything_in_it(cli):
         [values(row.item) for row in records("history")],
     )
     config = merged("config")
-    assert (config["data"]["target"], config["trainer"]["devices"], config["hidden"]) == ("label", 3, [8])
+    assert (config["data"]["target"], int(config["trainer"]["devices"]), config["hidden"]) == ("label", 3, [8])
     scores = {row["trainer/global_step"]: row["val/aupr"] for row in history if "val/aupr" in row}
     assert scores[summary["best_step"]] == summary["best_val_aupr"]
     assert merged("summary")["test_aupr"] == summary["test_aupr"]
