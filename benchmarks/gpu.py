@@ -105,8 +105,8 @@ def _targets(case: str, seconds: dict[str, float]) -> list[Row]:
         return Row(f"{case}: {what}", *shown, seconds[peer] / seconds[ours], "x as fast", target)
 
     ours = min((name for name in seconds if name.startswith(_OURS)), key=seconds.__getitem__)
-    compiled = min((_COMPILED, _COMPILED + _GRAPHED), key=seconds.__getitem__)
-    rows = [compare("against plain", ours, _PLAIN, 5), compare(f"against {_COMPILED}", ours, compiled, 1.5)]
+    peers = {_PLAIN: 5, _COMPILED: 1.5, _COMPILED + _GRAPHED: 1.5}
+    rows = [compare(f"against {peer}", ours, peer, target) for peer, target in peers.items()]
     precision, batch_size = _CASES[case]
     if precision == "bf16" and batch_size > 512:
         rate = batch_size / seconds[ours]

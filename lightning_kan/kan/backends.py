@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_kan.kan.cpu import ops as cpu_ops
 from lightning_kan.kan.transforms import is_transformed
-from lightning_kan.kan.triton import choice
+from lightning_kan.kan.triton import choice, norm
 from lightning_kan.kan.triton import ops as triton_ops
 
 NAMES = ("auto", "plain", "cpu", "triton")
@@ -28,6 +28,19 @@ def check_name(name: str) -> None:
 def is_silu(activation: Callable[[Tensor], Tensor]) -> bool:
     """Whether the kernels' built-in activation can stand in for this one."""
     return activation is F.silu or (type(activation) is nn.SiLU and not activation.inplace)
+
+
+def normalise(name: str, module: nn.LayerNorm, x: Tensor) -> Tensor:
+    """Return ``module(x)``, from a kernel where backend ``name`` has a faster one."""
+    on_triton = name in ("auto", "triton") if x.is_cuda else name == "triton" and _is_interpreting()
+    if on_triton and norm.suits(module, x) and not torch.jit.is_tracing():
+        parts = x, module.weight, module.bias
+        types = triton_ops.TYPES if torch.is_autocast_enabled(x.device.type) else {x.dtype} & {*triton_ops.TYPES}
+        ordinary = all(part.dtype in types and part.device == x.device and _is_ordinary(part) for part in parts)
+        if ordinary and choice.use_norm(x.device, x.shape[-1]):
+            return norm.layer_norm(*parts, module.eps)
+    z: Tensor = module(x)
+    return z
 
 
 def run_kernel(

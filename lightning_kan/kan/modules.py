@@ -129,7 +129,7 @@ class FastKANLayer(nn.Module):
         if x.dim() == 0 or x.shape[-1] != self.input_dim:
             got = f"{x.shape[-1]} (shape {tuple(x.shape)})" if x.dim() else "a scalar"
             raise ValueError(f"this layer takes {self.input_dim} features in the last dimension, but got {got}")
-        z = self.layernorm(x) if use_layernorm and self.layernorm is not None else x
+        z = backends.normalise(self.backend, self.layernorm, x) if use_layernorm and self.layernorm is not None else x
         if self.backend != "plain" and self._has_stock_parts():
             rbf = self.rbf
             base = (self.base_linear.weight, self.base_linear.bias) if self.use_base_update else (None, None)

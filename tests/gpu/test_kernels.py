@@ -5,8 +5,8 @@ import copy
 import pytest
 import torch
 
-from lightning_kan.kan import FastKAN, FastKANLayer, plain
-from lightning_kan.kan.triton import choice, ops, tiles
+from lightning_kan.kan import FastKAN, FastKANLayer, backends, plain
+from lightning_kan.kan.triton import choice, norm, ops, tiles
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
@@ -88,6 +88,23 @@ def test_a_network_takes_any_leading_shape_and_equals_plain(device, shape):
     x = torch.randn(shape[::-1], device=device).permute(*reversed(range(len(shape))))
     results = [(y := model(x), *torch.autograd.grad(y.square().sum(), trained(model))) for model in (ours, theirs)]
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("inputs", "wanted"), [(3, True), (70, False), (1100, True)])
+def test_the_norm_of_many_rows_equals_torchs_to_the_second_derivative(device, inputs, wanted, monkeypatch):
+    monkeypatch.setattr(norm, "MANY_ROWS", 40)
+    module, x = (
+        torch.nn.LayerNorm(inputs).to(device),
+        (torch.randn(45, inputs, device=device) + 5).requires_grad_(wanted),
+    )
+    torch.nn.init.normal_(module.weight)
+    leaves, z_grad, results = [x] * wanted + [*module.parameters()], torch.randn_like(x), []
+    for z in (ours := backends.normalise("triton", module, x), module(x)):
+        results.append([z, *torch.autograd.grad(z, leaves, z_grad, retain_graph=True)])
+        first = torch.autograd.grad(z.square().sum(), module.weight, create_graph=True)[0]
+        results[-1] += torch.autograd.grad(first.sum(), leaves)
+    assert type(ours.grad_fn).__name__ == "_LayerNormBackward"
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
 
 
 def trained(model):

@@ -4,18 +4,21 @@ The trial runs on numbers of its own, so it changes no random state and holds no
 """
 
 import contextlib
+import functools
 import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from lightning_kan.kan import operators, plain
-from lightning_kan.kan.triton import ops, tiles
+from lightning_kan.kan.triton import norm, ops, tiles
+
+Result = TypeVar("Result")
 
 _ROWS = (64, 512, 4096, 32768)  # A batch is judged by a trial at the nearest of these.
 _ROWS_CHECKED = 257
@@ -69,25 +72,51 @@ def use_kernels(only_if_faster: bool, *fields: Any) -> bool:
     if key not in verdicts and not ops.has_given_up():
         if shape.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return verdicts.get((*key[:-1], not graphed), False)
-        # A new thread is free of the caller's autocast, inference mode, saved-tensor hooks and tracing.
-        with _lock, ThreadPoolExecutor(1) as thread:
-            verdicts[key] = thread.submit(_trial, shape, timed, graphed).result()
+        verdicts[key] = _apart(shape.device, lambda: _trial(shape, timed, graphed))
     return not ops.has_given_up() and verdicts[key]
 
 
+@functools.cache
+def use_norm(device: torch.device, inputs: int) -> bool:
+    """Whether :func:`lightning_kan.kan.triton.norm.layer_norm` agrees with torch's for this width."""
+
+    def trial() -> None:
+        generator = torch.Generator(device).manual_seed(0)
+        x, z_grad, weight, bias = torch.rand(4, _ROWS_CHECKED, inputs, generator=generator, device=device).float()
+        leaves = [leaf.clone().requires_grad_() for leaf in (x, weight[0], bias[0])]
+        results = norm.layer_norm(*leaves, 0.1), torch.nn.functional.layer_norm(leaves[0], [inputs], *leaves[1:], 0.1)
+        with torch.autograd.set_multithreading_enabled(False):
+            ours, theirs = ([z, *torch.autograd.grad(z, leaves, z_grad)] for z in results)
+        if not all(torch.allclose(*pair, rtol=1e-3, atol=1e-3) for pair in zip(ours, theirs, strict=True)):
+            ops.give_up(f"differ from plain PyTorch for a LayerNorm of {inputs} inputs")
+
+    _apart(device, trial)
+    return not ops.has_given_up()
+
+
+def _apart(device: torch.device, work: Callable[[], Result]) -> Result:
+    """A new thread is free of the caller's autocast, inference mode, saved-tensor hooks and tracing."""
+
+    def on_a_stream() -> Result:
+        # No stream of this priority is anyone else's, so none is being captured.
+        with torch.cuda.stream(torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None):
+            return work()
+
+    with _lock, ThreadPoolExecutor(1) as thread:
+        return thread.submit(on_a_stream).result()
+
+
 def _trial(shape: Shape, timed: bool, graphed: bool) -> bool:
-    on_gpu = shape.device.type == "cuda"
-    with torch.cuda.stream(torch.cuda.Stream(shape.device, priority=-1) if on_gpu else None):
-        try:
-            if not _agrees(shape._replace(rows=min(shape.rows + 1, _ROWS_CHECKED))):
-                return False
-            if not (timed and on_gpu) or shape.rows * shape.inputs * shape.grids > _MOST_BASIS_VALUES:
-                return True
-            ours, theirs = (_pass(shape, function) for function in (_with_kernels, _with_plain))
-            seconds = tiles.device_seconds if graphed else _seconds_with_launches
-            return seconds(ours) <= seconds(theirs)
-        except torch.OutOfMemoryError:
-            return True  # The kernels need far less memory than their trial.
+    try:
+        if not _agrees(shape._replace(rows=min(shape.rows + 1, _ROWS_CHECKED))):
+            return False
+        if not (timed and shape.device.type == "cuda") or shape.rows * shape.inputs * shape.grids > _MOST_BASIS_VALUES:
+            return True
+        ours, theirs = (_pass(shape, function) for function in (_with_kernels, _with_plain))
+        seconds = tiles.device_seconds if graphed else _seconds_with_launches
+        return seconds(ours) <= seconds(theirs)
+    except torch.OutOfMemoryError:
+        return True  # The kernels need far less memory than their trial.
 
 
 def _agrees(shape: Shape) -> bool:

@@ -46,7 +46,7 @@ def pack(slots, spline_weight, base_weight, inputs, outputs, grids, padded_input
 @triton.jit(do_not_specialize=["rows"])
 def forward(
     y, z, x, grid, slots, bias, rows, inputs, outputs, grids, padded_inputs, slot_size, part_size, inverse_spacing,
-    BASE: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ANCHOR: tl.constexpr,
+    BASE: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, MODE: tl.constexpr, G: tl.constexpr,
 ):  # fmt: skip
     """Write ``y`` (parts, rows, outputs), where each part is the sum over ``part_size`` inputs."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -55,19 +55,31 @@ def forward(
     scale = inverse_spacing * _ROOT_LOG2_E
     kind: tl.constexpr = slots.dtype.element_ty
     total = tl.zeros((ROWS, OUTPUTS), tl.float32)
-    for start in range(part * part_size, tl.minimum((part + 1) * part_size, inputs), INPUTS):
+    begin, end = part * part_size, tl.minimum((part + 1) * part_size, inputs)
+    if MODE == 1:
+        upcoming = _tile(z, row, begin + tl.arange(0, INPUTS)[None, :], rows, inputs)
+    for start in range(begin, end, INPUTS):
         feature = tl.multiple_of(start, INPUTS) + tl.arange(0, INPUTS)
-        values = _tile(z, row, feature[None, :], rows, inputs).to(tl.float32)
-        if ANCHOR:
-            values = tl.dot(tl.zeros((ROWS, 16), kind), tl.zeros((16, INPUTS), kind), values)
+        if MODE == 1:
+            values = upcoming.to(tl.float32)
+            upcoming = _tile(z, row, feature[None, :] + INPUTS, rows, inputs)
+        else:
+            values = _tile(z, row, feature[None, :], rows, inputs).to(tl.float32)
+        scaled = values * scale
+        if BASE and x is not None:
+            values = _tile(x, row, feature[None, :], rows, inputs).to(tl.float32)
         weights = slots + output.to(tl.int64) * padded_inputs + feature[:, None]
-        for k in range(grids):
-            basis = _gaussian((values - tl.load(grid + k).to(tl.float32)) * scale)
-            total = tl.dot(basis.to(kind), tl.load(weights), total, input_precision=PRECISION)
-            weights += slot_size
+        if MODE == 2:
+            for k in tl.static_range(G):
+                basis = _gaussian(scaled - tl.load(grid + k).to(tl.float32) * scale)
+                total = tl.dot(basis.to(kind), tl.load(weights), total, input_precision=PRECISION)
+                weights += slot_size
+        else:
+            for k in range(grids):
+                basis = _gaussian(scaled - tl.load(grid + k).to(tl.float32) * scale)
+                total = tl.dot(basis.to(kind), tl.load(weights), total, input_precision=PRECISION)
+                weights += slot_size
         if BASE:
-            if x is not None:
-                values = _tile(x, row, feature[None, :], rows, inputs).to(tl.float32)
             total = tl.dot(_silu(values).to(kind), tl.load(weights), total, input_precision=PRECISION)
     if bias is not None:
         total += tl.load(bias + output, (output < outputs) & (part == 0), other=0.0).to(tl.float32)
@@ -108,10 +120,10 @@ def input_gradient(
     total = tl.zeros((ROWS, INPUTS), tl.float32)
     if z_grad is not None:
         scale, slot = inverse_spacing * _ROOT_LOG2_E, weights
-        near = tl.clamp(values, -_FAR, _FAR, tl.PropagateNan.ALL)
+        scaled = tl.clamp(values * scale, -_FAR, _FAR, tl.PropagateNan.ALL)
         for k in range(grids):
             basis_grad = _through_slot(y_grad, first, slot, row, rows, outputs, padded_inputs, PRECISION, WIDE)
-            distance = (near - tl.load(grid + k).to(tl.float32)) * scale
+            distance = scaled - tl.load(grid + k).to(tl.float32) * scale
             total += basis_grad * (_gaussian(distance) * distance)
             slot += slot_size
         total *= -2 * inverse_spacing / _ROOT_LOG2_E
@@ -134,7 +146,7 @@ def input_gradient(
 def weight_gradient(
     parts, y_grad, z, x, grid, rows, inputs, outputs, grids, part_size, inverse_spacing,
     BASE: tl.constexpr, PRECISION: tl.constexpr,
-    ROWS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, SLOTS: tl.constexpr,
+    ROWS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, SLOTS: tl.constexpr, MODE: tl.constexpr,
 ):  # fmt: skip
     """Write ``parts`` (parts, grids + 1, inputs, outputs), where each part is the sum over ``part_size`` rows.
 
@@ -148,7 +160,42 @@ def weight_gradient(
     end = tl.minimum(begin + part_size, rows)
     kind: tl.constexpr = y_grad.dtype.element_ty
     parts += tl.program_id(2).to(tl.int64) * (grids + 1) * inputs * outputs
-    if group * SLOTS < grids:
+    if MODE == 1:
+        across = corner + tl.arange(0, INPUTS)[None, :]
+        down = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
+        if group * SLOTS < grids:
+            k = group * SLOTS + tl.arange(0, SLOTS)
+            scale = inverse_spacing * _ROOT_LOG2_E
+            centres1 = tl.load(grid + k, k < grids, other=0.0).to(tl.float32)[None, :, None] * scale
+            sums = tl.zeros((OUTPUTS, SLOTS * INPUTS), tl.float32)
+            for start in range(begin, end, ROWS):
+                row = start + tl.arange(0, ROWS)
+                values1 = _tile(z, row[:, None], across, rows, inputs).to(tl.float32) * scale
+                basis1 = tl.reshape(_gaussian(values1[:, None, :] - centres1), (ROWS, SLOTS * INPUTS))
+                sums = tl.dot(
+                    _tile(y_grad, row[None, :], down, rows, outputs), basis1.to(kind), sums, input_precision=PRECISION
+                )
+            line1 = tl.arange(0, SLOTS * INPUTS)[None, :]
+            s1, f1 = group * SLOTS + line1 // INPUTS, corner + line1 % INPUTS
+            tl.store(
+                parts + (s1.to(tl.int64) * inputs + f1) * outputs + down,
+                sums,
+                (s1 < grids) & (f1 < inputs) & (down < outputs),
+            )
+        else:
+            sum1 = tl.zeros((OUTPUTS, INPUTS), tl.float32)
+            for start in range(begin, end, ROWS):
+                row = start + tl.arange(0, ROWS)
+                a1 = _silu(_tile(z if x is None else x, row[:, None], across, rows, inputs).to(tl.float32))
+                sum1 = tl.dot(
+                    _tile(y_grad, row[None, :], down, rows, outputs), a1.to(kind), sum1, input_precision=PRECISION
+                )
+            tl.store(
+                parts + (tl.cast(grids, tl.int64) * inputs + across) * outputs + down,
+                sum1,
+                (across < inputs) & (down < outputs),
+            )
+    elif group * SLOTS < grids:
         k = group * SLOTS + tl.arange(0, SLOTS)
         centres = tl.load(grid + k, k < grids, other=0.0).to(tl.float32)[:, None, None]
         scale = inverse_spacing * _ROOT_LOG2_E
@@ -156,7 +203,7 @@ def weight_gradient(
         for start in range(begin, end, ROWS):
             row = start + tl.arange(0, ROWS)
             values = _tile(z, row[None, :], feature, rows, inputs).to(tl.float32)
-            basis = tl.reshape(_gaussian((values[None, :, :] - centres) * scale), (SLOTS * INPUTS, ROWS))
+            basis = tl.reshape(_gaussian(values[None, :, :] * scale - centres * scale), (SLOTS * INPUTS, ROWS))
             gradient = _tile(y_grad, row[:, None], output, rows, outputs)
             totals = tl.dot(basis.to(kind), gradient, totals, input_precision=PRECISION)
         line = tl.arange(0, SLOTS * INPUTS)[:, None]
@@ -188,3 +235,44 @@ def unpack(spline_grad, base_grad, parts, count, inputs, outputs, grids, BLOCK: 
     tl.store(spline_grad + edge * grids + slot, total, (place < size) & (slot < grids))
     if base_grad is not None:
         tl.store(base_grad + edge, total, (place < size) & (slot == grids))
+
+
+@triton.jit
+def _standardised(x, row, feature, rows, inputs, epsilon):
+    """Return a tile of whole rows with a mean of 0 and a variance of 1, and what each was multiplied by."""
+    values = _tile(x, row, feature, rows, inputs).to(tl.float32)
+    centred = tl.where(feature < inputs, values - tl.sum(values, 1, keep_dims=True) / inputs, 0.0)
+    factor = tl.rsqrt(tl.sum(centred * centred, 1, keep_dims=True) / inputs + epsilon)
+    return centred * factor, factor
+
+
+@triton.jit(do_not_specialize=["rows"])
+def layer_norm(z, x, weight, bias, rows, inputs, epsilon, ROWS: tl.constexpr, INPUTS: tl.constexpr):
+    row, feature = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, INPUTS)[None, :]
+    unit, _ = _standardised(x, row, feature, rows, inputs, epsilon)
+    result = unit * tl.load(weight + feature, feature < inputs) + tl.load(bias + feature, feature < inputs)
+    tl.store(z + row.to(tl.int64) * inputs + feature, result, (row < rows) & (feature < inputs))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def layer_norm_gradient(
+    x_grad, parts, z_grad, x, weight, rows, inputs, part_size, epsilon, ROWS: tl.constexpr, INPUTS: tl.constexpr
+):
+    """Write ``x_grad`` unless it is None, and ``parts`` (parts, 2, inputs) of the weight's and the bias's gradient."""
+    feature, begin = tl.arange(0, INPUTS)[None, :], tl.program_id(0) * part_size
+    gains = tl.load(weight + feature, feature < inputs, other=0.0).to(tl.float32)
+    weight_total, bias_total = tl.zeros((ROWS, INPUTS), tl.float32), tl.zeros((ROWS, INPUTS), tl.float32)
+    for start in range(begin, tl.minimum(begin + part_size, rows), ROWS):
+        row = start + tl.arange(0, ROWS)[:, None]
+        gradient = _tile(z_grad, row, feature, rows, inputs).to(tl.float32)
+        unit, factor = _standardised(x, row, feature, rows, inputs, epsilon)
+        weight_total += gradient * unit
+        bias_total += gradient
+        if x_grad is not None:
+            gradient *= gains
+            along = tl.sum(gradient, 1, keep_dims=True) + unit * tl.sum(gradient * unit, 1, keep_dims=True)
+            place = row.to(tl.int64) * inputs + feature
+            tl.store(x_grad + place, (gradient - along / inputs) * factor, (row < rows) & (feature < inputs))
+    parts += tl.program_id(0) * 2 * inputs + feature
+    tl.store(parts, tl.sum(weight_total, 0, keep_dims=True), feature < inputs)
+    tl.store(parts + inputs, tl.sum(bias_total, 0, keep_dims=True), feature < inputs)

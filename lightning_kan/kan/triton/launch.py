@@ -14,6 +14,7 @@ Result = TypeVar("Result")
 
 _PADDING = 128  # No tile is longer, so none reaches beyond a slot.
 _BLOCK = 256
+_VALUES_IN_A_NORM = 4096
 _PROGRAMS_PER_PROCESSOR = 4
 _PROCESSORS_OF_AN_INTERPRETER = 2
 _LEAST_ROWS_IN_A_PART = 128
@@ -50,7 +51,8 @@ def forward(layer: Layer, bias: Tensor | None) -> Tensor:
             *(y, layer.z, layer.x, layer.grid, slots, bias, rows, inputs, outputs, grids),
             *(slots.stride(1), slots.stride(0), part_size, 1 / layer.spacing),
             BASE=layer.base_weight is not None,
-            ANCHOR=tile.slots == 2,
+            MODE=tile.mode,
+            G=grids,
             **_options(layer, tile),
         )
         return y.sum(0).to(layer.dtype) if parts > 1 else y
@@ -79,12 +81,15 @@ def weight_gradient(layer: Layer, y_grad: Tensor, spline_grad: Tensor, base_grad
 
     def run(tile: Tile) -> None:
         grid = _count(inputs, tile.inputs) * (_count(grids, tile.slots) + base), _count(outputs, tile.outputs)
-        part_size = _part_size(rows, max(tile.rows, _LEAST_ROWS_IN_A_PART), grid[0] * grid[1], layer.z.device)
+        part_size = _part_size(
+            rows, max(tile.rows, _LEAST_ROWS_IN_A_PART), grid[0] * grid[1] * 4 // tile.fill, layer.z.device
+        )
         parts = layer.z.new_empty((_count(rows, part_size), grids + 1, inputs, outputs), dtype=torch.float32)
         kernels.weight_gradient[(*grid, len(parts))](
             *(parts, y_grad, layer.z, layer.x, layer.grid, rows, inputs, outputs, grids, part_size, 1 / layer.spacing),
             BASE=base,
             SLOTS=tile.slots,
+            MODE=tile.mode,
             **_options(layer, tile),
         )
         kernels.unpack[(_count(inputs * outputs, _BLOCK), grids + base)](
@@ -92,6 +97,27 @@ def weight_gradient(layer: Layer, y_grad: Tensor, spline_grad: Tensor, base_grad
         )
 
     _tuned("weight_gradient", layer, run)
+
+
+def layer_norm(z: Tensor, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+    """Fill and return ``z``, which is shaped like the matrix ``x``."""
+    tile = _whole_rows(x)
+    kernels.layer_norm[(_count(len(x), tile["ROWS"]),)](z, x, weight, bias, *x.shape, epsilon, **tile)
+    return z
+
+
+def layer_norm_gradient(x_grad: Tensor | None, z_grad: Tensor, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """Fill ``x_grad`` unless it is None, and return the weight's and the bias's gradient as (2, inputs)."""
+    tile = _whole_rows(x)
+    part_size = _part_size(len(x), tile["ROWS"], 1, x.device)
+    parts = x.new_empty((_count(len(x), part_size), 2, x.shape[1]), dtype=torch.float32)
+    kernels.layer_norm_gradient[(len(parts),)](x_grad, parts, z_grad, x, weight, *x.shape, part_size, epsilon, **tile)
+    return parts.sum(0)
+
+
+def _whole_rows(x: Tensor) -> dict[str, int]:
+    width = tiles.covering(x.shape[1])
+    return {"ROWS": max(1, _VALUES_IN_A_NORM // width), "INPUTS": width, "num_warps": 8}
 
 
 def _packed(layer: Layer) -> Tensor:

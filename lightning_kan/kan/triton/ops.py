@@ -40,7 +40,7 @@ def has_given_up() -> bool:
     return _problem is not None
 
 
-def _attempt(work: Callable[[ModuleType], Any], z: Tensor) -> Any:
+def attempt(work: Callable[[ModuleType], Any], z: Tensor) -> Any:
     """Return what `work` makes of the module that launches the kernels, or None if they cannot run."""
     if _problem is not None or len(z) == 0:
         return None
@@ -68,7 +68,7 @@ def _layer(
         TYPES, z=z, x=x, grid=grid, spline_weight=spline_weight, base_weight=base_weight, bias=base_bias
     )
     bias = tensors.pop("bias")
-    y: Tensor | None = _attempt(
+    y: Tensor | None = attempt(
         lambda launch: launch.forward(launch.Layer(**tensors, spacing=spacing, dtype=dtype), bias), z
     )
     return operators.plain_output(z, x, grid, spacing, spline_weight, base_weight, bias).to(dtype) if y is None else y
@@ -99,7 +99,7 @@ def _layer_backward(
             launch.weight_gradient(layer, y_grad, spline_grad, base_grad)
         return gradients
 
-    return _attempt(fill, z) or operators.fill_plainly(
+    return attempt(fill, z) or operators.fill_plainly(
         gradients, y_grad, z, x, grid, spacing, spline_weight, base_weight
     )
 

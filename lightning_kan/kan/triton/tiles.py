@@ -17,6 +17,8 @@ class Tile(NamedTuple):
     warps: int = 4
     stages: int = 3
     slots: int = 1
+    mode: int = 0
+    fill: int = 4
 
 
 # By kernel, and by the type of the products. The first of each list is the one to use where nothing may be timed.
@@ -24,17 +26,17 @@ TILES: dict[str, dict[str, list[Tile]]] = {
     "forward": {
         "half": [Tile(64, 64, 64)],
         "tf32": [Tile(64, 32, 64)],
-        "ieee": [Tile(64, 16, 64)],
+        "ieee": [Tile(64, 16, 64, 2, 1)],
     },
     "input_gradient": {
         "half": [Tile(64, 64, 64)],
-        "tf32": [Tile(64, 32, 64)],
-        "ieee": [Tile(64, 64, 16)],
+        "tf32": [Tile(128, 32, 64, 8)],
+        "ieee": [Tile(64, 64, 16, 8, 2)],
     },
     "weight_gradient": {
-        "half": [Tile(32, 64, 64, slots=2)],
-        "tf32": [Tile(32, 64, 64, slots=2)],
-        "ieee": [Tile(16, 64, 64)],
+        "half": [Tile(128, 16, 64, slots=4)],
+        "tf32": [Tile(32, 64, 64, 8, slots=4)],
+        "ieee": [Tile(16, 64, 64, 8, 2, slots=2)],
     },
 }
 
