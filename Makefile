@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-gpu lint bench bench-gpu
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/digits.py
 
 test: .venv/dev.installed
 	$(BIN)/python -m pytest
+
+test-gpu: .venv/dev.installed
+	$(BIN)/python -m pytest tests/gpu
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
@@ -22,6 +25,9 @@ bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks.aupr
 	$(BIN)/python -m benchmarks.kills
 	$(BIN)/python -m benchmarks.quality
+
+bench-gpu: .venv/dev.installed
+	$(BIN)/python -m benchmarks.gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,4 @@
-"""Every use of a private Lightning, torch or DeepSpeed name. `tests/test_private.py` fails plainly when one of them moves."""
+"""Every use of a private Lightning, torch or DeepSpeed name. `tests/test_private.py` fails when one moves."""
 
 import copy
 import math

@@ -4,7 +4,7 @@
 |---|---|---|
 | `format`, `class` | both | the format version, and the import path of the module's class |
 | `plan`, `preprocessing` | our modules | what the network was built from, and the fitted preprocessing if any |
-| `val_aupr` or `val_rmse`, `run` | `BestCheckpoint` | the score of exactly these weights, and an id shared by a run's files |
+| `val_aupr` or `val_rmse`, `run` | `BestCheckpoint` | these weights' score, and an id shared by a run's files |
 """
 
 import math

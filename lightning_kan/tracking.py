@@ -1,4 +1,4 @@
-"""Giving a run's config, pictures and model to Weights & Biases. Without a `WandbLogger`, nothing here does anything."""
+"""Giving a run's config, pictures and model to Weights & Biases. Without a `WandbLogger`, nothing happens."""
 
 from collections.abc import Iterable
 from pathlib import Path

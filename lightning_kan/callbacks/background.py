@@ -37,7 +37,7 @@ class Result(NamedTuple):
 class BackgroundScore(Callback):
     """Score a snapshot of the weights in a background thread, and log the result at the snapshot's step.
 
-    It scores `module(x)` on `(x, y)` batches. Rank 0 scores all rows, and under `kan_ps` it scores the server's weights.
+    It scores `module(x)` on `(x, y)` batches. Rank 0 scores all rows, and under `kan_ps` the server's weights.
     The final weights are always scored before `fit` returns. An exception in the thread is raised from `fit`.
 
     Args:

@@ -70,12 +70,12 @@ def _some_rows(loader: Iterable[Any]) -> tuple[Tensor, Tensor] | None:
         if not (isinstance(x, Tensor) and x.ndim == 2 and x.is_floating_point()):
             return None
         most = max(16, min(_ROWS_TO_DRAW_FROM, _MOST_VALUES // x.shape[1]))
-        kept.append(x.cpu())
+        kept, labels = [*kept, x.cpu()], torch.as_tensor(y)
         keys = torch.cat([keys, torch.rand(len(x), generator=generator)])
         if len(keys) > 2 * most:
             keys, chosen = keys.topk(most)
             kept = [torch.cat(kept)[chosen]]
-    return (torch.cat(kept)[keys.topk(min(most, len(keys))).indices], torch.as_tensor(y)) if len(keys) else None
+    return (torch.cat(kept)[keys.topk(min(most, len(keys))).indices], labels) if len(keys) else None
 
 
 def _shuffled(x: Tensor, origin: Origin) -> Tensor:

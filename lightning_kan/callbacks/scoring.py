@@ -1,4 +1,4 @@
-"""Running a copy of a module over a validation loader: every row once, and without drawing on the global random numbers."""
+"""Running a copy of a module over a loader: every row once, and without drawing on the global random numbers."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

@@ -57,7 +57,7 @@ class Program(LightningCLI):
             parser_kwargs={
                 "prog": "lightning-kan",
                 "description": "Train and use models for large, imbalanced tables.",
-                "epilog": "More subcommands: compare (with CatBoost and LightGBM), convert (a table to shards) and export.",
+                "epilog": "More subcommands: compare (with trees), convert (a table to shards) and export.",
                 **{name: {"description": text} for name, text in _DESCRIPTIONS.items()},
             },
             auto_configure_optimizers=False,

@@ -105,7 +105,7 @@ def _hold_out(y: np.ndarray, fraction: float, seed: int) -> np.ndarray:
 
 
 def check_split(y: np.ndarray, split: Split, targets: list[Target]) -> None:
-    """Raises DataError unless training has both classes of each binary target, and validation, if any, can be scored."""
+    """Raises DataError unless training has both classes of each binary target, and any validation can be scored."""
     train = y[split.train]
     for column, target in zip(train.T, targets, strict=True):
         for value, kind in ((1, "positive"), (0, "negative")) if isinstance(target, BinaryTarget) else ():

@@ -1,7 +1,6 @@
 """What `KANClassifier` and `KANRegressor` share: being built from the data, trained, scored and stored."""
 
 import inspect
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
@@ -19,8 +18,7 @@ from lightning_kan.data import DataError, Preprocessing, TableDataModule
 from lightning_kan.data.labels import Task
 from lightning_kan.kan import FastKAN
 from lightning_kan.models import gpu, schedule
-from lightning_kan.models.columns import sort_columns
-from lightning_kan.models.defaults import MOST_EPOCHS, Defaults, defaults_for
+from lightning_kan.models.defaults import MOST_EPOCHS, Defaults, defaults_for, draw_plan
 from lightning_kan.models.evaluation import EvaluationRows, log_on_every_rank
 from lightning_kan.models.plan import Kind, Plan
 from lightning_kan.models.sample import Sample, sample_training_rows
@@ -95,23 +93,6 @@ class KANModule(LightningModule, ABC):
         """Turn what `forward` returns into what the user gets: probabilities, or numbers."""
 
     # Options.
-
-    def _check_options(self) -> None:
-        options = self.hparams
-        hidden = [] if options["hidden"] is None else options["hidden"]
-        if not isinstance(hidden, list) or not all(isinstance(width, int) and width > 0 for width in hidden):
-            raise ValueError(f"hidden must be a list of positive widths, such as [64]; got {hidden!r}")
-        if options["recipe"] not in ("tabular", "fastkan"):
-            raise ValueError(f"recipe must be 'tabular' or 'fastkan'; got {options['recipe']!r}")
-        if (members := options["members"]) is not None and not (isinstance(members, int) and members > 0):
-            raise ValueError(f"members must be a whole number, at least 1; got {members!r}")
-        for name, limit in (("lr", math.inf), ("weight_decay", math.inf), ("dropout", 1)):
-            if options[name] is not None and not 0 <= options[name] < limit:
-                raise ValueError(f"{name} must be at least 0 and less than {limit}; got {options[name]}")
-        if options["recipe"] == "fastkan" and (members not in (None, 1) or options["dropout"]):
-            raise ValueError("members and dropout belong to the 'tabular' recipe; 'fastkan' is the published network")
-        with torch.random.fork_rng(devices=[]):
-            FastKAN([3, 1], num_grids=options["num_grids"], backend=options["backend"])
 
     @classmethod
     def chosen_options(cls, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -225,7 +206,9 @@ class KANModule(LightningModule, ABC):
     def _build_on_every_rank(self, sample: Sample | None, speaker: int) -> None:
         news = None
         if sample is not None and self.trainer.global_rank == speaker:
-            self._build(plan := self._draw_plan(sample))
+            # As the network will see them, since rounding can make two values one.
+            x = sample.x.to(torch.promote_types(self.dtype, torch.float32))
+            self._build(plan := draw_plan(x, *self._read_targets(sample.y), self._batches, self.hparams))
             if isinstance(self.network, TabularKAN):
                 self.network.fit_to(sample.x, self._starting_outputs(plan))
             news = plan, dict(self._network.named_buffers())
@@ -233,23 +216,6 @@ class KANModule(LightningModule, ABC):
         if news is None:
             self._build(plan)
             self._network.load_state_dict(buffers, strict=False)
-
-    def _draw_plan(self, sample: Sample) -> Plan:
-        options, (kind, y) = self.hparams, self._read_targets(sample.y)
-        columns = None
-        if options["recipe"] == "tabular":
-            # As the network will see them, since rounding can make two values one.
-            columns = sort_columns(sample.x.to(torch.promote_types(self.dtype, torch.float32)).numpy(), y.numpy())
-        usual = defaults_for(kind, y.shape[1], columns, self._batches)
-        hidden = usual.hidden if options["hidden"] is None else options["hidden"]
-        known = (~y.isnan()).sum(0)
-        # Laplace's rule keeps a share from being 0 or 1.
-        means = y.nansum(0) / known.clamp(min=1) if kind == "numbers" else (y.nansum(0) + 1) / (known + 2)
-        spreads = (y - means).square().nanmean(0).sqrt().nan_to_num()
-        widths, members = [sample.x.shape[1], *hidden, y.shape[1]], options["members"] or usual.members
-        return Plan(
-            kind, widths, members, columns, usual.gains, means.tolist(), spreads.where(spreads > 0, 1.0).tolist()
-        )
 
     def _build(self, plan: Plan) -> None:
         options = self.hparams

@@ -13,6 +13,7 @@ from lightning_kan.models.base import KANModule
 from lightning_kan.models.calibration import Calibration
 from lightning_kan.models.class_weights import ClassWeight, ClassWeights, check_class_weight
 from lightning_kan.models.loss import class_loss, label_loss
+from lightning_kan.models.options import check_options
 from lightning_kan.models.plan import Kind, Plan
 
 
@@ -62,7 +63,7 @@ class KANClassifier(KANModule):
         super().__init__()
         hidden = list(hidden) if isinstance(hidden, Sequence) else hidden
         self.save_hyperparameters()
-        self._check_options()
+        check_options(self.hparams)
         check_class_weight(class_weight)
         if num_classes is not None and not (isinstance(num_classes, int) and num_classes >= 2):
             raise ValueError(f"num_classes must be a whole number, at least 2; got {num_classes!r}")
@@ -156,6 +157,6 @@ def _check_indices(y: Tensor, classes: int) -> None:
     indices = y.long()
     if len(unknown := indices[((indices < 0) | (indices >= classes)) & (indices != NO_CLASS)]):
         raise DataError(
-            f"a row is of class {unknown[0].item()}, but the model has classes 0 to {classes - 1}, and {NO_CLASS} for no "
-            "label; correct it, or set num_classes"
+            f"a row is of class {unknown[0].item()}, but the model has classes 0 to {classes - 1}, and {NO_CLASS} for "
+            "no label; correct it, or set num_classes"
         )

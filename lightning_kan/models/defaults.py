@@ -1,10 +1,13 @@
 """The options that follow the data's shape where nobody sets them. All were chosen on validation rows."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from lightning_kan.models.columns import Columns
-from lightning_kan.models.plan import Gains, Kind
+from torch import Tensor
+
+from lightning_kan.models.columns import Columns, sort_columns
+from lightning_kan.models.plan import Gains, Kind, Plan
 
 MOST_EPOCHS = 200
 _FEWEST_EPOCHS = 3
@@ -25,7 +28,7 @@ class Defaults(NamedTuple):
 
 
 def defaults_for(kind: Kind, outputs: int, columns: Columns | None, batches: int | None) -> Defaults:
-    """`columns` is None for the `fastkan` recipe. `batches` are those of an epoch, over all workers, if that is known."""
+    """`columns` is None for the `fastkan` recipe. `batches` are those of an epoch over all workers, if known."""
     if columns is None:
         return Defaults([64], 1, None, 0.001, 0.01, 0.0, min(_epochs(5000, batches), 100))
     if columns.mostly_counts:
@@ -45,6 +48,18 @@ def defaults_for(kind: Kind, outputs: int, columns: Columns | None, batches: int
     # Weights forget in 1 / (rate x decay) steps, which must not be much less than an epoch.
     decay *= min(1.0, _BATCHES_AT_FULL_DECAY / batches) if batches else 0.05
     return Defaults(hidden, members, gains, rate, decay, dropout, _epochs(effort * math.sqrt(batches or 1), batches))
+
+
+def draw_plan(x: Tensor, kind: Kind, y: Tensor, batches: int | None, options: Mapping[str, Any]) -> Plan:
+    """Plan a model of these `options` from a sample: x (n, features), and y (n, outputs) with NaN for no value."""
+    columns = sort_columns(x.numpy(), y.numpy()) if options["recipe"] == "tabular" else None
+    usual, known = defaults_for(kind, y.shape[1], columns, batches), (~y.isnan()).sum(0)
+    hidden = usual.hidden if options["hidden"] is None else options["hidden"]
+    # Laplace's rule keeps a share from being 0 or 1.
+    means = y.nansum(0) / known.clamp(min=1) if kind == "numbers" else (y.nansum(0) + 1) / (known + 2)
+    spreads = (y - means).square().nanmean(0).sqrt().nan_to_num()
+    widths, members = [x.shape[1], *hidden, y.shape[1]], options["members"] or usual.members
+    return Plan(kind, widths, members, columns, usual.gains, means.tolist(), spreads.where(spreads > 0, 1.0).tolist())
 
 
 def _epochs(steps: float, batches: int | None) -> int:

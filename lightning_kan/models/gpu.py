@@ -18,7 +18,7 @@ _BATCHES_AHEAD = 3
 
 
 class Prefetch(Callback):
-    """Copy each training batch from pinned memory on a stream of its own, while the steps before it are still running."""
+    """Copy each training batch from pinned memory on a stream of its own, while earlier steps are still running."""
 
     _undo: ExitStack | None = None
 

@@ -1,7 +1,7 @@
 """The losses. Each takes every member's outputs (n, members, outputs), and averages the members' own losses.
 
-Cells with no label add nothing. `weights` (n), or (n, outputs) for labels, multiply the terms, and the sum is divided by
-the number of labelled cells: dividing by a batch's own total weight would bias the gradient.
+Cells with no label add nothing. `weights` (n), or (n, outputs) for labels, multiply the terms, and the sum is divided
+by the number of labelled cells: dividing by a batch's own total weight would bias the gradient.
 """
 
 import torch

@@ -10,6 +10,7 @@ from lightning_kan.data import DataError
 from lightning_kan.data.values import needs_float64
 from lightning_kan.models.base import KANModule
 from lightning_kan.models.loss import squared_loss
+from lightning_kan.models.options import check_options
 from lightning_kan.models.plan import Kind, Plan
 
 
@@ -50,7 +51,7 @@ class KANRegressor(KANModule):
         super().__init__()
         hidden = list(hidden) if isinstance(hidden, Sequence) else hidden
         self.save_hyperparameters()
-        self._check_options()
+        check_options(self.hparams)
         # No buffer, since a change of precision would round that.
         self._units = torch.empty(2, 0)
 

@@ -26,7 +26,7 @@ class Sample(NamedTuple):
 
 
 def sample_training_rows(trainer: Trainer) -> Sample | None:
-    """Return some rows, or None if this rank has none. They do not depend on the random state, which is left as it was."""
+    """Return some rows, or None if this rank has none. They neither depend on the random state nor change it."""
     with isolate_rng(include_cuda=False):
         torch.default_generator.manual_seed(0)
         loader = _private.training_loaders(trainer)

@@ -61,7 +61,7 @@ class Standardised(Term):
 
 
 class Counted(Term):
-    """`log(1 + steps)`, where a step is from the lowest value to the next. It is 0 or log 2 for a column of two values."""
+    """`log(1 + steps)`, where a step is from the lowest value to the next. A flag is therefore 0 or log 2."""
 
     shift: Tensor
     scale: Tensor

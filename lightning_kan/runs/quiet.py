@@ -14,7 +14,7 @@ _WARNINGS = (
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",
     r"(?s).*(instantiate_classes.* was deprecated|only one JsonargparseDeprecationWarning)",
     # A resumed model does not add its own early stopping once it is given a limit.
-    r"Be aware that when using `ckpt_path`.*\[\"DefaultEarlyStopping\{'monitor': 'val/(aupr|rmse)', 'mode': '...'\}\"\]",
+    r"Be aware that when using `ckpt_path`.*\[\"DefaultEarlyStopping\{[^}]*\}\"\]",
 )
 
 

@@ -41,11 +41,11 @@ def with_default_strategy(options: dict[str, Any]) -> dict[str, Any]:
 
 
 class Run:
-    """One fit of `model` into `folder`. `trainer_options` are the Trainer's; our callbacks are added unless they are there."""
+    """One fit of `model` into `folder`. Our callbacks are added to `trainer_options` unless they are there."""
 
     def __init__(self, model: LightningModule, folder: str | os.PathLike[str], trainer_options: dict[str, Any]) -> None:
         self.model = model
-        """After `fit`, on rank 0, it holds the best weights. Under DeepSpeed it is then a whole copy of the given one."""
+        """After `fit`, on rank 0, it holds the best weights. Under DeepSpeed it is then a whole copy."""
         self.folder = Path(folder).expanduser()
         if self.folder.exists() and not self.folder.is_dir():
             raise NotADirectoryError(f"the run folder '{folder}' is a file: choose another")

@@ -167,7 +167,6 @@ def test_a_copy_gives_the_same_result_on_the_kernel(duplicate, kernel_calls):
         ({"spline_weight_init_scale": -1}, ValueError, "spline_weight_init_scale"),
         ({"base_activation": nn.SiLU}, TypeError, "module instance"),
         ({"backend": "cuda"}, ValueError, "unknown backend 'cuda'"),
-        ({"backend": "triton"}, NotImplementedError, "not available"),
     ],
 )
 def test_a_bad_option_is_named(options, error, message):

@@ -150,7 +150,7 @@ def weight_gradient(
 ):  # fmt: skip
     """Write ``parts`` (parts, grids + 1, inputs, outputs), where each part is the sum over ``part_size`` rows.
 
-    A program takes ``SLOTS`` Gaussians, or the SiLU. Those that read the same inputs are neighbours, to share the cache.
+    A program takes ``SLOTS`` Gaussians, or the SiLU. Those that read the same inputs are neighbours, for the cache.
     """
     groups = tl.cdiv(grids, SLOTS) + BASE
     group, corner = tl.program_id(0) % groups, tl.program_id(0) // groups * INPUTS
