@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
 from lightning_kan import sharded
@@ -26,7 +27,8 @@ class Snapshot:
 
 def take_snapshot(trainer: Trainer, seconds: float, *, with_checkpoint: bool) -> Snapshot | None:
     """Copy the weights, and perhaps a whole checkpoint, on rank 0. Under `ddp` every rank must call this."""
-    checkpoint = capture_checkpoint(trainer) if with_checkpoint or sharded.is_sharded(trainer) else None
+    hooked = is_overridden("on_save_checkpoint", trainer.lightning_module)
+    checkpoint = capture_checkpoint(trainer) if with_checkpoint or hooked or sharded.is_sharded(trainer) else None
     if not trainer.is_global_zero:
         return None
     # A hook may have put other weights in the checkpoint, such as a moving average, and those are the ones to score.
@@ -34,7 +36,7 @@ def take_snapshot(trainer: Trainer, seconds: float, *, with_checkpoint: bool) ->
     if checkpoint is not None:
         weights |= {name: value for name, value in checkpoint["state_dict"].items() if name in weights}
     # Both alias the live weights. Copied together, they share one copy of each.
-    weights, checkpoint = copy.deepcopy((weights, checkpoint))
+    weights, checkpoint = copy.deepcopy((weights, checkpoint if with_checkpoint else None))
     device = trainer.strategy.root_device
     ready = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
     return Snapshot(trainer.global_step, trainer.current_epoch, seconds, weights, checkpoint, ready)

@@ -18,6 +18,7 @@ from lightning_kan.data import DataError, Preprocessing, TableDataModule
 from lightning_kan.data.labels import Task
 from lightning_kan.kan import FastKAN
 from lightning_kan.models import gpu, schedule
+from lightning_kan.models.averaging import WeightAverage
 from lightning_kan.models.defaults import MOST_EPOCHS, Defaults, defaults_for, draw_plan
 from lightning_kan.models.evaluation import EvaluationRows, log_on_every_rank
 from lightning_kan.models.plan import Kind, Plan
@@ -52,11 +53,13 @@ class KANModule(LightningModule, ABC):
         self._evaluated = EvaluationRows()
         self._fitting = self._sets_own_limit = self._weighted = False
         self._batches: int | None = None
+        self._average: WeightAverage | None = None
+        self._resumed_weights: dict[str, Tensor] | None = None
         self._late_loss: gpu.LateLoss | None = None
         self._graphed: gpu.GraphedLoss | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | dict.fromkeys(("_late_loss", "_graphed"))
+        return super().__getstate__() | dict.fromkeys(("_average", "_late_loss", "_graphed"))
 
     # What differs between the two.
 
@@ -172,6 +175,7 @@ class KANModule(LightningModule, ABC):
         return added
 
     def setup(self, stage: str) -> None:
+        self._average = self._resumed_weights = None
         if (table := self._table()) is not None:
             table.suit(self)
         self._give_preprocessing_to_table()
@@ -251,6 +255,10 @@ class KANModule(LightningModule, ABC):
         if self.plan is not None:
             preprocessing = None if self.preprocessing is None else self.preprocessing.state_dict()
             stamp(checkpoint, self, plan=self.plan.stored(), preprocessing=preprocessing)
+        if self._average is not None:
+            trained = self._average.store(checkpoint["state_dict"])
+            if "optimizer_states" in checkpoint:
+                stamp(checkpoint, self, unaveraged=trained)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         entry = our_entry(checkpoint)
@@ -266,6 +274,7 @@ class KANModule(LightningModule, ABC):
             if sharded.is_split(self):
                 raise CheckpointError("the checkpoint was trained on other rows, which DeepSpeed cannot resume from")
             self._build(plan)
+        self._average, self._resumed_weights = None, entry.get("unaveraged")
         if self._fitting:
             sharded.keep_layers_whole(self.trainer, self)
         state = entry["preprocessing"]
@@ -291,6 +300,9 @@ class KANModule(LightningModule, ABC):
 
     def on_train_start(self) -> None:
         trainer, on_gpu = self.trainer, self.device.type == "cuda"
+        # Several workers' weights are an average already, or are split up.
+        averaged = self.hparams["recipe"] == "tabular" and trainer.world_size == 1 and not sharded.is_sharded(trainer)
+        self._average = WeightAverage(self, self._resumed_weights) if averaged else None
         self._late_loss, self._graphed = gpu.LateLoss(trainer) if on_gpu else None, None
         if on_gpu and self.hparams["cuda_graph"]:
             if sharded.is_sharded(trainer):
@@ -318,10 +330,20 @@ class KANModule(LightningModule, ABC):
     def _batch_loss(self, outputs: Tensor, y: Tensor, weights: Tensor | None = None) -> Tensor:
         return self._loss(self._members(outputs), y if y.ndim == 2 else y[:, None], weights)
 
+    def optimizer_step(self, *arguments: Any, **keywords: Any) -> None:
+        super().optimizer_step(*arguments, **keywords)
+        if self._average is not None:
+            self._average.update(self.global_step)
+
+    def _show_average(self, average: bool) -> None:
+        if self._average is not None:
+            self._average.show(average)
+
     def on_train_end(self) -> None:
+        self._show_average(True)
         if self._late_loss is not None:
             self._late_loss.deliver(wait=True)
-        self._late_loss = self._graphed = None
+        self._average = self._resumed_weights = self._late_loss = self._graphed = None
 
     # Evaluation.
 
@@ -333,12 +355,14 @@ class KANModule(LightningModule, ABC):
         self._evaluated.add(*one_against_rest(self(batch[0]), batch[1]))
 
     def on_validation_epoch_start(self) -> None:
+        self._show_average(True)
         self._evaluated = EvaluationRows()
 
     def on_test_epoch_start(self) -> None:
         self._evaluated = EvaluationRows()
 
     def on_validation_epoch_end(self) -> None:
+        self._show_average(False)
         self._log_evaluation("val", self.trainer.val_dataloaders)
 
     def on_test_epoch_end(self) -> None:

@@ -11,7 +11,6 @@ from lightning_kan.models.plan import Gains, Kind, Plan
 
 MOST_EPOCHS = 200
 _FEWEST_EPOCHS = 3
-_MANY_BATCHES = 200
 _BATCHES_AT_FULL_DECAY = 64
 _MANY_CURVES = 256
 
@@ -36,14 +35,14 @@ def defaults_for(kind: Kind, outputs: int, columns: Columns | None, batches: int
         width, depth, rate, decay, dropout, effort = 64, 1, 0.016, 0.7, 0.05, 75
         gains = Gains(count=7.0, line=1.8, rank=1.6, curve=0.2, fine=1.0, hidden=0.5, hidden_curve=0.18)
     elif kind == "numbers":
-        # A number says far more than a label does, so it bears finer curves, a second layer and a longer fit.
+        # A number says far more than a label does, so it bears finer curves, no dropout and a longer fit.
         width, depth, rate, decay, dropout, effort = 32, 2, 0.011, 0.08, 0.0, 400
         gains = Gains(count=1.5, line=2.0, rank=1.6, curve=0.7, fine=0.5, hidden=0.65, hidden_curve=0.2)
     else:
-        width, depth, rate, decay, dropout, effort = 32, 1, 0.018, 0.2, 0.06, 250
+        width, depth, rate, decay, dropout, effort = 32, 2, 0.018, 0.2, 0.1, 150
         gains = Gains(count=1.5, line=1.8, rank=1.6, curve=0.2, fine=1.0, hidden=0.9, hidden_curve=0.11)
     # The outputs can only differ in as many ways as the last hidden layer has units.
-    hidden = [min(max(width, 4 * outputs), 128)] * (2 if (batches or 0) >= _MANY_BATCHES else depth)
+    hidden = [min(max(width, 4 * outputs), 128)] * depth
     members = 2 if len(columns.curves) > _MANY_CURVES else 8
     # Weights forget in 1 / (rate x decay) steps, which must not be much less than an epoch.
     decay *= min(1.0, _BATCHES_AT_FULL_DECAY / batches) if batches else 0.05

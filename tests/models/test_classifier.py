@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.callbacks import Callback, EarlyStopping
 from sklearn.metrics import average_precision_score, log_loss
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -79,9 +79,9 @@ def test_several_labels_with_gaps_are_learnt():
 def test_with_no_limit_it_stops_by_itself(background, recwarn):
     trainer = toys.trainer(callbacks=[BackgroundAUPR()] if background else [])
     trainer.fit(KANClassifier([2], members=1, lr=0), toys.loader(64), toys.loader(64))
-    assert trainer.max_epochs == 177
-    assert 89 <= trainer.current_epoch <= (177 if background else 89)
-    assert trainer.early_stopping_callback.wait_count >= 88
+    assert trainer.max_epochs == 107
+    assert 54 <= trainer.current_epoch <= (107 if background else 54)
+    assert trainer.early_stopping_callback.wait_count >= 53
     assert not [warning for warning in recwarn if "max_epochs" in str(warning.message)]
 
 
@@ -232,6 +232,39 @@ def test_an_overconfident_fit_ends_calibrated(background):
     assert losses[1] < min(losses[0] - 0.1, log_loss(y, torch.full_like(y, y.mean())))
     for rows in scores.argsort().chunk(4):
         assert scores[rows].mean() == pytest.approx(y[rows].mean().item(), abs=0.05)
+
+
+class Trail(Callback):
+    """Notes the first bias after each step, and stops at `last`."""
+
+    def __init__(self, last=None):
+        self.biases, self.last = [], last
+
+    def on_train_batch_end(self, trainer, module, *_):
+        self.biases.append(module.network.first.lines.bias.detach().clone())
+        trainer.should_stop = trainer.global_step == self.last
+
+
+def test_the_moving_average_is_scored_and_kept_and_training_goes_on_from_the_weights_themselves(tmp_path):
+    def fit(*callbacks, ckpt_path=None):
+        torch.manual_seed(0)
+        trainer = toys.trainer(max_epochs=4, callbacks=list(callbacks))
+        trainer.fit(model := KANClassifier([4], dropout=0.0), toys.loader(), toys.loader(seed=1), ckpt_path=ckpt_path)
+        return model, trainer.callback_metrics["val/aupr"].item()
+
+    model, blocking_score = fit(whole := Trail())
+    expected = whole.biases[0]
+    for step, bias in enumerate(whole.biases):
+        expected = expected + (bias - expected) * 8 / (step + 8)
+    torch.testing.assert_close(model.network.first.lines.bias, expected)
+    assert not torch.allclose(expected, whole.biases[-1], atol=1e-4)
+    assert blocking_score == pytest.approx(toys.sklearn_aupr(model, *toys.rows(seed=1)))
+    assert fit(BackgroundAUPR())[1] == pytest.approx(blocking_score)
+
+    fit(Trail(last=16), BackgroundAUPR(), BestCheckpoint(tmp_path))
+    resumed, _ = fit(rest := Trail(), BackgroundAUPR(), BestCheckpoint(tmp_path), ckpt_path=tmp_path / "last.ckpt")
+    torch.testing.assert_close(rest.biases, whole.biases[16:])
+    torch.testing.assert_close(resumed.network.first.lines.bias, expected)
 
 
 def test_it_compiles_as_one_graph():
