@@ -14,7 +14,7 @@ from lightning_kan.job import asynchronous_strategy, epochs_done
 
 _PATIENCE = 10
 _MOST_WORKERS_MEASURED = 10
-_WARM_UP_STEPS = 20
+_WARM_UP_STEPS, _LONGEST_WARM_UP = 10, 0.1
 _FINAL_RATE = 0.02
 
 
@@ -56,7 +56,8 @@ def rate_factor(trainer: Trainer) -> float:
     if (epochs := trainer.max_epochs or 0) > 0:
         progress = max(progress, epochs_done(trainer) / epochs)
     cosine = (1 + math.cos(math.pi * min(progress, 1.0))) / 2
-    return min(1.0, (trainer.global_step + 1) / _WARM_UP_STEPS) * (_FINAL_RATE + (1 - _FINAL_RATE) * cosine)
+    warmth = max((trainer.global_step + 1) / _WARM_UP_STEPS, progress / _LONGEST_WARM_UP)
+    return min(1.0, warmth) * (_FINAL_RATE + (1 - _FINAL_RATE) * cosine)
 
 
 class Schedule(LambdaLR):

@@ -26,7 +26,7 @@ def ring(n, seed):
 def test_a_checkpoint_carries_all_that_is_needed_to_score_raw_rows(tmp_path):
     torch.manual_seed(0)
     best, table = BestCheckpoint(tmp_path), TableDataModule(*ring(2000, 0), batch_size=64)
-    toys.trainer(max_epochs=8, callbacks=[BackgroundAUPR(), best]).fit(KANClassifier([16, 16]), table)
+    toys.trainer(max_epochs=14, callbacks=[BackgroundAUPR(), best]).fit(KANClassifier([16, 16]), table)
     model = KANClassifier.load_from_checkpoint(best.best_model_path, weights_only=True)
     x, y = ring(500, 1)
     scores = model.predict_proba(x)
@@ -48,7 +48,7 @@ def test_a_checkpoint_carries_all_that_is_needed_to_score_raw_rows(tmp_path):
 def test_a_loaders_own_tensors_are_standardised_in_the_network():
     torch.manual_seed(0)
     model, data = KANClassifier([16, 16]), TensorDataset(*map(torch.tensor, ring(2000, 0)))
-    toys.trainer(max_epochs=8).fit(model, DataLoader(data, 64, shuffle=True))
+    toys.trainer(max_epochs=14).fit(model, DataLoader(data, 64, shuffle=True))
     x, y = ring(500, 1)
     assert average_precision_score(y, model.predict_proba(x)) > 0.85
     with pytest.raises(DataError, match="would rescale"):
