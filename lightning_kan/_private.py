@@ -12,7 +12,7 @@ from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import DeepSpeedStrategy, ParallelStrategy, Strategy
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ParallelStrategy, Strategy
 from lightning.pytorch.trainer.call import _call_callback_hooks, _call_lightning_module_hook, _call_strategy_hook
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from lightning.pytorch.utilities import rank_zero_only
@@ -113,6 +113,17 @@ def before_transfers(trainer: Trainer, prepare: Callable[[Any], Any]) -> Iterato
     transfer = trainer.strategy.batch_to_device
     with _overridden(trainer.strategy, "batch_to_device", lambda batch, *a, **k: transfer(prepare(batch), *a, **k)):
         yield
+
+
+@contextmanager
+def batches_unrounded(trainer: Trainer) -> Iterator[None]:
+    """In half precision Lightning would round all of a batch, a regression's targets included."""
+    with _overridden(trainer.precision_plugin, "convert_input", lambda batch: batch):
+        yield
+
+
+def trains_in_child_processes(trainer: Trainer) -> bool:
+    return isinstance(trainer.strategy, DDPStrategy) and trainer.strategy._start_method != "popen"
 
 
 # DeepSpeed.

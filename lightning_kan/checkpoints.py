@@ -5,7 +5,7 @@
 | `format`, `class` | both | the format version, and the import path of the module's class |
 | `plan`, `preprocessing` | our modules | what the network was built from, and the fitted preprocessing if any |
 | `unaveraged` | our modules | where the state dict is a moving average, the weights from which a resume goes on |
-| `val_aupr` or `val_rmse`, `run` | `BestCheckpoint` | these weights' score, and an id shared by a run's files |
+| `val_aupr` or `val_rmse`, `val_loss`, `run` | `BestCheckpoint` | these weights' scores, and the run's id |
 """
 
 import math
@@ -37,11 +37,13 @@ class ScoredFile(NamedTuple):
     step: int
     run: str
     criterion: Criterion
+    loss: float = 0.0
+    """Settles a tie, for a module that has calibrated probabilities."""
 
     @property
-    def rank(self) -> tuple[float, int, bool]:
-        """Sorts the best first. Of equal scores, the earlier one wins."""
-        return -self.criterion.merit(self.score), self.step, self.path.name != "best.ckpt"
+    def rank(self) -> tuple[float, float, int, bool]:
+        """Sorts the best first. Of equal scores and losses, the earlier one wins."""
+        return -self.criterion.merit(self.score), self.loss, self.step, self.path.name != "best.ckpt"
 
 
 def stamp(checkpoint: dict[str, Any], module: object, **entries: Any) -> None:
@@ -102,7 +104,9 @@ def read_score(path: Path) -> ScoredFile | None:
     entry = our_entry(checkpoint)
     for criterion in CRITERIA:
         if (score := entry.get(f"val_{criterion.name}")) is not None:
-            return ScoredFile(path, score, checkpoint["global_step"], entry["run"], criterion)
+            return ScoredFile(
+                path, score, checkpoint["global_step"], entry["run"], criterion, entry.get("val_loss", 0.0)
+            )
     return None
 
 

@@ -15,6 +15,7 @@ from lightning_kan.data.features import CLIP, Numeric
 from lightning_kan.data.values import needs_float64
 from lightning_kan.files import replacing
 from lightning_kan.models.base import KANModule
+from lightning_kan.sharded import refuse_split_weights
 
 __all__ = ["Standalone", "export_model"]
 
@@ -34,6 +35,7 @@ class Standalone(nn.Module):
         super().__init__()
         if model.plan is None:
             raise ValueError(f"this {type(model).__name__} has no weights yet: fit it, or use load_from_checkpoint")
+        refuse_split_weights(model)
         self.model = copy.deepcopy(model).to("cpu", torch.float32).requires_grad_(False)
         self.encoder = None if model.preprocessing is None else _Encoder(model.preprocessing)
         self.inputs = self.encoder.inputs if self.encoder else [f"x{i}" for i in range(model.plan.widths[0])]

@@ -21,6 +21,11 @@ def is_split(module: nn.Module) -> bool:
     return any(map(_private.has_master_weights, module.parameters()))
 
 
+def refuse_split_weights(module: nn.Module) -> None:
+    if any(hasattr(parameter, "ds_shape") for parameter in module.parameters()):
+        raise ValueError("ZeRO 3 has left this model's weights split over its processes: load its best.ckpt instead")
+
+
 def device_for_whole_weights(trainer: Trainer) -> torch.device:
     """ZeRO 3 is chosen for a model that does not fit one device."""
     too_large = isinstance(trainer.strategy, DeepSpeedStrategy) and trainer.strategy.zero_stage_3

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-from lightning.pytorch.strategies import DeepSpeedStrategy
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from lightning.pytorch.utilities import data
 
 from lightning_kan import _private
@@ -39,7 +40,7 @@ def owners():
     trainer.fit(module, loader)
     loop, epochs = trainer.fit_loop, trainer.fit_loop.epoch_loop
     parts = [trainer, trainer.strategy, trainer._data_connector, module, loop, epochs, epochs.automatic_optimization]
-    parts += [DeepSpeedStrategy, DeepSpeedZeroOptimizer]
+    parts += [DeepSpeedStrategy, DeepSpeedZeroOptimizer, DDPStrategy(), trainer.precision_plugin]
     return [*parts, ModelCheckpoint(), EarlyStopping("x"), loader, torch, torch._C, torch.ones(1).untyped_storage()]
 
 
@@ -50,6 +51,10 @@ def test_the_name_is_still_there(name):
 
 def test_the_function_that_is_recognised_by_its_name_is_still_there():
     assert data.has_len_all_ranks.__code__.co_name == "has_len_all_ranks"
+
+
+def test_the_method_that_the_program_replaces_is_still_there():
+    assert callable(LightningCLI._parse_ckpt_path)
 
 
 def test_no_other_file_uses_a_private_name():

@@ -179,11 +179,14 @@ class BackgroundScore(Callback):
 
         def score(snapshot: Snapshot) -> Result:
             with scorer.beside_training(snapshot.ready):
-                metrics = criterion.measure("val", *scorer.calibrated_rows(snapshot.weights, loader), scorer.names)
+                rows = scorer.calibrated_rows(snapshot.weights, loader)
+                metrics = criterion.measure("val", *rows, scorer.names)
+                # Easy rows reach an AUPR of 1 within a few steps, long before the probabilities are any good.
+                loss = getattr(scorer.module, "loss_for_ties", lambda *_: 0.0)(*rows) if keepers else 0.0
                 for keeper in keepers:
                     assert snapshot.checkpoint is not None
                     snapshot.checkpoint["state_dict"].update(scorer.calibration())
-                    keeper.keep(snapshot.checkpoint, metrics[criterion.monitor])
+                    keeper.keep(snapshot.checkpoint, metrics[criterion.monitor], loss)
             return Result(snapshot.step, snapshot.epoch, snapshot.seconds, metrics)
 
         return score

@@ -131,14 +131,15 @@ class BestCheckpoint(Checkpoint):
             best = self._kept[0]
             tracking.upload_model(trainer, best.path, {self._criterion.monitor: best.score, "step": best.step})
 
-    def keep(self, checkpoint: dict[str, Any], score: float) -> None:
-        """Write a scored checkpoint wherever it has earned a place."""
+    def keep(self, checkpoint: dict[str, Any], score: float, loss: float = 0.0) -> None:
+        """Write a scored checkpoint wherever it has earned a place. Of equal scores, a lower `loss` wins."""
         assert self._run is not None
         criterion = self._criterion
-        checkpoint = checkpoint | {KEY: checkpoint[KEY] | {f"val_{criterion.name}": score, "run": self._run}}
-        place = sum(criterion.merit(file.score) >= criterion.merit(score) for file in self._kept)
+        scores = {f"val_{criterion.name}": score, "val_loss": loss, "run": self._run}
+        checkpoint = checkpoint | {KEY: checkpoint[KEY] | scores}
+        place = sum(file.rank[:2] <= (-criterion.merit(score), loss) for file in self._kept)
         if place < self.top_k and not math.isnan(score) and score >= (self.min_score or 0):
-            file = ScoredFile(self._folder / BEST, score, checkpoint["global_step"], self._run, criterion)
+            file = ScoredFile(self._folder / BEST, score, checkpoint["global_step"], self._run, criterion, loss)
             kept = list(self._kept)
             if place > 0:
                 file = self._as_runner_up(file)

@@ -80,7 +80,8 @@ def _some_rows(loader: Iterable[Any]) -> tuple[Tensor, Tensor] | None:
 
 def _shuffled(x: Tensor, origin: Origin) -> Tensor:
     changed = x.clone()
-    changed[:, origin.columns] = x[:, origin.columns].roll(1, 0)
+    for columns in (origin.columns, *([] if origin.gap is None else [origin.gap])):
+        changed[:, columns] = x[:, columns].roll(1, 0)
     return changed
 
 
@@ -96,7 +97,8 @@ def _likely_to_matter(model: Model, x: Tensor, origins: list[Origin]) -> list[Or
         signs = torch.randint(2, outputs.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
         (slopes,) = torch.autograd.grad((outputs * signs).sum(), between, materialize_grads=True)
     changes = (slopes * step).abs().mean(0)
-    return sorted(origins, key=lambda origin: -changes[origin.columns].sum().item())[:_SHUFFLED]
+    sizes = {each: changes[each.columns].sum() + (0 if each.gap is None else changes[each.gap]) for each in origins}
+    return sorted(origins, key=lambda origin: -float(sizes[origin]))[:_SHUFFLED]
 
 
 def _curve(predict: Model, x: Tensor, origin: Origin) -> Curve:
@@ -107,7 +109,8 @@ def _curve(predict: Model, x: Tensor, origin: Origin) -> Curve:
         values = np.empty(0)
     else:
         # Points follow both the rows and the range, so that neither a crowded stretch nor a sparse one is skipped.
-        seen = block[:, 0].double().numpy()
+        present = block if origin.gap is None or x[:, origin.gap].all() else block[x[:, origin.gap] == 0]
+        seen = present[:, 0].double().numpy()
         points = np.unique(seen)
         if len(points) > _POINTS:
             points = np.quantile(seen, np.linspace(0.005, 0.995, _POINTS // 2), method="nearest")

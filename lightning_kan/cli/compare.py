@@ -87,9 +87,10 @@ def _parser() -> Parser:
 
 def _markdown(rows: list[dict[str, Any]], criterion: Criterion) -> str:
     shown, ours = criterion.shown, rows[0][criterion.name]
+    digits = "+.4f" if criterion == BY_AUPR else "+.3g"
     lines = [("Model", f"Test {criterion.title}", "95% interval", "KAN minus it", "Fit", "Prediction")]
     for row in rows:
-        gap = f"{ours - row[criterion.name]:+.4f} ({row['gap_low']:+.4f} to {row['gap_high']:+.4f})"
+        gap = f"{ours - row[criterion.name]:{digits}} ({row['gap_low']:{digits}} to {row['gap_high']:{digits}})"
         lines.append(
             (
                 row["model"],

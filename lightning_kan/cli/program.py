@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NoReturn
@@ -44,7 +45,6 @@ class Program(LightningCLI):
 
     def __init__(self) -> None:
         self._run: Run | None = None
-        self._model_flags: dict[str, Any] = {}
         self._checkpoint: dict[str, Any] = {}
         self._subparsers: dict[str, LightningArgumentParser] = {}
         super().__init__(
@@ -94,26 +94,37 @@ class Program(LightningCLI):
         self._checkpoint = {} if path is None else read_checkpoint(path)
         stored = our_entry(self._checkpoint).get("class")
         given = self._options.get("model")
-        chosen = next(iter(MODELS)) if given is None else given["class_path"]
+        classifier, regressor = MODELS
+        usual = regressor if self._options["data"]["task"] == "regression" else classifier
+        chosen = usual if given is None else given["class_path"]
         if (kind := _ours(chosen)) is None:
             return
         # Importing whatever class a file names would run code that the user never chose.
         if path is not None and stored not in MODELS:
             raise CheckpointError(f"'{path}' holds {stored or 'an unknown class'}: name that class with --model")
-        self._model_flags = {} if given is None else kind.chosen_options(given["init_args"].as_dict())
+        named = kind is KANRegressor or any(word.partition("=")[0] == "--model" for word in sys.argv)
+        if named and MODELS.get(stored, kind) is not kind:
+            raise CheckpointError(f"'{path}' holds a {MODELS[stored].__name__}, but --model is {kind.__name__}")
         if given is None or MODELS.get(stored, kind) is not kind:
+            flags = {} if given is None else kind.chosen_options(given["init_args"].as_dict())
             self._options["model"] = None
-            model = {"class_path": stored or chosen, "init_args": self._model_flags}
+            model = {"class_path": stored or chosen, "init_args": flags}
             self.config = parser.parse_object({command: {"model": model}}, self.config)
+
+    def _parse_ckpt_path(self) -> None:
+        """Take the model's options from the checkpoint. LightningCLI's own would forget the class, and undo flags."""
+        model = self._options["model"]
+        options, kind = model.get("init_args", Namespace()), _ours(model["class_path"])
+        flags = {} if kind is None else kind.chosen_options(options.as_dict())
+        stored = self._checkpoint.get("hyper_parameters", {}) if self._options["ckpt_path"] else {}
+        for name in stored.keys() & {*options.keys(branches=True)} - flags.keys():
+            options[name] = stored[name]
 
     def before_instantiate_classes(self) -> None:
         loggers = self._options["trainer"]["logger"]
         for logger in loggers if isinstance(loggers, list) else [loggers]:
             if getattr(logger, "class_path", "").endswith(".WandbLogger") and find_spec("wandb") is None:
                 raise ModuleNotFoundError("WandbLogger needs Weights & Biases: pip install 'lightning-kan[wandb]'")
-        # LightningCLI has put the checkpoint's options over those of the command line.
-        for name, value in self._model_flags.items():
-            self._options["model"]["init_args"][name] = value
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         options = {**self.config_init[self.subcommand]["trainer"], **kwargs}

@@ -21,9 +21,9 @@ Task = Literal["classification", "regression"]
 NO_CLASS = -100
 """The index of an empty label among several classes, which is the one that torch's cross-entropy leaves out."""
 
-_MOST_CLASSES = 1000
+MOST_CLASSES = 1000
 _FEW_CLASSES = 20
-_REGRESSION = "to predict a number, use KANRegressor (--model KANRegressor)"
+_REGRESSION = "for numbers, use KANRegressor (fit --model KANRegressor, or compare --data.task regression)"
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?")
 
 # (negative, positive)
@@ -159,7 +159,7 @@ def _fit_classes(table: Table, name: str, counts: dict[str, int], positive_label
         f"target {name!r} has {len(classes):,} classes ({quoted(_as_written(table, name, classes[:6]) + classes[6:])})"
     )
     scattered = 2 * len(classes) > sum(counts.values()) or not all(map(float.is_integer, numbers.values()))
-    if len(classes) > _MOST_CLASSES or (len(classes) > _FEW_CLASSES and scattered):
+    if len(classes) > MOST_CLASSES or (len(classes) > _FEW_CLASSES and scattered):
         raise DataError(f"{held}, so it is no label; {_REGRESSION if are_numbers else 'choose another target'}")
     if not alone:
         raise DataError(f"{held}, but each of several targets must have two; correct them, or train on it alone")
@@ -173,7 +173,7 @@ def _fit_classes(table: Table, name: str, counts: dict[str, int], positive_label
 
 def _fit_target(table: Table, name: str, rows: np.ndarray | slice, positive_label: object, *, alone: bool) -> Target:
     column = table.column(name)
-    if pa.types.is_floating(column.type) and len(head := column[: 4 * _MOST_CLASSES].unique()) > _MOST_CLASSES:
+    if pa.types.is_floating(column.type) and len(head := column[: 4 * MOST_CLASSES].unique()) > MOST_CLASSES:
         raise DataError(f"target {name!r} holds numbers ({quoted(head[:3].to_pylist())}...), not labels; {_REGRESSION}")
     found, codes = categories(column, name)
     tally = np.bincount(codes[rows], minlength=len(found))

@@ -122,6 +122,7 @@ class TableDataModule(LightningDataModule):
         self._inputs: dict[str, Input] = {}
         self._training = False
         self._task = task
+        self._test_fraction = 0.0
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -148,7 +149,7 @@ class TableDataModule(LightningDataModule):
         """Make a seeded, stratified share of the training rows the test rows. Call it before anything is fitted."""
         if self._preprocessing is not None or self.has_test_split:
             raise DataError("test rows can only be held out of a table that has none, before it is fitted")
-        self._input().hold_out_test(fraction)
+        self._test_fraction, self._inputs = fraction, {}
 
     def suit(self, module: object) -> None:
         """Read the target as `module.task` needs it, if there is such an attribute. Raises DataError for a conflict."""
@@ -264,6 +265,8 @@ class TableDataModule(LightningDataModule):
             if option != "path":
                 choices = replace(choices, split_column=None, sample_weight=None, id_column=None)
             self._inputs[option] = Input(getattr(self, option), self._labels[option], choices, self._preprocessing)
+            if option == "path" and self._test_fraction:
+                self._inputs[option].hold_out_test(self._test_fraction)
         return self._inputs[option]
 
     def _fitted_input(self, option: str = "path") -> Input:

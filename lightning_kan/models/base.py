@@ -3,11 +3,15 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, ClassVar, TypeVar
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
@@ -53,13 +57,14 @@ class KANModule(LightningModule, ABC):
         self._evaluated = EvaluationRows()
         self._fitting = self._sets_own_limit = self._weighted = False
         self._batches: int | None = None
+        self._undo: ExitStack | None = None
         self._average: WeightAverage | None = None
         self._resumed_weights: dict[str, Tensor] | None = None
         self._late_loss: gpu.LateLoss | None = None
         self._graphed: gpu.GraphedLoss | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | dict.fromkeys(("_average", "_late_loss", "_graphed"))
+        return super().__getstate__() | dict.fromkeys(("_undo", "_average", "_late_loss", "_graphed"))
 
     # What differs between the two.
 
@@ -103,9 +108,10 @@ class KANModule(LightningModule, ABC):
         usual = inspect.signature(cls).parameters
         return {name: value for name, value in options.items() if name in usual and value != usual[name].default}
 
-    def adopt_options(self, checkpoint: dict[str, Any], names: Sequence[str]) -> None:
-        """Take from a checkpoint those of the named options that were left at their defaults."""
+    def _adopt_options(self, checkpoint: dict[str, Any]) -> None:
+        """Take from a checkpoint the options that were left at their defaults: all for a resume, else the shape's."""
         stored, chosen = checkpoint.get("hyper_parameters", {}), self.chosen_options(self.hparams)
+        names = self.hparams.keys() - {"backend", "cuda_graph"} if self._fitting else self.shape_options
         self.hparams.update({name: stored[name] for name in names if name in stored and name not in chosen})
 
     # Predicting.
@@ -127,7 +133,7 @@ class KANModule(LightningModule, ABC):
     @torch.no_grad()
     def _predict(self, rows: Any) -> Tensor:
         fitted, training = self.preprocessing, self.training
-        chunks = [torch.as_tensor(rows)] if fitted is None else fitted.transform_chunks(fitted.open(rows))
+        chunks = [_as_matrix(rows)] if fitted is None else fitted.transform_chunks(fitted.open(rows))
         try:
             scores = Rows()
             for part in (part for x in chunks for part in x.split(_PREDICTION_ROWS)):
@@ -175,22 +181,41 @@ class KANModule(LightningModule, ABC):
         return added
 
     def setup(self, stage: str) -> None:
-        self._average = self._resumed_weights = None
+        trainer, self._average, self._resumed_weights = self.trainer, None, None
+        self.teardown(stage)
         if (table := self._table()) is not None:
             table.suit(self)
         self._give_preprocessing_to_table()
-        if stage != TrainerFn.FITTING:
-            return
+        if stage == TrainerFn.FITTING:
+            self._check_it_can_be_trained()
+            self._plan_the_fit(table)
+        if "16" in str(trainer.precision):
+            self._undo = ExitStack()
+            self._undo.enter_context(_private.batches_unrounded(trainer))
+
+    def teardown(self, stage: str) -> None:
+        if self._undo is not None:
+            self._undo.close()
+        self._undo = None
+
+    def _check_it_can_be_trained(self) -> None:
+        sharded.refuse_split_weights(self)
+        for callback in _private.callbacks(self.trainer) if self.plan is None else ():
+            if isinstance(callback, WeightAveraging | StochasticWeightAveraging):
+                raise ValueError(
+                    f"{type(callback).__name__} copies the model before it has been built from the data: leave it out, "
+                    "since the tabular recipe averages its own weights"
+                )
+        if self.plan is None and _private.trains_in_child_processes(self.trainer):
+            rank_zero_warn("this strategy leaves your model with no weights: load a checkpoint, or use kan_ps or ddp")
+
+    def _plan_the_fit(self, table: TableDataModule | None) -> None:
         trainer, sample = self.trainer, sample_training_rows(self.trainer)
         # The first rank that has rows speaks for all, so that all build the same network.
-        own = (
-            [0, 0, 0]
-            if sample is None
-            else [trainer.world_size - trainer.global_rank, sample.batches or 0, sample.weighted]
-        )
-        first, batches, weighted = trainer.strategy.reduce(
-            torch.tensor(own, device=self.device), reduce_op="max"
-        ).tolist()
+        precedence = trainer.world_size - trainer.global_rank
+        own = [0, 0, 0] if sample is None else [precedence, sample.batches or 0, sample.weighted]
+        agreed = trainer.strategy.reduce(torch.tensor(own, device=self.device), reduce_op="max")
+        first, batches, weighted = agreed.tolist()
         if first == 0:
             raise DataError("the training loader gave no rows")
         self._batches, self._weighted = batches or None, bool(weighted)
@@ -269,10 +294,11 @@ class KANModule(LightningModule, ABC):
         for name, value in self.chosen_options({name: self.hparams[name] for name in KANModule.shape_options}).items():
             if stored.get(name, value) != value:
                 raise CheckpointError(f"the checkpoint has {name}={stored[name]!r}, but the model has {value!r}")
-        self.adopt_options(checkpoint, [*self.shape_options, *(("lr", "weight_decay") if self._fitting else ())])
-        if self.plan != plan:
+        built_with = self.plan, self.hparams["num_grids"], self.hparams["dropout"]
+        self._adopt_options(checkpoint)
+        if built_with != (plan, self.hparams["num_grids"], self.hparams["dropout"]):
             if sharded.is_split(self):
-                raise CheckpointError("the checkpoint was trained on other rows, which DeepSpeed cannot resume from")
+                raise CheckpointError("the checkpoint has other rows or options, from which DeepSpeed cannot resume")
             self._build(plan)
         self._average, self._resumed_weights = None, entry.get("unaveraged")
         if self._fitting:
@@ -311,6 +337,8 @@ class KANModule(LightningModule, ABC):
 
     def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
         x, *rest = batch
+        if not isinstance(x, Tensor):
+            raise DataError("Lightning takes a list for several loaders: give DataLoader(batches, batch_size=None)")
         x = self._as_input(x)
         if x.is_cpu:  # For a GPU, `Prefetch` has done so on the host, where it costs no wait.
             self.check_batch(batch)
@@ -379,3 +407,7 @@ class KANModule(LightningModule, ABC):
             metrics = criterion.measure(prefix, outputs, y, self.output_names)
         metrics[f"{prefix}/loss"] = self._evaluation_loss(outputs.reshape(len(y), -1), y.reshape(len(y), -1)).item()
         log_on_every_rank(self, metrics, on_the_bar=f"{prefix}/{criterion.name}")
+
+
+def _as_matrix(rows: Any) -> Tensor:
+    return torch.atleast_2d(rows if isinstance(rows, Tensor) else torch.tensor(np.asarray(rows)))

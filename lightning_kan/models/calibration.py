@@ -31,6 +31,10 @@ class Calibration(nn.Module):
     def forward(self, logits: Tensor) -> Tensor:
         return logits * self.slope + self.shift
 
+    def reset(self) -> None:
+        self.slope.fill_(1)
+        self.shift.zero_()
+
     @torch.no_grad()
     def refit(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Fit to what `forward` has returned and to labels of 0, 1 and NaN, and return what it would return now.

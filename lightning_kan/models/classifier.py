@@ -8,13 +8,16 @@ import torch
 from torch import Tensor
 
 from lightning_kan.data import DataError
-from lightning_kan.data.labels import NO_CLASS
+from lightning_kan.data.errors import quoted
+from lightning_kan.data.labels import MOST_CLASSES, NO_CLASS
 from lightning_kan.models.base import KANModule
 from lightning_kan.models.calibration import Calibration
 from lightning_kan.models.class_weights import ClassWeight, ClassWeights, check_class_weight
 from lightning_kan.models.loss import class_loss, label_loss
-from lightning_kan.models.options import check_options
+from lightning_kan.models.options import as_builtins, check_options
 from lightning_kan.models.plan import Kind, Plan
+
+_TIE_DIGITS = 5  # Rounding alone must not break a tie.
 
 
 class KANClassifier(KANModule):
@@ -36,7 +39,7 @@ class KANClassifier(KANModule):
             training minds most; the scores stay probabilities.
         calibrate: Whether to calibrate the probabilities on the validation rows. By default the "tabular" recipe does,
             unless the training rows have weights.
-        num_classes: How many classes the indices from a loader stand for, if its first rows lack the last.
+        num_classes: How many classes the indices from a loader stand for, if a sample of its rows may lack some.
         backend: The kernel: "auto", "plain", "cpu" or "triton".
         cuda_graph: On a GPU, replay the forward and backward pass as one CUDA graph.
     """
@@ -61,10 +64,11 @@ class KANClassifier(KANModule):
         cuda_graph: bool = False,
     ) -> None:
         super().__init__()
-        hidden = list(hidden) if isinstance(hidden, Sequence) else hidden
         self.save_hyperparameters()
+        self.hparams.update(as_builtins(self.hparams))
         check_options(self.hparams)
-        check_class_weight(class_weight)
+        check_class_weight(self.hparams["class_weight"])
+        num_classes = self.hparams["num_classes"]
         if num_classes is not None and not (isinstance(num_classes, int) and num_classes >= 2):
             raise ValueError(f"num_classes must be a whole number, at least 2; got {num_classes!r}")
         self.calibration: Calibration | None = None
@@ -92,10 +96,20 @@ class KANClassifier(KANModule):
             return logits
         return self.calibration.refit(logits.reshape(len(logits), -1), labels.reshape(len(logits), -1)).view_as(logits)
 
+    def loss_for_ties(self, logits: Tensor, labels: Tensor) -> float:
+        """Return the loss of what `calibrate` returned, by which `BestCheckpoint` chooses among equal AUPRs."""
+        loss = self._evaluation_loss(logits.reshape(len(labels), -1), labels.reshape(len(labels), -1))
+        return round(loss.item(), _TIE_DIGITS)
+
     def on_fit_start(self) -> None:
         assert self.plan is not None
         given, names = self.hparams["class_weight"], self.preprocessing and self.preprocessing.class_spellings
         self._class_weights = None if given is None else ClassWeights(given, self.plan, names, self.device)
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        assert self.calibration is not None
+        self.calibration.reset()  # It was that of other weights.
 
     @property
     def _is_exclusive(self) -> bool:
@@ -109,7 +123,7 @@ class KANClassifier(KANModule):
                 raise DataError(f"num_classes is {classes}, but the table's training rows have {found}; leave it out")
             classes = found
         elif classes is None:
-            classes = int(y.max()) + 1 if _are_indices(y) else 2
+            classes = _count_classes(y) if _are_indices(y) else 2
         if classes <= 2:
             _check_labels(y)
             return "labels", y.double()
@@ -141,6 +155,17 @@ class KANClassifier(KANModule):
 
 def _are_indices(y: Tensor) -> bool:
     return not y.is_floating_point() and y.shape[1:] in ((), (1,))
+
+
+def _count_classes(y: Tensor) -> int:
+    found = y.long().unique()
+    classes, present = int(found[-1]) + 1, found[found >= 0].tolist()
+    if classes > 2 and (present[0] != 0 or classes > min(2 * len(present), MOST_CLASSES, len(y) // 2 + 2)):
+        raise DataError(
+            f"the labels ({quoted(present)}) do not look like classes counted from 0: renumber them, set num_classes, "
+            "or for numbers use KANRegressor"
+        )
+    return classes
 
 
 def _check_labels(y: Tensor) -> None:

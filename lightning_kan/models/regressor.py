@@ -10,7 +10,7 @@ from lightning_kan.data import DataError
 from lightning_kan.data.values import needs_float64
 from lightning_kan.models.base import KANModule
 from lightning_kan.models.loss import squared_loss
-from lightning_kan.models.options import check_options
+from lightning_kan.models.options import as_builtins, check_options
 from lightning_kan.models.plan import Kind, Plan
 
 
@@ -49,8 +49,8 @@ class KANRegressor(KANModule):
         cuda_graph: bool = False,
     ) -> None:
         super().__init__()
-        hidden = list(hidden) if isinstance(hidden, Sequence) else hidden
         self.save_hyperparameters()
+        self.hparams.update(as_builtins(self.hparams))
         check_options(self.hparams)
         # No buffer, since a change of precision would round that.
         self._units = torch.empty(2, 0)

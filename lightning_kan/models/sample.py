@@ -1,4 +1,4 @@
-"""A look at the first training batches, from which a model takes its widths and starting values."""
+"""A look at some training batches, from which a model takes its widths and starting values."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 
 from lightning_kan import _private
 from lightning_kan.data import DataError
@@ -31,9 +31,13 @@ def sample_training_rows(trainer: Trainer) -> Sample | None:
         torch.default_generator.manual_seed(0)
         loader = _private.training_loaders(trainer)
         if isinstance(loader, Iterator):
-            raise DataError(f"a {type(loader).__name__} can be read only once: give a DataLoader or a list of batches")
+            raise DataError(f"a {type(loader).__name__} can be read only once: give a DataLoader")
         if isinstance(loader, DataLoader):
             loader = _private.copy_loader(loader, persistent_workers=False)
+            if type(loader.batch_sampler) is BatchSampler and type(loader.batch_sampler.sampler) is SequentialSampler:
+                # The first rows of a sorted table would give knots that span only a part of it.
+                shuffled = BatchSampler(RandomSampler(loader.dataset), loader.batch_sampler.batch_size, False)
+                loader = _private.copy_loader(loader, batch_sampler=shuffled) if len(loader) else loader
         xs, ys, rows = [], [], 0
         for batch in loader:
             x, y = _checked(batch)

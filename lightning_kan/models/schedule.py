@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from lightning_kan import _private
 from lightning_kan.criteria import Criterion
-from lightning_kan.job import asynchronous_strategy, epochs_done
+from lightning_kan.job import asynchronous_strategy, epochs_done, ranks_keep_in_step
 
 _PATIENCE = 10
 _MOST_WORKERS_MEASURED = 10
@@ -55,6 +55,10 @@ def rate_factor(trainer: Trainer) -> float:
         progress = trainer.global_step / trainer.max_steps
     if (epochs := trainer.max_epochs or 0) > 0:
         progress = max(progress, epochs_done(trainer) / epochs)
+    # Ranks that keep in step must have the same rate, and their clocks differ.
+    for timer in () if ranks_keep_in_step(trainer) else _private.callbacks(trainer):
+        if isinstance(timer, Timer) and (remaining := timer.time_remaining()) is not None:
+            progress = max(progress, (elapsed := timer.time_elapsed()) / max(elapsed + remaining, 1e-9))
     cosine = (1 + math.cos(math.pi * min(progress, 1.0))) / 2
     warmth = max((trainer.global_step + 1) / _WARM_UP_STEPS, progress / _LONGEST_WARM_UP)
     return min(1.0, warmth) * (_FINAL_RATE + (1 - _FINAL_RATE) * cosine)

@@ -80,7 +80,8 @@ class Counted(Term):
         self.scale.copy_(torch.where(span > 0, 1 / step, 1.0))
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((self._chosen(x) - self.shift).mul_(self.scale).clamp(0, 64) + 1).log()
+        steps = (self._chosen(x) - self.shift).mul_(self.scale)
+        return (steps.abs().clamp(max=64) + 1).log() * steps.sign()
 
 
 class Ranked(Term):

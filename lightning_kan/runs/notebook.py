@@ -55,7 +55,7 @@ def fit(
         "trainer": _plain(options),
     }
     with without_lightning_advice():
-        run = Run(model, out, options)
+        run = Run(model.train(), out, options)
         run.fit(yaml.safe_dump(config), train_dataloaders=train_loader, val_dataloaders=val_loader, ckpt_path=ckpt_path)
     return run.model.eval()
 

@@ -27,6 +27,7 @@ def test_the_curves_are_in_the_users_own_units_and_names(tmp_path):
     found = effects.measure(scoring.scorer, scoring.validation_loader(trainer), probabilities=True)
     assert list(found.importance) == ["price in $_$", "town", "day", "noise"]
     price, town, day, _ = found.curves
+    assert np.unique(price.values, return_counts=True)[1].max() < 3  # No gap is drawn as the mean.
     assert price.places[price.means.argmax()] == pytest.approx(1400, abs=80)
     assert (town.places[town.means.argmax()], set(town.places)) == ("rome", {"oslo", "rome", "(missing)"})
     assert {str(place)[:4] for place in day.places} == {"2020", "2021"}

@@ -4,13 +4,13 @@ import math
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import Callback, EarlyStopping
+from lightning.pytorch.callbacks import Callback, EarlyStopping, WeightAveraging
 from sklearn.metrics import average_precision_score, log_loss
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_kan import FastKAN, KANClassifier, TableDataModule
 from lightning_kan.callbacks import BackgroundAUPR, BestCheckpoint
-from lightning_kan.checkpoints import CheckpointError
+from lightning_kan.checkpoints import CheckpointError, find_best_checkpoint, read_checkpoint
 from lightning_kan.data import DataError
 from tests import toys
 
@@ -272,3 +272,62 @@ def test_it_compiles_as_one_graph():
     toys.trainer(max_steps=2).fit(model, toys.loader())
     torch.testing.assert_close(torch.compile(model.eval(), fullgraph=True, backend="aot_eager")(x), model(x))
     assert [model(rows).shape for rows in (x[0], x[:0], x.view(2, -1, 4))] == [(), (0,), (2, 128)]
+
+
+def test_options_from_numpy_are_stored_as_builtins_and_a_bare_model_resumes_with_them(tmp_path):
+    options = {
+        "num_grids": np.int64(5),
+        "dropout": np.float64(0.25),
+        "class_weight": dict(zip(np.arange(2), np.ones(2) * 2, strict=True)),
+    }
+    callbacks = [BackgroundAUPR(), BestCheckpoint(tmp_path)]
+    toys.trainer(max_epochs=1, callbacks=callbacks).fit(
+        KANClassifier(np.array([4]), **options), toys.loader(), toys.loader()
+    )
+    path = tmp_path / "last.ckpt"
+    assert read_checkpoint(path)["hyper_parameters"]["class_weight"] == {0: 2, 1: 2}
+    toys.trainer(max_epochs=2, callbacks=callbacks).fit(
+        model := KANClassifier(), toys.loader(), toys.loader(), ckpt_path=path
+    )
+    assert (model.network.dropout.p, model.network.layers[0].rbf.num_grids) == (0.25, 5)
+    assert model.hparams["class_weight"] == {0: 2, 1: 2}
+
+
+def test_an_earlier_calibration_does_not_outlive_its_weights():
+    toys.trainer(max_epochs=1).fit(model := KANClassifier([4]), toys.loader(), toys.loader(seed=1))
+    assert model.calibration.slope != 1
+    toys.trainer(max_epochs=1).fit(model, toys.loader())
+    assert (model.calibration.slope, model.calibration.shift) == (1, 0)
+
+
+@pytest.mark.parametrize("labels", [[1, 2] * 50, [0, 1] * 49 + [0, 99], list(range(0, 1000, 10))])
+def test_integers_that_are_no_class_indices_are_refused(labels):
+    with pytest.raises(DataError, match="do not look like classes"):
+        toys.trainer().fit(KANClassifier(), DataLoader(TensorDataset(torch.randn(100, 2), torch.tensor(labels)), 50))
+
+
+def test_of_perfect_rankings_the_one_with_the_best_probabilities_is_kept(tmp_path):
+    y = (torch.arange(200) % 2).float()
+    rows = DataLoader(TensorDataset(torch.randn(200, 2) + 8 * y[:, None], y), 50)
+    aupr, best = BackgroundAUPR(max_waiting=20), BestCheckpoint(tmp_path)
+    toys.trainer(max_epochs=12, callbacks=[aupr, best]).fit(KANClassifier([4], lr=0.005), rows, rows)
+    first = next(result.step for result in aupr.results if result.metrics["val/aupr"] == 1)
+    assert read_checkpoint(find_best_checkpoint(tmp_path))["global_step"] > first + 16
+
+
+def test_the_knots_span_a_sorted_table():
+    x = torch.linspace(0, 1, 100_000)[:, None]
+    rows = DataLoader(TensorDataset(x, x[:, 0] > 0.9), 20_000)
+    toys.trainer(max_steps=1).fit(model := KANClassifier([2], members=1), rows)
+    assert model.network.first.terms[0].knots.max() > 0.99
+
+
+def test_the_rate_falls_within_a_limit_of_time():
+    trainer = toys.trainer(max_time={"milliseconds": 1})
+    trainer.fit(KANClassifier([2], lr=1), toys.loader())
+    assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.02)
+
+
+def test_lightnings_averaging_is_refused_rather_than_left_empty():
+    with pytest.raises(ValueError, match="WeightAveraging copies the model"):
+        toys.trainer(callbacks=[WeightAveraging()]).fit(KANClassifier(), toys.loader())

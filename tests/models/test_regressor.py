@@ -85,3 +85,10 @@ def test_the_two_models_are_not_taken_for_each_other(tmp_path):
         KANClassifier.load_from_checkpoint(tmp_path / "best.ckpt")
     with pytest.raises(CheckpointError, match="both classifiers and regressors"):
         find_best_checkpoint(tmp_path)
+
+
+def test_half_precision_does_not_round_the_targets():
+    x = torch.randn(2000, 2)
+    rows = DataLoader(TensorDataset(x, 2000 + 3 * x[:, 0]), 64)
+    toys.trainer(max_epochs=4, precision="bf16-true").fit(model := KANRegressor([8], members=1), rows)
+    assert root_mean_squared_error(2000 + 3 * x[:, 0], model.predict(pd.DataFrame(x))) < 0.8

@@ -7,7 +7,7 @@ import torch
 from scipy import stats
 from sklearn.metrics import average_precision_score
 
-from lightning_kan import TableDataModule
+from lightning_kan import KANClassifier, KANRegressor, TableDataModule
 from lightning_kan.comparison import bootstrap, contenders
 from lightning_kan.comparison.parts import read_parts
 from lightning_kan.criteria import BY_AUPR
@@ -49,6 +49,8 @@ def test_held_out_test_rows_take_no_part_in_the_fit():
     x, y = toys.rows(1000)
     table = TableDataModule(x, y)
     table.hold_out_test(0.2)
+    table.suit(KANRegressor())
+    table.suit(KANClassifier())
     parts = read_parts(table)
     assert [len(part.y) for part in parts[:3]] == [680, 120, 200]
     assert len(torch.cat([part.x for part in parts[:3]]).unique(dim=0)) == 1000
