@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_kan.kan.cpu import ops as cpu_ops
-from lightning_kan.kan.transforms import is_transformed
+from lightning_kan.kan.transforms import is_exporting, is_transformed
 from lightning_kan.kan.triton import choice, norm
 from lightning_kan.kan.triton import ops as triton_ops
 
@@ -55,7 +55,7 @@ def run_kernel(
 ) -> Tensor | None:
     """Return :func:`lightning_kan.kan.plain.layer` with a SiLU from a kernel, or None if backend ``name`` has none."""
     # An exported or traced graph has to run where this package is not installed.
-    if name == "plain" or torch.compiler.is_exporting() or torch.jit.is_tracing() or grid.requires_grad:
+    if name == "plain" or is_exporting() or grid.requires_grad:
         return None
     device = z.device
     if device.type not in ("cpu", "cuda") or (device.type == "cuda" and name == "cpu"):

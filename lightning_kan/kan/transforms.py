@@ -23,3 +23,9 @@ def _is_wrapped(tensor: Tensor) -> bool:
 def _is_differentiating() -> bool:
     """Dynamo cannot trace the look at a tensor, but it runs this inside the transforms, which wrap any new tensor."""
     return _is_wrapped(torch.empty(0))
+
+
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Whether a graph is being recorded to run elsewhere. Asked in a traced frame, torch 2.11 says so of any."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_kan.kan.transforms import is_exporting
 from lightning_kan.models.columns import knots
 
 _CLIP = 3.0
@@ -103,7 +104,7 @@ class Ranked(Term):
 
     def forward(self, x: Tensor) -> Tensor:
         values, inner = self._chosen(x).T.contiguous(), self.knots[:, 1:-1].contiguous()
-        if torch.compiler.is_exporting() or torch.jit.is_tracing():  # ONNX has no search.
+        if is_exporting():  # ONNX has no search.
             below = (values[:, :, None] >= inner[:, None, :]).sum(2)
         else:
             below = torch.searchsorted(inner, values, right=True)

@@ -163,6 +163,15 @@ def test_it_compiles_as_one_graph_for_any_batch(device):
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
+def test_the_compiled_graph_holds_the_kernels(device):
+    graphs = []
+    model = FastKAN([5, 4, 3], backend="triton").to(device)
+    torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)(
+        torch.randn(9, 5, device=device)
+    )
+    assert graphs[0].code.count("lightning_kan.triton_layer") == 2
+
+
 def test_the_basis_never_reaches_memory_and_the_bits_repeat(gpu):
     model, x = FastKANLayer(768, 64, use_layernorm=False).to(gpu), torch.randn(32768, 768, device=gpu)
     results = []

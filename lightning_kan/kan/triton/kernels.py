@@ -46,7 +46,7 @@ def pack(slots, spline_weight, base_weight, inputs, outputs, grids, padded_input
 @triton.jit(do_not_specialize=["rows"])
 def forward(
     y, z, x, grid, slots, bias, rows, inputs, outputs, grids, padded_inputs, slot_size, part_size, inverse_spacing,
-    BASE: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, MODE: tl.constexpr, G: tl.constexpr,
+    BASE: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
 ):  # fmt: skip
     """Write ``y`` (parts, rows, outputs), where each part is the sum over ``part_size`` inputs."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -55,31 +55,17 @@ def forward(
     scale = inverse_spacing * _ROOT_LOG2_E
     kind: tl.constexpr = slots.dtype.element_ty
     total = tl.zeros((ROWS, OUTPUTS), tl.float32)
-    begin, end = part * part_size, tl.minimum((part + 1) * part_size, inputs)
-    if MODE == 1:
-        upcoming = _tile(z, row, begin + tl.arange(0, INPUTS)[None, :], rows, inputs)
-    for start in range(begin, end, INPUTS):
+    for start in range(part * part_size, tl.minimum((part + 1) * part_size, inputs), INPUTS):
         feature = tl.multiple_of(start, INPUTS) + tl.arange(0, INPUTS)
-        if MODE == 1:
-            values = upcoming.to(tl.float32)
-            upcoming = _tile(z, row, feature[None, :] + INPUTS, rows, inputs)
-        else:
-            values = _tile(z, row, feature[None, :], rows, inputs).to(tl.float32)
-        scaled = values * scale
-        if BASE and x is not None:
-            values = _tile(x, row, feature[None, :], rows, inputs).to(tl.float32)
+        values = _tile(z, row, feature[None, :], rows, inputs).to(tl.float32)
         weights = slots + output.to(tl.int64) * padded_inputs + feature[:, None]
-        if MODE == 2:
-            for k in tl.static_range(G):
-                basis = _gaussian(scaled - tl.load(grid + k).to(tl.float32) * scale)
-                total = tl.dot(basis.to(kind), tl.load(weights), total, input_precision=PRECISION)
-                weights += slot_size
-        else:
-            for k in range(grids):
-                basis = _gaussian(scaled - tl.load(grid + k).to(tl.float32) * scale)
-                total = tl.dot(basis.to(kind), tl.load(weights), total, input_precision=PRECISION)
-                weights += slot_size
+        for k in range(grids):
+            basis = _gaussian((values - tl.load(grid + k).to(tl.float32)) * scale)
+            total = tl.dot(basis.to(kind), tl.load(weights), total, input_precision=PRECISION)
+            weights += slot_size
         if BASE:
+            if x is not None:
+                values = _tile(x, row, feature[None, :], rows, inputs).to(tl.float32)
             total = tl.dot(_silu(values).to(kind), tl.load(weights), total, input_precision=PRECISION)
     if bias is not None:
         total += tl.load(bias + output, (output < outputs) & (part == 0), other=0.0).to(tl.float32)
@@ -146,7 +132,7 @@ def input_gradient(
 def weight_gradient(
     parts, y_grad, z, x, grid, rows, inputs, outputs, grids, part_size, inverse_spacing,
     BASE: tl.constexpr, PRECISION: tl.constexpr,
-    ROWS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, SLOTS: tl.constexpr, MODE: tl.constexpr,
+    ROWS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, SLOTS: tl.constexpr,
 ):  # fmt: skip
     """Write ``parts`` (parts, grids + 1, inputs, outputs), where each part is the sum over ``part_size`` rows.
 
@@ -154,69 +140,34 @@ def weight_gradient(
     """
     groups = tl.cdiv(grids, SLOTS) + BASE
     group, corner = tl.program_id(0) % groups, tl.program_id(0) // groups * INPUTS
-    feature = corner + tl.arange(0, INPUTS)[:, None]
-    output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
+    feature = corner + tl.arange(0, INPUTS)[None, :]
+    output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
     begin = tl.program_id(2) * part_size
     end = tl.minimum(begin + part_size, rows)
     kind: tl.constexpr = y_grad.dtype.element_ty
     parts += tl.program_id(2).to(tl.int64) * (grids + 1) * inputs * outputs
-    if MODE == 1:
-        across = corner + tl.arange(0, INPUTS)[None, :]
-        down = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
-        if group * SLOTS < grids:
-            k = group * SLOTS + tl.arange(0, SLOTS)
-            scale = inverse_spacing * _ROOT_LOG2_E
-            centres1 = tl.load(grid + k, k < grids, other=0.0).to(tl.float32)[None, :, None] * scale
-            sums = tl.zeros((OUTPUTS, SLOTS * INPUTS), tl.float32)
-            for start in range(begin, end, ROWS):
-                row = start + tl.arange(0, ROWS)
-                values1 = _tile(z, row[:, None], across, rows, inputs).to(tl.float32) * scale
-                basis1 = tl.reshape(_gaussian(values1[:, None, :] - centres1), (ROWS, SLOTS * INPUTS))
-                sums = tl.dot(
-                    _tile(y_grad, row[None, :], down, rows, outputs), basis1.to(kind), sums, input_precision=PRECISION
-                )
-            line1 = tl.arange(0, SLOTS * INPUTS)[None, :]
-            s1, f1 = group * SLOTS + line1 // INPUTS, corner + line1 % INPUTS
-            tl.store(
-                parts + (s1.to(tl.int64) * inputs + f1) * outputs + down,
-                sums,
-                (s1 < grids) & (f1 < inputs) & (down < outputs),
-            )
-        else:
-            sum1 = tl.zeros((OUTPUTS, INPUTS), tl.float32)
-            for start in range(begin, end, ROWS):
-                row = start + tl.arange(0, ROWS)
-                a1 = _silu(_tile(z if x is None else x, row[:, None], across, rows, inputs).to(tl.float32))
-                sum1 = tl.dot(
-                    _tile(y_grad, row[None, :], down, rows, outputs), a1.to(kind), sum1, input_precision=PRECISION
-                )
-            tl.store(
-                parts + (tl.cast(grids, tl.int64) * inputs + across) * outputs + down,
-                sum1,
-                (across < inputs) & (down < outputs),
-            )
-    elif group * SLOTS < grids:
+    if group * SLOTS < grids:
         k = group * SLOTS + tl.arange(0, SLOTS)
-        centres = tl.load(grid + k, k < grids, other=0.0).to(tl.float32)[:, None, None]
         scale = inverse_spacing * _ROOT_LOG2_E
-        totals = tl.zeros((SLOTS * INPUTS, OUTPUTS), tl.float32)
+        centres = tl.load(grid + k, k < grids, other=0.0).to(tl.float32)[None, :, None] * scale
+        totals = tl.zeros((OUTPUTS, SLOTS * INPUTS), tl.float32)
         for start in range(begin, end, ROWS):
             row = start + tl.arange(0, ROWS)
-            values = _tile(z, row[None, :], feature, rows, inputs).to(tl.float32)
-            basis = tl.reshape(_gaussian(values[None, :, :] * scale - centres * scale), (SLOTS * INPUTS, ROWS))
-            gradient = _tile(y_grad, row[:, None], output, rows, outputs)
-            totals = tl.dot(basis.to(kind), gradient, totals, input_precision=PRECISION)
-        line = tl.arange(0, SLOTS * INPUTS)[:, None]
-        its_slot, its_feature = group * SLOTS + line // INPUTS, corner + line % INPUTS
+            scaled = _tile(z, row[:, None], feature, rows, inputs).to(tl.float32) * scale
+            basis = tl.reshape(_gaussian(scaled[:, None, :] - centres), (ROWS, SLOTS * INPUTS))
+            gradient = _tile(y_grad, row[None, :], output, rows, outputs)
+            totals = tl.dot(gradient, basis.to(kind), totals, input_precision=PRECISION)
+        column = tl.arange(0, SLOTS * INPUTS)[None, :]
+        its_slot, its_feature = group * SLOTS + column // INPUTS, corner + column % INPUTS
         places = (its_slot.to(tl.int64) * inputs + its_feature) * outputs + output
         tl.store(parts + places, totals, (its_slot < grids) & (its_feature < inputs) & (output < outputs))
     else:
-        total = tl.zeros((INPUTS, OUTPUTS), tl.float32)
+        total = tl.zeros((OUTPUTS, INPUTS), tl.float32)
         for start in range(begin, end, ROWS):
             row = start + tl.arange(0, ROWS)
-            activation = _silu(_tile(z if x is None else x, row[None, :], feature, rows, inputs).to(tl.float32))
-            gradient = _tile(y_grad, row[:, None], output, rows, outputs)
-            total = tl.dot(activation.to(kind), gradient, total, input_precision=PRECISION)
+            activation = _silu(_tile(z if x is None else x, row[:, None], feature, rows, inputs).to(tl.float32))
+            gradient = _tile(y_grad, row[None, :], output, rows, outputs)
+            total = tl.dot(gradient, activation.to(kind), total, input_precision=PRECISION)
         place = (tl.cast(grids, tl.int64) * inputs + feature) * outputs + output
         tl.store(parts + place, total, (feature < inputs) & (output < outputs))
 

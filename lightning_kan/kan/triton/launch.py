@@ -16,6 +16,7 @@ _PADDING = 128  # No tile is longer, so none reaches beyond a slot.
 _BLOCK = 256
 _VALUES_IN_A_NORM = 4096
 _PROGRAMS_PER_PROCESSOR = 4
+_WAVES, _MOST_PARTS = 4, 64
 _PROCESSORS_OF_AN_INTERPRETER = 2
 _LEAST_ROWS_IN_A_PART = 128
 
@@ -44,15 +45,13 @@ def forward(layer: Layer, bias: Tensor | None) -> Tensor:
     def run(tile: Tile) -> Tensor:
         grid = _count(rows, tile.rows), _count(outputs, tile.outputs)
         # Few rows would leave most of the device idle, so the inputs are shared out too.
-        part_size = _part_size(inputs, tile.inputs, grid[0] * grid[1], layer.z.device)
+        part_size = _part_size(inputs, tile.inputs, _parts_to_fill(layer.z.device, grid[0] * grid[1]))
         parts = _count(inputs, part_size)
         y = layer.z.new_empty((parts, rows, outputs) if parts > 1 else (rows, outputs), dtype=_sums(layer, parts))
         kernels.forward[(*grid, parts)](
             *(y, layer.z, layer.x, layer.grid, slots, bias, rows, inputs, outputs, grids),
             *(slots.stride(1), slots.stride(0), part_size, 1 / layer.spacing),
             BASE=layer.base_weight is not None,
-            MODE=tile.mode,
-            G=grids,
             **_options(layer, tile),
         )
         return y.sum(0).to(layer.dtype) if parts > 1 else y
@@ -81,15 +80,14 @@ def weight_gradient(layer: Layer, y_grad: Tensor, spline_grad: Tensor, base_grad
 
     def run(tile: Tile) -> None:
         grid = _count(inputs, tile.inputs) * (_count(grids, tile.slots) + base), _count(outputs, tile.outputs)
-        part_size = _part_size(
-            rows, max(tile.rows, _LEAST_ROWS_IN_A_PART), grid[0] * grid[1] * 4 // tile.fill, layer.z.device
-        )
+        # Its programs differ in length, so it takes several times as many for all to end together.
+        wanted = min(_parts_to_fill(layer.z.device, grid[0] * grid[1] / _WAVES), _MOST_PARTS)
+        part_size = _part_size(rows, max(tile.rows, _LEAST_ROWS_IN_A_PART), wanted)
         parts = layer.z.new_empty((_count(rows, part_size), grids + 1, inputs, outputs), dtype=torch.float32)
         kernels.weight_gradient[(*grid, len(parts))](
             *(parts, y_grad, layer.z, layer.x, layer.grid, rows, inputs, outputs, grids, part_size, 1 / layer.spacing),
             BASE=base,
             SLOTS=tile.slots,
-            MODE=tile.mode,
             **_options(layer, tile),
         )
         kernels.unpack[(_count(inputs * outputs, _BLOCK), grids + base)](
@@ -109,7 +107,7 @@ def layer_norm(z: Tensor, x: Tensor, weight: Tensor, bias: Tensor, epsilon: floa
 def layer_norm_gradient(x_grad: Tensor | None, z_grad: Tensor, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """Fill ``x_grad`` unless it is None, and return the weight's and the bias's gradient as (2, inputs)."""
     tile = _whole_rows(x)
-    part_size = _part_size(len(x), tile["ROWS"], 1, x.device)
+    part_size = _part_size(len(x), tile["ROWS"], _parts_to_fill(x.device, 1))
     parts = x.new_empty((_count(len(x), part_size), 2, x.shape[1]), dtype=torch.float32)
     kernels.layer_norm_gradient[(len(parts),)](x_grad, parts, z_grad, x, weight, *x.shape, part_size, epsilon, **tile)
     return parts.sum(0)
@@ -152,9 +150,12 @@ def _sums(layer: Layer, parts: int) -> torch.dtype:
     return torch.float32 if parts > 1 else layer.dtype
 
 
-def _part_size(extent: int, step: int, programs: int, device: torch.device) -> int:
-    """Return a multiple of `step` that cuts a sum into just enough parts to fill the device."""
-    parts = max(1, _PROGRAMS_PER_PROCESSOR * _processors(device) // programs)
+def _parts_to_fill(device: torch.device, programs_in_a_part: float) -> int:
+    return max(1, int(_PROGRAMS_PER_PROCESSOR * _processors(device) / programs_in_a_part))
+
+
+def _part_size(extent: int, step: int, parts: int) -> int:
+    """Return a multiple of `step` that cuts a sum into at most this many parts."""
     return _count(_count(extent, step), parts) * step
 
 

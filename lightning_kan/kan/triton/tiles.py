@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 _TIMINGS = 5
+_SHORTEST_WAIT, _LONGEST_WAIT = 1 << 13, 1 << 19
 
 
 class Tile(NamedTuple):
@@ -17,25 +18,23 @@ class Tile(NamedTuple):
     warps: int = 4
     stages: int = 3
     slots: int = 1
-    mode: int = 0
-    fill: int = 4
 
 
 # By kernel, and by the type of the products. The first of each list is the one to use where nothing may be timed.
 TILES: dict[str, dict[str, list[Tile]]] = {
     "forward": {
-        "half": [Tile(64, 64, 64)],
+        "half": [Tile(64, 64, 64), Tile(64, 32, 64)],
         "tf32": [Tile(64, 32, 64)],
-        "ieee": [Tile(64, 16, 64, 2, 1)],
+        "ieee": [Tile(64, 16, 64, 2, 1), Tile(32, 16, 64, 2, 1)],
     },
     "input_gradient": {
-        "half": [Tile(64, 64, 64)],
+        "half": [Tile(64, 64, 64), Tile(64, 64, 64, 8)],
         "tf32": [Tile(128, 32, 64, 8)],
         "ieee": [Tile(64, 64, 16, 8, 2)],
     },
     "weight_gradient": {
-        "half": [Tile(128, 16, 64, slots=4)],
-        "tf32": [Tile(32, 64, 64, 8, slots=4)],
+        "half": [Tile(64, 32, 64, slots=4), Tile(64, 16, 64, slots=4)],
+        "tf32": [Tile(32, 64, 64, slots=2)],
         "ieee": [Tile(16, 64, 64, 8, 2, slots=2)],
     },
 }
@@ -84,14 +83,18 @@ def may_time(device: torch.device) -> bool:
 def device_seconds(work: Callable[[], object]) -> float:
     """Return the median time that the device takes over `work`, without the host's time to launch it."""
     work()
-    ballast, seconds = torch.empty(1 << 23, device="cuda"), []
-    for _ in range(_TIMINGS):
+    length, seconds = _SHORTEST_WAIT, []
+    while len(seconds) < _TIMINGS:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        for _ in range(24):  # The device is busy with these while the host queues the work.
-            ballast.sin_()
+        # One thread adds up each column, which keeps the device busy while the host queues the work.
+        torch.ones(length, 2, device="cuda").cumsum(0)
         start.record()
         work()
         end.record()
+        queued_in_time = not start.query()
         end.synchronize()
-        seconds.append(start.elapsed_time(end) / 1000)
+        if queued_in_time or length >= _LONGEST_WAIT:
+            seconds.append(start.elapsed_time(end) / 1000)
+        else:
+            length *= 4
     return statistics.median(seconds)
