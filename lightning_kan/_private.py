@@ -41,6 +41,10 @@ def is_fast_dev_run(trainer: Trainer) -> bool:
     return bool(vars(trainer)["fast_dev_run"])
 
 
+def steps_between_logs(trainer: Trainer) -> int:
+    return vars(trainer)["log_every_n_steps"]
+
+
 def training_loaders(trainer: Trainer) -> Any:
     """Return the fit's training loaders as the user gave them, before any sharding."""
     return trainer.fit_loop._data_source.dataloader()

@@ -154,8 +154,8 @@ class BackgroundScore(Callback):
             if self._evaluator.skipped:
                 log.info("Training outran the scoring, so %d snapshots were skipped.", self._evaluator.skipped)
         if hasattr(pl_module, "calibrate"):  # The last snapshot was of the module's own final weights.
-            fitted = None if self.scorer is None else self.scorer.calibration()
-            pl_module.load_state_dict(trainer.strategy.broadcast(fitted) or {}, strict=False)
+            fitted = {} if self.scorer is None else self.scorer.calibration()
+            pl_module.load_state_dict(trainer.strategy.broadcast(fitted), strict=False)
         self._clean_up()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

@@ -36,7 +36,7 @@ def measure(scorer: Scorer, loader: Iterable[Any], *, probabilities: bool) -> Ef
     if (rows := _some_rows(loader)) is None:
         return None
     x, y = rows
-    fitted = getattr(scorer.module, "preprocessing", None)
+    fitted: Any = getattr(scorer.module, "preprocessing", None)
     origins = (
         fitted.origins()
         if hasattr(fitted, "origins")
@@ -65,7 +65,7 @@ def measure(scorer: Scorer, loader: Iterable[Any], *, probabilities: bool) -> Ef
 
 def _some_rows(loader: Iterable[Any]) -> tuple[Tensor, Tensor] | None:
     """Return rows from all over the loader, which may be sorted, in a random order; and one batch's `y`."""
-    generator, kept, keys = torch.Generator().manual_seed(0), [], torch.empty(0)
+    generator, kept, keys = torch.Generator().manual_seed(0), list[Tensor](), torch.empty(0)
     for x, y in loader:
         if not (isinstance(x, Tensor) and x.ndim == 2 and x.is_floating_point()):
             return None
@@ -80,7 +80,7 @@ def _some_rows(loader: Iterable[Any]) -> tuple[Tensor, Tensor] | None:
 
 def _shuffled(x: Tensor, origin: Origin) -> Tensor:
     changed = x.clone()
-    for columns in (origin.columns, *([] if origin.gap is None else [origin.gap])):
+    for columns in [origin.columns] + ([] if origin.gap is None else [slice(origin.gap, origin.gap + 1)]):
         changed[:, columns] = x[:, columns].roll(1, 0)
     return changed
 
@@ -103,6 +103,7 @@ def _likely_to_matter(model: Model, x: Tensor, origins: list[Origin]) -> list[Or
 
 def _curve(predict: Model, x: Tensor, origin: Origin) -> Curve:
     block, rows = x[:, origin.columns], x[:_ROWS_IN_A_CURVE]
+    places: Any
     if origin.categories is not None:
         commonest = block.sum(0).argsort(descending=True, stable=True)[:_CATEGORIES]
         settings, places = torch.eye(block.shape[1])[commonest], [origin.categories[i] for i in commonest]

@@ -92,7 +92,7 @@ class Program(LightningCLI):
         if path is None and self._options.get("warm_start") is not None:
             path = find_best_checkpoint(Path(self._options["warm_start"]).expanduser())
         self._checkpoint = {} if path is None else read_checkpoint(path)
-        stored = our_entry(self._checkpoint).get("class")
+        stored = our_entry(self._checkpoint).get("class", "")
         given = self._options.get("model")
         classifier, regressor = MODELS
         usual = regressor if self._options["data"]["task"] == "regression" else classifier

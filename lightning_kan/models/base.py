@@ -236,12 +236,12 @@ class KANModule(LightningModule, ABC):
         news = None
         if sample is not None and self.trainer.global_rank == speaker:
             # As the network will see them, since rounding can make two values one.
-            x = sample.x.to(torch.promote_types(self.dtype, torch.float32))
+            x = sample.x.to(torch.float64 if self.dtype == torch.float64 else torch.float32)
             self._build(plan := draw_plan(x, *self._read_targets(sample.y), self._batches, self.hparams))
             if isinstance(self.network, TabularKAN):
                 self.network.fit_to(sample.x, self._starting_outputs(plan))
             news = plan, dict(self._network.named_buffers())
-        plan, buffers = self.trainer.strategy.broadcast(news, speaker)  # type: ignore[misc]
+        plan, buffers = self.trainer.strategy.broadcast(news, speaker)
         if news is None:
             self._build(plan)
             self._network.load_state_dict(buffers, strict=False)
@@ -254,7 +254,7 @@ class KANModule(LightningModule, ABC):
         else:
             dropout = self._defaults(plan).dropout if options["dropout"] is None else options["dropout"]
             network = TabularKAN(plan, num_grids=options["num_grids"], dropout=dropout, backend=options["backend"])
-        self.network, self.plan = network.to(self.dtype).train(self.training), plan  # type: ignore[call-overload]
+        self.network, self.plan = network.to(self.dtype).train(self.training), plan
         self._build_head(plan)
 
     def _defaults(self, plan: Plan) -> Defaults:

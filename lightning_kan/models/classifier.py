@@ -103,7 +103,7 @@ class KANClassifier(KANModule):
 
     def on_fit_start(self) -> None:
         assert self.plan is not None
-        given, names = self.hparams["class_weight"], self.preprocessing and self.preprocessing.class_spellings
+        given, names = self.hparams["class_weight"], self.preprocessing.class_spellings if self.preprocessing else None
         self._class_weights = None if given is None else ClassWeights(given, self.plan, names, self.device)
 
     def on_train_start(self) -> None:

@@ -80,7 +80,7 @@ class LateLoss:
     def add(self, loss: Tensor) -> None:
         trainer, step = self._trainer, self._trainer.global_step
         self.deliver(wait=False)
-        if step != self._last_step and trainer.log_every_n_steps and (step + 1) % trainer.log_every_n_steps == 0:
+        if step != self._last_step and (every := _private.steps_between_logs(trainer)) and (step + 1) % every == 0:
             value, self._last_step = loss.detach().to("cpu", non_blocking=True), step
             self._under_way.append((step, trainer.current_epoch, value, torch.cuda.current_stream().record_event()))
 

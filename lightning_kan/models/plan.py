@@ -51,4 +51,5 @@ class Plan:
     @classmethod
     def from_stored(cls, state: dict[str, Any]) -> Self:
         columns, gains = state["columns"], state["gains"]
-        return cls(**state | {"columns": columns and Columns(**columns), "gains": gains and Gains(**gains)})
+        parts: dict[str, Any] = {"columns": columns and Columns(**columns), "gains": gains and Gains(**gains)}
+        return cls(**state | parts)

@@ -36,7 +36,9 @@ def sample_training_rows(trainer: Trainer) -> Sample | None:
             loader = _private.copy_loader(loader, persistent_workers=False)
             if type(loader.batch_sampler) is BatchSampler and type(loader.batch_sampler.sampler) is SequentialSampler:
                 # The first rows of a sorted table would give knots that span only a part of it.
-                shuffled = BatchSampler(RandomSampler(loader.dataset), loader.batch_sampler.batch_size, False)
+                shuffled = BatchSampler(
+                    RandomSampler(loader.batch_sampler.sampler), loader.batch_sampler.batch_size, False
+                )
                 loader = _private.copy_loader(loader, batch_sampler=shuffled) if len(loader) else loader
         xs, ys, rows = [], [], 0
         for batch in loader:

@@ -50,7 +50,8 @@ class KANDeepSpeedStrategy(DeepSpeedStrategy):
             raise ValueError(f"offload_parameters needs stage=3, where the weights are split; got stage={stage}")
         if find_spec("deepspeed") is None:
             raise ModuleNotFoundError("kan_deepspeed needs DeepSpeed: pip install 'lightning-kan[deepspeed]'")
-        usual = {"allgather_bucket_size": _BUCKET, "reduce_bucket_size": _BUCKET, "logging_batch_size_per_gpu": 1}
+        usual: dict[str, Any] = {"allgather_bucket_size": _BUCKET, "reduce_bucket_size": _BUCKET}
+        usual["logging_batch_size_per_gpu"] = 1  # Lightning cannot find it for a loader that yields whole batches.
         with isolate_rng(include_cuda=False):  # Importing DeepSpeed must not change a seeded run.
             super().__init__(
                 stage=stage,

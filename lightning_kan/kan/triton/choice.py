@@ -83,8 +83,8 @@ def use_norm(device: torch.device, inputs: int) -> bool:
     def trial() -> None:
         generator = torch.Generator(device).manual_seed(0)
         x, z_grad, weight, bias = torch.rand(4, _ROWS_CHECKED, inputs, generator=generator, device=device).float()
-        leaves = [leaf.clone().requires_grad_() for leaf in (x, weight[0], bias[0])]
-        results = norm.layer_norm(*leaves, 0.1), torch.nn.functional.layer_norm(leaves[0], [inputs], *leaves[1:], 0.1)
+        leaves = x, weight, bias = [leaf.clone().requires_grad_() for leaf in (x, weight[0], bias[0])]
+        results = norm.layer_norm(x, weight, bias, 0.1), torch.nn.functional.layer_norm(x, [inputs], weight, bias, 0.1)
         with torch.autograd.set_multithreading_enabled(False):
             ours, theirs = ([z, *torch.autograd.grad(z, leaves, z_grad)] for z in results)
         if not all(torch.allclose(*pair, rtol=1e-3, atol=1e-3) for pair in zip(ours, theirs, strict=True)):

@@ -15,24 +15,34 @@ _FAR = tl.constexpr(1e30)  # An infinite distance would make a slope of zero NaN
 
 
 @triton.jit
-def _gaussian(distance):
+def _gaussian(distance: tl.tensor) -> tl.tensor:
     """``distance`` is in spacings, times ``_ROOT_LOG2_E``."""
     return tl.exp2(-(distance * distance))
 
 
 @triton.jit
-def _silu(x):
+def _silu(x: tl.tensor) -> tl.tensor:
     return x * tl.sigmoid(x)
 
 
 @triton.jit
-def _tile(matrix, row, column, rows, columns):
+def _tile(matrix: tl.tensor, row: tl.tensor, column: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """A tile of a row-major matrix, with zeros outside it. ``row`` and ``column`` broadcast to the tile's shape."""
     return tl.load(matrix + row.to(tl.int64) * columns + column, (row < rows) & (column < columns), other=0.0)
 
 
 @triton.jit
-def pack(slots, spline_weight, base_weight, inputs, outputs, grids, padded_inputs, slot_size, BLOCK: tl.constexpr):
+def pack(
+    slots: tl.tensor,
+    spline_weight: tl.tensor,
+    base_weight: tl.tensor,
+    inputs: tl.tensor,
+    outputs: tl.tensor,
+    grids: tl.tensor,
+    padded_inputs: tl.tensor,
+    slot_size: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
     slot = tl.program_id(1)
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     output, feature = place // padded_inputs, place % padded_inputs
@@ -45,9 +55,26 @@ def pack(slots, spline_weight, base_weight, inputs, outputs, grids, padded_input
 
 @triton.jit(do_not_specialize=["rows"])
 def forward(
-    y, z, x, grid, slots, bias, rows, inputs, outputs, grids, padded_inputs, slot_size, part_size, inverse_spacing,
-    BASE: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
-):  # fmt: skip
+    y: tl.tensor,
+    z: tl.tensor,
+    x: tl.tensor,
+    grid: tl.tensor,
+    slots: tl.tensor,
+    bias: tl.tensor,
+    rows: tl.tensor,
+    inputs: tl.tensor,
+    outputs: tl.tensor,
+    grids: tl.tensor,
+    padded_inputs: tl.tensor,
+    slot_size: tl.tensor,
+    part_size: tl.tensor,
+    inverse_spacing: tl.tensor,
+    BASE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+) -> None:
     """Write ``y`` (parts, rows, outputs), where each part is the sum over ``part_size`` inputs."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
@@ -75,8 +102,16 @@ def forward(
 
 @triton.jit
 def _through_slot(
-    y_grad, first, weights, row, rows, outputs, padded_inputs, PRECISION: tl.constexpr, WIDE: tl.constexpr
-):
+    y_grad: tl.tensor,
+    first: tl.tensor,
+    weights: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    outputs: tl.tensor,
+    padded_inputs: tl.tensor,
+    PRECISION: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> tl.tensor:
     """``y_grad . slot`` for one tile. ``first`` is the first tile of ``y_grad``, and the only one unless ``WIDE``."""
     total = tl.dot(first, tl.load(weights), input_precision=PRECISION)
     if WIDE:
@@ -90,10 +125,27 @@ def _through_slot(
 
 @triton.jit(do_not_specialize=["rows"])
 def input_gradient(
-    z_grad, x_grad, y_grad, z, x, grid, slots, rows, inputs, outputs, grids, padded_inputs, slot_size, inverse_spacing,
-    BASE: tl.constexpr, WIDE: tl.constexpr, PRECISION: tl.constexpr,
-    ROWS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
-):  # fmt: skip
+    z_grad: tl.tensor,
+    x_grad: tl.tensor,
+    y_grad: tl.tensor,
+    z: tl.tensor,
+    x: tl.tensor,
+    grid: tl.tensor,
+    slots: tl.tensor,
+    rows: tl.tensor,
+    inputs: tl.tensor,
+    outputs: tl.tensor,
+    grids: tl.tensor,
+    padded_inputs: tl.tensor,
+    slot_size: tl.tensor,
+    inverse_spacing: tl.tensor,
+    BASE: tl.constexpr,
+    WIDE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+) -> None:
     """Write whichever of ``z_grad`` and ``x_grad`` is not None. ``BASE`` asks for the SiLU's share."""
     across = tl.cdiv(inputs, INPUTS)
     row = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)[:, None]
@@ -130,10 +182,24 @@ def input_gradient(
 
 @triton.jit(do_not_specialize=["rows"])
 def weight_gradient(
-    parts, y_grad, z, x, grid, rows, inputs, outputs, grids, part_size, inverse_spacing,
-    BASE: tl.constexpr, PRECISION: tl.constexpr,
-    ROWS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, SLOTS: tl.constexpr,
-):  # fmt: skip
+    parts: tl.tensor,
+    y_grad: tl.tensor,
+    z: tl.tensor,
+    x: tl.tensor,
+    grid: tl.tensor,
+    rows: tl.tensor,
+    inputs: tl.tensor,
+    outputs: tl.tensor,
+    grids: tl.tensor,
+    part_size: tl.tensor,
+    inverse_spacing: tl.tensor,
+    BASE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    SLOTS: tl.constexpr,
+) -> None:
     """Write ``parts`` (parts, grids + 1, inputs, outputs), where each part is the sum over ``part_size`` rows.
 
     A program takes ``SLOTS`` Gaussians, or the SiLU. Those that read the same inputs are neighbours, for the cache.
@@ -173,7 +239,16 @@ def weight_gradient(
 
 
 @triton.jit(do_not_specialize=["count"])
-def unpack(spline_grad, base_grad, parts, count, inputs, outputs, grids, BLOCK: tl.constexpr):
+def unpack(
+    spline_grad: tl.tensor,
+    base_grad: tl.tensor,
+    parts: tl.tensor,
+    count: tl.tensor,
+    inputs: tl.tensor,
+    outputs: tl.tensor,
+    grids: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
     """Add up the ``count`` parts from :func:`weight_gradient`, into the weights' own layout."""
     slot, size = tl.program_id(1), tl.cast(inputs, tl.int64) * outputs
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -189,7 +264,9 @@ def unpack(spline_grad, base_grad, parts, count, inputs, outputs, grids, BLOCK: 
 
 
 @triton.jit
-def _standardised(x, row, feature, rows, inputs, epsilon):
+def _standardised(
+    x: tl.tensor, row: tl.tensor, feature: tl.tensor, rows: tl.tensor, inputs: tl.tensor, epsilon: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """Return a tile of whole rows with a mean of 0 and a variance of 1, and what each was multiplied by."""
     values = _tile(x, row, feature, rows, inputs).to(tl.float32)
     centred = tl.where(feature < inputs, values - tl.sum(values, 1, keep_dims=True) / inputs, 0.0)
@@ -198,7 +275,17 @@ def _standardised(x, row, feature, rows, inputs, epsilon):
 
 
 @triton.jit(do_not_specialize=["rows"])
-def layer_norm(z, x, weight, bias, rows, inputs, epsilon, ROWS: tl.constexpr, INPUTS: tl.constexpr):
+def layer_norm(
+    z: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    rows: tl.tensor,
+    inputs: tl.tensor,
+    epsilon: tl.tensor,
+    ROWS: tl.constexpr,
+    INPUTS: tl.constexpr,
+) -> None:
     row, feature = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, INPUTS)[None, :]
     unit, _ = _standardised(x, row, feature, rows, inputs, epsilon)
     result = unit * tl.load(weight + feature, feature < inputs) + tl.load(bias + feature, feature < inputs)
@@ -207,8 +294,18 @@ def layer_norm(z, x, weight, bias, rows, inputs, epsilon, ROWS: tl.constexpr, IN
 
 @triton.jit(do_not_specialize=["rows"])
 def layer_norm_gradient(
-    x_grad, parts, z_grad, x, weight, rows, inputs, part_size, epsilon, ROWS: tl.constexpr, INPUTS: tl.constexpr
-):
+    x_grad: tl.tensor,
+    parts: tl.tensor,
+    z_grad: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    rows: tl.tensor,
+    inputs: tl.tensor,
+    part_size: tl.tensor,
+    epsilon: tl.tensor,
+    ROWS: tl.constexpr,
+    INPUTS: tl.constexpr,
+) -> None:
     """Write ``x_grad`` unless it is None, and ``parts`` (parts, 2, inputs) of the weight's and the bias's gradient."""
     feature, begin = tl.arange(0, INPUTS)[None, :], tl.program_id(0) * part_size
     gains = tl.load(weight + feature, feature < inputs, other=0.0).to(tl.float32)

@@ -1,5 +1,6 @@
 """LayerNorm for many rows. torch's own would be over a third of a step."""
 
+import functools
 from typing import Any
 
 import torch
@@ -53,5 +54,5 @@ class _LayerNorm(torch.autograd.Function):
             arguments = x_grad, z_grad[0].contiguous(), x, weight, ctx.epsilon
             if (sums := ops.attempt(lambda launch: launch.layer_norm_gradient(*arguments), x)) is not None:
                 return x_grad, sums[0], sums[1], None, None
-        pull_back = torch.func.vjp(lambda *given: _plain(*given, ctx.epsilon), x, weight, bias)[1]
+        pull_back = torch.func.vjp(functools.partial(_plain, epsilon=ctx.epsilon), x, weight, bias)[1]
         return *pull_back(z_grad[0].float()), None, None

@@ -83,7 +83,7 @@ def may_time(device: torch.device) -> bool:
 def device_seconds(work: Callable[[], object]) -> float:
     """Return the median time that the device takes over `work`, without the host's time to launch it."""
     work()
-    length, seconds = _SHORTEST_WAIT, []
+    length, seconds = _SHORTEST_WAIT, list[float]()
     while len(seconds) < _TIMINGS:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         # One thread adds up each column, which keeps the device busy while the host queues the work.
