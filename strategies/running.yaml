@@ -5,4 +5,3 @@ trainer:
     class_path: lightning_kan.strategies.ParameterServerStrategy
     init_args:
       mode: running
-      sync_every: 8

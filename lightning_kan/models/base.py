@@ -1,6 +1,7 @@
 """What `KANClassifier` and `KANRegressor` share: being built from the data, trained, scored and stored."""
 
 import inspect
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -315,7 +316,7 @@ class KANModule(LightningModule, ABC):
         rate, decay, tabular = self.hparams["lr"], self.hparams["weight_decay"], plan.columns is not None
         optimizer = torch.optim.AdamW(
             [parameter for parameter in self.parameters() if parameter.requires_grad],
-            lr=self._defaults(plan).rate * schedule.workers_factor(trainer, centred=tabular) if rate is None else rate,
+            lr=self._defaults(plan).rate * math.sqrt(trainer.world_size) if rate is None else rate,
             betas=(0.9, 0.95 if tabular else 0.999),
             weight_decay=self._defaults(plan).weight_decay if decay is None else decay,
             # Lightning cannot clip for a fused optimiser under mixed precision.

@@ -10,10 +10,9 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from lightning_kan import _private
 from lightning_kan.criteria import Criterion
-from lightning_kan.job import asynchronous_strategy, epochs_done, ranks_keep_in_step
+from lightning_kan.job import epochs_done, ranks_keep_in_step
 
 _PATIENCE = 10
-_MOST_WORKERS_MEASURED = 10
 _WARM_UP_STEPS, _LONGEST_WARM_UP = 10, 0.1
 _FINAL_RATE = 0.02
 
@@ -32,17 +31,6 @@ class DefaultEarlyStopping(EarlyStopping):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.patience = max(_PATIENCE, int(self._share * (trainer.max_epochs or 0)))
-
-
-def workers_factor(trainer: Trainer, *, centred: bool) -> float:
-    """Return how many times one worker's rate this many should have.
-
-    Averaging gradients makes Adam's steps surer, which allows the square root. Averaging weights divides each worker's
-    steps by their number, which takes all of it back. A network whose basis is not centred cannot stand that much.
-    """
-    workers = trainer.world_size
-    averages_weights = centred and asynchronous_strategy(trainer) is not None
-    return math.sqrt(workers * (min(workers, _MOST_WORKERS_MEASURED) if averages_weights else 1))
 
 
 def rate_factor(trainer: Trainer) -> float:

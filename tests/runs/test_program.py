@@ -227,14 +227,16 @@ def test_classes_get_a_column_each_and_export_with_the_same_scores(cli, table):
 
 
 def test_a_regressor_fits_on_two_workers_and_needs_naming_only_once(cli, capsys, table):
-    output = cli(f"{FIT.replace('fit', 'fit --model KANRegressor')} --data.target a --trainer.devices 2")
+    table["c"] = table.a + 500 * table.b
+    table.to_parquet("t.parquet")
+    output = cli(f"{FIT.replace('fit', 'fit --model KANRegressor')} --data.target c --trainer.devices 2")
     assert "Test RMSE: " in output
     assert {path.stem for path in Path("run/plots").iterdir()} == {"predictions", "rmse", "importance", "curves"}
-    cli(f"fit {TABLE} --data.target a --ckpt_path run/last.ckpt --trainer.max_epochs 5")
+    cli(f"fit {TABLE} --data.target c --ckpt_path run/last.ckpt --trainer.max_epochs 5")
     cli("predict --ckpt_path run/best.ckpt --data.path t.parquet")
-    errors = (pd.read_csv("scores.csv").score - table.a)[table.split == "test"]
+    errors = (pd.read_csv("scores.csv").score - table.c)[table.split == "test"]
     assert np.sqrt((errors**2).mean()) == pytest.approx(summary()["test_rmse"], rel=1e-5)
-    assert summary()["best_val_rmse"] == min(score for _, score in logged("val/rmse")) < 0.9 * table.a.std()
+    assert summary()["best_val_rmse"] == min(score for _, score in logged("val/rmse")) < 0.9 * table.c.std()
     with pytest.raises(SystemExit):
         cli(f"fit --model KANClassifier {TABLE} --warm_start run")
     assert "holds a KANRegressor, but --model is KANClassifier" in capsys.readouterr().err
