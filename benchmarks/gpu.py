@@ -104,6 +104,7 @@ def _targets(case: str, seconds: dict[str, float]) -> list[Row]:
         shown = (f"{seconds[name] * 1e3:.3f} ms" for name in (ours, peer))
         return Row(f"{case}: {what}", *shown, seconds[peer] / seconds[ours], "x as fast", target)
 
+    # The fastest way to run ours stands for it.
     ours = min((name for name in seconds if name.startswith(_OURS)), key=seconds.__getitem__)
     peers = {_PLAIN: 5, _COMPILED: 1.5, _COMPILED + _GRAPHED: 1.5}
     rows = [compare(f"against {peer}", ours, peer, target) for peer, target in peers.items()]
