@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
-from lightning_kan.callbacks.scoring import score_rows, steady_loader
+from lightning_kan.callbacks.scoring import Scorer, steady_loader
 from lightning_kan.strategies.order import drawing
 from tests import toys
 
@@ -33,9 +33,10 @@ def test_background_scoring_that_draws_random_numbers_does_not_change_an_epochs_
 
     def score():
         while not done.is_set():
-            score_rows(model, steady_loader(DataLoader(Augmented(), 8)))
+            scorer.rows(steady_loader(DataLoader(Augmented(), 8)))
 
-    model, expected, done = toys.Logistic(), order(0), threading.Event()
+    (trainer := toys.trainer()).strategy.connect(toys.Logistic())
+    scorer, expected, done = Scorer(trainer), order(0), threading.Event()
     (thread := threading.Thread(target=score)).start()
     try:
         assert all(order(0) == expected for _ in range(100))
