@@ -75,11 +75,11 @@ def test_a_tuner_runs_on_one_worker_and_is_refused_on_several(tmp_path):
         toys.trainer(**options, devices=2, callbacks=[LearningRateFinder()]).fit(toys.Logistic(), toys.loader())
 
 
-def test_a_large_ensemble_exchanges_more_often_unless_told_otherwise():
+def test_many_workers_exchange_more_often_unless_told_otherwise():
     cases = [
         ("kan_ps", 10),
         ("kan_ps_ensemble", 4),
         ("kan_ps_ensemble", 10),
         (ParameterServerStrategy("ensemble", 9), 10),
     ]
-    assert [toys.trainer(strategy=kind, devices=count).strategy.sync_every for kind, count in cases] == [8, 8, 4, 9]
+    assert [toys.trainer(strategy=kind, devices=count).strategy.sync_every for kind, count in cases] == [4, 8, 4, 9]
