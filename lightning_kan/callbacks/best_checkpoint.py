@@ -30,8 +30,10 @@ class BestCheckpoint(Checkpoint):
     """Save the snapshots that `BackgroundAUPR` or `BackgroundRMSE` scores best, from its thread.
 
     Each file holds exactly the weights that were scored, with the optimiser's state, and resumes with `ckpt_path`.
-    The best is always `best.ckpt`, and the runners-up are named by score and step. Of equal scores the first wins, and
-    NaN never does. A failed write leaves the earlier files whole. Another run's files in the folder are moved into
+    The best is always `best.ckpt`, and the runners-up are named by score and step. NaN never wins. Of equal scores the
+    first does, unless the module has a `loss_for_ties` to settle it.
+
+    A failed write leaves the earlier files whole. Another run's files in the folder are moved into
     `earlier-N`, never overwritten; a resumed run carries on with its own.
 
     Args:
