@@ -11,7 +11,7 @@ from lightning_kan.models.plan import Gains, Kind, Plan
 
 MOST_EPOCHS = 200
 _FEWEST_EPOCHS = 3
-_BATCHES_AT_FULL_DECAY = 64
+_FEW_BATCHES = 64
 _MANY_CURVES = 256
 
 
@@ -44,8 +44,11 @@ def defaults_for(kind: Kind, outputs: int, columns: Columns | None, batches: int
     # The outputs can only differ in as many ways as the last hidden layer has units.
     hidden = [min(max(width, 4 * outputs), 128)] * depth
     members = 2 if len(columns.curves) > _MANY_CURVES else 8
+    # More rows need less holding back, and their many steps a lower rate.
+    scarcity = min(1.0, _FEW_BATCHES / (batches or 1))
+    rate, dropout = rate * scarcity ** (1 / 3), dropout * scarcity
     # Weights forget in 1 / (rate x decay) steps, which must not be much less than an epoch.
-    decay *= min(1.0, _BATCHES_AT_FULL_DECAY / batches) if batches else 0.05
+    decay *= scarcity if batches else 0.05
     return Defaults(hidden, members, gains, rate, decay, dropout, _epochs(effort * math.sqrt(batches or 1), batches))
 
 

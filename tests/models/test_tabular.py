@@ -126,3 +126,12 @@ def test_a_temperature_undoes_overconfidence():
     calibration = Calibration(4, exclusive=True)
     calibration.refit(truth * 4, torch.eye(4)[torch.multinomial(truth.softmax(1), 1)[:, 0]])
     assert calibration.slope.tolist() == pytest.approx([0.25] * 4, abs=0.015)
+
+
+def test_only_a_long_epoch_lowers_the_rate_and_the_restraints():
+    columns = sort_columns(*(part.numpy() for part in mixed_columns(100)))
+    few, edge, many = (defaults_for("labels", 1, columns, batches) for batches in (5, 64, 512))
+    assert (few.rate, few.weight_decay, few.dropout) == (edge.rate, edge.weight_decay, edge.dropout)
+    assert (many.rate, many.weight_decay, many.dropout) == pytest.approx(
+        (few.rate / 2, few.weight_decay / 8, few.dropout / 8)
+    )
