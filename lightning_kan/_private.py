@@ -2,9 +2,11 @@
 
 import copy
 import math
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -128,6 +130,48 @@ def batches_unrounded(trainer: Trainer) -> Iterator[None]:
 
 def trains_in_child_processes(trainer: Trainer) -> bool:
     return isinstance(trainer.strategy, DDPStrategy) and trainer.strategy._start_method != "popen"
+
+
+# Solvers.
+
+
+def gloo_group(store: Any, rank: int, size: int, host: str, timeout: timedelta) -> Any:
+    """Connect a gloo group that listens on `host` alone, unless `GLOO_SOCKET_IFNAME` names an interface."""
+    gloo: Any = torch.distributed.ProcessGroupGloo
+    options, interface = gloo._Options(), os.environ.get("GLOO_SOCKET_IFNAME")
+    device = gloo.create_device(interface=interface.split(",")[0]) if interface else gloo.create_device(hostname=host)
+    options._devices, options._timeout, options._threads = [device], timeout, 1
+    return gloo(store, rank, size, options)
+
+
+@contextmanager
+def under_strategy(trainer: Trainer, strategy: Strategy) -> Iterator[None]:
+    with _overridden(trainer._accelerator_connector, "strategy", strategy):
+        yield
+
+
+@contextmanager
+def training_on(trainer: Trainer, loader: Any) -> Iterator[Any]:
+    """Have the loop run over `loader` and validate nothing. Yield the loader or data module that the user gave."""
+    loop, source = trainer.fit_loop, trainer.fit_loop._data_source
+    given, loop._combined_loader = source.instance, None
+    with _overridden(source, "instance", loader), _overridden(trainer, "limit_val_batches", 0):
+        yield given
+
+
+def count_step(trainer: Trainer) -> None:
+    """Advance `global_step` with no optimiser. Making even an idle one would import torch's compiler."""
+    trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_by(1)
+
+
+def restart_at_step(trainer: Trainer, step: int, epoch: int) -> None:
+    """Put a loop with manual optimisation at the start of `epoch`, with `step` steps done."""
+    loop, epochs = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    for progress, count in ((loop.epoch_progress, epoch), (epochs.manual_optimization.optim_step_progress, step)):
+        progress.reset()
+        progress.increment_by(count)
+    epochs.batch_progress.reset()
+    epochs._batches_that_stepped = step
 
 
 # DeepSpeed.

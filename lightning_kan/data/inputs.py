@@ -20,7 +20,7 @@ from lightning_kan.data.columns import (
     warn_of_giveaways,
 )
 from lightning_kan.data.errors import DataError
-from lightning_kan.data.labels import BinaryTarget, Target, fit_targets
+from lightning_kan.data.labels import BinaryTarget, Target, Task, fit_targets, infer_task
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.data.readers import Source, open_labels, open_source
 from lightning_kan.data.readers.arrays import open_memory_labels
@@ -93,6 +93,12 @@ class Input:
             warn_of_giveaways(self._sample(self._x), self._sample(self._y), fitted.feature_names)
         self._split, self._source, self._table = (fitted.split, split), None, None
         return fitted
+
+    def infer_task(self) -> Task:
+        """Choose the task by what the targets hold, and keep to it."""
+        task = infer_task(*self._targets())
+        self._choices = replace(self._choices, task=task)
+        return task
 
     def hold_out_test(self, fraction: float) -> None:
         labels, names = self._targets()

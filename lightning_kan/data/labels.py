@@ -137,6 +137,21 @@ def fit_targets(
     return targets
 
 
+def infer_task(table: Table, names: Sequence[str]) -> Task:
+    """Numbers with fractions, or with more than 20 values, call for a regression, and anything else for classes."""
+
+    def are_quantities(name: str) -> bool:
+        reading = interpret(table, name, max_categories=0)
+        if reading is None or reading.kind != "number":
+            return False
+        values = np.unique(reading.values[~np.isnan(reading.values)])
+        return len(values) > _FEW_CLASSES or (len(values) > 2 and (len(names) > 1 or bool((values % 1).any())))
+
+    task: Task = "regression" if any(map(are_quantities, names)) else "classification"
+    log.info("target %s is taken for %s; task changes that", quoted(names), task)
+    return task
+
+
 def _fit_numbers(table: Table, name: str, rows: np.ndarray | slice) -> NumericTarget:
     reading = interpret(table, name, max_categories=0)
     if reading is not None and reading.kind != "number":

@@ -40,7 +40,7 @@ class TableDataModule(LightningDataModule):
             labels themselves, shaped (n) or (n, labels). A fitted preprocessing supplies the default.
         split_column: A column that holds train, val or test. A fitted preprocessing supplies the default.
         batch_size: The number of rows in a batch.
-        task: "classification" or "regression". By default the model's own `task`, and otherwise classification.
+        task: "classification" or "regression". By default the model's own, or for a solver what the target holds.
         val_fraction: The share of the training rows to hold out, where no row is marked for validation.
         seed: Chooses those rows, and the order in which shards are read.
         val_path: A table of validation rows, in place of any held out.
@@ -152,7 +152,13 @@ class TableDataModule(LightningDataModule):
         self._test_fraction, self._inputs = fraction, {}
 
     def suit(self, module: object) -> None:
-        """Read the target as `module.task` needs it, if there is such an attribute. Raises DataError for a conflict."""
+        """Read the target as `module.task` needs it, if there is such an attribute. Raises DataError for a conflict.
+
+        A module with `take_task` can do either, and is told what this table's target calls for.
+        """
+        if (take_task := getattr(module, "take_task", None)) is not None:
+            known = self._task or (self._preprocessing and self._preprocessing.task) or self._choices.task
+            take_task(known or self._input().infer_task())
         task = getattr(module, "task", None)
         if task not in get_args(Task):
             return
@@ -170,15 +176,19 @@ class TableDataModule(LightningDataModule):
 
     def train_dataloader(self) -> DataLoader[Batch]:
         """The training rows, shuffled. Records the choice of validation rows in `preprocessing`."""
-        self._training = True
-        table, train = self._fitted_input(), self._training_split().train
-        rows = self._rows(table, train, table.weights(train))
+        rows = self.training_rows()
         if isinstance(rows.x, Tensor):
             return self._loader(rows, batch_size=self.batch_size, shuffle=True)
         batches, trainer = ShuffledBatches(rows, self.batch_size, self._choices.seed), self.trainer
         in_step = trainer is not None and torch.distributed.is_available() and torch.distributed.is_initialized()
         ranks = (trainer.world_size, trainer.global_rank) if trainer is not None and in_step else (1, 0)
         return self._loader(batches, batch_size=None, sampler=BatchNumbers(batches, *ranks))
+
+    def training_rows(self) -> TableRows:
+        """The training rows in order, for a solver that takes its share of them whole."""
+        self._training = True
+        table, train = self._fitted_input(), self._training_split().train
+        return self._rows(table, train, table.weights(train))
 
     def val_dataloader(self) -> DataLoader[Batch]:
         """The validation rows. Outside a fit, all the rows of a new table that has no split column."""

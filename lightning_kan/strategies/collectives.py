@@ -24,6 +24,14 @@ _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def reduced(values: Tensor, reduce_op: Any) -> Tensor:
+    """Reduce the ranks' values (ranks, ...) by an operation as Lightning names it."""
+    name = getattr(reduce_op, "name", reduce_op or "sum").lower()
+    if name not in _REDUCTIONS:
+        raise ValueError(f"kan_ps has no reduction {reduce_op!r}; choose one of {', '.join(_REDUCTIONS)}")
+    return _REDUCTIONS[name](values)
+
+
 class StartUpCollectives(ParallelStrategy):
     """Collectives that really wait while the job starts, and are local to each worker from the start of training."""
 
@@ -58,10 +66,7 @@ class StartUpCollectives(ParallelStrategy):
         if self.start_up_client is None:
             self._warn_of_local_result()
             return tensor
-        name = getattr(reduce_op, "name", reduce_op or "sum").lower()
-        if name not in _REDUCTIONS:
-            raise ValueError(f"kan_ps has no reduction {reduce_op!r}; choose one of {', '.join(_REDUCTIONS)}")
-        return _REDUCTIONS[name](self.all_gather(tensor))
+        return reduced(self.all_gather(tensor), reduce_op)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         votes = self._gather(bool(decision))

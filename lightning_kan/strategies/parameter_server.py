@@ -32,6 +32,8 @@ class ParameterServerStrategy(StartUpCollectives):
     The calling process is rank 0 and hosts the server. After `fit`, its module holds the server's final weights.
     `validate`, `test` and `predict` run in the calling process alone.
 
+    A solver's state is sharded, not averaged. For one there is no server: the ranks keep in step, and all must live.
+
     Args:
         mode: "running" averages each arriving worker's weights half and half with the server's. "ensemble" averages
             the latest weights and gradients of all workers, and each worker blends both half and half with its own.

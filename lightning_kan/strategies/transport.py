@@ -30,6 +30,11 @@ class Link:
         # have to win the interpreter lock back from the training thread.
         self._socket.setblocking(True)
 
+    @property
+    def host(self) -> str | None:
+        """This end's address, unless the other end was started by the same process."""
+        return None if self._socket.family == socket.AF_UNIX else self._socket.getsockname()[0]
+
     def send(self, header: dict[str, Any], blocks: Sequence[NDArray[Any]] = ()) -> None:
         """Send a header and the bytes of some contiguous arrays."""
         text = json.dumps([header, [block.nbytes for block in blocks]]).encode()

@@ -39,7 +39,7 @@ def open_memory(source: Any, part: slice = slice(None)) -> Table:
         raise DataError(
             f"cannot read a {type(source).__name__} as a table; give a path, a data frame or a dense 2-D array"
         )
-    array = _as_array(source)
+    array = as_array(source)
     if array.ndim != 2 and not (array.ndim == 1 and array.dtype.names):
         raise DataError(f"the array is shaped {array.shape}; reshape it to (rows, columns)")
     return _open_array(array[part])
@@ -49,7 +49,7 @@ def open_memory_labels(labels: Any) -> Table:
     """Opens a frame, or labels shaped (n) or (n, labels)."""
     if hasattr(labels, "columns"):
         return open_memory(labels)
-    if (array := _as_array(labels)).ndim == 1:
+    if (array := as_array(labels)).ndim == 1:
         name = getattr(labels, "name", None)
         names = [name if isinstance(name, str) and name else "label"]
         return Table("target", names, len(array), lambda _: _as_column(array))
@@ -68,17 +68,7 @@ class NumpyFile:
     """
 
     def __init__(self, path: Path, origin: str) -> None:
-        self._origin = origin
-        try:
-            loaded = np.load(path, mmap_mode="r", allow_pickle=False)
-            if isinstance(loaded, np.ndarray):
-                self._arrays = {"": loaded}
-            else:
-                with loaded:
-                    self._arrays = dict(loaded)
-        except (ValueError, EOFError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error) as error:
-            cause = "holds Python objects, which are not safe to load" if "bject" in str(error) else "is damaged"
-            raise DataError(f"{origin} is truncated, or {cause} ({error}); save plain arrays again") from error
+        self._origin, self._arrays = origin, self.load(path, origin)
         shapes = {key: np.shape(array) for key, array in self._arrays.items()}
         if len({shape[:1] for shape in shapes.values()}) != 1 or any(len(s) not in (1, 2) for s in shapes.values()):
             held = ", ".join(f"{key or 'an array'} shaped {shape}" for key, shape in shapes.items())
@@ -87,6 +77,19 @@ class NumpyFile:
             )
         self.rows = next(iter(shapes.values()))[0]
         self.values_in_a_row = len(self.whole().names)
+
+    @staticmethod
+    def load(path: Path, origin: str) -> dict[str, np.ndarray]:
+        """Returns the arrays by their keys. That of an `.npy` file is empty."""
+        try:
+            loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+            if isinstance(loaded, np.ndarray):
+                return {"": loaded}
+            with loaded:
+                return dict(loaded)
+        except (ValueError, EOFError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error) as error:
+            cause = "holds Python objects, which are not safe to load" if "bject" in str(error) else "is damaged"
+            raise DataError(f"{origin} is truncated, or {cause} ({error}); save plain arrays again") from error
 
     def whole(self, part: slice = slice(None)) -> Table:
         columns: list[tuple[str, Table, int]] = []
@@ -124,7 +127,7 @@ def _open_array(array: np.ndarray) -> Table:
     return Table("the array", positional_names(array.shape[1]), len(array), read, named=False)
 
 
-def _as_array(values: Any) -> np.ndarray:
+def as_array(values: Any) -> np.ndarray:
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu().to_dense()
         return (values.float() if values.dtype == torch.bfloat16 else values).numpy()

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
 from lightning_kan.data.errors import DataError
@@ -34,6 +35,21 @@ class ParquetFile:
         with self._reading():
             for batch in self._file.iter_batches(rows_in_a_chunk(self.values_in_a_row), use_threads=False):
                 yield Table(self._origin, self._names, batch.num_rows, batch.column)
+
+    def part(self, rows: slice, names: list[str] | None) -> Iterator[Table]:
+        """Yields a run of rows with only these columns, and reads no row group that lies outside it."""
+        metadata = self._file.metadata
+        ends = np.cumsum([metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)])
+        first = int(np.searchsorted(ends, rows.start, side="right"))
+        start, groups = int(ends[first - 1]) if first else 0, range(first, len(ends))
+        size = min(rows_in_a_chunk(self.values_in_a_row), rows.stop - start)
+        with self._reading():
+            for batch in self._file.iter_batches(size, groups, names, use_threads=False) if groups else ():
+                kept = batch[max(0, rows.start - start) : rows.stop - start]
+                if kept.num_rows:
+                    yield Table(self._origin, kept.schema.names, kept.num_rows, kept.column)
+                if (start := start + batch.num_rows) >= rows.stop:
+                    return
 
     def _column(self, position: int) -> pa.ChunkedArray:
         name = self._names[position]

@@ -40,6 +40,7 @@ class Source:
         rows: How many rows it has, where that is known without reading them.
         files: The files that hold it.
         converted: Whether those are shards.
+        read_part: For a format that can skip the rest, what yields a run of rows with some or all of the columns.
     """
 
     origin: str
@@ -49,6 +50,7 @@ class Source:
     rows: int | None = None
     files: list[Path] = field(default_factory=list)
     converted: bool = False
+    read_part: Callable[[slice, list[str] | None], Iterator[Table]] | None = None
 
     def whole(self) -> Table:
         table = _joined(list(self.chunks())) if self.read_whole is None else self.read_whole()
@@ -146,6 +148,7 @@ def _open_file(path: Path, options: CsvOptions, hints: Hints) -> Source:
             lambda: replace(typed.whole(), options=options),
             size=4 * typed.rows * typed.values_in_a_row,
             rows=typed.rows,
+            read_part=typed.part if isinstance(typed, ParquetFile) and options == CsvOptions() else None,
         )
     if head and (kind := _BINARY_KINDS.get(path.suffix.lower())):
         raise DataError(f"{origin} is not {kind}, as it starts with {head[:12]!r}; export it again or rename it")

@@ -1,0 +1,125 @@
+"""The ids of users or items, which may be any whole numbers or text, and their row numbers."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+
+from lightning_kan.data.cells import as_text
+from lightning_kan.data.errors import DataError
+
+# Only the one spelling of each number, so that 007 stays text and apart from 7.
+_WHOLE_NUMBER = r"^(0|-?[1-9]\d{0,17})$"
+_BINARY_TYPES = (pa.types.is_binary, pa.types.is_large_binary, pa.types.is_fixed_size_binary)
+
+
+class Ids:
+    """Sorted, distinct ids: int64, or UTF-8 bytes unless all are whole numbers. 7 and "7" are one id."""
+
+    def __init__(self, keys: np.ndarray) -> None:
+        self._keys = keys
+
+    @classmethod
+    def from_tensor(cls, stored: Tensor) -> Self:
+        array = stored.numpy()
+        return cls(array if array.ndim == 1 else array.view(f"S{array.shape[1]}")[:, 0])
+
+    def to_tensor(self) -> Tensor:
+        keys = self._keys
+        return torch.from_numpy(keys if keys.dtype == np.int64 else keys.view(np.uint8).reshape(len(keys), -1))
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def find(self, column: pa.Array) -> np.ndarray:
+        """Return the row of each id (n), or -1 for one that is not here."""
+        keys, codes = distinct(column)
+        valid = np.ones(len(keys), bool)
+        if self._keys.dtype != np.int64:
+            keys = _as_bytes(keys)
+        elif keys.dtype != np.int64:
+            text = pa.array(keys.tolist(), pa.binary()).cast(pa.string())
+            numbers = pc.match_substring_regex(text, _WHOLE_NUMBER)
+            keys = pc.if_else(numbers, text, "0").cast(pa.int64()).to_numpy()
+            valid = numbers.to_numpy(zero_copy_only=False)
+        # Cut to the stored width, so that NumPy does not widen a copy of all the ids.
+        rows = np.minimum(np.searchsorted(self._keys, keys.astype(self._keys.dtype)), len(self) - 1)
+        return np.where(valid & (self._keys[rows] == keys), rows, -1)[codes]
+
+    def take(self, rows: np.ndarray | slice) -> pa.Array:
+        keys = self._keys[rows]
+        return pa.array(keys) if keys.dtype == np.int64 else pa.array(keys.tolist(), pa.binary()).cast(pa.string())
+
+
+class IdCollector:
+    """Gathers the ids of many chunks, in not much more memory than the distinct ones take."""
+
+    def __init__(self) -> None:
+        self._held: list[np.ndarray] = []
+
+    def add(self, column: pa.Array) -> None:
+        self._held.append(distinct(column)[0])
+        if sum(map(len, self._held)) > 2 * len(self._held[0]):
+            self._held = [_merged(self._held)]
+
+    def ids(self) -> Ids:
+        return Ids(_merged(self._held))
+
+
+def as_id_column(given: Any) -> pa.Array:
+    """Turn one id, or a sequence of ids, into a column."""
+    if isinstance(given, pa.Array | pa.ChunkedArray):
+        return given.combine_chunks() if isinstance(given, pa.ChunkedArray) else given
+    values = given.tolist() if hasattr(given, "tolist") else given
+    values = list(values) if isinstance(values, Iterable) and not isinstance(values, str | bytes) else [values]
+    try:
+        return pa.array(values, None if values else pa.int64())
+    except (pa.ArrowException, OverflowError):
+        return pa.array([*map(str, values)])
+
+
+def check_present(column: pa.Array, name: str) -> pa.Array:
+    """Return an id column, with text trimmed. Raises DataError for an empty cell."""
+    if pa.types.is_nested(column.type):
+        raise DataError(f"column {name!r} holds {column.type}, not single ids; flatten it")
+    empty = column.is_null(nan_is_null=True)
+    if pa.types.is_large_string(column.type):
+        empty = pc.equal(column := pc.utf8_trim_whitespace(column), "").fill_null(True)
+    if (row := pc.index(empty, True).as_py()) >= 0:
+        raise DataError(f"column {name!r} is empty in data row {row + 1}; give an id, or remove the row")
+    return column
+
+
+def distinct(column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distinct keys of a column with no empty cell, and each row's index (n) among them."""
+    encoded = (column.dictionary_decode() if pa.types.is_dictionary(column.type) else column).dictionary_encode()
+    values, codes = encoded.dictionary, encoded.indices.to_numpy()
+    if pa.types.is_integer(values.type) and (not len(values) or np.abs(values.to_numpy().astype(float)).max() < 9e17):
+        return values.cast(pa.int64()).to_numpy(), codes
+    if any(test(values.type) for test in _BINARY_TYPES):
+        values = pa.array([_bytes_as_text(value) for value in values.to_pylist()])
+    text = as_text(values)
+    if pc.all(pc.match_substring_regex(text, _WHOLE_NUMBER), min_count=0).as_py():
+        return text.cast(pa.int64()).to_numpy(), codes
+    return np.array(text.cast(pa.large_binary()).to_pylist(), np.bytes_), codes
+
+
+def _bytes_as_text(value: bytes) -> str:
+    try:
+        return text if (text := value.decode()).isprintable() else value.hex()
+    except UnicodeDecodeError:
+        return value.hex()
+
+
+def _as_bytes(keys: np.ndarray) -> np.ndarray:
+    return keys.astype("S20") if keys.dtype == np.int64 else keys
+
+
+def _merged(parts: list[np.ndarray]) -> np.ndarray:
+    mixed = any(part.dtype != np.int64 for part in parts)
+    keys = np.sort(np.concatenate([*map(_as_bytes, parts)] if mixed else parts))
+    return keys[np.concatenate([[True], keys[1:] != keys[:-1]])[: len(keys)]]

@@ -1,0 +1,97 @@
+"""Dense matrices: arrays, `.npy` files and PLINK's `.bed` files."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_kan.data.errors import DataError
+from lightning_kan.data.matrices.source import Columns, MatrixSource, assign, numpy_type
+
+_BLOCK_BYTES = 8 << 20
+
+
+class ArraySource(MatrixSource):
+    def __init__(self, array: np.ndarray, origin: str) -> None:
+        super().__init__(origin, array.shape, array.dtype)
+        self._array = array
+
+    def read(self, part: slice, axis: int, dtype: torch.dtype | None = None) -> Any:
+        view = (self._array.T if axis else self._array)[part]
+        usable = view.flags.c_contiguous and view.flags.writeable and type(view) is np.ndarray
+        return (
+            view if usable and view.dtype == numpy_type(dtype or self.float_type) else super().read(part, axis, dtype)
+        )
+
+    def fill(self, out: np.ndarray, rows: slice, columns: Columns) -> None:
+        array = self._array
+        if array.flags.f_contiguous and isinstance(columns, slice):
+            step = max(1, _BLOCK_BYTES // array.strides[1])
+            for start in range(0, out.shape[1], step):
+                block = self._opened()[rows, columns][:, start : start + step]
+                assign(out[:, start : start + step], block, self.origin)
+            return
+        step = max(1, _BLOCK_BYTES // (array.shape[1] * array.itemsize))
+        for start in range(0, len(out), step):
+            assign(out[start : start + step], self._opened()[rows][start : start + step, columns], self.origin)
+
+    def _opened(self) -> np.ndarray:
+        return self._array
+
+
+class NpySource(ArraySource):
+    def __init__(self, path: Path, origin: str) -> None:
+        self._path = path
+        super().__init__(self._opened(), origin)
+
+    def _opened(self) -> np.ndarray:
+        """Map the file anew for each block, so that the pages already copied do not stay in this process."""
+        array: np.ndarray = np.load(self._path, mmap_mode="r", allow_pickle=False)
+        return array
+
+
+class BedSource(MatrixSource):
+    """People by variants, counting the first allele of the `.bim` file. Carl Kadie's bed-reader does the reading."""
+
+    def __init__(self, path: Path, origin: str) -> None:
+        try:
+            from bed_reader import open_bed
+        except ModuleNotFoundError as error:
+            raise ModuleNotFoundError("a .bed file needs bed-reader: pip install 'lightning-kan[plink]'") from error
+        self.origin = origin
+        for companion in (path.with_suffix(".bim"), path.with_suffix(".fam")):
+            if not companion.is_file():
+                raise DataError(f"{origin} needs {companion.name} beside it; copy that too")
+        with self._reading():
+            self._bed = open_bed(path, num_threads=torch.get_num_threads())
+            people, variants = self._bed.shape
+        if (size := path.stat().st_size) != (expected := 3 + variants * -(-people // 4)):
+            raise DataError(
+                f"{origin} has {size:,} bytes, but its .fam and .bim files call for {expected:,}; copy all three again"
+            )
+        super().__init__(origin, (people, variants), np.int8)
+
+    def row_names(self) -> list[str]:
+        with self._reading():
+            return [*map(str, self._bed.iid)]
+
+    def column_names(self) -> list[str]:
+        with self._reading():
+            return [*map(str, self._bed.sid)]
+
+    def fill(self, out: np.ndarray, rows: slice, columns: Columns) -> None:
+        variants, step = np.arange(self.shape[1])[columns], max(1, _BLOCK_BYTES // len(out))
+        for start in range(0, len(variants), step):
+            with self._reading():
+                block = self._bed.read((rows, variants[start : start + step]), dtype="int8", order="F")
+            assign(out[:, start : start + step], block, self.origin)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, OSError) as error:
+            raise DataError(f"{self.origin} is not a whole PLINK 1 file set ({error}); export it again") from error

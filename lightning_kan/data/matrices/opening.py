@@ -1,0 +1,92 @@
+"""Chooses the reader of a matrix."""
+
+import os
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_kan.data.errors import DataError
+from lightning_kan.data.matrices.dense import ArraySource, BedSource, NpySource
+from lightning_kan.data.matrices.source import MatrixSource
+from lightning_kan.data.matrices.sparse import NpzSource, SparseSource
+from lightning_kan.data.matrices.tabular import TableSource
+from lightning_kan.data.readers import open_source
+from lightning_kan.data.readers.arrays import as_array
+from lightning_kan.data.table import CsvOptions, Hints
+
+
+def open_matrix(
+    given: Any,
+    csv: CsvOptions | None = None,
+    aside: Mapping[str, Any] | None = None,
+    only: list[str] | None = None,
+) -> MatrixSource:
+    """Open an array, a tensor, a SciPy sparse matrix, a `.npy`, `.npz`, `.mtx` or `.bed` file, or any table.
+
+    `aside` and `only` are those of `TableSource`. Raises DataError for what cannot be read.
+    """
+    aside = {option: wanted for option, wanted in (aside or {}).items() if not _is_nothing(wanted)}
+    source = open_array(given)
+    if source is not None and not aside:
+        return source
+    if isinstance(source, SparseSource | BedSource):
+        raise DataError(f"{next(iter(aside))} names columns of a table, which {source.origin} is not; leave it out")
+    asked = [each for wanted in aside.values() for each in (wanted if isinstance(wanted, list | tuple) else [wanted])]
+    hints = Hints([*(only or ()), *(name for name in asked if isinstance(name, str))])
+    return TableSource(open_source(given, csv, hints), aside, only)
+
+
+def open_array(given: Any) -> MatrixSource | None:
+    """Open whatever is a matrix by its form. Return None for a table."""
+    if isinstance(given, str | os.PathLike):
+        path = Path(given).expanduser()
+        try:
+            return _open_file(path, repr(str(path))) if path.is_file() else None
+        except DataError:
+            raise
+        except (ValueError, EOFError, KeyError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error) as error:
+            raise DataError(f"'{path}' is truncated, damaged or no plain matrix ({error}); save it again") from error
+    if isinstance(given, torch.Tensor) and given.layout != torch.strided:
+        from scipy.sparse import coo_array
+
+        entries = given.detach().cpu().to_sparse_coo().coalesce()
+        given = coo_array((entries.values().numpy(), tuple(entries.indices().numpy())), shape=tuple(entries.shape))
+    if hasattr(given, "tocsr"):
+        return SparseSource(given, "the sparse matrix")
+    if isinstance(given, np.ndarray | torch.Tensor | list | tuple) and (array := as_array(given)).dtype.names is None:
+        return ArraySource(array, "the array")
+    return None
+
+
+def _open_file(path: Path, origin: str) -> MatrixSource | None:
+    with path.open("rb") as file:
+        head = file.read(14)
+    if path.suffix.lower() == ".bed":
+        return BedSource(path, origin)
+    if head == b"%%MatrixMarket" or path.name.lower().endswith((".mtx", ".mtx.gz")):
+        from scipy.io import mmread
+
+        matrix = mmread(path)
+        return ArraySource(matrix, origin) if isinstance(matrix, np.ndarray) else SparseSource(matrix, origin)
+    if head.startswith(b"\x93NUMPY"):
+        return None if np.load(path, mmap_mode="r", allow_pickle=False).dtype.names else NpySource(path, origin)
+    if not (head.startswith(b"PK") and path.suffix.lower() == ".npz"):
+        return None
+    with np.load(path, allow_pickle=False) as archive:
+        if {"format", "shape", "data"} <= set(archive.files):
+            from scipy.sparse import load_npz
+
+            compressed = archive["format"].item() in ("csr", "csc", b"csr", b"csc")
+            return NpzSource(path, origin) if compressed else SparseSource(load_npz(path), origin)
+        array = archive[archive.files[0]] if len(archive.files) == 1 else None
+    return ArraySource(array, origin) if array is not None and array.ndim == 2 else None
+
+
+def _is_nothing(wanted: Any) -> bool:
+    return wanted is None or (isinstance(wanted, list | tuple) and not wanted)

@@ -1,0 +1,7 @@
+"""Matrices that are split over ranks, the collectives beneath them, and the memory planner. Nothing here is Lightning's."""
+
+from lightning_kan.matrix.communicator import Communicator, RankLostError
+from lightning_kan.matrix.dist_matrix import DistMatrix
+from lightning_kan.matrix.planner import MemoryPlanError
+
+__all__ = ["Communicator", "DistMatrix", "MemoryPlanError", "RankLostError"]

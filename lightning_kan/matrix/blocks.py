@@ -1,0 +1,83 @@
+"""Working through rows in blocks that shrink when memory runs out."""
+
+import logging
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import torch
+
+from lightning_kan.matrix.communicator import Communicator
+from lightning_kan.matrix.planner import MemoryPlanError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # On the host, torch raises a plain RuntimeError.
+    on_host = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return on_host or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+class Blocks:
+    """One rank's block size. Work that runs out of memory is tried again on half as many rows, which then stays.
+
+    So the work must change nothing that it reads until it has allocated all that it needs.
+    """
+
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
+        self.before_halving: Callable[[], bool] = lambda: False
+        """Frees whatever is only a cache, and tells whether there was any. The same block is then tried again."""
+
+    def map(self, total: int, work: Callable[[slice], T]) -> Iterator[T]:
+        """Yield the result of each block of `range(total)`, in order. The work must hold no collective."""
+        start = 0
+        while start < total:
+            part = slice(start, min(start + self.rows, total))
+            try:
+                result = self.attempt(work, part)
+            except Exception as error:
+                self._shrink(error, part.stop - start)
+                continue
+            yield result
+            start = part.stop
+
+    def run(self, total: int, work: Callable[[slice], object]) -> None:
+        for _ in self.map(total, work):
+            pass
+
+    def map_together(self, communicator: Communicator, total: int, work: Callable[[slice], T]) -> Iterator[T]:
+        """As `map`, for work with collectives. All ranks take equally many blocks, some of which may be empty.
+
+        The work must allocate within `communicator.together()`, so that all ranks hear of a failure and try again.
+        """
+        start = 0
+        while communicator.reduce_numbers([total - start], "max")[0]:
+            part = slice(start, min(start + self.rows, total))
+            try:
+                result = self.attempt(work, part)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._shrink(error, int(communicator.reduce_numbers([part.stop - start], "max")[0]))
+                continue
+            yield result
+            start = part.stop
+
+    def attempt(self, work: Callable[[slice], T], part: slice) -> T:
+        return work(part)
+
+    def _shrink(self, error: Exception, rows: int) -> None:
+        if not is_out_of_memory(error):
+            raise error
+        if self.before_halving():
+            log.info("Out of memory, so the cache is given up.")
+        elif rows == 1:
+            raise MemoryPlanError(
+                "out of memory even for a block of one row: free some, or use more devices or a smaller model"
+            ) from error
+        else:
+            self.rows = min(self.rows, rows // 2)
+            log.info("Out of memory, so a block is now %s rows.", f"{self.rows:,}")

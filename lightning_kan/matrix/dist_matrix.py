@@ -1,0 +1,416 @@
+"""The distributed matrix."""
+
+import operator
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NoReturn, Self
+
+import torch
+from torch import Tensor
+
+from lightning_kan.matrix import elementwise, products, reductions, seeded, sparse
+from lightning_kan.matrix.communicator import Communicator
+from lightning_kan.matrix.partition import checked_counts, even_counts, parts
+from lightning_kan.matrix.shards import Shards
+
+Split = Literal["rows", "columns"]
+
+_FUNCTIONS = frozenset(
+    "abs ceil clamp cos exp expm1 floor log log1p log2 log10 nan_to_num neg reciprocal relu round rsqrt sigmoid sign "  # noqa: SIM905
+    "sin sqrt square tan tanh".split()
+)
+_OPERATORS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
+_OPERATORS |= {"pow": operator.pow, "maximum": torch.maximum, "minimum": torch.minimum}
+
+
+def _operator(operation: Callable[[Any, Any], Tensor], *, reflected: bool = False) -> Callable[..., "DistMatrix"]:
+    def method(self: "DistMatrix", other: Any) -> "DistMatrix":
+        return _combine(operation, other, self) if reflected else _combine(operation, self, other)
+
+    return method
+
+
+class DistMatrix:
+    """A dense or sparse matrix whose rows or columns are split over ranks, in shares of any size.
+
+    A plain tensor beside it counts as replicated: the same on every rank. All ranks must make the same calls. Only
+    `gather` ever puts the whole matrix in one place.
+
+    Args:
+        local: This rank's rows or columns, as a tensor, an array or a SciPy sparse matrix. It may have none.
+        split: Which of the two they are.
+        communicator: The ranks. By default those of the default process group, or this process alone.
+    """
+
+    __array_ufunc__ = None  # NumPy then leaves `array + matrix` to this class.
+
+    def __init__(self, local: Any, split: Split = "rows", communicator: Communicator | None = None) -> None:
+        communicator = communicator or Communicator.world()
+        with communicator.together():
+            rows = _oriented(_checked(local), split)
+        found = communicator.gather_objects((rows.shape[0], (rows.shape[1], str(rows.dtype), str(rows.layout), split)))
+        if len(kinds := {kind for _, kind in found}) > 1:
+            raise ValueError(f"the ranks' shares must agree in width, type, layout and split; got {sorted(kinds)}")
+        self.shards = Shards(rows, [count for count, _ in found], communicator)
+        """The matrix, or for a split by columns its transpose."""
+        self.split = split
+
+    # Making one.
+
+    @classmethod
+    def of(cls, shards: Shards, split: Split = "rows") -> Self:
+        """Wrap shards, with no communication."""
+        matrix = object.__new__(cls)
+        matrix.shards, matrix.split = shards, _checked_split(split)
+        return matrix
+
+    @classmethod
+    def scatter(
+        cls,
+        whole: Any,
+        split: Split = "rows",
+        *,
+        source: int = 0,
+        counts: Sequence[int] | None = None,
+        communicator: Communicator | None = None,
+    ) -> Self:
+        """Deal out the matrix of rank `source`. The other ranks' `whole` is not looked at."""
+        ranks = communicator or Communicator.world()
+        with ranks.together():
+            if not 0 <= source < ranks.size:
+                raise ValueError(f"source is {source}, but the ranks are 0 to {ranks.size - 1}")
+            rows = _oriented(_checked(whole), split).to(ranks.device) if ranks.rank == source else None
+        about = None if rows is None else (*rows.shape, rows.dtype, sparse.is_sparse(rows))
+        total, width, dtype, is_sparse = ranks.gather_objects(about)[source] or ()
+        if rows is None:
+            rows = torch.empty(0, width, dtype=dtype, device=ranks.device)
+            rows = sparse.from_entries(*rows.new_empty(3, 0), rows.shape) if is_sparse else rows
+        held = [total * (rank == source) for rank in range(ranks.size)]
+        return cls.of(Shards(rows, held, ranks).redivided(checked_counts(counts, total, ranks.size)), split)
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        split: Split = "rows",
+        *,
+        dtype: torch.dtype | None = None,
+        counts: Sequence[int] | None = None,
+        communicator: Communicator | None = None,
+    ) -> Self:
+        """Read any file that `MatrixDataModule` reads. Each rank keeps, and where the format allows reads, only its part."""
+        from lightning_kan.data.matrices import open_matrix
+
+        ranks = communicator or Communicator.world()
+        with ranks.together():
+            source = open_matrix(path)
+            axis = _checked_split(split) == "columns"
+            shares = checked_counts(counts, source.shape[axis], ranks.size)
+            rows = sparse.as_matrix(source.read(parts(shares)[ranks.rank], axis, dtype)).to(ranks.device)
+        return cls.of(Shards(rows, shares, ranks), split)
+
+    @classmethod
+    def random(
+        cls,
+        shape: tuple[int, int],
+        split: Split = "rows",
+        *,
+        seed: int,
+        distribution: Literal["uniform", "normal"] = "uniform",
+        dtype: torch.dtype = torch.float32,
+        counts: Sequence[int] | None = None,
+        communicator: Communicator | None = None,
+    ) -> Self:
+        """Draw a matrix that depends on the seed alone: not on the ranks, the split or the device."""
+        if distribution not in ("uniform", "normal"):
+            raise ValueError(f"distribution must be 'uniform' or 'normal'; got {distribution!r}")
+        ranks, axis, ranges = communicator or Communicator.world(), split == "columns", [*map(range, shape)]
+        shares = checked_counts(counts, shape[axis], ranks.size)
+        ranges[axis] = ranges[axis][parts(shares)[ranks.rank]]
+        local = seeded.draw(seed, *ranges, normal=distribution == "normal", dtype=dtype).to(ranks.device)
+        return cls.of(Shards(_oriented(local, split), shares, ranks), split)
+
+    @classmethod
+    def from_dtensor(cls, tensor: Any) -> Self:
+        """Take a 2-D `DTensor` that is sharded along one axis over the default process group."""
+        if tensor.ndim != 2 or len(tensor.placements) != 1 or not tensor.placements[0].is_shard():
+            raise ValueError(f"give a 2-D DTensor with one Shard placement; got {tensor.shape}, {tensor.placements}")
+        return cls(tensor.to_local(), "columns" if tensor.placements[0].dim else "rows")
+
+    # What it is.
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._turned(self.shards.shape)
+
+    @property
+    def local(self) -> Tensor:
+        """This rank's share, as a view. If sparse it is CSR for rows and CSC for columns."""
+        return self.shards.rows if self.split == "rows" else self.shards.rows.t()
+
+    @property
+    def part(self) -> slice:
+        """Which rows or columns this rank holds."""
+        return self.shards.part
+
+    @property
+    def counts(self) -> list[int]:
+        """How many each rank holds."""
+        return list(self.shards.counts)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.shards.rows.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.shards.rows.device
+
+    @property
+    def is_sparse(self) -> bool:
+        return sparse.is_sparse(self.shards.rows)
+
+    def __repr__(self) -> str:
+        layout = "sparse" if self.is_sparse else "dense"
+        return f"DistMatrix({self.shape[0]} x {self.shape[1]}, {layout} {self.dtype}, {self.split} as {self.counts})"
+
+    def __array__(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise TypeError("a DistMatrix is never gathered silently: call gather(), or take this rank's share as .local")
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a DistMatrix is neither true nor false: reduce it first, as with amax()")
+
+    # Other forms of it.
+
+    @property
+    def T(self) -> Self:
+        """The transpose. Nothing moves: rows become columns."""
+        return self.of(self.shards, "columns" if self.split == "rows" else "rows")
+
+    def to(self, *arguments: Any, **keywords: Any) -> Self:
+        """Change the type or device, as `Tensor.to` does."""
+        return self._holding(self.shards.rows.to(*arguments, **keywords))
+
+    def to_dense(self) -> Self:
+        return self._holding(sparse.dense(self.shards.rows))
+
+    def resplit(self, split: Split, counts: Sequence[int] | None = None) -> Self:
+        """Return the same matrix in other shares, by default even ones."""
+        total = self.shape[_checked_split(split) == "columns"]
+        shares = checked_counts(counts, total, self.shards.communicator.size)
+        return self.of(self.shards.redivided(shares) if split == self.split else self.shards.transposed(shares), split)
+
+    def gather(self, to: int | None = None) -> Tensor | None:
+        """Return the whole matrix on every rank, or on rank `to` and None elsewhere."""
+        ranks = self.shards.communicator
+        if to is None:
+            return _oriented(self.shards.gathered(), self.split)
+        if not 0 <= to < ranks.size:
+            raise ValueError(f"to is {to}, but the ranks are 0 to {ranks.size - 1}")
+        rows = self.shards.redivided([self.shards.shape[0] * (rank == to) for rank in range(ranks.size)]).rows
+        return _oriented(rows, self.split) if ranks.rank == to else None
+
+    def to_dtensor(self, mesh: Any) -> Any:
+        """Return a dense matrix as a `DTensor` on a 1-D device mesh of the same ranks."""
+        from torch.distributed.tensor import DTensor, Shard
+
+        if self.is_sparse:
+            raise ValueError("a DTensor cannot be sparse: call to_dense() first")
+        total, ranks = self.shards.shape[0], len(self.counts)
+        chunk = -(-total // ranks)
+        local = self.resplit(self.split, [max(0, min(chunk, total - rank * chunk)) for rank in range(ranks)]).local
+        placement, shape = Shard(int(self.split == "columns")), torch.Size(self.shape)
+        return DTensor.from_local(local.contiguous(), mesh, [placement], shape=shape, stride=(shape[1], 1))
+
+    # Element by element.
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """Apply an element-wise function. For a sparse matrix it must keep zero at zero."""
+        return self._holding(elementwise.apply(function, self.shards.rows))
+
+    __add__, __radd__ = _operator(operator.add), _operator(operator.add, reflected=True)
+    __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, reflected=True)
+    __mul__, __rmul__ = _operator(operator.mul), _operator(operator.mul, reflected=True)
+    __truediv__, __rtruediv__ = _operator(operator.truediv), _operator(operator.truediv, reflected=True)
+    __pow__, __rpow__ = _operator(operator.pow), _operator(operator.pow, reflected=True)
+
+    def __neg__(self) -> Self:
+        return self.map(torch.neg)
+
+    def __abs__(self) -> Self:
+        return self.map(torch.abs)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        """Serve `torch.exp(matrix)`, `tensor + matrix` and their like."""
+        name, keywords = function.__name__.strip("_"), keywords or {}
+        rest = [*arguments[1:], *keywords.values()]
+        if name in _FUNCTIONS and all(each is None or isinstance(each, int | float) for each in rest):
+            return arguments[0].map(lambda values: function(values, *arguments[1:], **keywords))
+        if name in _OPERATORS and len(arguments) == 2 and not keywords:
+            return _combine(_OPERATORS[name], *arguments)
+        if name in ("matmul", "mm") and not keywords:
+            return (
+                arguments[0] @ arguments[1] if isinstance(arguments[0], cls) else arguments[1].__rmatmul__(arguments[0])
+            )
+        raise TypeError(f"torch.{name} does not take a DistMatrix in this way: use its methods, map(), or gather() it")
+
+    # Reductions. Each returns a plain tensor, the same on every rank.
+
+    def sum(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        return self._reduced(reductions.total(self.shards, self._axis(dim)), dim, keepdim)
+
+    def mean(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        axis = self._axis(dim)
+        return self._reduced(reductions.total(self.shards, axis) / reductions.count(self.shards, axis), dim, keepdim)
+
+    def var(self, dim: int | None = None, keepdim: bool = False, *, correction: int = 1) -> Tensor:
+        axis = self._axis(dim)
+        freedom = max(0, reductions.count(self.shards, axis) - correction)
+        return self._reduced(reductions.squared_deviations(self.shards, axis) / freedom, dim, keepdim)
+
+    def std(self, dim: int | None = None, keepdim: bool = False, *, correction: int = 1) -> Tensor:
+        return self.var(dim, keepdim, correction=correction).sqrt()
+
+    def norm(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        """Return the Frobenius norm, or the Euclidean norms along `dim`."""
+        return self._reduced(reductions.total((self * self).shards, self._axis(dim)).sqrt(), dim, keepdim)
+
+    def amax(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        return self._reduced(reductions.extreme(self.shards, self._axis(dim), "max"), dim, keepdim)
+
+    def amin(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        return self._reduced(reductions.extreme(self.shards, self._axis(dim), "min"), dim, keepdim)
+
+    def diagonal(self, offset: int = 0) -> Tensor:
+        return reductions.diagonal(self.shards, offset if self.split == "rows" else -offset)
+
+    def fill_diagonal_(self, values: Tensor | float) -> Self:
+        """Write a number, or one for each place, on the diagonal of a dense matrix."""
+        if self.is_sparse:
+            raise ValueError("a sparse matrix cannot be written in place: call to_dense() first")
+        whole = torch.as_tensor(values, dtype=self.dtype, device=self.device).expand(min(self.shape))
+        self.shards.rows.diagonal(self.part.start).copy_(whole[self.part])
+        return self
+
+    def cumsum(self, dim: int) -> Self:
+        """Return the running sums, which are dense."""
+        return self.of(reductions.running_sums(self.shards, self._axis(dim) or 0), self.split)
+
+    # Products. They are dense.
+
+    def matmul(self, other: Any, split: Split | None = None) -> "DistMatrix | Tensor":
+        """Multiply by a `DistMatrix`, or by a replicated matrix or vector.
+
+        The product keeps this matrix's split by rows, or else the other's split by columns. With neither it is a sum
+        over the ranks, and comes back replicated. `split` asks for a split result in any case. A vector is replicated.
+        """
+        ranks, ours = self.shards.communicator, self.shards
+        if not isinstance(other, DistMatrix):
+            other = sparse.as_matrix(other).to(self.device)
+        if len(other.shape) not in (1, 2) or other.shape[0] != self.shape[1]:
+            raise ValueError(f"cannot multiply a matrix shaped {self.shape} by one shaped {tuple(other.shape)}")
+        if other.dtype != self.dtype:
+            raise ValueError(f"cannot multiply {self.dtype} by {other.dtype}: convert one with to()")
+        if isinstance(other, Tensor) and other.ndim == 1:
+            column = self.matmul(other[:, None])
+            return (column.shards.gathered() if isinstance(column, DistMatrix) else column)[:, 0]
+        if isinstance(other, Tensor) and self.split == "rows":
+            product = self._holding(products.local(ours.rows, other))
+        elif self.split == "rows":
+            multiply = products.rows_by_rows if other.split == "rows" else products.outer
+            product = self.of(multiply(ours, other.shards))
+        elif isinstance(other, DistMatrix) and other.split == "columns":
+            product = self.of(products.rows_by_rows(other.shards, ours), "columns")
+        else:
+            theirs = other.shards if isinstance(other, DistMatrix) else ours.holding(sparse.take_rows(other, self.part))
+            if split is None:
+                return products.inner(ours, theirs)
+            left, right = (ours, theirs) if _checked_split(split) == "rows" else (theirs, ours)
+            return self.of(products.inner_split(left, right, even_counts(left.shape[1], ranks.size)), split)
+        return product if split in (None, product.split) else product.resplit(split or product.split)
+
+    def __matmul__(self, other: Any) -> Any:
+        return self.matmul(other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        other = sparse.as_matrix(other)
+        if other.ndim not in (1, 2) or other.shape[-1] != self.shape[0]:
+            raise ValueError(f"cannot multiply a matrix shaped {tuple(other.shape)} by one shaped {self.shape}")
+        return self.T.matmul(other) if other.ndim == 1 else self.T.matmul(sparse.transposed(other)).T
+
+    def cdist(self, other: Any = None, p: float = 2.0) -> Self:
+        """Return the distance from each row to each row of `other`, by default this matrix. It is split by rows."""
+        if other is not None and not isinstance(other, DistMatrix):
+            other = DistMatrix(_checked(other).to(self.device), "rows", Communicator())
+        ours = self if self.split == "rows" else self.resplit("rows")
+        theirs = ours if other is None else other if other.split == "rows" else other.resplit("rows")
+        if theirs.shape[1] != self.shape[1]:
+            raise ValueError(f"the points have {self.shape[1]} and {theirs.shape[1]} coordinates; give them the same")
+        return self.of(products.distances(ours.shards, theirs.to(self.dtype).shards, p))
+
+    def _holding(self, rows: Tensor) -> Self:
+        return self.of(self.shards.holding(rows), self.split)
+
+    def _turned(self, pair: Sequence[int]) -> tuple[int, int]:
+        return (pair[0], pair[1]) if self.split == "rows" else (pair[1], pair[0])
+
+    def _axis(self, dim: int | None) -> int | None:
+        if dim not in (None, -2, -1, 0, 1):
+            raise ValueError(f"dim is {dim}, but a matrix has only 0 and 1")
+        return None if dim is None else self._turned((0, 1))[dim]
+
+    def _reduced(self, result: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+        result = result.to(self.dtype)
+        return result if not keepdim else result.reshape(1, 1) if dim is None else result.unsqueeze(dim)
+
+
+def _combine(operation: Callable[[Any, Any], Tensor], *given: Any) -> DistMatrix:
+    operands = [each if isinstance(each, DistMatrix | int | float) else sparse.as_matrix(each) for each in given]
+    shapes = [tuple(getattr(each, "shape", ())) for each in operands]
+    if max(map(len, shapes)) > 2 or any(
+        a != b and 1 not in (a, b) for a, b in zip(*map(reversed, shapes), strict=False)
+    ):
+        raise ValueError(f"the shapes {shapes[0]} and {shapes[1]} do not broadcast to a matrix")
+    shape = torch.broadcast_shapes(*shapes)
+    matrices = [each for each in operands if isinstance(each, DistMatrix)]
+    leader = next((each for each in matrices if each.shards.shape[0] == shape[each.split == "columns"]), None)
+    if leader is None:
+        raise ValueError(f"this would repeat the one split row or column of {matrices[0]}: resplit() or gather() it")
+    total = leader.shards.shape[0]
+
+    def share(operand: Any) -> Any:
+        if isinstance(operand, DistMatrix):
+            if operand.shape[leader.split == "columns"] == total:
+                return operand.resplit(leader.split, leader.counts).shards.rows
+            operand = operand.gather()  # One row or column.
+        if not isinstance(operand, Tensor) or operand.ndim == 0:
+            return operand.item() if isinstance(operand, Tensor) else operand
+        rows = _oriented(operand if operand.ndim == 2 else operand[None], leader.split).to(leader.device)
+        return sparse.take_rows(rows, leader.part) if rows.shape[0] == total else rows
+
+    shares = [*map(share, operands)]
+    if operation in (torch.maximum, torch.minimum):  # These take no plain number.
+        function, dtype = operation, leader.dtype
+
+        def operation(*pair: Any) -> Tensor:
+            return function(*(each if isinstance(each, Tensor) else torch.tensor(each, dtype=dtype) for each in pair))
+
+    return DistMatrix.of(leader.shards.holding(elementwise.combine(operation, *shares)), leader.split)
+
+
+def _checked(given: Any) -> Tensor:
+    matrix = sparse.as_matrix(given)
+    if matrix.ndim != 2 or matrix.dtype not in (torch.float32, torch.float64):
+        raise ValueError(f"give a matrix of float32 or float64; got {matrix.dtype} shaped {tuple(matrix.shape)}")
+    return matrix
+
+
+def _checked_split(split: Split) -> Split:
+    if split not in ("rows", "columns"):
+        raise ValueError(f"split must be 'rows' or 'columns'; got {split!r}")
+    return split
+
+
+def _oriented(matrix: Tensor, split: Split) -> Tensor:
+    return matrix if _checked_split(split) == "rows" else sparse.transposed(matrix)

@@ -1,0 +1,38 @@
+"""Ranks as threads, over real gloo groups on loopback."""
+
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import torch
+
+from lightning_kan import _private
+from lightning_kan.matrix import Communicator
+
+
+def outcomes(size, work):
+    """Run `work(communicator)` on each rank, and return each one's result or exception."""
+    store = torch.distributed.HashStore()
+
+    def run(rank):
+        groups = {"cpu": _private.gloo_group(store, rank, size, "127.0.0.1", timedelta(seconds=60))} if size > 1 else {}
+        communicator = Communicator(groups)
+        del groups
+        try:
+            return work(communicator)
+        except BaseException as error:
+            return error
+        finally:
+            communicator.close()
+
+    if size == 1:
+        return [run(0)]
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(run, range(size)))
+
+
+def on_ranks(size, work):
+    results = outcomes(size, work)
+    errors = [result for result in results if isinstance(result, BaseException)]
+    for error in sorted(errors, key=lambda error: type(error).__name__ == "RankLostError"):
+        raise error
+    return results
