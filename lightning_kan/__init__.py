@@ -3,7 +3,7 @@
 Importing this package registers the strategies "kan_ps", "kan_ps_ensemble" and "kan_deepspeed".
 """
 
-from lightning_kan import callbacks, metrics, strategies
+from lightning_kan import callbacks, matrix, metrics, solvers, strategies
 from lightning_kan.checkpoints import find_best_checkpoint
 from lightning_kan.data import TableDataModule
 from lightning_kan.kan import FastKAN, FastKANLayer
@@ -19,6 +19,8 @@ __all__ = [
     "callbacks",
     "find_best_checkpoint",
     "fit",
+    "matrix",
     "metrics",
+    "solvers",
     "strategies",
 ]

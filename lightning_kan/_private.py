@@ -1,4 +1,4 @@
-"""Every use of a private Lightning, torch or DeepSpeed name. `tests/test_private.py` fails when one moves."""
+"""Every use of a private Lightning, torch, DeepSpeed or LightGBM name. `tests/test_private.py` fails when one moves."""
 
 import copy
 import math
@@ -142,6 +142,10 @@ def gloo_group(store: Any, rank: int, size: int, host: str, timeout: timedelta) 
     device = gloo.create_device(interface=interface.split(",")[0]) if interface else gloo.create_device(hostname=host)
     options._devices, options._timeout, options._threads = [device], timeout, 1
     return gloo(store, rank, size, options)
+
+
+def lightgbm_library(lightgbm: Any) -> Any:
+    return lightgbm.basic._LIB
 
 
 @contextmanager

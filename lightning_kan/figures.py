@@ -23,7 +23,7 @@ _LONGEST_NAME = 28
 def precision_recall(models: Mapping[str, Tensor], labels: Tensor, title: str) -> Figure:
     """Draw each model's curve over the labelled cells, pooled over the labels if there are several."""
     pooled = labels.ndim == 2 and labels.shape[1] > 1
-    figure, axes = _one_plot(title + (", all labels pooled" if pooled else ""))
+    figure, axes = one_plot(title + (", all labels pooled" if pooled else ""))
     known = ~labels.flatten().isnan()
     label = labels.flatten()[known].numpy()
     for name, scores in models.items():
@@ -40,11 +40,11 @@ def precision_recall(models: Mapping[str, Tensor], labels: Tensor, title: str) -
 
 
 def predicted_against_true(predictions: Tensor, values: Tensor, names: list[str] | None) -> Figure:
-    figure, axes = _one_plot("Best checkpoint, validation rows")
+    figure, axes = one_plot("Best checkpoint, validation rows")
     stride = 1 + len(values) // _MOST_POINTS
     predicted, true = (table.reshape(len(values), -1)[::stride].double().numpy().T for table in (predictions, values))
     for number, pair in enumerate(zip(true[:_MOST_LINES], predicted, strict=False)):
-        axes.scatter(*pair, s=6, alpha=0.4, linewidths=0, label=_shown(names[number] if names else f"target {number}"))
+        axes.scatter(*pair, s=6, alpha=0.4, linewidths=0, label=shown(names[number] if names else f"target {number}"))
     middle = float(np.median(predicted[0]))
     axes.axline((middle, middle), slope=1, color="grey", linestyle="--")
     axes.set(xlabel="true", ylabel="predicted")
@@ -56,7 +56,7 @@ def progress(history: Sequence[tuple[float, int, float]], criterion: Criterion) 
     """`history` holds seconds, step and score. Returns None where no score is a number."""
     if not (history := [point for point in history if not math.isnan(point[2])]):
         return None
-    figure, axes = _one_plot(f"Validation {criterion.title} during training")
+    figure, axes = one_plot(f"Validation {criterion.title} during training")
     seconds, step, score = max(history, key=lambda point: criterion.merit(point[2]))
     axes.plot([point[0] for point in history], [point[2] for point in history], marker=".")
     axes.plot(seconds, score, "o", label=f"best {criterion.shown(score)}, at step {step}")
@@ -66,8 +66,8 @@ def progress(history: Sequence[tuple[float, int, float]], criterion: Criterion) 
 
 
 def importance(changes: Mapping[str, float], unit: str) -> Figure:
-    figure, axes = _one_plot("Feature importance", height=1.4 + 0.22 * len(changes))
-    axes.barh(range(len(changes)), [*changes.values()], tick_label=[*map(_shown, changes)])
+    figure, axes = one_plot("Feature importance", height=1.4 + 0.22 * len(changes))
+    axes.barh(range(len(changes)), [*changes.values()], tick_label=[*map(shown, changes)])
     axes.invert_yaxis()
     axes.grid(axis="y", visible=False)
     axes.set_xlabel(f"mean change in the {unit} when the feature is shuffled")
@@ -79,11 +79,11 @@ def curves(found: Sequence[Curve], output_names: list[str], response: str) -> Fi
     down = math.ceil(len(found) / across)
     figure = Figure(figsize=(1.5 + 3.5 * across, 0.6 + 3 * down), dpi=110, layout="constrained")
     figure.suptitle("Learned curves of the leading features")
-    names, first = [*map(_shown, output_names[:_MOST_LINES])], None
+    names, first = [*map(shown, output_names[:_MOST_LINES])], None
     for place, curve in enumerate(found):
         axes = figure.add_subplot(down, across, place + 1, sharey=first)
         first = first or axes
-        axes.set(xlabel=_shown(curve.name), ylabel="" if place % across else response)
+        axes.set(xlabel=shown(curve.name), ylabel="" if place % across else response)
         axes.grid(alpha=0.3)
         _draw_curve(axes, curve)
     if first is not None and len(names) > 1:
@@ -101,7 +101,7 @@ def _draw_curve(axes: Axes, curve: Curve) -> None:
     means = curve.means[:, :_MOST_LINES]
     if isinstance(curve.places, list):
         axes.plot(means, "o")
-        axes.set_xticks(range(len(means)), map(_shown, curve.places), rotation=40, ha="right", fontsize="small")
+        axes.set_xticks(range(len(means)), map(shown, curve.places), rotation=40, ha="right", fontsize="small")
         return
     axes.plot(curve.places, means, marker="o" if len(means) <= 20 else "", markersize=3)
     # Ticks at the foot show where the rows lie.
@@ -111,14 +111,14 @@ def _draw_curve(axes: Axes, curve: Curve) -> None:
         axes.xaxis.set_major_formatter(ConciseDateFormatter(AutoDateLocator()))
 
 
-def _one_plot(title: str, height: float = 4) -> tuple[Figure, Axes]:
+def one_plot(title: str, height: float = 4) -> tuple[Figure, Axes]:
     figure = Figure(figsize=(6.5, height), dpi=110, layout="constrained")
     axes = figure.add_subplot(title=title, axisbelow=True)
     axes.grid(alpha=0.3)
     return figure, axes
 
 
-def _shown(name: str) -> str:
+def shown(name: str) -> str:
     """matplotlib reads text between dollars as mathematics, and leaves a leading underscore's line out of a legend."""
     name = name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…"
     return (f" {name}" if name.startswith("_") else name).replace("$", r"\$")

@@ -43,7 +43,7 @@ class BackgroundScore(Callback):
     Args:
         loader: What to score. By default, the fit's validation loader.
         every_n_steps: Optimiser steps between snapshots. By default they follow the Trainer's `val_check_interval`
-            and `check_val_every_n_epoch`, which is once an epoch.
+            and `check_val_every_n_epoch`, which is once an epoch. A solver has its own interval.
         max_waiting: Snapshots that may wait for the thread. When it falls further behind, the oldest is skipped.
     """
 
@@ -121,8 +121,8 @@ class BackgroundScore(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._batches += 1
-        if self.every_n_steps is not None:
-            due = trainer.global_step > 0 and trainer.global_step % self.every_n_steps == 0
+        if (steps := self._steps_between_snapshots(trainer)) is not None:
+            due = trainer.global_step > 0 and trainer.global_step % steps == 0
         elif (seconds := _private.seconds_between_validations(trainer)) is not None:
             due = time.perf_counter() - self._due_at >= seconds
             due = trainer.strategy.broadcast(due) if ranks_keep_in_step(trainer) else due
@@ -139,7 +139,11 @@ class BackgroundScore(Callback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         epochs = trainer.current_epoch + 1
         timed = _private.seconds_between_validations(trainer) is not None
-        by_epoch = self.every_n_steps is None and not timed and self._batches_between_snapshots(trainer) is None
+        by_epoch = (
+            self._steps_between_snapshots(trainer) is None
+            and not timed
+            and self._batches_between_snapshots(trainer) is None
+        )
         if by_epoch and epochs % (trainer.check_val_every_n_epoch or 1) == 0:
             self._submit(trainer, is_last=epochs == trainer.max_epochs or trainer.global_step == trainer.max_steps)
         self._deliver(trainer)
@@ -190,6 +194,14 @@ class BackgroundScore(Callback):
             return Result(snapshot.step, snapshot.epoch, snapshot.seconds, metrics)
 
         return score
+
+    def _steps_between_snapshots(self, trainer: Trainer) -> int | None:
+        if self.every_n_steps is not None or _private.seconds_between_validations(trainer) is not None:
+            return self.every_n_steps
+        if (usual := getattr(trainer.lightning_module, "steps_between_scores", None)) is None:
+            return None
+        # Early stopping counts scores, and its patience is meant in steps.
+        return self._batches_between_snapshots(trainer) or (1 if trainer.early_stopping_callbacks else usual)
 
     def _batches_between_snapshots(self, trainer: Trainer) -> int | None:
         interval = trainer.val_check_interval

@@ -117,8 +117,9 @@ class BestCheckpoint(Checkpoint):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         interrupted = isinstance(exception, KeyboardInterrupt | SIGTERMException)
         training, self._training = self._training, False
-        # Under `ddp` a checkpoint takes all ranks, and they may not all have been interrupted.
-        if interrupted and training and self.save_last and not ranks_keep_in_step(trainer):
+        # Under `ddp`, and for a solver, a checkpoint takes all ranks, and they may not all have been interrupted.
+        in_step = ranks_keep_in_step(trainer) or hasattr(pl_module, "keeps_ranks_in_step")
+        if interrupted and training and self.save_last and not in_step:
             checkpoint = capture_checkpoint(trainer)
             assert checkpoint is not None
             self.keep(checkpoint, math.nan)

@@ -17,6 +17,7 @@ from lightning_kan.data import DataError, TableDataModule
 from lightning_kan.files import replacing, set_aside
 from lightning_kan.kan import FastKANLayer
 from lightning_kan.models import KANClassifier, KANRegressor
+from lightning_kan.options import chosen_options
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +33,10 @@ def run_compare(arguments: list[str]) -> None:
     if (out := Path(options.out).expanduser()).is_file():
         raise UsageError(f"--out '{out}' is a file: name a folder")
     contenders.check_trees_are_installed()
-    model = KANClassifier.chosen_options(options.model.as_dict())
+    model = chosen_options(KANClassifier, options.model.as_dict())
     table = _parser().instantiate(options).data
     kind = KANRegressor if options.data.task == "regression" else KANClassifier
-    if foreign := model.keys() - kind.chosen_options(model).keys():
+    if foreign := model.keys() - chosen_options(kind, model).keys():
         raise UsageError(f"--model.{min(foreign)} is no option of {kind.__name__}")
     table.suit(kind(**model))
     if not table.has_test_split:

@@ -5,9 +5,11 @@ from typing import Literal
 import torch
 
 from lightning_kan.checkpoints import CheckpointError, our_entry, read_checkpoint
-from lightning_kan.cli.program import MODELS, Parser
+from lightning_kan.cli.choice import MODELS
+from lightning_kan.cli.program import Parser
 from lightning_kan.data.errors import quoted
 from lightning_kan.export import export_model
+from lightning_kan.models.base import KANModule
 from lightning_kan.runs.warm_start import load_weights
 
 
@@ -26,7 +28,7 @@ def run_export(arguments: list[str]) -> None:
     )
     options = parser.parse_args(arguments)
     checkpoint = read_checkpoint(options.ckpt_path)
-    if (stored := our_entry(checkpoint).get("class")) not in MODELS:
+    if not issubclass(MODELS.get(stored := our_entry(checkpoint).get("class", ""), object), KANModule):
         raise CheckpointError(f"'{options.ckpt_path}' holds {stored or 'an unknown class'}, not one of our KANs")
     load_weights(model := MODELS[stored](), checkpoint)
     alone = export_model(model, options.out, options.dtype and getattr(torch, options.dtype))

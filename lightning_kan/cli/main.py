@@ -10,14 +10,21 @@ import traceback
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
+from lightning_kan.cli.choice import choose
 from lightning_kan.cli.compare import run_compare
 from lightning_kan.cli.convert import run_convert
 from lightning_kan.cli.export import run_export
+from lightning_kan.cli.plan import run_plan
 from lightning_kan.cli.program import Program, UsageError
+from lightning_kan.cli.recommend import run_recommend
+from lightning_kan.cli.solver_program import SolverProgram
+from lightning_kan.matrix import RankLostError
 from lightning_kan.runs.quiet import without_lightning_advice
+from lightning_kan.solvers import Solver
 from lightning_kan.strategies import WorkerError
 
 _OWN_PARSERS = {"compare": run_compare, "convert": run_convert, "export": run_export}
+_OWN_PARSERS |= {"plan": run_plan, "recommend": run_recommend}
 
 
 def main() -> None:
@@ -30,12 +37,13 @@ def main() -> None:
             if sys.argv[1:] and sys.argv[1] in _OWN_PARSERS:
                 _OWN_PARSERS[sys.argv[1]](sys.argv[2:])
             else:
-                Program()
+                choice = choose(sys.argv[1:])
+                (SolverProgram if issubclass(choice.kind or object, Solver) else Program)(choice)
     except SIGTERMException:
         sys.exit(128 + signal.SIGTERM)
-    except WorkerError as error:
+    except (WorkerError, RankLostError) as error:
         sys.exit(f"lightning-kan: error: {error}")
-    except (ValueError, OSError, ModuleNotFoundError, MisconfigurationException) as error:
+    except (ValueError, OSError, FloatingPointError, ModuleNotFoundError, MisconfigurationException) as error:
         if _passed_through_the_users_code(error):
             raise
         message = error.strerror if isinstance(error, OSError) and error.strerror and not error.filename else error

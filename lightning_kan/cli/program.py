@@ -12,16 +12,18 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
 from lightning_kan import _private
-from lightning_kan.checkpoints import CheckpointError, find_best_checkpoint, our_entry, read_checkpoint
+from lightning_kan.checkpoints import CheckpointError, our_entry
+from lightning_kan.cli.choice import Choice, with_open_options
 from lightning_kan.cli.scores_file import ScoresWriter, open_scores
+from lightning_kan.criteria import CRITERIA
 from lightning_kan.data import Preprocessing, TableDataModule
-from lightning_kan.models import KANClassifier, KANRegressor
+from lightning_kan.models import KANClassifier
+from lightning_kan.options import MACHINE_OPTIONS, chosen_options
 from lightning_kan.runs.run import Run, with_default_strategy
 from lightning_kan.runs.warm_start import load_weights
 
-MODELS = {f"{kind.__module__}.{kind.__name__}": kind for kind in (KANClassifier, KANRegressor)}
 _DESCRIPTIONS = {
-    "fit": "Train on a table, and write the best checkpoint to a run folder.",
+    "fit": "Train on a table or a matrix, and write the best checkpoint to a run folder.",
     "validate": "Score a checkpoint on a table's validation rows.",
     "test": "Score a checkpoint on a table's test rows, or on all rows if it has no split column.",
     "predict": "Write a checkpoint's score for every row of a table.",
@@ -41,15 +43,18 @@ class Parser(LightningArgumentParser):
 
 
 class Program(LightningCLI):
-    """Parse `sys.argv` and run the subcommand."""
+    """Parse `sys.argv`, of which `choice` was made, and run the subcommand."""
 
-    def __init__(self) -> None:
+    run_class: type[Run] = Run
+
+    def __init__(self, choice: Choice) -> None:
         self._run: Run | None = None
-        self._checkpoint: dict[str, Any] = {}
+        self._kind, self._checkpoint = choice.kind, choice.checkpoint
+        self._data_class = getattr(choice.kind, "data_class", TableDataModule)
         self._subparsers: dict[str, LightningArgumentParser] = {}
         super().__init__(
             LightningModule,
-            TableDataModule,
+            self._data_class,
             subclass_mode_model=True,
             save_config_callback=None,
             seed_everything_default=0,
@@ -57,7 +62,8 @@ class Program(LightningCLI):
             parser_kwargs={
                 "prog": "lightning-kan",
                 "description": "Train and use models for large, imbalanced tables.",
-                "epilog": "More subcommands: compare (with trees), convert (a table to shards) and export.",
+                "epilog": "More subcommands: compare (with trees), convert (a table to shards), export, "
+                "plan (a solver's memory) and recommend. A solver's options: fit --model NMF --help.",
                 **{name: {"description": text} for name, text in _DESCRIPTIONS.items()},
             },
             auto_configure_optimizers=False,
@@ -67,8 +73,8 @@ class Program(LightningCLI):
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_lightning_class_args(Trainer, "trainer")
         # The first class is the one that `--model.hidden` implies. As a default, its options would leak into others.
-        parser.add_subclass_arguments((KANClassifier, LightningModule), "model", fail_untyped=False)
-        parser.add_lightning_class_args(TableDataModule, "data")
+        parser.add_subclass_arguments((self._kind or KANClassifier, LightningModule), "model", fail_untyped=False)
+        parser.add_lightning_class_args(self._data_class, "data")
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         command = next(name for name, text in _DESCRIPTIONS.items() if text == parser.description)
@@ -85,39 +91,22 @@ class Program(LightningCLI):
             parser.add_argument("--out", type=str, default="scores.csv", help="The CSV, Parquet or xlsx file to write.")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
-        super().parse_arguments(parser, args)
-        command, path = self.config["subcommand"], self._options["ckpt_path"]
-        if path is None and command != "fit":
+        self.config = parser.parse_args(with_open_options(sys.argv[1:], self._kind))
+        command, kind = self.config["subcommand"], self._kind
+        if self._options["ckpt_path"] is None and command != "fit":
             raise UsageError(f"{command} needs --ckpt_path, such as RUN/best.ckpt")
-        if path is None and self._options.get("warm_start") is not None:
-            path = find_best_checkpoint(Path(self._options["warm_start"]).expanduser())
-        self._checkpoint = {} if path is None else read_checkpoint(path)
-        stored = our_entry(self._checkpoint).get("class", "")
-        given = self._options.get("model")
-        classifier, regressor = MODELS
-        usual = regressor if self._options["data"]["task"] == "regression" else classifier
-        chosen = usual if given is None else given["class_path"]
-        if (kind := _ours(chosen)) is None:
-            return
-        # Importing whatever class a file names would run code that the user never chose.
-        if path is not None and stored not in MODELS:
-            raise CheckpointError(f"'{path}' holds {stored or 'an unknown class'}: name that class with --model")
-        named = kind is KANRegressor or any(word.partition("=")[0] == "--model" for word in sys.argv)
-        if named and MODELS.get(stored, kind) is not kind:
-            raise CheckpointError(f"'{path}' holds a {MODELS[stored].__name__}, but --model is {kind.__name__}")
-        if given is None or MODELS.get(stored, kind) is not kind:
-            flags = {} if given is None else kind.chosen_options(given["init_args"].as_dict())
-            self._options["model"] = None
-            model = {"class_path": stored or chosen, "init_args": flags}
+        if self._options["ckpt_path"] is not None and not self._checkpoint:
+            raise UsageError("write --ckpt_path out in full, as a flag or in a config file")
+        if self._options.get("model") is None and kind is not None:
+            model = {"class_path": f"{kind.__module__}.{kind.__name__}"}
             self.config = parser.parse_object({command: {"model": model}}, self.config)
 
     def _parse_ckpt_path(self) -> None:
         """Take the model's options from the checkpoint. LightningCLI's own would forget the class, and undo flags."""
-        model = self._options["model"]
-        options, kind = model.get("init_args", Namespace()), _ours(model["class_path"])
-        flags = {} if kind is None else kind.chosen_options(options.as_dict())
+        options = self._options["model"].get("init_args", Namespace())
+        flags = {} if self._kind is None else chosen_options(self._kind, options.as_dict())
         stored = self._checkpoint.get("hyper_parameters", {}) if self._options["ckpt_path"] else {}
-        for name in stored.keys() & {*options.keys(branches=True)} - flags.keys():
+        for name in stored.keys() & {*options.keys(branches=True)} - {*flags, *MACHINE_OPTIONS}:
             options[name] = stored[name]
 
     def before_instantiate_classes(self) -> None:
@@ -130,7 +119,11 @@ class Program(LightningCLI):
         options = {**self.config_init[self.subcommand]["trainer"], **kwargs}
         try:
             if self.subcommand == "fit":
-                self._run = Run(self.model, self._options["out"], options)
+                if isinstance(self.datamodule, TableDataModule):  # The task decides the callbacks.
+                    if self._checkpoint:
+                        _use_stored_preprocessing(self.datamodule, self._checkpoint)
+                    self.datamodule.suit(self.model)
+                self._run = self.run_class(self.model, self._options["out"], options)
                 return self._run.trainer
             # One process sees every row once and in order, whatever strategy trained the model.
             options |= {"strategy": "auto", "logger": options["logger"] or False, "enable_checkpointing": None}
@@ -139,28 +132,31 @@ class Program(LightningCLI):
             raise UsageError(f"a --trainer option is wrong: {error}") from error
 
     def fit(self, model: LightningModule, datamodule: TableDataModule, **arguments: Any) -> None:
-        assert self._run is not None
-        datamodule.suit(model)
-        if self._checkpoint:
-            # Resuming comes first, so that a run that was warm-started resumes with its own config.
-            if arguments["ckpt_path"] is None:
-                load_weights(model, self._checkpoint)
-            _use_stored_preprocessing(datamodule, self._checkpoint)
+        # Resuming comes first, so that a run that was warm-started resumes with its own config.
+        if self._checkpoint and arguments["ckpt_path"] is None:
+            load_weights(model, self._checkpoint)
         # A mistake in the data then shows before any worker has started, rather than after the last epoch.
         datamodule.train_dataloader()
         datamodule.val_dataloader()
         if datamodule.test_path is not None:
             datamodule.test_dataloader()
+        self.run_and_report(datamodule, arguments)
+
+    def run_and_report(self, datamodule: Any, arguments: dict[str, Any]) -> None:
+        assert self._run is not None
         repeatable = self._options.clone()
         repeatable["ckpt_path"] = None
         config = self._subparsers["fit"].dump(repeatable)
         if not (summary := self._run.fit(config, datamodule=datamodule, **arguments)):
             return
         print(f"Rows seen: {summary['rows_seen']:,} in {summary['fit_seconds']:.1f} s, workers: {summary['workers']}")
-        criterion = self._run.criterion
-        for title, key in (("Best validation", f"best_val_{criterion.name}"), ("Test", f"test_{criterion.name}")):
-            if key in summary:
-                print(f"{title} {criterion.title}: {criterion.shown(summary[key])}")
+        if "objective" in summary:
+            ending = "converged" if summary["converged"] else "not converged"
+            print(f"Objective: {summary['objective']:.8g} after {summary['steps']:,} steps, {ending}")
+        for criterion in CRITERIA:
+            for title, key in (("Best validation", f"best_val_{criterion.name}"), ("Test", f"test_{criterion.name}")):
+                if key in summary:
+                    print(f"{title} {criterion.title}: {criterion.shown(summary[key])}")
         print(f"Checkpoint: {summary['best_checkpoint']}")
 
     def validate(self, model: LightningModule, datamodule: TableDataModule, ckpt_path: str, **arguments: Any) -> None:
@@ -172,18 +168,16 @@ class Program(LightningCLI):
         self.trainer.test(model, datamodule=datamodule, **arguments)
 
     def predict(self, model: LightningModule, datamodule: TableDataModule, ckpt_path: str, **arguments: Any) -> None:
-        out = Path(self._options["out"]).expanduser()
-        if out.is_dir():
-            raise UsageError(f"--out '{out}' is a folder: name a file, such as scores.csv")
-        for source in (self._options["data"]["path"], ckpt_path):
-            if out.exists() and os.path.exists(source) and out.samefile(source):
-                raise UsageError(f"--out '{out}' would overwrite an input: choose another file")
+        out = checked_output(self._options["out"], self._options["data"]["path"], ckpt_path)
+        print(f"Wrote {self.write_scores(model, datamodule, out):,} rows to {out}")
+
+    def write_scores(self, model: LightningModule, datamodule: TableDataModule, out: Path) -> int:
         self._load(model, datamodule)
         with open_scores(out) as write:
             writer = ScoresWriter(write, datamodule.preprocessing.output_names, datamodule.ids())
             _private.callbacks(self.trainer).append(writer)
             self.trainer.predict(model, datamodule=datamodule, return_predictions=False)
-        print(f"Wrote {writer.rows:,} rows to {out}")
+        return writer.rows
 
     def _load(self, model: LightningModule, table: TableDataModule) -> None:
         """Load the weights and preprocessing. With `ckpt_path`, Lightning would also ask for the fit's callbacks."""
@@ -196,9 +190,13 @@ class Program(LightningCLI):
         return options
 
 
-def _ours(class_path: str) -> type[KANClassifier | KANRegressor] | None:
-    ours = class_path.startswith("lightning_kan.")
-    return next((kind for kind in MODELS.values() if ours and class_path.endswith(f".{kind.__name__}")), None)
+def checked_output(name: str, *inputs: str | None) -> Path:
+    out = Path(name).expanduser()
+    if out.is_dir():
+        raise UsageError(f"--out '{out}' is a folder: name a file, such as scores.csv")
+    if out.exists() and any(source and os.path.exists(source) and out.samefile(source) for source in inputs):
+        raise UsageError(f"--out '{out}' would overwrite an input: choose another file")
+    return out
 
 
 def _use_stored_preprocessing(table: TableDataModule, checkpoint: dict[str, Any]) -> None:

@@ -68,6 +68,10 @@ class InteractionsDataModule(LightningDataModule):
         self.columns = {"user": user, "item": item, "weight": weight, "split_column": split_column}
         self.val_fraction, self.seed = val_fraction, seed
 
+    @property
+    def is_split(self) -> bool:
+        return self.val_fraction > 0 or self.columns["split_column"] is not None
+
     def open(self) -> "Interactions":
         return Interactions(self)
 

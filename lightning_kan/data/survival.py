@@ -95,7 +95,7 @@ class SurvivalDataModule(LightningDataModule):
         self._special["sample_weight"] = sample_weight if self._weights is None else None
         self._id_column, self._ignored = id_column, ignore_columns
 
-    def open(self, *, hold_out: bool = False) -> Cohort:
+    def open(self, *, hold_out: bool = False, fitting: bool = True) -> Cohort:
         """Read all but the features. With `hold_out` there will be validation rows. Raises DataError for a mistake."""
         if self._special["target"] is None:
             raise DataError("no target is given; name the columns of the time and the event, as in '[time,event]'")
@@ -119,7 +119,7 @@ class SurvivalDataModule(LightningDataModule):
         for stratum in () if (parts == VAL).any() else (event, ~event):
             rows = np.flatnonzero(stratum & (parts == TRAIN))
             parts[rows[hashed(self.seed, rows).argsort()[: round(share * len(rows))]]] = VAL
-        if not (event & (parts == TRAIN) & (weight > 0)).any():
+        if fitting and not (event & (parts == TRAIN) & (weight > 0)).any():
             raise DataError(
                 f"column {chosen['target'][1]!r} has no event among the rows to fit, so there is nothing to estimate; "
                 "mark events with 1 and censored rows with 0"
@@ -130,7 +130,9 @@ class SurvivalDataModule(LightningDataModule):
 
     def open_features(self, only: list[str] | None, covariates: list[str]) -> tuple[MatrixSource, np.ndarray]:
         """Open the features for prediction, and read the named covariates (k, n), from `labels` or else from `path`."""
-        features, table, chosen = self._open({"covariates": covariates or None}, only)
+        # Without names, the features are found by position, once the other columns are out of the way.
+        special = self._special if only is None and self.labels is None else {}
+        features, table, chosen = self._open(special | {"covariates": covariates or None}, only)
         values = [_numbers(table, name) for name in chosen.get("covariates", [])]
         return features, np.array(values).reshape(len(covariates), features.shape[0])
 

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ T = TypeVar("T")
 Reduction = Literal["sum", "max", "min"]
 
 _BETWEEN_CHECKS = timedelta(seconds=0.1)
+_SECONDS_TO_CLOSE = 2.0
 _SMALL_BYTES = 1 << 18
 
 
@@ -67,7 +69,11 @@ class Communicator:
 
     def close(self) -> None:
         """Let go of the groups. A later collective raises `RankLostError`."""
-        self._groups.clear()
+        groups, self._groups = self._groups, {}
+        # A group waits for its last collective as it goes, which with a frozen rank would be for ever.
+        leaving = threading.Thread(target=groups.clear, name="kan_ps-close", daemon=True)
+        leaving.start()
+        leaving.join(_SECONDS_TO_CLOSE)
 
     def all_reduce(self, tensor: Tensor, reduction: Reduction = "sum") -> Tensor:
         """Reduce over the ranks, in place, and return the tensor."""

@@ -4,6 +4,8 @@ import bisect
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+
 from lightning_kan.matrix import memory
 from lightning_kan.matrix.communicator import Communicator
 from lightning_kan.matrix.memory import show_bytes
@@ -77,14 +79,15 @@ class Problem:
     value: int = 1
 
 
-def find_budget(communicator: Communicator, given: int | str | None, slack: float) -> int:
+def find_budget(
+    communicator: Communicator, device: torch.device, given: int | str | None, slack: float, held: int = 0
+) -> int:
     """Return this rank's budget: the given one, or `slack` of its share of what can be allocated now. Collective."""
     if given is not None:
         return memory.parse_bytes(given)
-    device = communicator.device
     found = communicator.gather_objects((memory.device_identity(device), memory.shared_bytes(device)))
     sharing = [free for identity, free in found if identity == found[communicator.rank][0]]
-    return int(slack * memory.own_share(device, min(sharing) / len(sharing)))
+    return int(slack * (held + memory.own_share(device, min(sharing) / len(sharing))))
 
 
 def make_plan(problem: Problem, ranks: int, budget: int) -> Plan:

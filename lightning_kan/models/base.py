@@ -1,9 +1,8 @@
 """What `KANClassifier` and `KANRegressor` share: being built from the data, trained, scored and stored."""
 
-import inspect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, ClassVar, TypeVar
 
@@ -21,14 +20,15 @@ from lightning_kan.checkpoints import CheckpointError, our_entry, stamp
 from lightning_kan.criteria import criterion_for, one_against_rest
 from lightning_kan.data import DataError, Preprocessing, TableDataModule
 from lightning_kan.data.labels import Task
+from lightning_kan.evaluation import EvaluationRows, log_on_every_rank
 from lightning_kan.kan import FastKAN
 from lightning_kan.models import gpu, schedule
 from lightning_kan.models.averaging import WeightAverage
 from lightning_kan.models.defaults import MOST_EPOCHS, Defaults, defaults_for, draw_plan
-from lightning_kan.models.evaluation import EvaluationRows, log_on_every_rank
 from lightning_kan.models.plan import Kind, Plan
 from lightning_kan.models.sample import Sample, sample_training_rows
 from lightning_kan.models.tabular import TabularKAN
+from lightning_kan.options import chosen_options
 from lightning_kan.rows import Rows
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -103,15 +103,9 @@ class KANModule(LightningModule, ABC):
 
     # Options.
 
-    @classmethod
-    def chosen_options(cls, options: Mapping[str, Any]) -> dict[str, Any]:
-        """Return those of the constructor's options that are not at their defaults."""
-        usual = inspect.signature(cls).parameters
-        return {name: value for name, value in options.items() if name in usual and value != usual[name].default}
-
     def _adopt_options(self, checkpoint: dict[str, Any]) -> None:
         """Take from a checkpoint the options that were left at their defaults: all for a resume, else the shape's."""
-        stored, chosen = checkpoint.get("hyper_parameters", {}), self.chosen_options(self.hparams)
+        stored, chosen = checkpoint.get("hyper_parameters", {}), chosen_options(type(self), self.hparams)
         names = self.hparams.keys() - {"backend", "cuda_graph"} if self._fitting else self.shape_options
         self.hparams.update({name: stored[name] for name in names if name in stored and name not in chosen})
 
@@ -292,7 +286,9 @@ class KANModule(LightningModule, ABC):
             raise CheckpointError(f"the checkpoint is not one of a trained {type(self).__name__}")
         plan = Plan.from_stored(entry["plan"])
         stored = {**checkpoint.get("hyper_parameters", {}), "hidden": plan.widths[1:-1], "members": plan.members}
-        for name, value in self.chosen_options({name: self.hparams[name] for name in KANModule.shape_options}).items():
+        for name, value in chosen_options(
+            type(self), {name: self.hparams[name] for name in KANModule.shape_options}
+        ).items():
             if stored.get(name, value) != value:
                 raise CheckpointError(f"the checkpoint has {name}={stored[name]!r}, but the model has {value!r}")
         built_with = self.plan, self.hparams["num_grids"], self.hparams["dropout"]

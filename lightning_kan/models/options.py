@@ -4,19 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from lightning_kan.kan import FastKAN
-
-
-def as_builtins(value: Any) -> Any:
-    """Return options with NumPy's and torch's numbers as Python's. A checkpoint that held the former would not load."""
-    if isinstance(value, Mapping):
-        return {as_builtins(key): as_builtins(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | range):
-        return [as_builtins(item) for item in value]
-    return value.tolist() if isinstance(value, np.generic | np.ndarray | torch.Tensor) else value
 
 
 def check_options(options: Mapping[str, Any]) -> None:

@@ -162,6 +162,12 @@ class ParameterServerStrategy(StartUpCollectives):
         if self._starting:
             self._feed = Feed(self._trainer, self.broadcast(torch.initial_seed()))
 
+    def teardown(self) -> None:
+        # Lightning deletes this, and a process started by hand would then take its next fit for a job of its own.
+        kept = {name: value for name, value in os.environ.items() if name == "WORLD_SIZE"}
+        super().teardown()
+        os.environ.update(kept)
+
     def model_to_device(self) -> None:
         assert self.model is not None
         self.model.to(self.root_device)

@@ -3,7 +3,6 @@
 Importing this loads Numba. `width` is the length of a record's `values`, and `half` says that they are float16.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -13,14 +12,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from lightning_kan.compiling import compiled
+
 _ROWS_AHEAD, _BYTES_BETWEEN_PREFETCHES = 2, 1024
-
-
-def _compiled(function: Callable[..., Any]) -> Any:
-    try:
-        return numba.njit(nogil=True, error_model="numpy", cache=True)(function)
-    except RuntimeError:  # There is no folder to cache it in.
-        return numba.njit(nogil=True, error_model="numpy")(function)
 
 
 @intrinsic
@@ -44,7 +38,7 @@ def _prefetch(context: Any, address: Any) -> Any:
     return types.void(types.int64), lower
 
 
-@_compiled
+@compiled
 def _values(address: int, half: bool, scratch: np.ndarray) -> Any:
     if not half:
         return numba.carray(_pointer(address), len(scratch), np.float32)
@@ -57,12 +51,12 @@ def _values(address: int, half: bool, scratch: np.ndarray) -> Any:
     return scratch
 
 
-@_compiled
+@compiled
 def _codes(address: int, width: int, half: bool, count: int) -> Any:
     return numba.carray(_pointer(address + width * (2 if half else 4)), count, np.int32)
 
 
-@_compiled
+@compiled
 def add_moments(addresses: np.ndarray, width: int, half: bool, moments: np.ndarray) -> None:
     """`moments` (4, width) holds each value's first (NaN to begin), count, and sum and squares about the first."""
     first, count, total, squares = moments[0], moments[1], moments[2], moments[3]
@@ -78,7 +72,7 @@ def add_moments(addresses: np.ndarray, width: int, half: bool, moments: np.ndarr
             squares[j] += step * step
 
 
-@_compiled
+@compiled
 def add_counts(addresses: np.ndarray, width: int, half: bool, starts: np.ndarray, counts: np.ndarray) -> None:
     """Counts code `c` of text column `i` at `starts[i] + 1 + c`. `starts` has one more entry, for the end."""
     for address in addresses:
@@ -86,7 +80,7 @@ def add_counts(addresses: np.ndarray, width: int, half: bool, starts: np.ndarray
             counts[min(max(starts[i] + 1 + code, starts[i]), starts[i + 1] - 1)] += 1
 
 
-@_compiled
+@compiled
 def encode_values(
     addresses: np.ndarray,
     width: int,
@@ -121,7 +115,7 @@ def encode_values(
             x[i, gaps[gap, 1]] = np.isnan(values[gaps[gap, 0]])
 
 
-@_compiled
+@compiled
 def read_codes(addresses: np.ndarray, width: int, half: bool, codes: np.ndarray) -> None:
     for i in range(len(addresses)):
         stored = _codes(addresses[i], width, half, codes.shape[1])

@@ -53,7 +53,7 @@ def _doublings(a: Vector, b: Vector, lift: float) -> tuple[Vector, Vector]:
 
 
 @inline_kernel
-def _halve(times: Vector) -> Vector:
+def halve(times: Vector) -> Vector:
     """``2 ** -times`` for ``times >= 0``. It is exactly zero from 40 on, and keeps a NaN."""
     fraction, whole = _doublings(if_less(_LAST_HALVING, times, _LAST_HALVING, times), splat(-1.0), 0.0)
     return fma(fraction, whole, -_SMALLEST)
@@ -61,7 +61,7 @@ def _halve(times: Vector) -> Vector:
 
 @inline_kernel
 def _sigmoid(x: Vector) -> Vector:
-    tail = _halve(magnitude(x) * _LOG2_E)
+    tail = halve(magnitude(x) * _LOG2_E)
     return if_less(x, 0.0, tail, 1.0) / (tail + 1.0)
 
 
@@ -121,7 +121,7 @@ def gaussians(basis: Pointer, z: Pointer, samples: int, grid: Pointer, grids: in
     for k in range(even, grids):
         for lane in range(0, samples, LANES):
             distance = (load(z + lane) - grid[k]) * scale
-            store(basis + (k * PANEL + lane), _halve(distance * distance))
+            store(basis + (k * PANEL + lane), halve(distance * distance))
 
 
 @kernel

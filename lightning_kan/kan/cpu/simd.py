@@ -137,6 +137,20 @@ def magnitude(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 
 
 @instruction(vector, vector)
+def root(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    kind = ir.FunctionType(VECTOR, [VECTOR])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.sqrt.v{LANES}f32"), [value])
+
+
+@instruction(types.float32, vector)
+def total(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """The sum of the lanes."""
+    kind = ir.FunctionType(FLOAT, [FLOAT, VECTOR])
+    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.fadd.v{LANES}f32")
+    return builder.call(function, [FLOAT(-0.0), value], fastmath=("reassoc", "nsz"))
+
+
+@instruction(vector, vector)
 def low_bits_as_exponent(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     """``2 ** (n - 127)``, where ``n`` is the integer in the low bits of each lane's mantissa."""
     return builder.bitcast(builder.shl(builder.bitcast(value, INT_VECTOR), INT_VECTOR([23] * LANES)), VECTOR)

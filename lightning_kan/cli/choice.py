@@ -1,0 +1,117 @@
+"""Which model a command line means. That must be known before it is parsed, since the model decides the data's options."""
+
+import inspect
+import os
+import pydoc
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from lightning.pytorch import LightningModule
+
+from lightning_kan import solvers
+from lightning_kan.checkpoints import CheckpointError, find_best_checkpoint, our_entry, read_checkpoint
+from lightning_kan.models import KANClassifier, KANRegressor
+
+_SOLVERS = (
+    solvers.NMF,
+    solvers.MDS,
+    solvers.PET,
+    solvers.CoxLasso,
+    solvers.Falkon,
+    solvers.ALS,
+    solvers.BPR,
+    solvers.BoostedTrees,
+)
+MODELS: dict[str, Any] = {
+    f"{kind.__module__}.{kind.__name__}": kind for kind in (KANClassifier, KANRegressor, *_SOLVERS)
+}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """`kind` is None for somebody else's module that is no solver. `checkpoint` is empty if there is none to load."""
+
+    kind: type[LightningModule] | None
+    checkpoint: dict[str, Any]
+
+
+def choose(arguments: list[str]) -> Choice:
+    """Take the class that is named, or else the checkpoint's, or else the KAN for the task."""
+    given = _peek(arguments)
+    path = given.get("ckpt_path")
+    if path is None and given.get("warm_start") is not None:
+        path = find_best_checkpoint(Path(str(given["warm_start"])).expanduser())
+    checkpoint = {} if path is None else read_checkpoint(str(path))
+    stored = our_entry(checkpoint).get("class", "")
+    if (named := given.get("model")) is None:
+        kind = MODELS.get(stored) or (KANRegressor if given.get("data.task") == "regression" else KANClassifier)
+    elif (kind := ours(named)) is None:
+        found = pydoc.locate(named) if "." in named else None
+        return Choice(found if isinstance(found, type) and issubclass(found, solvers.Solver) else None, checkpoint)
+    # Importing whatever class a file names would run code that the user never chose.
+    if path is not None and stored not in MODELS:
+        raise CheckpointError(f"'{path}' holds {stored or 'an unknown class'}: name that class with --model")
+    if MODELS.get(stored, kind) is not kind:
+        raise CheckpointError(f"'{path}' holds a {MODELS[stored].__name__}, but --model is {kind.__name__}")
+    return Choice(kind, checkpoint)
+
+
+def ours(name: str) -> Any:
+    """Return our class of this name or import path, or None."""
+    package, _, last = name.rpartition(".")
+    if package.partition(".")[0] not in ("", "lightning_kan"):
+        return None
+    return next((kind for kind in MODELS.values() if kind.__name__ == last), None)
+
+
+def with_open_options(arguments: list[str], kind: type | None) -> list[str]:
+    """Let `--model.name` set any keyword of a class that takes any, as BoostedTrees does LightGBM's."""
+    usual = {} if kind is None else inspect.signature(kind).parameters
+    if not any(each.kind is each.VAR_KEYWORD for each in usual.values()):
+        return arguments
+
+    def opened(word: str) -> str:
+        name = word.removeprefix("--model.").removeprefix("init_args.")
+        is_known = name.partition("=")[0].partition(".")[0] in (
+            *usual,
+            "help",
+            "class_path",
+            "dict_kwargs",
+            "init_args",
+        )
+        return f"--model.dict_kwargs.{name}" if word.startswith("--model.") and not is_known else word
+
+    return [*map(opened, arguments)]
+
+
+def _peek(arguments: list[str]) -> dict[str, Any]:
+    """Return the last value that flags and config files give a few options. Mistakes are left for the parser to name."""
+    found: dict[str, Any] = {}
+    for word, following in zip(arguments, [*arguments[1:], None], strict=True):
+        flag, equals, value = word.partition("=")
+        text = value if equals else following
+        if flag in ("-c", "--config") and isinstance(config := _as_yaml(text), dict):
+            for part in (config, *(config[word] for word in arguments if isinstance(config.get(word), dict))):
+                found |= {name: part[name] for name in ("ckpt_path", "warm_start", "data.task") if name in part}
+                found |= {"data.task": part["data"].get("task")} if isinstance(part.get("data"), dict) else {}
+                found |= _named_in(part.get("model", part.get("model.class_path")))
+        elif flag in ("--model", "--model.class_path", "--model.help"):
+            found |= _named_in(text)
+        elif flag in ("--ckpt_path", "--warm_start", "--data.task"):
+            found[flag[2:]] = None if text is None or text == "null" or text.startswith("--") else text
+    return found
+
+
+def _named_in(model: Any) -> dict[str, str]:
+    model = _as_yaml(model) if isinstance(model, str) else model
+    name = model.get("class_path") if isinstance(model, dict) else model
+    return {"model": name} if isinstance(name, str) else {}
+
+
+def _as_yaml(text: str | None) -> Any:
+    try:
+        return yaml.safe_load(Path(text).read_bytes() if text and os.path.isfile(text) else text or "")
+    except (OSError, yaml.YAMLError):
+        return None

@@ -1,0 +1,47 @@
+"""`lightning-kan plan`."""
+
+from typing import Literal
+
+import torch
+
+from lightning_kan.cli.choice import choose, with_open_options
+from lightning_kan.cli.program import Parser, UsageError
+from lightning_kan.solvers import Solver
+
+
+def run_plan(arguments: list[str]) -> None:
+    parser = Parser(
+        prog="lightning-kan plan",
+        description="Print a solver's memory plan for each rank, with no data. --model.memory gives each rank's budget.",
+    )
+    parser.add_subclass_arguments(Solver, "model", fail_untyped=False, required=True)
+    parser.add_argument(
+        "--shape",
+        type=int,
+        nargs=2,
+        required=True,
+        help="The rows and columns: users and items, people and features, or bins and pixels.",
+    )
+    parser.add_argument("--entries", type=float | None, default=None, help="The stored entries, if the data is sparse.")
+    parser.add_argument(
+        "--dtype", type=Literal["int8", "float32", "float64"], default="float32", help="The data's type."
+    )
+    parser.add_argument("--devices", type=int, default=1, help="The number of ranks.")
+    parser.add_argument("--accelerator", type=Literal["cpu", "gpu", "cuda"], default="cpu", help="What they run on.")
+    options = parser.parse_args(with_open_options(arguments, choose(arguments).kind))
+    solver, entries = (
+        parser.instantiate_classes(options).model,
+        None if options.entries is None else int(options.entries),
+    )
+    if entries is not None and entries < 0:
+        raise UsageError(f"--entries is {entries}; give 0 or more")
+    plan = solver.plan(
+        tuple(options.shape),
+        entries=entries,
+        dtype=getattr(torch, options.dtype),
+        devices=options.devices,
+        accelerator=options.accelerator,
+    )
+    print(
+        f"{type(solver).__name__} on {options.shape[0]:,} x {options.shape[1]:,}, for each of {options.devices} ranks:\n{plan}"
+    )

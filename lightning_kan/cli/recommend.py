@@ -1,0 +1,50 @@
+"""`lightning-kan recommend`."""
+
+import pyarrow as pa
+
+from lightning_kan.checkpoints import CheckpointError, our_entry, read_checkpoint
+from lightning_kan.cli.choice import MODELS
+from lightning_kan.cli.program import Parser, UsageError, checked_output
+from lightning_kan.cli.scores_file import open_scores
+from lightning_kan.data import InteractionsDataModule
+from lightning_kan.runs.warm_start import load_weights
+from lightning_kan.solvers.recommenders.base import Recommender
+
+
+def run_recommend(arguments: list[str]) -> None:
+    parser = Parser(
+        prog="lightning-kan recommend", description="Write the best unseen items for users, from ALS or BPR."
+    )
+    parser.add_argument("--ckpt_path", type=str, required=True, help="A checkpoint, such as RUN/best.ckpt.")
+    parser.add_argument("--users", type=str, nargs="+", help="The ids of some users. By default, all.")
+    parser.add_argument("--similar_to", type=str, nargs="+", help="The ids of items, to write similar items instead.")
+    parser.add_argument("--k", type=int, default=10, help="The items for each.")
+    parser.add_argument("--filter_seen", type=bool, default=True, help="Whether to leave out what a user has seen.")
+    parser.add_argument(
+        "--out", type=str, default="recommendations.csv", help="The CSV, Parquet or xlsx file to write."
+    )
+    unused = {"path", "split_column", "val_fraction", "seed", "stream"}
+    parser.add_class_arguments(InteractionsDataModule, "data", skip=unused, instantiate=False)
+    parser.add_argument("--data.path", type=str, help="Interactions whose users to serve. New users are folded in.")
+    options = parser.parse_args(arguments)
+    out, checkpoint = (
+        checked_output(options.out, options.ckpt_path, options.data.path),
+        read_checkpoint(options.ckpt_path),
+    )
+    stored = our_entry(checkpoint).get("class")
+    if not issubclass(MODELS.get(stored or "", object), Recommender):
+        raise CheckpointError(f"'{options.ckpt_path}' holds {stored or 'an unknown class'}, not ALS or BPR")
+    if options.similar_to and (options.users or options.data.path):
+        raise UsageError("--similar_to asks about items, so leave --users and --data.path out")
+    load_weights(model := MODELS[stored or ""](), checkpoint)
+    if options.similar_to:
+        tables: list[pa.Table] = [model.similar_items(options.similar_to, options.k)]
+    else:
+        data = options.data.path and InteractionsDataModule(**parser.instantiate_classes(options).data)
+        tables = model.recommendations(options.users, options.k, interactions=data, filter_seen=options.filter_seen)
+    rows = 0
+    with open_scores(out) as write:
+        for table in tables:
+            write(table)
+            rows += len(table)
+    print(f"Wrote {rows:,} rows to {out}")

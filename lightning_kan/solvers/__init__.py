@@ -1,0 +1,13 @@
+"""LightningModules whose state is sharded over the ranks, and in which one iteration is one step."""
+
+from lightning_kan.solvers.base import Solver
+from lightning_kan.solvers.cox.model import CoxLasso
+from lightning_kan.solvers.falkon.model import Falkon
+from lightning_kan.solvers.loop import ConvergenceWarning
+from lightning_kan.solvers.mds.model import MDS
+from lightning_kan.solvers.nmf.model import NMF
+from lightning_kan.solvers.pet.model import PET
+from lightning_kan.solvers.recommenders.models import ALS, BPR
+from lightning_kan.solvers.trees.model import BoostedTrees
+
+__all__ = ["ALS", "BPR", "MDS", "NMF", "PET", "BoostedTrees", "ConvergenceWarning", "CoxLasso", "Falkon", "Solver"]

@@ -1,0 +1,1 @@
+"""The Cox model with an L1 penalty."""

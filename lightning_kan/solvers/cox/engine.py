@@ -1,0 +1,244 @@
+"""The Cox lasso (Tibshirani, 1997) along a path, with the features split over the ranks.
+
+In a step the ranks screen their features by the strong rule of Tibshirani and others (2012), rank 0 solves on those that
+pass, and all check the optimality conditions on the rest. The penalty moves on only once those hold.
+"""
+
+import difflib
+import fnmatch
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from lightning_kan.data import DataError, SurvivalDataModule
+from lightning_kan.data.splits import TRAIN, VAL
+from lightning_kan.matrix.planner import Needs
+from lightning_kan.solvers import texts
+from lightning_kan.solvers.cox import path
+from lightning_kan.solvers.cox.features import Features
+from lightning_kan.solvers.cox.likelihood import Evaluation, Likelihood, concordance
+from lightning_kan.solvers.cox.path import Point
+from lightning_kan.solvers.cox.working_set import WorkingSet, allowed_slack
+from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State
+
+# Where a path ends, as a share of the least penalty that leaves every coefficient at 0.
+_ENDS = {None: 0.1, "auto": 0.01, 0: 0.001}
+_FEWEST_NEWCOMERS, _PLANNED_MEMBERS = 64, 500
+
+
+class CoxEngine(Engine):
+    calm_steps = 1
+
+    @staticmethod
+    def needs(size: Size, ranks: int, options: Options) -> Needs:
+        members, own = min(size.rows, size.columns, _PLANNED_MEMBERS), -(-size.columns // ranks)
+        held = {
+            "the features": replace(size, rows=size.columns, columns=size.rows).share(ranks),
+            "their means and slopes": 64 * own,
+            "the times and scores": 160 * size.rows,
+            f"a working set of {members}": members
+            * (size.rows * (3 * size.itemsize + 4) * size.on_host + 16 * members),
+        }
+        batched = not size.on_host or size.entries is not None
+        return Needs(
+            held, 40 * size.rows * batched, max(1, min(own, (1 << 19 if size.on_host else 1 << 25) // size.rows))
+        )
+
+    def __init__(self, data: SurvivalDataModule, job: Job) -> None:
+        self._job, self._communicator, options = job, job.communicator, job.options
+        self._chooses = options["regularization"] == "auto"
+        with job.communicator.together():
+            self._cohort = cohort = data.open(hold_out=self._chooses)
+            source, names = cohort.features, cohort.features.names()
+            self._free = _find(options["unpenalized"], names, cohort.covariate_names)
+            fitted, self._held = (np.flatnonzero((cohort.parts == part) & (cohort.weight > 0)) for part in (TRAIN, VAL))
+            if self._chooses and math.isnan(self._concordance(np.zeros(len(self._held)))):
+                raise DataError(
+                    "regularization='auto' needs held-out rows with an event before another's time; hold out more"
+                )
+        is_small = (data.dtype or source.dtype) == "int8" and source.entries is None
+        dtype = (
+            torch.int8 if is_small else job.float_type(None if data.dtype == "int8" else data.dtype, source.float_type)
+        )
+        plan = job.make_plan(Size(*source.shape, source.entries, dtype.itemsize, on_host=job.kernels))
+        self._features = Features(source, dtype, np.isin(np.arange(source.shape[0]), fitted), job)
+        self._rows = rows = fitted[np.argsort(-cohort.time[fitted], kind="stable")]
+        likelihood = Likelihood(cohort.time[rows], cohort.event[rows], cohort.weight[rows], options["ties"] == "efron")
+        kind, order = np.dtype(str(dtype).removeprefix("torch.")), np.concatenate([rows, self._held])
+        self._set = WorkingSet(
+            likelihood, order, len(rows), cohort.covariates, kind, plan.spare, job.communicator.device
+        )
+        self._fixed = {"feature_names": texts.pack([names, source.column_names() is not None, cohort.covariate_names])}
+        spread = job.communicator.reduce_numbers([self._features.spreads.sum()])[0]
+        events = (cohort.weight * cohort.event * (1 + np.arange(len(cohort.time))))[rows].sum()
+        self.rows, self.signature = len(rows), [*source.shape, len(rows), abs(cohort.time).sum(), events, spread]
+
+    def start(self, state: State | None) -> None:
+        self._members = np.empty(0, np.int64)
+        if state is None:
+            self._path: list[Point] = []
+            self._chosen: State = {}
+            self._admit(self._free)
+            self._solve(0.0)
+            self._plan = self._planned_penalties()
+            self._now = replace(self._now, regularization=self._plan[0])
+        else:
+            self._path, (self._now,) = Point.read_all(state, "path"), Point.read_all(state, "now")
+            self._chosen = {name: value for name, value in state.items() if name.startswith("chosen.")}
+            self._plan = state["planned"].tolist()
+            self._admit(np.sort(self._now.positions[self._now.positions < self._width]))
+            if self._communicator.rank == 0:
+                values, scales = self._now.values_at(self._set_positions()), self._set.scales
+                self._set.standardised = np.divide(values, scales, out=np.zeros_like(values), where=scales > 0)
+            self._solve(None)
+
+    def step(self) -> Progress:
+        if not self._is_done():
+            penalty, before = self._plan[len(self._path)], self._now.regularization
+            self._screen(penalty, max(0.0, 2 * penalty - before))
+            solved = self._solve(penalty, guess=penalty != before)
+            if settled := self._communicator.reduce_numbers([not solved or self._violations(penalty).any()])[0] == 0:
+                used = self._now.values != 0
+                self._path.append(
+                    replace(self._now, positions=self._now.positions[used], values=self._now.values[used])
+                )
+            if not (self._chooses and self._path) or (settled and self._best() == len(self._path) - 1):
+                self._choose()
+        now = self._now
+        metrics = {"regularization": now.regularization, "nonzero": float(np.count_nonzero(now.values))}
+        metrics |= {} if math.isnan(now.concordance) else {"val/concordance": now.concordance}
+        return Progress(now.loss + self._plan[-1] * now.norm, 0.0 if self._is_done() else math.inf, metrics)
+
+    def final_objective(self) -> float | None:
+        return self._path[self._best()].objective if self._chooses and self._path else None
+
+    def state(self) -> State:
+        if not self._chosen:
+            self._choose()
+        points = path.stored(self._path, "path") | path.stored([self._now], "now")
+        return self._fixed | self._chosen | points | {"planned": torch.tensor(self._plan, dtype=torch.float64)}
+
+    @property
+    def _width(self) -> int:
+        return self._cohort.features.shape[1]
+
+    def _set_positions(self) -> np.ndarray:
+        return np.concatenate([self._width + np.arange(len(self._cohort.covariates)), self._members])
+
+    def _best(self) -> int:
+        return int(np.argmax([point.concordance for point in self._path]))
+
+    def _is_done(self) -> bool:
+        # The small penalties cost the most, and cannot win once the concordance has long been below a peak.
+        best = self._best() if self._chooses and self._path else 0
+        return len(self._path) == len(self._plan) or 0 < best < len(self._path) - max(10, len(self._plan) // 3)
+
+    def _planned_penalties(self) -> list[float]:
+        asked, length = self._job.options["regularization"], self._job.options["path_length"]
+        greatest = self._communicator.reduce_numbers([abs(self._slopes)[self._outsiders()].max(initial=0)], "max")[0]
+        last = greatest * _ENDS[asked] if asked in _ENDS else asked
+        if last >= greatest or length == 1:
+            return [0.0 if asked == 0 else last]
+        return [*np.geomspace(greatest, last, length)[:-1].tolist(), 0.0 if asked == 0 else last]
+
+    def _outsiders(self) -> np.ndarray:
+        part, outside = self._features.part, self._features.spreads > 0
+        outside[self._members[(self._members >= part.start) & (self._members < part.stop)] - part.start] = False
+        return outside
+
+    def _violations(self, penalty: float) -> np.ndarray:
+        spreads, violating = self._features.spreads, self._outsiders() & (abs(self._slopes) > penalty)
+        slack = allowed_slack(penalty / spreads[violating], self._job.options["tolerance"]) * spreads[violating]
+        return abs(self._slopes[violating]) > penalty + slack
+
+    def _screen(self, penalty: float, threshold: float) -> None:
+        """Drop the idle members whose slope is below the threshold, and admit the steepest outsiders above it."""
+        first, steep = self._features.part.start, abs(self._slopes) >= threshold
+        values = self._now.values[len(self._cohort.covariates) :]
+        most = max(_FEWEST_NEWCOMERS, np.count_nonzero(values))
+        outside = np.flatnonzero(steep & (outsiders := self._outsiders()))
+        outside = outside[np.argsort(-abs(self._slopes[outside]), kind="stable")[:most]]
+        own = first + np.flatnonzero(steep & ~outsiders), first + outside, abs(self._slopes[outside])
+        staying, newcomers, slopes = map(np.concatenate, zip(*self._communicator.gather_objects(own), strict=True))
+        if penalty != self._now.regularization:  # Within one penalty the set only grows, so that the steps must end.
+            kept = (values != 0) | np.isin(self._members, np.concatenate([staying, self._free]))
+            self._members = self._members[kept]
+            if self._communicator.rank == 0:
+                self._set.keep(kept)
+        self._admit(np.sort(newcomers[np.argsort(-slopes, kind="stable")[:most]]))
+
+    def _admit(self, positions: np.ndarray) -> None:
+        if len(positions):
+            lines, moments = self._features.to_first_rank(positions)
+            self._members = np.append(self._members, positions)
+            if self._communicator.rank == 0:
+                self._set.add(positions, lines, moments)
+
+    def _solve(self, penalty: float | None, *, guess: bool = False) -> bool:
+        """Solve on rank 0, or with no penalty only evaluate. Then find every feature's slope."""
+        positions, n = self._set_positions(), len(self._cohort.time)
+        penalised = (positions < self._width) & ~np.isin(positions, self._free)
+        news = np.zeros(n + len(positions) + 3)
+        if self._communicator.rank == 0:
+            if penalty is None:
+                self._evaluation, solved = self._set.evaluate(scores := self._set.scores(self._set.standardised)), True
+            else:
+                ahead = self._guess(penalty, positions) if guess else None
+                self._evaluation, scores, solved = self._set.solve(
+                    penalty * penalised, self._job.options["tolerance"], ahead
+                )
+            news[self._rows], news[n:-3] = self._evaluation.slopes, self._set.coefficients
+            news[-3:] = self._evaluation.loss, self._concordance(scores[len(self._rows) :]), solved
+        self._communicator.broadcast(torch.from_numpy(news))
+        values, (loss, agreement, solved) = news[n:-3].copy(), news[-3:].tolist()
+        if penalty is not None:
+            self._now = Point(penalty, positions, values, loss, float(abs(values[penalised]).sum()), agreement)
+        self._slopes = self._features.products(news[:n])
+        return bool(solved)
+
+    def _guess(self, penalty: float, positions: np.ndarray) -> np.ndarray | None:
+        """Go on along the line through the last two solutions."""
+        if len(self._path) < 2 or not penalty:
+            return None
+        (earlier, last), now, scales = self._path[-2:], self._set.standardised, self._set.scales
+        length = math.log(penalty / last.regularization) / math.log(last.regularization / earlier.regularization)
+        ahead = now + length * (now - earlier.values_at(positions) / np.where(scales > 0, scales, 1))
+        return np.where(ahead * now > 0, ahead, 0.0)
+
+    def _concordance(self, scores: np.ndarray) -> float:
+        cohort, held = self._cohort, self._held
+        return (
+            concordance(scores, cohort.time[held], cohort.event[held], cohort.weight[held]) if len(held) else math.nan
+        )
+
+    def _choose(self) -> None:
+        """Make the present solution the result."""
+        self._chosen = path.stored([self._now], "chosen")
+        if self._communicator.rank == 0:
+            evaluation: Evaluation = self._evaluation
+            events = np.flatnonzero(self._cohort.event[self._rows])
+            times, first = np.unique(self._cohort.time[self._rows[events]], return_index=True)
+            arrays = {"means": self._set.means, "times": times, "log_hazards": evaluation.log_hazards[events[first]]}
+            self._chosen |= {f"chosen.{name}": torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def _find(wanted: list[str | int], names: list[str], covariates: list[str]) -> np.ndarray:
+    """Return the sorted positions of the features that names, globs or positions stand for."""
+    found: set[int] = set()
+    for item in wanted:
+        if isinstance(item, int):
+            matches = [item % len(names)] if -len(names) <= item < len(names) else []
+        else:
+            matches = (
+                [names.index(item)]
+                if item in names
+                else [i for i, name in enumerate(names) if fnmatch.fnmatchcase(name, item)]
+            )
+        if not matches and item not in covariates:
+            close = difflib.get_close_matches(str(item), names[:100_000], n=1)
+            advice = f"did you mean {close[0]!r}?" if close else f"give a name, or a position below {len(names)}"
+            raise DataError(f"unpenalized holds {item!r}, which is no feature; {advice}")
+        found.update(matches)
+    return np.array(sorted(found), np.int64)

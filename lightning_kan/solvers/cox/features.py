@@ -1,0 +1,93 @@
+"""The features of a Cox model, split over the ranks and held in their own type."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_kan.data import DataError
+from lightning_kan.data.matrices import MISSING_GENOTYPE, MatrixSource
+from lightning_kan.matrix import sparse
+from lightning_kan.matrix.partition import even_counts, parts
+from lightning_kan.solvers import threads
+from lightning_kan.solvers.engine import Job
+
+
+class Features:
+    """`means` and `spreads` are those of this rank's features, `part`, over the fitted rows. Methods are collective."""
+
+    def __init__(self, source: MatrixSource, dtype: torch.dtype, fitted: np.ndarray, job: Job) -> None:
+        self._job, communicator = job, job.communicator
+        self._counts = even_counts(source.shape[1], communicator.size)
+        self.part = parts(self._counts)[communicator.rank]
+        with communicator.together():
+            self._lines = sparse.as_matrix(source.read(self.part, 1, dtype)).to(communicator.device)
+            self._fused = job.kernels and not sparse.is_sparse(self._lines)
+            self.means, self.spreads = self._moments(fitted.astype(np.float64))
+            if (wrong := ~np.isfinite(self.spreads)).any():
+                line = sparse.dense(sparse.take_rows(self._lines, slice(column := int(wrong.argmax()), column + 1)))[0]
+                row = int(line.abs().nan_to_num(torch.inf, torch.inf).argmax())
+                held = "a missing value" if line[row].isnan() else f"{float(line[row]):g}"
+                raise DataError(
+                    f"there is {held} in {source.place(row, self.part.start + column)}; give a finite number. "
+                    "Only int8 genotypes may be missing, and then count as their mean"
+                )
+
+    def products(self, vector: np.ndarray) -> np.ndarray:
+        """Return the product of each of this rank's centred features with a vector (n) whose sum is 0. It is local."""
+        out = np.empty(len(self.means))
+        if self._fused:
+            from lightning_kan.solvers.cox import kernels
+
+            arrays = self._lines.numpy(), np.arange(len(out)), self.means, vector, out
+            threads.spread(self._lines.numel(), lambda *share: kernels.products(*arrays, *share))
+        else:
+            column = torch.from_numpy(vector).to(self._lines.device)[:, None]
+
+            def work(part: slice) -> None:
+                block = sparse.take_rows(self._lines, part)
+                block = block.double() if sparse.is_sparse(block) else self._gaps(block, self.means[part])
+                out[part] = sparse.times(block, column)[:, 0].cpu().numpy()
+
+            self._job.blocks.run(len(out), work)
+        return np.where(self.spreads > 0, out, 0.0)
+
+    def to_first_rank(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return on rank 0 the features at these sorted positions (k, n), and their means and spreads (k, 2)."""
+        communicator = self._job.communicator
+        own = positions[(positions >= self.part.start) & (positions < self.part.stop)] - self.part.start
+        if sparse.is_sparse(self._lines):
+            lines = [sparse.dense(sparse.take_rows(self._lines, slice(j, j + 1))) for j in own.tolist()]
+            chosen = torch.cat([self._lines.values().new_empty(0, self._lines.shape[1]), *lines])
+        else:
+            chosen = self._lines.index_select(0, torch.from_numpy(own).to(self._lines.device))
+        received = np.diff(np.searchsorted(positions, np.cumsum([0, *self._counts]))) * (communicator.rank == 0)
+        counts = [len(own)] + [0] * (communicator.size - 1), received.tolist()
+        moments = torch.from_numpy(np.stack([self.means[own], self.spreads[own]], 1))
+        return communicator.exchange(chosen.cpu(), *counts).numpy(), communicator.exchange(moments, *counts).numpy()
+
+    def _moments(self, fitted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        means, spreads = np.empty((2, self._lines.shape[0]))
+        if self._fused:
+            from lightning_kan.solvers.cox import kernels
+
+            arrays = self._lines.numpy(), fitted, means, spreads
+            threads.spread(self._lines.numel(), lambda *share: kernels.moments(*arrays, *share))
+            return means, spreads
+        counted = torch.from_numpy(fitted).to(self._lines.device)
+
+        def work(part: slice) -> None:
+            block = sparse.dense(sparse.take_rows(self._lines, part))
+            present = counted * (block != MISSING_GENOTYPE if block.dtype == torch.int8 else torch.ones_like(block))
+            first = block.gather(1, present.argmax(1, keepdim=True)).double()
+            gaps, count = (block - first) * present, present.sum(1).clamp(min=1)
+            mean = gaps.sum(1) / count
+            means[part] = (first[:, 0] + mean).cpu().numpy()
+            spreads[part] = (gaps.square().sum(1) / count - mean**2).abs().sqrt().cpu().numpy()
+
+        self._job.blocks.run(len(means), work)
+        return means, spreads
+
+    @staticmethod
+    def _gaps(block: Tensor, means: np.ndarray) -> Tensor:
+        gaps = block - torch.from_numpy(means).to(block.device)[:, None]
+        return gaps.masked_fill_(block == MISSING_GENOTYPE, 0) if block.dtype == torch.int8 else gaps

@@ -1,0 +1,202 @@
+"""The CoxLasso module."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from lightning_kan.data import DataError, SurvivalDataModule
+from lightning_kan.data.matrices import MatrixSource
+from lightning_kan.data.splits import SPELLINGS
+from lightning_kan.solvers import checks, texts
+from lightning_kan.solvers.base import Solver
+from lightning_kan.solvers.cox.path import Point
+from lightning_kan.solvers.engine import Engine
+from lightning_kan.solvers.outputs import as_tables
+
+
+class CoxPath(NamedTuple):
+    """For each of the k penalties solved: its value, the objective, the held-out concordance, and the coefficients.
+
+    `coef` is a SciPy CSR array (k, features).
+    """
+
+    regularization: np.ndarray
+    objective: np.ndarray
+    concordance: np.ndarray
+    coef: Any
+
+
+class CoxLasso(Solver):
+    """Cox's proportional hazards model with an L1 penalty, fitted along a path from the penalty that leaves it empty.
+
+    It minimises minus the log partial likelihood over n, plus `regularization` times the L1 norm of the coefficients,
+    in the input's units. With sample weights, n is their sum.
+
+    Args:
+        regularization: Where the path ends. By default at a tenth of where it starts. "auto" goes on to a hundredth,
+            and keeps the penalty with the best concordance on held-out rows.
+        ties: How tied event times are counted.
+        unpenalized: Features that are not penalised, as names, positions or globs.
+        path_length: The number of penalties, which are evenly spaced in their logarithm.
+        tolerance: By how much a slope may miss the optimality condition, as a share of the penalty.
+        memory: The budget of each rank, in bytes or as "4GB". By default it is measured.
+        memory_slack: The share of the measured free memory to use.
+    """
+
+    data_class = SurvivalDataModule
+
+    def __init__(
+        self,
+        regularization: float | Literal["auto"] | None = None,
+        *,
+        ties: Literal["breslow", "efron"] = "breslow",
+        unpenalized: str | int | Sequence[str | int] = (),
+        path_length: int = 30,
+        tolerance: float = 1e-4,
+        memory: int | str | None = None,
+        memory_slack: float = 0.9,
+    ) -> None:
+        super().__init__()
+        if regularization not in (None, "auto"):
+            checks.amounts(self.hparams, "regularization")
+        checks.choice(self.hparams, "ties", "breslow", "efron")
+        checks.whole_numbers(self.hparams, "path_length")
+        if not isinstance(self.hparams["unpenalized"], list):
+            self.hparams["unpenalized"] = [self.hparams["unpenalized"]]
+
+    @staticmethod
+    def engine_class() -> type[Engine]:
+        from lightning_kan.solvers.cox.engine import CoxEngine
+
+        return CoxEngine
+
+    def most_steps(self) -> int:
+        return self.budget + 10 * self.hparams["path_length"]
+
+    @property
+    def feature_names(self) -> list[str]:
+        """The matrix's columns, and then any covariates."""
+        names, _, covariates = texts.unpack(self.fitted["feature_names"])
+        return [*names, *covariates]
+
+    @property
+    def coef(self) -> Tensor:
+        """The coefficient of each of `feature_names`, in float64."""
+        coef = np.zeros(len(self.feature_names))
+        coef[self._chosen.positions] = self._chosen.values
+        return torch.from_numpy(coef)
+
+    @property
+    def chosen_regularization(self) -> float:
+        """The penalty at which `coef` was found."""
+        return self._chosen.regularization
+
+    @property
+    def path(self) -> CoxPath:
+        from scipy.sparse import csr_array
+
+        state, points = self.fitted, Point.read_all(self.fitted, "path")
+        arrays = state["path.values"].numpy(), state["path.positions"].numpy(), np.cumsum([0, *state["path.sizes"]])
+        coef = csr_array(arrays, shape=(len(points), len(self.feature_names)), copy=True).sorted_indices()
+        figures = ([getattr(point, name) for point in points] for name in CoxPath._fields[:3])
+        return CoxPath(*map(np.array, figures), coef)  # type: ignore[call-arg]
+
+    def predict(self, rows: Any) -> Tensor:
+        """Return the risk scores (n), `x @ coef`. `rows` is a `SurvivalDataModule` or its `path`, and needs no target."""
+        return torch.cat([*self._scores(self.open(rows))[1]])[:, 0] + self._centre
+
+    def survival(self, rows: Any, times: Any = None) -> tuple[Tensor, Tensor]:
+        """Return the times (t), by default those of the fitted events, and each row's chance (n, t) to outlast them."""
+        known, log_hazards = self.fitted["chosen.times"], self.fitted["chosen.log_hazards"]
+        times = known if times is None else torch.as_tensor(times, dtype=torch.float64).reshape(-1)
+        at = torch.cat([log_hazards.new_tensor([-torch.inf]), log_hazards])[
+            torch.searchsorted(known, times, right=True)
+        ]
+        return times, torch.exp(-torch.exp(torch.cat([*self._scores(self.open(rows))[1]]) + at))
+
+    def predictions(self, data: SurvivalDataModule) -> Iterator[pa.Table]:
+        source, blocks = self._scores(data)
+        return as_tables((block + self._centre for block in blocks), ["score"], source.row_names())
+
+    def concordance(self, data: SurvivalDataModule, part: str | None = None) -> float:
+        """Return Harrell's C on all rows of the data, or on those that it marks or holds out as "val" or "test"."""
+        from lightning_kan.solvers.cox.likelihood import concordance
+
+        cohort = data.open(hold_out=part == "val" and self.hparams["regularization"] == "auto", fitting=False)
+        rows = cohort.parts == SPELLINGS[part] if part and cohort.parts.any() else np.ones(len(cohort.time), bool)
+        if not rows.any():
+            raise DataError(f"no row is marked as {part}; mark some, or leave the split out to score every row")
+        return concordance(self.predict(data).numpy()[rows], cohort.time[rows], cohort.event[rows], cohort.weight[rows])
+
+    def assess(self, data: SurvivalDataModule, part: str) -> dict[str, float]:
+        return {"concordance": self.concordance(data, part)}
+
+    def findings(self) -> dict[str, float]:
+        chosen = self._chosen
+        found = {"regularization": chosen.regularization, "nonzero": int(np.count_nonzero(chosen.values))}
+        return found | ({} if np.isnan(chosen.concordance) else {"val_concordance": chosen.concordance})
+
+    def results(self) -> dict[str, Any]:
+        path = self.path
+        figures = {
+            "regularization": path.regularization,
+            "objective": path.objective,
+            "nonzero": np.diff(path.coef.indptr),
+        }
+        figures |= {} if np.isnan(path.concordance).all() else {"val_concordance": path.concordance}
+        return {
+            "coef.csv": pa.table({"feature": self.feature_names, "coef": self.coef.numpy()}),
+            "path.csv": pa.table(figures),
+        }
+
+    def pictures(self) -> dict[str, Any]:
+        from lightning_kan.solvers import figures
+
+        path = self.path
+        drawn = figures.cox_path(
+            path.regularization, path.coef, path.concordance, self.feature_names, self.chosen_regularization
+        )
+        return super().pictures() | {"path": drawn}
+
+    @property
+    def _chosen(self) -> Point:
+        return Point.read_all(self.fitted, "chosen")[0]
+
+    @property
+    def _centre(self) -> float:
+        return float(self.fitted["chosen.means"].numpy() @ self._chosen.values)
+
+    def _scores(self, data: SurvivalDataModule) -> tuple[MatrixSource, Iterator[Tensor]]:
+        """Return the features, and blocks (m, 1) of centred scores. Only the features that count are read."""
+        (names, named, covariate_names), chosen = texts.unpack(self.fitted["feature_names"]), self._chosen
+        used = np.flatnonzero(chosen.values)
+        used = used[np.argsort(chosen.positions[used])]
+        positions, values, means = (
+            chosen.positions[used],
+            chosen.values[used],
+            self.fitted["chosen.means"].numpy()[used],
+        )
+        count = int(np.searchsorted(positions, len(names)))
+        wanted = [covariate_names[position - len(names)] for position in positions[count:]]
+        source, covariates = data.open_features(names if named else None, wanted)
+        columns = source.find_columns(names if named else None, len(names), positions[:count])
+        assert columns is not None
+        beside = values[count:] @ (covariates - means[count:, None])
+
+        def blocks() -> Iterator[Tensor]:
+            first = 0
+            for block in source.blocks(columns):
+                gaps = (block if isinstance(block, np.ndarray) else block.toarray()) - means[:count]
+                if source.dtype == np.int8 or data.dtype == "int8":
+                    gaps[np.isnan(gaps)] = 0
+                if len(wrong := np.argwhere(~np.isfinite(gaps))):
+                    place = source.place(first + wrong[0, 0], columns[wrong[0, 1]])
+                    raise DataError(f"there is a missing or infinite value in {place}; give a finite number")
+                yield torch.from_numpy(gaps @ values[:count] + beside[first : first + len(gaps)])[:, None]
+                first += len(gaps)
+
+        return source, blocks()

@@ -1,0 +1,212 @@
+"""Falkon with the rows split. A step is one iteration of preconditioned conjugate gradients, and one pass over them.
+
+For the logistic loss the iterations solve a Newton system, after Marteau-Ferey, Bach and Rudi (2019), which is set up
+anew once it has been solved well enough or has led too far.
+"""
+
+import math
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_kan.matrix import seeded
+from lightning_kan.matrix.partition import even_part
+from lightning_kan.matrix.planner import Needs
+from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State, number, relative_fall
+from lightning_kan.solvers.falkon.kernel import Kernel, default_sigma
+from lightning_kan.solvers.falkon.preconditioner import Preconditioner
+from lightning_kan.solvers.falkon.products import KernelProducts
+from lightning_kan.solvers.supervised import Examples, measure
+
+_ROWS_FOR_SIGMA = 500
+_SOLVED_SHARE, _HALVINGS = 0.02, 12
+
+
+@dataclass
+class _Iterate:
+    """Each is (centres, targets): the result; where the Newton system was set up; and its conjugate gradients' state."""
+
+    beta: Tensor
+    anchor: Tensor
+    moved: Tensor
+    residual: Tensor
+    direction: Tensor
+
+
+def as_outputs(values: Tensor, *, logistic: bool, task: str, classes: int) -> Tensor:
+    """Turn fitted values into logits or numbers. Those of classes become, under a softmax, each one's share."""
+    if task == "regression":
+        return values
+    if not logistic:
+        # Least squares estimates a probability. This keeps the order of values beyond 0 and 1, and bends only near them.
+        above, below = (
+            torch.nn.functional.softplus(each, beta=50).clamp(min=1e-300).log() for each in (values, 1 - values)
+        )
+        values = above - below
+    return torch.nn.functional.logsigmoid(values) if classes else values
+
+
+class FalkonEngine(Engine):
+    @staticmethod
+    def needs(size: Size, ranks: int, options: Options) -> Needs:
+        centres, own = min(options["centers"], size.rows), -(-size.rows // ranks)
+        held = {
+            "the rows": own * (size.columns * size.itemsize + size.targets * 8 * 12),
+            "the centres": centres * (size.columns * 20 + 8 * 16 * size.targets + 8 * 5 * min(256, centres)),
+            "the preconditioner": 3 * 8 * centres**2,
+        }
+        fused = size.on_host and size.itemsize == 4
+        row, cache_row = 0 if fused else centres * 40, -(-centres // 32) * 32 * size.itemsize
+        return Needs(held, row, min(own, 1 + (1 << 18 if size.on_host else 1 << 25) // centres), cache_row, own)
+
+    def __init__(self, given: tuple[Examples, Tensor | None], job: Job) -> None:
+        (examples, self._given_centres), communicator = given, job.communicator
+        self._examples, self._job, self._communicator = examples, job, communicator
+        self._dtype, self.rows = torch.float64 if job.double else torch.float32, len(examples.train)
+        targets, fitted = examples.classes or len(examples.preprocessing.targets), examples.preprocessing
+        self._plan = job.make_plan(
+            Size(self.rows, fitted.width, None, self._dtype.itemsize, targets, on_host=job.kernels)
+        )
+        self._logistic = job.options["loss"] == "logistic" or (
+            job.options["loss"] is None and fitted.task != "regression"
+        )
+        part = even_part(self.rows, communicator.size, communicator.rank)
+        with communicator.together():
+            self._x = examples.features(examples.train, part).to(communicator.device, self._dtype)
+            y, weights = (each.to(communicator.device) for each in examples.labels(examples.train, part))
+        if examples.classes:
+            y, weights = (y == torch.arange(targets, device=y.device)).double(), weights.expand(-1, targets)
+        self._y, self._weights = y, weights / communicator.all_reduce(weights.sum(0)).clamp(min=1e-300)
+        mean = communicator.all_reduce((self._weights * y).sum(0))
+        self._offset = torch.logit(mean, 1e-12) if self._logistic else mean
+        self._y = y if self._logistic else y - mean
+        self._ridge, self._validation = 2 * job.options["regularization"], None
+        self.signature = examples.signature()
+
+    def start(self, state: State | None) -> None:
+        options, device, examples = self._job.options, self._communicator.device, self._examples
+        if state is None:
+            order = torch.from_numpy(np.argsort(seeded.hashed(self._job.seed, np.arange(self.rows))))
+            centres = self._given_centres
+            if centres is None:
+                centres = examples.features(examples.train, order[: options["centers"]].sort().values)
+            sample = examples.features(examples.train, order[:_ROWS_FOR_SIGMA])
+            sigma = options["sigma"] or self._communicator.agree(default_sigma(options["kernel"], sample))
+        else:
+            centres, sigma = state["centers"], float(state["sigma"])
+        self._centres, self._function = (
+            centres.to(device),
+            Kernel(options["kernel"], sigma, options["nu"], options["degree"]),
+        )
+        with self._communicator.together():
+            self._preconditioner = Preconditioner(self._function, self._centres, torch.finfo(self._dtype).eps)
+        self._products = KernelProducts(
+            self._function,
+            self._x,
+            self._centres,
+            self._job.blocks,
+            fused=self._job.kernels,
+            cached_rows=self._plan.cached_rows,
+        )
+        self._job.blocks.before_halving = self._products.drop_cache
+        if state is None:
+            self._now = _Iterate(*self._y.new_zeros(5, len(centres), self._y.shape[1]))
+            self._values = torch.zeros_like(self._y)
+            self._objective = self._objectives(self._values, self._now.beta).sum().item()
+            self._set_up()
+        else:
+            self._now = now = _Iterate(*(state[each.name].to(device) for each in fields(_Iterate)))
+            self._values, anchored, self._moved_values = (
+                self._products(self._preconditioner.coefficients(each))[0] for each in (now.beta, now.anchor, now.moved)
+            )
+            self._weigh(anchored)
+            self._objective, self._first_size, self._size = float(state["objective"]), *state["sizes"].to(device)
+            self._is_stale = bool(state["is_stale"])
+
+    def step(self) -> Progress:
+        if is_fresh := self._is_stale:
+            self._set_up()
+        now, before, precondition = self._now, self._objective, self._preconditioner
+        along, back = self._products(precondition.coefficients(now.direction), self._curvatures)
+        bent = precondition.pulled_back(self._communicator.all_reduce(back)) + self._ridge * now.direction
+        length = (self._size / (now.direction * bent).sum(0)).nan_to_num(0, 0, 0).clamp(min=0)
+        now.moved, now.residual = now.moved + length * now.direction, now.residual - length * bent
+        self._moved_values = self._moved_values + length * along
+        size = (now.residual * (guide := precondition(now.residual))).sum(0)
+        now.direction, self._size = guide + (size / self._size).nan_to_num(0, 0, 0) * now.direction, size
+        for halvings in range(_HALVINGS if self._logistic else 1):
+            # Towards the Newton point from the result so far, which may lie short of the last such point.
+            values = torch.lerp(self._values, self._anchored + self._moved_values, 0.5**halvings)
+            beta = torch.lerp(now.beta, now.anchor + now.moved, 0.5**halvings)
+            if (after := self._objectives(values, beta).sum().item()) <= before:
+                self._values, now.beta, self._objective = values, beta, after
+                break
+        solved = bool(self._communicator.agree(float(size.sum() <= _SOLVED_SHARE * self._first_size.sum())))
+        self._is_stale = self._logistic and (solved or halvings > 0)
+        change = relative_fall(before, self._objective)
+        # A system that has led too far says nothing of how near the minimum is.
+        return Progress(self._objective, math.nan if halvings and not is_fresh else change)
+
+    def validate(self) -> dict[str, float]:
+        examples, communicator = self._examples, self._communicator
+        if self._validation is None:
+            part = even_part(len(examples.val), communicator.size, communicator.rank)
+            x = examples.features(examples.val, part).to(self._x)
+            self._validation = KernelProducts(
+                self._function, x, self._centres, self._job.blocks, fused=self._job.kernels
+            )
+        values = (
+            communicator.all_gather(self._validation(self._preconditioner.coefficients(self._now.beta))[0])
+            + self._offset
+        )
+        outputs = as_outputs(
+            values, logistic=self._logistic, task=examples.preprocessing.task, classes=examples.classes
+        )
+        return measure(examples, outputs)[0]
+
+    def state(self) -> State:
+        state: dict[str, Any] = vars(self._now) | {
+            "alpha": self._preconditioner.coefficients(self._now.beta),
+            "centers": self._centres,
+            "offset": self._offset,
+            "sizes": torch.stack([self._first_size, self._size]),
+        }
+        figures = {"sigma": self._function.sigma, "objective": self._objective, "is_stale": self._is_stale}
+        figures |= {"is_logistic": self._logistic, "is_double": self._dtype == torch.float64}
+        return {name: value.cpu() for name, value in state.items()} | {name: number(x) for name, x in figures.items()}
+
+    def _objectives(self, values: Tensor, beta: Tensor) -> Tensor:
+        if self._logistic:
+            losses = torch.nn.functional.binary_cross_entropy_with_logits(
+                values + self._offset, self._y, reduction="none"
+            )
+        else:
+            losses = (values - self._y) ** 2
+        # Rank 0 alone adds the penalty, so that all ranks hold the very same sum.
+        penalty = self._ridge / 2 * beta.square().sum(0) * (self._communicator.rank == 0)
+        return self._communicator.all_reduce((self._weights * losses).sum(0) + penalty)
+
+    def _weigh(self, anchored: Tensor) -> None:
+        """Take the loss's curvatures at the anchor, whose values for this rank's rows are given."""
+        self._anchored, precondition = anchored, self._preconditioner
+        own, at_centres = torch.full_like(anchored, 2), torch.full_like(self._now.anchor, 2)
+        if self._logistic:
+            chances = ((each + self._offset).sigmoid() for each in (anchored, precondition.lower @ self._now.anchor))
+            own, at_centres = (each * (1 - each) for each in chances)
+        self._curvatures = own * self._weights
+        with self._communicator.together():
+            precondition.weigh(at_centres.mean(1), self._ridge)
+
+    def _set_up(self) -> None:
+        now, values = self._now, self._values
+        now.anchor, now.moved, self._moved_values = now.beta, torch.zeros_like(now.beta), torch.zeros_like(values)
+        self._weigh(values)
+        slopes = (values + self._offset).sigmoid() - self._y if self._logistic else 2 * (values - self._y)
+        back = self._communicator.all_reduce(self._products(now.moved, shifts=slopes * self._weights)[1])
+        now.residual = -self._preconditioner.pulled_back(back) - self._ridge * now.beta
+        now.direction = self._preconditioner(now.residual)
+        self._first_size = self._size = (now.residual * now.direction).sum(0)
+        self._is_stale = False

@@ -1,0 +1,65 @@
+"""Products with the kernel between some rows and the centres, which is streamed, and cached as far as there is room."""
+
+import torch
+from torch import Tensor
+
+from lightning_kan.matrix.blocks import Blocks, is_out_of_memory
+from lightning_kan.solvers.falkon.kernel import Kernel
+
+
+def plain(kernel: Tensor, vectors: Tensor, weights: Tensor | None, shifts: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return `t = K v` (n, targets), and `K^T (weights t)` or `K^T shifts` (centres, targets), in float64."""
+    forward = (kernel := kernel.double()) @ vectors
+    amounts = shifts if weights is None else weights * forward
+    return forward, torch.zeros_like(vectors) if amounts is None else kernel.T @ amounts
+
+
+class KernelProducts:
+    def __init__(
+        self, function: Kernel, x: Tensor, centres: Tensor, blocks: Blocks, *, fused: bool, cached_rows: int = 0
+    ) -> None:
+        self._function, self._x, self._centres, self._blocks = function, x, centres.to(x), blocks
+        self._packed, self._filled, width = None, False, len(centres)
+        if fused and x.dtype == torch.float32:
+            from lightning_kan.solvers.falkon.kernels import Packed
+
+            self._packed = Packed(function, centres)
+            width = self._packed.padded
+        self._cache: Tensor | None = None
+        try:
+            self._cache = x.new_empty(min(cached_rows, len(x)), width) if cached_rows else None
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+
+    def drop_cache(self) -> bool:
+        had_one, self._cache = self._cache is not None, None
+        return had_one
+
+    def __call__(
+        self, vectors: Tensor, weights: Tensor | None = None, shifts: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """As `plain`, for all the rows."""
+        if self._packed is not None:
+            results = self._packed.products(self._x, vectors, weights, shifts, self._cache, self._filled)
+            self._filled = True
+            return results
+        forward, back = vectors.new_empty(len(self._x), vectors.shape[1]), torch.zeros_like(vectors)
+
+        def work(part: slice) -> Tensor:
+            cached = None if self._cache is None else self._cache[part]
+            if cached is not None and self._filled and len(cached) == part.stop - part.start:
+                kernel = cached
+            else:
+                kernel = self._function(self._x[part], self._centres)
+                if cached is not None:
+                    cached.copy_(kernel[: len(cached)])
+            forward[part], own = plain(
+                kernel, vectors, *(None if each is None else each[part] for each in (weights, shifts))
+            )
+            return own
+
+        for own in self._blocks.map(len(self._x), work):
+            back += own
+        self._filled = True
+        return forward, back

@@ -1,0 +1,1 @@
+"""Metric multidimensional scaling."""

@@ -1,0 +1,108 @@
+"""Reading and checking what MDS is given: points, dissimilarities and weights."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from lightning_kan.data import DataError
+from lightning_kan.data.matrices import MatrixSource
+from lightning_kan.matrix import Communicator, DistMatrix, seeded, sparse
+from lightning_kan.matrix.partition import even_part, steps
+from lightning_kan.solvers import checks
+
+_ASYMMETRY = 1e-5
+
+
+def read_points(source: MatrixSource, dtype: torch.dtype) -> tuple[Tensor, Tensor, float]:
+    """Return all points, centred and in a unit of their own size, as (coordinates, n); their centre; and that unit."""
+    points = sparse.dense(sparse.as_matrix(source.read(slice(0, source.shape[0]), 0, torch.float64)))
+    checks.refuse_entries(points, 0, source, checks.is_not_finite, "MDS needs every coordinate of every point")
+    centre = points[0] + (points - points[0]).mean(0)
+    points = points - centre
+    unit = unit_for(float(points.abs().max()))
+    return points.div_(unit).T.to(dtype).contiguous(), centre, unit
+
+
+def unit_for(greatest: float) -> float:
+    """Return a power of 2, since dividing by one changes no digit."""
+    return 2.0 ** round(math.log2(greatest)) if greatest else 1.0
+
+
+def read_pairs(
+    source: MatrixSource, weighing: MatrixSource | None, dtype: torch.dtype, communicator: Communicator, *, points: bool
+) -> tuple[DistMatrix | None, DistMatrix | None]:
+    """Return the dissimilarities unless `points`, and the weights if any pair has one. A missing pair has weight 0."""
+    part, values, weights = even_part(source.shape[0], communicator.size, communicator.rank), None, None
+
+    def read(matrix: MatrixSource) -> Tensor:
+        return sparse.dense(sparse.as_matrix(matrix.read(part, 0, dtype))).to(communicator.device)
+
+    with communicator.together():
+        if weighing is not None:
+            checks.refuse_entries(
+                weights := read(weighing), part.start, weighing, checks.is_no_weight, "give a weight of 0 or more"
+            )
+        if not points:
+            values = read(source) if weights is None else read(source).masked_fill(weights == 0, 0)
+            checks.refuse_entries(
+                values,
+                part.start,
+                source,
+                checks.is_negative_or_infinite,
+                "a dissimilarity must be finite, and 0 or more; leave an unknown one empty",
+            )
+    if values is not None and communicator.reduce_numbers([math.isnan(checks.extremes(values)[0])])[0]:
+        weights = (~values.isnan()).to(dtype) if weights is None else weights.masked_fill(values.isnan(), 0)
+        values = values.nan_to_num(0)
+    matrices = [None if rows is None else DistMatrix(rows, "rows", communicator) for rows in (values, weights)]
+    for matrix, origin in zip(matrices, (source, weighing or source), strict=True):
+        if matrix is not None:
+            _check_symmetry(matrix, origin)
+    if matrices[0] is not None:
+        diagonal = matrices[0].diagonal()
+        if (wrong := diagonal > 1e-3 * matrices[0].amax()).any():
+            row = int(wrong.byte().argmax())
+            raise DataError(
+                f"there is {float(diagonal[row]):g} in {source.place(row, row)}, but a point's dissimilarity to itself "
+                "is 0; turn similarities into dissimilarities first"
+            )
+    return matrices[0], matrices[1]
+
+
+def check_square(source: MatrixSource) -> None:
+    if source.shape[0] != source.shape[1]:
+        raise DataError(
+            f"{source.origin} is shaped {source.shape}; give a square matrix, or leave precomputed out for points"
+        )
+    if source.entries is not None:
+        raise DataError(
+            f"{source.origin} is sparse, so it is unclear whether a gap is 0 or unknown; give a dense matrix with NaN for unknown"
+        )
+    down, across = source.row_names(), source.column_names()
+    if down and across and down != across and sorted(down) == sorted(across):
+        raise DataError(
+            f"the rows and columns of {source.origin} have the same names in different orders; sort them alike"
+        )
+
+
+def _check_symmetry(matrix: DistMatrix, source: MatrixSource) -> None:
+    """Compare its products with a random vector from either side, which needs no transpose to be sent."""
+    communicator, n, rows = matrix.shards.communicator, matrix.shape[0], matrix.local
+    probe = seeded.draw(0, range(n), range(1), normal=True)[:, 0].to(matrix.device)
+    gaps = torch.zeros_like(probe)
+    for part in steps(len(rows), max(1, (1 << 18) // n)):
+        block, own = rows[part].double(), slice(matrix.part.start + part.start, matrix.part.start + part.stop)
+        gaps -= probe[own] @ block
+        gaps[own] += block @ probe
+    row = int(communicator.all_reduce(gaps).abs().argmax())
+    both = gaps.new_zeros(2, n)
+    both[1, matrix.part] = rows[:, row]
+    if matrix.part.start <= row < matrix.part.stop:
+        both[0] = rows[row - matrix.part.start]
+    across, down = communicator.all_reduce(both)
+    if (across - down).abs()[column := int((across - down).abs().argmax())] > _ASYMMETRY * both.max():
+        raise DataError(
+            f"{source.place(row, column)}, differs from row {column}, column {row}; MDS needs a symmetric matrix, "
+            "so fill in both triangles alike"
+        )

@@ -1,0 +1,112 @@
+"""The MDS module."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from lightning_kan.data import DataError, MatrixDataModule
+from lightning_kan.data.matrices import MatrixSource
+from lightning_kan.matrix import sparse
+from lightning_kan.matrix.partition import shifted, steps
+from lightning_kan.solvers import checks, texts
+from lightning_kan.solvers.base import Solver
+from lightning_kan.solvers.engine import Engine
+from lightning_kan.solvers.mds import stress
+from lightning_kan.solvers.mds.engine import MDSEngine
+from lightning_kan.solvers.mds.placing import place
+from lightning_kan.solvers.outputs import as_tables
+
+
+class MDS(Solver):
+    """Place points in a few dimensions so that their distances match the given ones.
+
+    It minimises the stress: the sum over pairs `i < j` of `w_ij (d_ij - |x_i - x_j|)^2`.
+
+    Args:
+        dim: The dimensions of the embedding.
+        precomputed: Whether the matrix holds the dissimilarities `d`. Otherwise its rows are points, and `d` is Euclidean.
+        seed: For the start. By default that of `seed_everything`, or 0.
+        tolerance: Stop once the stress falls by less than this share of itself in a step.
+        memory: The budget of each rank, in bytes or as "4GB". By default it is measured.
+        memory_slack: The share of the measured free memory to use.
+    """
+
+    data_class = MatrixDataModule
+
+    def __init__(
+        self,
+        dim: int = 2,
+        *,
+        precomputed: bool = False,
+        seed: int | None = None,
+        tolerance: float = 1e-6,
+        memory: int | str | None = None,
+        memory_slack: float = 0.9,
+    ) -> None:
+        super().__init__()
+        checks.whole_numbers(self.hparams, "dim")
+        checks.choice(self.hparams, "precomputed", False, True)
+
+    @staticmethod
+    def engine_class() -> type[Engine]:
+        return MDSEngine
+
+    @property
+    def embedding(self) -> Tensor:
+        """The points (n, dim), in float64."""
+        return self.fitted["embedding"]
+
+    def transform(self, rows: Any) -> Tensor:
+        """Place new points (m, dim), with the fitted ones fixed. `rows` is a `MatrixDataModule` or its `path`.
+
+        With `precomputed`, each row holds a new point's dissimilarities to the n fitted ones. Any weights are (m, n).
+        """
+        return torch.cat([*self._placed(self.open(rows))[1]])
+
+    def predictions(self, data: MatrixDataModule) -> Iterator[pa.Table]:
+        source, blocks = self._placed(data)
+        return as_tables(blocks, [f"dim{k}" for k in range(self.hparams["dim"])], source.row_names())
+
+    def results(self) -> dict[str, Any]:
+        return {"embedding.npy": self.embedding}
+
+    def pictures(self) -> dict[str, Any]:
+        from lightning_kan.solvers import figures
+
+        return super().pictures() | {
+            "embedding": figures.embedding(self.embedding, texts.unpack(self.fitted["row_names"]))
+        }
+
+    def _placed(self, data: MatrixDataModule) -> tuple[MatrixSource, Iterator[Tensor]]:
+        state, n, names = self.fitted, len(self.embedding), texts.unpack(self.fitted["column_names"])
+        source, points = data.open(names), state.get("points")
+        columns = source.find_columns(names, n if points is None else points.shape[1])
+        weighing = data.open_weights((source.shape[0], n))
+
+        def placed(given: Tensor, rows: slice) -> Tensor:
+            if points is None:
+                advice = "a dissimilarity must be finite, and 0 or more"
+                checks.refuse_entries(wanted := given, rows.start, source, checks.is_negative_or_infinite, advice)
+            else:
+                checks.refuse_entries(given, rows.start, source, checks.is_not_finite, "MDS needs every coordinate")
+                wanted = stress.distances((given - state["centre"]) / state["unit"], points) * state["unit"]
+            weights = (~wanted.isnan()).double()
+            if weighing is not None:
+                weights *= sparse.dense(sparse.as_matrix(weighing.read(rows, 0, torch.float64)))
+                checks.refuse_entries(weights, rows.start, weighing, checks.is_no_weight, "give a weight of 0 or more")
+            if (alone := weights.sum(1) == 0).any():
+                row = rows.start + int(alone.byte().argmax())
+                raise DataError(f"row {row} of {source.origin}, counted from 0, has no known dissimilarity; remove it")
+            return place(self.embedding, wanted.nan_to_num(0), weights)
+
+        def blocks() -> Iterator[Tensor]:
+            first = 0
+            for block in map(sparse.as_matrix, source.blocks(columns)):
+                for part in steps(block.shape[0], max(1, (1 << 18) // n)):
+                    yield placed(sparse.dense(sparse.take_rows(block, part)), shifted(part, first))
+                first += block.shape[0]
+
+        return source, blocks()

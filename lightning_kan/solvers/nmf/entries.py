@@ -1,0 +1,71 @@
+"""The matrix that NMF fits: checked, weighted, and seen through the normal equations of either factor."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_kan.data import DataError
+from lightning_kan.data.matrices import MatrixSource
+from lightning_kan.matrix import elementwise, sparse
+from lightning_kan.solvers import checks
+
+
+class Entries(NamedTuple):
+    """Some rows. `weighted` is the weights times the values, and `weights` is None where all are 1."""
+
+    weighted: Tensor
+    weights: Tensor | None
+
+    def take(self, part: slice) -> "Entries":
+        weights = None if self.weights is None else sparse.take_rows(self.weights, part)
+        return Entries(sparse.take_rows(self.weighted, part), weights)
+
+    def to(self, dtype: torch.dtype) -> "Entries":
+        return Entries(self.weighted.to(dtype), None if self.weights is None else self.weights.to(dtype))
+
+    def squared_norm(self) -> float:
+        """Return the weighted sum of squares of the values."""
+        weighted, weights = self.to(torch.float64)
+        if weights is None:
+            return float(torch.dot(flat := sparse.stored(weighted).flatten(), flat))
+        return float(
+            sparse.stored(elementwise.combine(lambda a, w: (a * a / w).nan_to_num(0), weighted, weights)).sum()
+        )
+
+    def equations_of_rows(self, right: Tensor) -> tuple[Tensor, Tensor]:
+        """Given H (rank, columns), return the Gram matrices and the cross products (rank, rows) of W's rows."""
+        cross = sparse.times(self.weighted, right.T).T
+        if self.weights is None:
+            return right @ right.T, cross
+        return sparse.times(self.weights.to(right.dtype), _pairs(right)).unflatten(1, (len(right), -1)), cross
+
+    def equations_of_columns(self, left: Tensor) -> tuple[Tensor, Tensor]:
+        """Given W's transpose (rank, rows), return these rows' terms of the same for H's columns."""
+        cross = sparse.transposed_times(self.weighted, left.T).T
+        if self.weights is None:
+            return (precise := left.double()) @ precise.T, cross
+        return sparse.transposed_times(self.weights.to(left.dtype), _pairs(left)).unflatten(1, (len(left), -1)), cross
+
+
+def checked(values: Tensor, weights: Tensor | None, first: int, source: MatrixSource) -> Entries:
+    """Weigh rows of `source`, from row `first` on, with no weight for NaN. Raises DataError for a negative entry."""
+    if weights is not None:
+        values = elementwise.combine(lambda value, weight: torch.where(weight > 0, value, 0), values, weights)
+    least, greatest = checks.extremes(values)
+    if not 0 <= least <= greatest < math.inf:
+        advice = "NMF needs finite values of 0 or more, so correct it, or leave it empty to count it as missing"
+        checks.refuse_entries(values, first, source, checks.is_negative_or_infinite, advice)
+        if sparse.is_sparse(values):
+            raise DataError(f"{source.origin} is sparse and holds NaN; give weights that are 0 for the missing entries")
+        present = ~values.isnan()
+        values, weights = values.nan_to_num(0), present if weights is None else sparse.dense(weights) * present
+    if weights is None or weights.dtype == torch.bool:
+        return Entries(values, weights)
+    return Entries(elementwise.combine(torch.mul, values, weights), weights)
+
+
+def _pairs(factor: Tensor) -> Tensor:
+    """Return the products of each pair of components, (n, rank * rank)."""
+    return (factor.T[:, :, None] * factor.T[:, None, :]).flatten(1)

@@ -1,0 +1,117 @@
+"""The NMF module."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from lightning_kan.data import MatrixDataModule
+from lightning_kan.data.matrices import MatrixSource
+from lightning_kan.matrix import sparse
+from lightning_kan.matrix.partition import steps
+from lightning_kan.solvers import checks, texts
+from lightning_kan.solvers.base import Solver
+from lightning_kan.solvers.engine import Engine
+from lightning_kan.solvers.nmf import entries, updates
+from lightning_kan.solvers.nmf.engine import NMFEngine, penalised
+from lightning_kan.solvers.outputs import as_tables
+
+_SWEEPS_AT_A_TIME, _MOST_ROUNDS = 25, 200
+
+
+class NMF(Solver):
+    """Factor a non-negative matrix X as W H, with W (rows, rank) and H (rank, columns) non-negative.
+
+    It minimises the squared Frobenius error over the entries that are not missing, plus the penalties.
+
+    Args:
+        rank: The number of components.
+        method: "hals" is extrapolated, and by far the fastest.
+        ridge: Times the sum of squares of W and of H.
+        l1: Times the sum of W and of H.
+        seed: For the start. By default that of `seed_everything`, or 0.
+        tolerance: Stop once the objective falls by less than this share of itself in a step.
+        memory: The budget of each rank, in bytes or as "4GB". By default it is measured.
+        memory_slack: The share of the measured free memory to use.
+    """
+
+    data_class = MatrixDataModule
+    shrinkable = "rank"
+
+    def __init__(
+        self,
+        rank: int = 10,
+        *,
+        method: Literal["hals", "multiplicative", "projected_gradient"] = "hals",
+        ridge: float = 0.0,
+        l1: float = 0.0,
+        seed: int | None = None,
+        tolerance: float = 1e-5,
+        memory: int | str | None = None,
+        memory_slack: float = 0.9,
+    ) -> None:
+        super().__init__()
+        checks.whole_numbers(self.hparams, "rank")
+        checks.choice(self.hparams, "method", *updates.METHODS)
+        checks.amounts(self.hparams, "ridge", "l1")
+
+    @staticmethod
+    def engine_class() -> type[Engine]:
+        return NMFEngine
+
+    @property
+    def W(self) -> Tensor:
+        return self.fitted["W"]
+
+    @property
+    def H(self) -> Tensor:
+        return self.fitted["H"]
+
+    def transform(self, rows: Any) -> Tensor:
+        """Return the W (n, rank) that best fits new rows with H fixed. `rows` is a `MatrixDataModule` or its `path`."""
+        return torch.cat([*self._transformed(self.open(rows))[1]])
+
+    def predictions(self, data: MatrixDataModule) -> Iterator[pa.Table]:
+        source, blocks = self._transformed(data)
+        return as_tables(blocks, [f"component{k}" for k in range(len(self.H))], source.row_names())
+
+    def results(self) -> dict[str, Any]:
+        return {"W.npy": self.W, "H.npy": self.H}
+
+    def pictures(self) -> dict[str, Any]:
+        from lightning_kan.solvers import figures
+
+        return super().pictures() | {"components": figures.components(self.W, self.H)}
+
+    def _transformed(self, data: MatrixDataModule) -> tuple[MatrixSource, Iterator[Tensor]]:
+        names = texts.unpack(self.fitted["column_names"])
+        source = data.open(names)
+        weighing, columns = data.open_weights(source.shape), source.find_columns(names, self.H.shape[1])
+
+        def blocks() -> Iterator[Tensor]:
+            first = 0
+            for block in map(sparse.as_matrix, source.blocks(columns)):
+                weights = None
+                if weighing is not None:
+                    weights = weighing.read(slice(first, first + block.shape[0]), 0, torch.float64)
+                    weights = sparse.as_matrix(weights if columns is None else weights[:, columns])
+                    checks.refuse_entries(weights, first, weighing, checks.is_no_weight, "give a weight of 0 or more")
+                checked = entries.checked(block, weights, first, source)
+                for part in steps(block.shape[0], max(1, (1 << 22) // len(self.H) ** 2)):
+                    yield self._solve(checked.take(part))
+                first += block.shape[0]
+
+        return source, blocks()
+
+    def _solve(self, rows: entries.Entries) -> Tensor:
+        from lightning_kan.solvers.nmf import kernels
+
+        gram, cross = penalised(*rows.equations_of_rows(self.H.double()), self.hparams["ridge"], self.hparams["l1"])
+        left = torch.zeros_like(cross)
+        for _ in range(_MOST_ROUNDS):
+            left, before = kernels.hals(left, gram, cross, _SWEEPS_AT_A_TIME), left
+            if ((left - before).abs() <= 1e-9 * left.amax(0)).all():
+                break
+        return left.T.to(self.H.dtype)

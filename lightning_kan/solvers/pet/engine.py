@@ -1,0 +1,179 @@
+"""Shepp and Vardi's (1982) MLEM with the bins split, and the image on every rank.
+
+Nesterov's momentum acts on the logarithm of the image, which keeps it positive. Where that fails to lower the objective
+the plain step is taken and the momentum starts again, so unlike ordered subsets it converges to the minimum itself.
+"""
+
+import logging
+import math
+
+import torch
+from torch import Tensor
+
+from lightning_kan.data import DataError, ScanDataModule
+from lightning_kan.matrix import sparse
+from lightning_kan.matrix.partition import even_part
+from lightning_kan.matrix.planner import Needs
+from lightning_kan.solvers import checks
+from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State, number, relative_fall
+from lightning_kan.solvers.pet import projection
+from lightning_kan.solvers.pet.penalties import Penalty
+from lightning_kan.solvers.pet.ring import detectors_for, image_shape, ring_system
+
+log = logging.getLogger(__name__)
+
+# A pixel at exactly 0 could never grow again.
+_FLOOR, _LONGEST_LEAP = 1e-12, 4.0
+
+
+class PETEngine(Engine):
+    @staticmethod
+    def needs(size: Size, ranks: int, options: Options) -> Needs:
+        held = {
+            "the system matrix": size.share(ranks),
+            "the counts": 40 * size.rows,
+            "the images": 8 * 32 * size.columns,
+        }
+        row = 4 * size.share(1) // size.rows + 32
+        return Needs(held, row, min(-(-size.rows // ranks), max(1, (1 << 25 if size.on_host else 1 << 30) // row)))
+
+    def __init__(self, data: ScanDataModule, job: Job) -> None:
+        self._job, self._communicator, communicator = job, job.communicator, job.communicator
+        with communicator.together():
+            counts, background, source = data.open()
+            self._shape = shape = _shape_of_image(job.options["size"], len(counts), source and source.shape[1])
+        if source is None:
+            # Dealt in turn, since a detector's lines to its neighbours miss the image.
+            part, dtype, stored = (
+                slice(communicator.rank, None, communicator.size),
+                torch.float32,
+                len(counts) * sum(shape) // 4,
+            )
+        else:
+            part = even_part(len(counts), communicator.size, communicator.rank)
+            dtype, stored = job.float_type(None, source.float_type), source.entries
+        job.make_plan(Size(len(counts), math.prod(shape), stored, dtype.itemsize, on_host=job.kernels))
+        with communicator.together():
+            rows = (
+                ring_system(shape, detectors_for(len(counts)) or 0, part)
+                if source is None
+                else source.read(part, 0, dtype)
+            )
+            self._system = sparse.as_matrix(rows).to(communicator.device)
+            if source is not None:
+                checks.refuse_entries(
+                    self._system,
+                    part.start,
+                    source,
+                    checks.is_no_weight,
+                    "a system matrix holds finite values of 0 or more",
+                )
+        self._counts, self._background = (
+            torch.tensor(each[part], device=communicator.device) for each in (counts, background)
+        )
+        self._sensitivity = self._counts.new_zeros(math.prod(shape))
+        blind = torch.zeros_like(self._counts, dtype=torch.bool)
+
+        def sums(part: slice) -> Tensor:
+            block = sparse.take_rows(self._system, part).double()
+            blind[part] = (
+                sparse.times(block, torch.ones_like(self._sensitivity)[:, None])[:, 0] + self._background[part] == 0
+            )
+            return sparse.transposed_times(block, torch.ones_like(self._counts[part])[:, None])[:, 0]
+
+        for block_sums in job.blocks.map(len(blind), sums):
+            self._sensitivity += block_sums
+        self._sensitivity = communicator.all_reduce(self._sensitivity).view(shape)
+        if not self._sensitivity.any():
+            raise DataError(
+                "no bin sees any pixel, as the system matrix is all 0; give one with entries, or more detectors"
+            )
+        lost, y = float(self._counts[blind].sum()), self._counts.masked_fill_(blind, 0)
+        own = lost, y.sum(), (self._background - y).sum(), (y - torch.xlogy(y, y) + torch.lgamma(y + 1)).sum()
+        lost, self._total, self._offset, self._saturated = communicator.reduce_numbers([*map(float, own)])
+        if lost and communicator.rank == 0:
+            log.warning("%g counts are left out, as their bins see no pixel and have no background", lost)
+        self._level = self._total / float(self._sensitivity.sum())
+        self._penalty = Penalty(
+            job.options["penalty"], job.options["regularization"] * (job.options["penalty"] != "none")
+        )
+        self.rows, self.signature = (
+            len(counts),
+            [len(counts), *shape, self._total, self._saturated, float(self._sensitivity.sum())],
+        )
+
+    def start(self, state: State | None) -> None:
+        if state is None:
+            self._image = self._plain = self._floored(torch.full_like(self._sensitivity, self._level))
+            self._flows, self._run = self._image.new_zeros(len(self._shape), *self._shape), 0
+        else:
+            self._image, self._plain, self._flows = (
+                state[name].to(self._communicator.device) for name in ("image", "plain", "flows")
+            )
+            self._run = int(state["run"])
+        self._excess, self._emissions = self._evaluate(self._image)
+
+    def step(self) -> Progress:
+        before = self._excess
+        plain, self._flows = self._penalty.maximise(self._image, self._emissions, self._sensitivity, self._flows)
+        plain = self._floored(plain)
+        momentum = self._run / (self._run + 3) * self._job.options["accelerate"]
+        leap = (plain / self._plain).nan_to_num(1).clamp(1 / _LONGEST_LEAP, _LONGEST_LEAP) ** momentum
+        after, emissions = self._evaluate(image := self._floored(plain * leap))
+        self._run += 1
+        if not after <= before and momentum:
+            after, emissions = self._evaluate(image := plain)
+            self._run = 1
+        self._plain = plain
+        if after <= before:
+            self._image, self._excess, self._emissions = image, after, emissions
+        return Progress(self._excess + self._saturated, relative_fall(before, self._excess, 1e-13 * self._total))
+
+    def state(self) -> State:
+        return {
+            "image": self._image.cpu(),
+            "plain": self._plain.cpu(),
+            "flows": self._flows.cpu(),
+            "run": number(self._run),
+        }
+
+    def _floored(self, image: Tensor) -> Tensor:
+        image = image.clamp(min=_FLOOR * self._level)
+        return image if self._penalty.strength else image.masked_fill_(self._sensitivity == 0, 0)
+
+    def _evaluate(self, image: Tensor) -> tuple[float, Tensor]:
+        """Return how far the objective is above that of a perfect fit, and the emissions expected of each pixel."""
+        project, sums = projection.project, image.new_zeros(image.numel() + 1)
+        if self._job.kernels:
+            from lightning_kan.solvers.pet import kernels
+
+            project = kernels.project
+
+        def work(part: slice) -> tuple[Tensor, Tensor]:
+            return project(
+                sparse.take_rows(self._system, part), self._counts[part], self._background[part], image.flatten()
+            )
+
+        for total, back in self._job.blocks.map(len(self._counts), work):
+            sums[0] += total
+            sums[1:] += back
+        self._communicator.all_reduce(sums)
+        excess = float(sums[0] + (self._sensitivity * image).sum()) + self._offset + self._penalty(image)
+        return self._communicator.agree(excess), image * sums[1:].view(self._shape)
+
+
+def _shape_of_image(size: int | list[int] | None, bins: int, pixels: int | None) -> tuple[int, ...]:
+    if pixels is None:
+        if (detectors := detectors_for(bins)) is None:
+            raise DataError(
+                f"there are {bins:,} counts, which is not one for each pair of any number of detectors; "
+                "give n (n - 1) / 2 of them, or your own system matrix"
+            )
+        return image_shape(size or max(1, detectors // 2))
+    if size is None and math.isqrt(pixels) ** 2 != pixels:
+        raise DataError(f"the system matrix has {pixels:,} columns, which is no square; give the image's sides as size")
+    if math.prod(shape := image_shape(size or math.isqrt(pixels))) != pixels:
+        raise DataError(
+            f"size gives an image shaped {shape}, but the system matrix has {pixels:,} columns; make them agree"
+        )
+    return shape

@@ -1,0 +1,55 @@
+"""The fused CPU twin of `projection.project`, which projects each row back while it is still in cache."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_kan.compiling import vectorised
+from lightning_kan.matrix import sparse
+from lightning_kan.solvers import threads
+from lightning_kan.solvers.pet import projection
+
+_ROWS_AT_A_TIME = 64
+
+
+def project(system: Tensor, counts: Tensor, background: Tensor, image: Tensor) -> tuple[Tensor, Tensor]:
+    if not sparse.is_sparse(system):
+        return projection.project(system, counts, background, image)
+    # Unsigned, so that indexing needs no test for a negative number.
+    starts, pixels = (
+        each.numpy().view(f"u{each.element_size()}") for each in (system.crow_indices(), system.col_indices())
+    )
+    arrays = starts, pixels, system.values().numpy(), counts.numpy(), background.numpy(), image.numpy()
+
+    def work(share: int, shares: int) -> tuple[float, np.ndarray]:
+        back = np.zeros(len(image))
+        return _project(*arrays, back, share, shares), back
+
+    results = threads.spread(4 * len(pixels), work)
+    return image.new_tensor(sum(total for total, _ in results)), torch.from_numpy(sum(back for _, back in results))
+
+
+@vectorised
+def _project(
+    starts: np.ndarray,
+    pixels: np.ndarray,
+    values: np.ndarray,
+    counts: np.ndarray,
+    background: np.ndarray,
+    image: np.ndarray,
+    back: np.ndarray,
+    share: int,
+    shares: int,
+) -> float:
+    total = 0.0
+    for top in range(share * _ROWS_AT_A_TIME, len(counts), shares * _ROWS_AT_A_TIME):
+        for row in range(top, min(top + _ROWS_AT_A_TIME, len(counts))):
+            if counts[row] > 0:
+                mean = background[row]
+                for entry in range(starts[row], starts[row + 1]):
+                    mean += values[entry] * image[pixels[entry]]
+                ratio = counts[row] / mean
+                total += counts[row] * np.log(ratio)
+                for entry in range(starts[row], starts[row + 1]):
+                    back[pixels[entry]] += values[entry] * ratio
+    return total

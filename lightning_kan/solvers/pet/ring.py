@@ -1,0 +1,58 @@
+"""The system matrix of a ring of evenly spaced detectors that passes through the corners of the image."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lightning_kan.matrix.partition import steps
+
+
+def image_shape(size: int | Sequence[int]) -> tuple[int, ...]:
+    shape = (size, size) if isinstance(size, int | np.integer) else tuple(size)
+    if not shape or not all(isinstance(side, int | np.integer) and side >= 1 for side in shape):
+        raise ValueError(f"size must be the pixels along a side, or a list of sides; got {size!r}")
+    return tuple(map(int, shape))
+
+
+def detectors_for(bins: int) -> int | None:
+    """Return how many detectors have this many pairs, if any number does."""
+    detectors = (1 + math.isqrt(1 + 8 * bins)) // 2
+    return detectors if detectors * (detectors - 1) == 2 * bins else None
+
+
+def ring_system(size: int | Sequence[int], detectors: int, bins: slice = slice(None)) -> Any:
+    """Return some rows of the float32 SciPy CSR matrix (pairs, pixels) of how far each pair's line runs in each pixel.
+
+    Pairs are in the order of `numpy.triu_indices(detectors, 1)`, and pixels row by row from the top left. Detector k
+    lies at the angle `2 pi (k + 1/2) / detectors`, anticlockwise from the right. The tracing is Siddon's (1985).
+    """
+    from scipy.sparse import csr_array
+
+    if len(shape := image_shape(size)) != 2 or detectors < 2:
+        raise ValueError(f"a ring needs a 2-D image and 2 or more detectors; got size {size} and {detectors}")
+    angles, middle = 2 * np.pi * (np.arange(detectors) + 0.5) / detectors, np.array(shape) / 2
+    places = middle + math.hypot(*middle) * np.stack([-np.sin(angles), np.cos(angles)], 1)
+    starts, ends = (places[which[bins]] for which in np.triu_indices(detectors, 1))
+    pieces = [_trace(starts[part], ends[part], shape) for part in steps(len(starts), max(1, (1 << 16) // sum(shape)))]
+    counts, pixels, lengths = (
+        np.concatenate(each) for each in zip(*pieces or [_trace(starts, ends, shape)], strict=True)
+    )
+    rows = np.concatenate([[0], np.cumsum(counts)])
+    rows = rows.astype(np.int32) if rows[-1] < 2**31 else rows
+    system = csr_array((lengths, pixels, rows), shape=(len(starts), math.prod(shape)))
+    system.sum_duplicates()
+    return system
+
+
+def _trace(starts: np.ndarray, ends: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Cut each line where it crosses the grid. Return the pieces in each line, and their pixels and lengths."""
+    runs = ends - starts
+    with np.errstate(divide="ignore", invalid="ignore"):
+        crossings = [(np.arange(side + 1) - starts[:, [axis]]) / runs[:, [axis]] for axis, side in enumerate(shape)]
+    cuts = np.sort(np.nan_to_num(np.concatenate(crossings, 1)).clip(0, 1), 1)
+    lengths, middles = np.diff(cuts) * np.hypot(*runs.T)[:, None], (cuts[:, 1:] + cuts[:, :-1]) / 2
+    down, across = (np.floor(starts[:, [axis]] + middles * runs[:, [axis]]).astype(np.int32) for axis in (0, 1))
+    inside = (lengths > 1e-9) & (down >= 0) & (down < shape[0]) & (across >= 0) & (across < shape[1])
+    return inside.sum(1), (down * shape[1] + across)[inside], lengths[inside].astype(np.float32)

@@ -1,0 +1,1 @@
+"""Implicit-feedback matrix factorisation: ALS and BPR."""

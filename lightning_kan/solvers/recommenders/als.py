@@ -1,0 +1,153 @@
+"""Alternating least squares with both tables of factors sharded.
+
+To solve for its own rows, a rank fetches the other table's rows that a block of them needs. A small table is shared
+whole instead. And where the items are few beside the users, an item's users are never fetched: each rank adds its own
+users' terms to every item's conjugate-gradient step.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_kan.matrix.planner import Needs
+from lightning_kan.solvers.engine import Options, Progress, Size, State, number, relative_fall
+from lightning_kan.solvers.recommenders import als_plain
+from lightning_kan.solvers.recommenders.engine import FactorEngine, shared_needs, table_bytes
+from lightning_kan.solvers.recommenders.factors import Factors
+from lightning_kan.solvers.recommenders.lists import Lists
+
+SMALL_BYTES = 32 << 20
+_COPIES = 6
+
+
+def _allowance(size: Size, ranks: int, options: Options) -> int:
+    """Return the bytes that a rank spends on other ranks' factors: a small part of what it holds itself."""
+    return max(SMALL_BYTES, table_bytes(size.rows + size.columns, options) // ranks // 8)
+
+
+def _is_small(rows: int, size: Size, ranks: int, options: Options) -> bool:
+    return rows * options["factors"] * 4 * _COPIES <= _allowance(size, ranks, options)
+
+
+def _sums_items_across_ranks(size: Size, ranks: int, options: Options) -> bool:
+    few_items = 2 * size.columns <= size.rows and _is_small(size.columns, size, ranks, options)
+    return few_items and options["solver"] == "cg" and (ranks > 1 or not size.on_host)
+
+
+class ALSEngine(FactorEngine):
+    calm_steps = 1
+
+    @staticmethod
+    def needs(size: Size, ranks: int, options: Options) -> Needs:
+        width = options["factors"]
+        shared = [rows for rows in (size.rows, size.columns) if _is_small(rows, size, ranks, options)]
+        held = shared_needs(size, ranks, options)
+        held["a small table, shared whole"] = (
+            max(shared, default=0) * width * 4 * _COPIES * (ranks > 1 or not size.on_host)
+        )
+        held["the Gram matrix and a few rows"] = 4 * width * (8 * width + 2048)
+        row = 32 + width * 8 if size.on_host else width * (32 if options["solver"] == "cg" else 160 + 32 * width)
+        most = (size.entries or 0) // ranks + max(size.rows, size.columns)
+        return Needs(held, row, min(most, (_allowance(size, ranks, options) if size.on_host else 1 << 30) // row + 1))
+
+    def _needs_lists_by_item(self) -> bool:
+        return not _sums_items_across_ranks(self._size, self._communicator.size, self._job.options)
+
+    def start(self, state: State | None) -> None:
+        options = self._job.options
+        if state is None:
+            self._items.draw(self._job.seed, 0.1 / math.sqrt(options["factors"]))
+        else:
+            self._users.load(state["user_factors"])
+            self._items.load(state["item_factors"])
+        self._objective = math.inf if state is None else float(state["objective"])
+        self._steps = options["cg_steps"] if options["solver"] == "cg" else None
+        self._constant = self.rows + options["confidence"] * self.signature[3]
+
+    def step(self) -> Progress:
+        ridge = self._job.options["regularization"] * torch.eye(self._users.own.shape[1], device=self._users.own.device)
+        self._solve(self._users, self._lists[0], self._items, self._items.gram() + ridge)
+        gram = self._users.gram()
+        if len(self._lists) == 2:
+            loss = self._solve(self._items, self._lists[1], self._users, gram + ridge)
+        else:
+            loss = self._solve_items_together((gram + ridge).float())
+        loss = self._communicator.reduce_numbers([loss])[0] + self._constant + float((gram * ridge).sum())
+        before, self._objective = self._objective, max(loss, 0.0) if math.isfinite(loss) else loss
+        return self._progress(self._objective, relative_fall(before, self._objective, 1e-6 * self._constant))
+
+    def state(self) -> State:
+        return super().state() | {"objective": number(self._objective)}
+
+    def _solve(self, table: Factors, lists: Lists, other: Factors, gram: Tensor) -> float:
+        communicator, job, loss = self._communicator, self._job, 0.0
+        is_here = communicator.size == 1 or _is_small(other.total, self._size, communicator.size, job.options)
+        whole = other.everywhere(other.own) if is_here else None
+
+        def work(cost: slice) -> tuple[slice, Tensor, float]:
+            block = lists.take(rows := lists.rows_at(cost))
+            if whole is not None:
+                return rows, *self._solve_block(table.own[rows], gram, block, block.columns, whole, whole[:0])
+            fetched = other.fetch(block.columns, own_too=not job.kernels)
+            with communicator.together():
+                return rows, *self._solve_block(table.own[rows], gram, block, fetched.slots, other.own, fetched.rows)
+
+        blocks = (
+            job.blocks.map(lists.cost, work) if is_here else job.blocks.map_together(communicator, lists.cost, work)
+        )
+        for rows, solved, block_loss in blocks:
+            table.own[rows] = solved
+            loss += block_loss
+        return loss
+
+    def _solve_block(
+        self, x: Tensor, gram: Tensor, lists: Lists, slots: np.ndarray, own: Tensor, fetched: Tensor
+    ) -> tuple[Tensor, float]:
+        x, confidence = x.to(torch.float32, copy=True), self._job.options["confidence"]
+        if self._job.kernels:
+            from lightning_kan.solvers.recommenders import als_kernels
+
+            return x, als_kernels.solve(x, gram, lists, slots, own, fetched, confidence, self._steps)
+        owners, places, extra = self._on_device(lists, slots)
+        factors = (fetched[-1 - places] if len(fetched) else own[places]).float()
+        if self._steps is None:
+            return als_plain.solve(len(x), gram, owners, factors, extra)
+        return als_plain.iterate(
+            x, gram.float(), lambda v, base: als_plain.weighted_sums(v, owners, factors, extra, base), self._steps
+        )
+
+    def _solve_items_together(self, gram: Tensor) -> float:
+        communicator, job, lists = self._communicator, self._job, self._lists[0]
+
+        def sums(own_vectors: Tensor, base: float) -> Tensor:
+            vectors = self._items.everywhere(own_vectors)
+
+            def work(cost: slice) -> Tensor:
+                block = lists.take(rows := lists.rows_at(cost))
+                users, items, extra = self._on_device(block, block.columns)
+                return als_plain.weighted_sums(vectors, items, self._users.own[rows][users].float(), extra, base)
+
+            if job.kernels:
+                from lightning_kan.solvers.recommenders import als_kernels
+
+                out = als_kernels.sums_by_column(vectors, lists, self._users.own, job.options["confidence"], base)
+            else:
+                out = sum(job.blocks.map(lists.cost, work), torch.zeros_like(vectors))
+            return communicator.all_reduce(out.contiguous())[communicator.rank :: communicator.size]
+
+        self._items.own[:], loss = als_plain.iterate(self._items.own.float(), gram, sums, self._steps or 0)
+        return loss
+
+    def _on_device(self, lists: Lists, columns: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each entry's row, column and confidence above 1."""
+        counts, places, weights = (
+            torch.from_numpy(each).to(self._communicator.device)
+            for each in (np.diff(lists.starts), columns, lists.weights)
+        )
+        return (
+            torch.repeat_interleave(counts, output_size=len(places)),
+            places.long(),
+            self._job.options["confidence"] * weights,
+        )

@@ -1,0 +1,123 @@
+"""Bayesian personalised ranking (Rendle, Freudenthaler, Gantner and Schmidt-Thieme, 2009) with both tables sharded.
+
+A step is an epoch, made of rounds. A round takes a run of users with all their items, fetches those items' factors, and
+hands their gradients back. Its draws depend on the seed alone, so the result does not depend on ranks or threads.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_kan.matrix import seeded
+from lightning_kan.matrix.partition import shifted
+from lightning_kan.matrix.planner import Needs
+from lightning_kan.matrix.spill import collect
+from lightning_kan.solvers import threads
+from lightning_kan.solvers.engine import Options, Progress, Size, State
+from lightning_kan.solvers.recommenders import bpr_steps, indexing
+from lightning_kan.solvers.recommenders.engine import FactorEngine, shared_needs
+from lightning_kan.solvers.recommenders.lists import Lists
+
+_FEWEST_ROUNDS, _MOST_ROUNDS, _TRIPLES_IN_A_ROUND = 8, 2000, 1 << 17
+_WINDOW = 5
+
+
+def _rounds(users: int, entries: int) -> int:
+    return min(users, _MOST_ROUNDS, max(_FEWEST_ROUNDS, entries // _TRIPLES_IN_A_ROUND))
+
+
+def unseen_items(lists: Lists, keys: np.ndarray, items: int) -> np.ndarray:
+    out = np.empty_like(lists.columns)
+    threads.spread(
+        32 * len(out), lambda *share: indexing.draw_unseen(lists.starts, lists.columns, keys, items, out, *share)
+    )
+    return out
+
+
+class BPREngine(FactorEngine):
+    calm_steps = 1
+
+    @staticmethod
+    def needs(size: Size, ranks: int, options: Options) -> Needs:
+        rounds, width = _rounds(size.rows, size.entries or 0), options["factors"]
+        triples = (size.entries or 0) // rounds // ranks + 1
+        held = shared_needs(size, ranks, options)
+        held["their step sizes"] = 4 * (size.rows + size.columns) // ranks
+        held["a round's gradients"] = 3 * 4 * width * min(2 * triples, size.columns)
+        distinct = min(1.0, size.columns / (2 * triples))
+        row = 48 + int(width * 4 * (2 + 10 * distinct if size.on_host else 16))
+        return Needs(held, row, 2 * (triples + size.rows // rounds // ranks + 1))
+
+    def start(self, state: State | None) -> None:
+        tables, communicator = (self._users, self._items), self._communicator
+        self._histories = [
+            torch.zeros(len(table.own), dtype=torch.float32, device=communicator.device) for table in tables
+        ]
+        self._losses: list[float] = [] if state is None else state["losses"].tolist()
+        for number, (name, table) in enumerate(zip(("user", "item"), tables, strict=True)):
+            if state is None:
+                table.draw(self._job.seed + number, 0.3 / math.sqrt(table.own.shape[1]))
+            else:
+                table.load(state[f"{name}_factors"])
+                self._histories[number][:] = state[f"{name}_history"][communicator.rank :: communicator.size]
+
+    def step(self) -> Progress:
+        communicator, epoch, users = self._communicator, len(self._losses), self._users.total
+        rounds, loss = _rounds(users, self._size.entries or 0), 0.0
+        for number in np.argsort(seeded.hashed(self._job.seed, np.array([epoch]), np.arange(rounds))).tolist():
+            ends = (len(range(communicator.rank, users * k // rounds, communicator.size)) for k in (number, number + 1))
+            loss += self._round(slice(*ends), epoch)
+        self._losses.append(communicator.reduce_numbers([loss])[0] / self.rows)
+        # The loss is over fresh draws, so its fall is read from the means of two windows.
+        recent, change = self._losses[-2 * _WINDOW :], math.inf
+        if len(recent) == 2 * _WINDOW:
+            change = max(1e-300, (sum(recent[:_WINDOW]) / sum(recent[_WINDOW:]) - 1) / _WINDOW)
+        return self._progress(self._losses[-1], change)
+
+    def state(self) -> State:
+        user, item = (collect(history, self._communicator, dealt=True) for history in self._histories)
+        return super().state() | {
+            "user_history": user,
+            "item_history": item,
+            "losses": torch.tensor(self._losses, dtype=torch.float64),
+        }
+
+    def _round(self, users: slice, epoch: int) -> float:
+        communicator, job, lists = self._communicator, self._job, self._lists[0].take(users)
+        rate, loss, pieces = job.options["learning_rate"], 0.0, []
+
+        def work(cost: slice) -> tuple[slice, Tensor, Tensor, Tensor, float]:
+            block = lists.take(rows := lists.rows_at(cost))
+            numbers = self._users.numbers[rows := shifted(rows, users.start)]
+            with communicator.together():
+                keys = seeded.hashed(job.seed, np.array([epoch]), np.arange(numbers.start, numbers.stop, numbers.step))
+                wanted = np.concatenate([block.columns, unseen_items(block, keys, self._items.total)])
+            fetched = self._items.fetch(wanted, own_too=True)
+            with communicator.together():
+                for_users, for_items, loss = self._slopes(
+                    self._users.own[rows].float(), fetched.rows.float(), block, fetched.slots
+                )
+            return rows, for_users, fetched.lent, self._items.hand_back(fetched, for_items), loss
+
+        for rows, for_users, items, for_items, block_loss in job.blocks.map_together(communicator, lists.cost, work):
+            bpr_steps.descend(self._users.own, self._histories[0], rows, for_users, rate)
+            loss += block_loss
+            pieces.append((items, for_items))
+            if len(pieces) > 1 or communicator.size > 1:
+                items, places = torch.cat([items for items, _ in pieces]).unique(return_inverse=True)
+                ways = torch.cat([ways for _, ways in pieces])
+                pieces = [(items, ways.new_zeros(len(items), ways.shape[1]).index_add_(0, places, ways))]
+        for items, ways in pieces:
+            bpr_steps.descend(self._items.own, self._histories[1], items, ways, rate)
+        return loss
+
+    def _slopes(self, users: Tensor, items: Tensor, lists: Lists, slots: np.ndarray) -> tuple[Tensor, Tensor, float]:
+        ridge = self._job.options["regularization"]
+        if self._job.kernels:
+            from lightning_kan.solvers.recommenders import bpr_kernels
+
+            return bpr_kernels.slopes(users, items, lists.starts, slots, ridge)
+        owners, places = (torch.from_numpy(each).to(users.device) for each in (lists.entry_rows(), -1 - slots))
+        return bpr_steps.slopes(users, items, owners, *places.view(2, -1), ridge)

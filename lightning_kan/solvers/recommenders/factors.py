@@ -1,0 +1,86 @@
+"""A table of factors whose rows are dealt to the ranks in turn, so that each gets its share of the popular ones."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_kan.matrix import Communicator, seeded
+from lightning_kan.matrix.partition import even_counts, steps
+from lightning_kan.matrix.spill import collect
+from lightning_kan.solvers.recommenders import indexing
+
+_VALUES_AT_A_TIME = 1 << 19
+
+
+class Fetched(NamedTuple):
+    """`slots` (n) says where each row asked for is: at that row of the rank's own, or at `-1 - slot` of `rows`.
+
+    The rest is the way back: the rows that others took from this rank, and the counts taken and given.
+    """
+
+    slots: np.ndarray
+    rows: Tensor
+    lent: Tensor
+    taken: list[int]
+    given: list[int]
+
+
+class Factors:
+    """`own` holds this rank's rows. All methods but `pieces`, `draw` and `load` are collective."""
+
+    def __init__(self, total: int, width: int, dtype: torch.dtype, communicator: Communicator) -> None:
+        self.total, self._communicator = total, communicator
+        self.numbers = range(communicator.rank, total, communicator.size)
+        self.own = torch.zeros(len(self.numbers), width, dtype=dtype, device=communicator.device)
+
+    def pieces(self) -> list[slice]:
+        return [*steps(len(self.own), max(1, _VALUES_AT_A_TIME // self.own.shape[1]))]
+
+    def draw(self, seed: int, spread: float) -> None:
+        for part in self.pieces():
+            self.own[part] = (seeded.draw(seed, self.numbers[part], range(self.own.shape[1])) - 0.5) * spread
+
+    def load(self, whole: Tensor) -> None:
+        for part in self.pieces():
+            self.own[part] = whole[self._communicator.rank :: self._communicator.size][part]
+
+    def collected(self) -> Tensor:
+        return collect(self.own, self._communicator, dealt=True)
+
+    def gram(self) -> Tensor:
+        """Return the float64 sum over all ranks' rows of their outer products."""
+        gram = self.own.new_zeros(2 * [self.own.shape[1]], dtype=torch.float64)
+        for part in self.pieces():
+            gram += (rows := self.own[part].float()).T @ rows
+        return self._communicator.all_reduce(gram)
+
+    def everywhere(self, own: Tensor) -> Tensor:
+        """Return on every rank the whole of a small table that is dealt as this one is."""
+        ranks = self._communicator.size
+        if ranks == 1:
+            return own
+        counts, whole = even_counts(self.total, ranks), own.new_empty(self.total, own.shape[1])
+        for rank, rows in enumerate(self._communicator.all_gather(own, counts).split(counts)):
+            whole[rank::ranks] = rows
+        return whole
+
+    def fetch(self, rows: np.ndarray, *, own_too: bool) -> Fetched:
+        """Get the distinct ones of these rows from their owners. If memory runs out, it does so on all ranks."""
+        communicator = self._communicator
+        with communicator.together():
+            slots, wanted, counts = indexing.compact(rows, self.total, communicator.rank, communicator.size, own_too)
+        given = communicator.counts_from(taken := counts.tolist())
+        with communicator.together():
+            lent, reply = torch.empty(sum(given), dtype=torch.int64), self.own.new_empty(sum(given), self.own.shape[1])
+            fetched = None if communicator.size == 1 else self.own.new_empty(len(wanted), self.own.shape[1])
+        lent = communicator.exchange(torch.from_numpy(wanted), taken, given, lent).to(self.own.device)
+        torch.index_select(self.own, 0, lent, out=reply)
+        return Fetched(slots, communicator.exchange(reply, given, taken, fetched), lent, taken, given)
+
+    def hand_back(self, fetched: Fetched, values: Tensor) -> Tensor:
+        """Send a row of values for each fetched row to its owner. Return those that came for `fetched.lent`."""
+        with self._communicator.together():
+            out = None if self._communicator.size == 1 else values.new_empty(len(fetched.lent), values.shape[1])
+        return self._communicator.exchange(values, fetched.taken, fetched.given, out)

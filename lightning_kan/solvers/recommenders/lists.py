@@ -1,0 +1,97 @@
+"""Interactions sorted by user or by item, of which each rank holds its own rows, in host memory or on disk."""
+
+import bisect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+
+from lightning_kan.matrix.spill import host_zeros
+from lightning_kan.solvers.recommenders import indexing
+
+Triples = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+_ENTRIES_AT_A_TIME = 1 << 20
+
+
+@dataclass(frozen=True)
+class Lists:
+    """Row k has the distinct, sorted `columns[starts[k]:starts[k + 1]]`, with those `weights`."""
+
+    starts: np.ndarray
+    columns: np.ndarray
+    weights: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    def take(self, rows: slice) -> Self:
+        starts = self.starts[rows.start : rows.stop + 1]
+        return type(self)(
+            starts - starts[0], self.columns[starts[0] : starts[-1]], self.weights[starts[0] : starts[-1]]
+        )
+
+    def of(self, rows: np.ndarray) -> Self:
+        counts = self.starts[rows + 1] - self.starts[rows]
+        starts = np.concatenate([[0], counts.cumsum()])
+        places = np.arange(starts[-1]) + np.repeat(self.starts[rows] - starts[:-1], counts)
+        return type(self)(starts, self.columns[places], self.weights[places])
+
+    def entry_rows(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self)), np.diff(self.starts))
+
+    @property
+    def cost(self) -> int:
+        """Its rows and its entries, each of which takes about one factor's worth of working memory."""
+        return len(self) + int(self.starts[-1])
+
+    def rows_at(self, cost: slice) -> slice:
+        """Return the rows that begin within a range of the running cost."""
+        ends = (
+            bisect.bisect_left(range(len(self)), end, key=lambda row: row + self.starts[row])
+            for end in (cost.start, cost.stop)
+        )
+        return slice(*ends)
+
+
+def sorted_lists(
+    chunks: Callable[[], Iterable[Triples]], shapes: list[tuple[int, int]], rank: int, ranks: int, *, on_disk: bool
+) -> list[Lists]:
+    """Read (users, items, weights) twice, and return this rank's lists by user, and with a second shape, by item too."""
+    starts = [np.zeros(len(range(rank, rows, ranks)) + 1, np.int64) for rows, _ in shapes]
+    for chunk in chunks():
+        for side, own in enumerate(starts):
+            indexing.count_rows(chunk[side], rank, ranks, own[1:])
+    lists = []
+    for own, (_, columns) in zip(starts, shapes, strict=True):
+        types = torch.int32 if columns < 2**31 else torch.int64, torch.float32
+        lists.append(
+            Lists(np.cumsum(own, out=own), *(host_zeros([own[-1]], kind, on_disk=on_disk).numpy() for kind in types))
+        )
+    cursors = [own.copy() for own in starts]
+    for chunk in chunks():
+        for side, own_lists in enumerate(lists):
+            indexing.place_entries(
+                chunk[side], chunk[1 - side], chunk[2], rank, ranks, cursors[side], own_lists.columns, own_lists.weights
+            )
+    return [_merged(own_lists, columns) for own_lists, (_, columns) in zip(lists, shapes, strict=True)]
+
+
+def _merged(lists: Lists, width: int) -> Lists:
+    """Sort each row, and add up its repeats, in place."""
+    from scipy.sparse import csr_array
+
+    starts, filled = np.zeros_like(lists.starts), 0
+    for first in range(0, lists.cost, _ENTRIES_AT_A_TIME):
+        block = lists.take(rows := lists.rows_at(slice(first, first + _ENTRIES_AT_A_TIME)))
+        matrix = csr_array((block.weights, block.columns, block.starts), shape=(len(block), width), copy=True)
+        matrix.sum_duplicates()
+        starts[rows.start + 1 : rows.stop + 1] = filled + matrix.indptr[1:].astype(np.int64)
+        lists.columns[filled : filled + matrix.nnz], lists.weights[filled : filled + matrix.nnz] = (
+            matrix.indices,
+            matrix.data,
+        )
+        filled += matrix.nnz
+    return Lists(starts, lists.columns[:filled], lists.weights[:filled])

@@ -1,0 +1,147 @@
+"""The ALS and BPR modules."""
+
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_kan.matrix import seeded
+from lightning_kan.matrix.partition import steps
+from lightning_kan.solvers import checks
+from lightning_kan.solvers.engine import Engine
+from lightning_kan.solvers.recommenders import als_plain, bpr_steps
+from lightning_kan.solvers.recommenders.base import Recommender
+
+if TYPE_CHECKING:
+    from lightning_kan.solvers.recommenders.lists import Lists
+
+_EPOCHS_TO_FOLD_IN = 100
+
+
+class ALS(Recommender):
+    """Implicit-feedback matrix factorisation by alternating least squares (Hu, Koren and Volinsky, 2008).
+
+    Over all pairs it minimises `c (p - x.y)^2`, plus `regularization` times the factors' sum of squares. A seen pair has
+    `p = 1` and `c = 1 + confidence * weight`, and any other `p = 0` and `c = 1`.
+
+    Args:
+        factors: The length of each user's and each item's vector.
+        regularization: The strength of the penalty.
+        confidence: What a unit of weight adds to a pair's confidence.
+        solver: "cg" takes a few conjugate-gradient steps on each row, and "exact" solves for it.
+        cg_steps: How many.
+        storage: The type in which the factors are kept. The arithmetic is float32.
+        k: The length of the lists that are validated.
+        patience: With held-out pairs and no limit given, stop after this many steps without a better NDCG.
+        seed: For the start. By default that of `seed_everything`, or 0.
+        tolerance: Stop once the objective falls by less than this share of itself in a step.
+        memory: The budget of each rank, in bytes or as "4GB". By default it is measured.
+        memory_slack: The share of the measured free memory to use.
+    """
+
+    budget = 200
+
+    def __init__(
+        self,
+        factors: int = 64,
+        *,
+        regularization: float = 10.0,
+        confidence: float = 1.0,
+        solver: Literal["cg", "exact"] = "cg",
+        cg_steps: int = 3,
+        storage: Literal["float32", "float16"] = "float32",
+        k: int = 10,
+        patience: int = 5,
+        seed: int | None = None,
+        tolerance: float = 1e-3,
+        memory: int | str | None = None,
+        memory_slack: float = 0.9,
+    ) -> None:
+        super().__init__()
+        checks.amounts(self.hparams, "confidence")
+        checks.choice(self.hparams, "solver", "cg", "exact")
+        checks.whole_numbers(self.hparams, "cg_steps")
+
+    @staticmethod
+    def engine_class() -> type[Engine]:
+        from lightning_kan.solvers.recommenders.als import ALSEngine
+
+        return ALSEngine
+
+    def solve_users(self, lists: "Lists") -> Tensor:
+        items, options = self.item_factors, self.hparams
+        gram = options["regularization"] * torch.eye(items.shape[1], dtype=torch.float64)
+        for block in items.split(1 << 14):
+            gram += block.double().T @ block.double()
+        solved = []
+        for part in steps(len(lists), max(1, (1 << 21) // len(gram) ** 2)):
+            block = lists.take(part)
+            owners, extra = (
+                torch.from_numpy(block.entry_rows()),
+                options["confidence"] * torch.from_numpy(block.weights).double(),
+            )
+            solved.append(als_plain.solve(len(block), gram, owners, items[block.columns].double(), extra)[0])
+        return torch.cat(solved).float()
+
+
+class BPR(Recommender):
+    """Implicit-feedback matrix factorisation by Bayesian personalised ranking (Rendle and others, 2009). A step is an epoch.
+
+    It minimises the mean over seen pairs, each with an unseen item drawn at random, of `-log sigmoid(x.y - x.y')` plus
+    `regularization` times the three vectors' sum of squares. Weights play no part.
+
+    Args:
+        factors: The length of each user's and each item's vector.
+        regularization: The strength of the penalty.
+        learning_rate: The length of a vector's first step. AdaGrad shortens the later ones.
+        storage: The type in which the factors are kept. The arithmetic is float32.
+        k: The length of the lists that are validated.
+        patience: With held-out pairs and no limit given, stop after this many steps without a better NDCG.
+        seed: For the start and the draws. By default that of `seed_everything`, or 0.
+        tolerance: Stop once the objective falls by less than this share of itself in a step, over the last ten.
+        memory: The budget of each rank, in bytes or as "4GB". By default it is measured.
+        memory_slack: The share of the measured free memory to use.
+    """
+
+    budget = 500
+
+    def __init__(
+        self,
+        factors: int = 64,
+        *,
+        regularization: float = 0.005,
+        learning_rate: float = 0.5,
+        storage: Literal["float32", "float16"] = "float32",
+        k: int = 10,
+        patience: int = 20,
+        seed: int | None = None,
+        tolerance: float = 5e-4,
+        memory: int | str | None = None,
+        memory_slack: float = 0.9,
+    ) -> None:
+        super().__init__()
+        checks.amounts(self.hparams, "learning_rate", zero=False)
+
+    @staticmethod
+    def engine_class() -> type[Engine]:
+        from lightning_kan.solvers.recommenders.bpr import BPREngine
+
+        return BPREngine
+
+    def solve_users(self, lists: "Lists") -> Tensor:
+        from lightning_kan.solvers.recommenders import bpr_kernels, indexing
+        from lightning_kan.solvers.recommenders.bpr import unseen_items
+
+        items, options = self.item_factors, self.hparams
+        users, history = (
+            torch.zeros(len(lists), items.shape[1], dtype=torch.float32),
+            torch.zeros(len(lists), dtype=torch.float32),
+        )
+        for epoch in range(_EPOCHS_TO_FOLD_IN):
+            # All users have the same draws, so that none depends on who else is folded in.
+            unseen = unseen_items(lists, seeded.hashed(0, np.full(len(lists), epoch)), len(items))
+            slots, rows, _ = indexing.compact(np.concatenate([lists.columns, unseen]), len(items), 0, 1, True)
+            ways = bpr_kernels.slopes(users, items[rows].float(), lists.starts, slots, options["regularization"])[0]
+            bpr_steps.descend(users, history, slice(None), ways, options["learning_rate"])
+        return users

@@ -1,0 +1,185 @@
+"""What Falkon and BoostedTrees share: reading a table as the KAN does, being scored, and predicting."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from lightning_kan import _private
+from lightning_kan.checkpoints import our_entry, stamp
+from lightning_kan.criteria import criterion_for, one_against_rest
+from lightning_kan.data import DataError, Preprocessing, TableDataModule
+from lightning_kan.data.batches import TableRows
+from lightning_kan.data.labels import NO_CLASS, Task
+from lightning_kan.evaluation import EvaluationRows, log_on_every_rank
+from lightning_kan.solvers.base import Solver
+
+
+@dataclass(frozen=True)
+class Examples:
+    """The training and validation rows, of which any rank can read any. Their labels are in memory."""
+
+    train: TableRows
+    val: TableRows
+    preprocessing: Preprocessing
+
+    @property
+    def classes(self) -> int:
+        """The number of classes if there are three or more, and otherwise 0."""
+        return len(self.preprocessing.classes or ())
+
+    def features(self, rows: TableRows, which: slice | Tensor) -> Tensor:
+        """Return float32 (n, width). It is filled in pieces, as rows from shards are."""
+        chosen = rows.rows[which]
+        out = torch.empty(len(chosen), self.preprocessing.width, dtype=torch.float32)
+        for target, part in zip(out.split(step := 1 + (1 << 20) // out.shape[1]), chosen.split(step), strict=True):
+            if len(part):
+                target.copy_(rows.x.index_select(0, part))
+        return out
+
+    def labels(self, rows: TableRows, which: slice = slice(None)) -> tuple[Tensor, Tensor]:
+        """Return y and its weights, both float64 (n, targets). An empty label is 0, with a weight of 0."""
+        assert rows.y is not None
+        chosen = rows.rows[which]
+        y = rows.y[chosen].reshape(len(chosen), len(self.preprocessing.targets)).double()
+        known = y != NO_CLASS if self.classes else ~y.isnan()
+        weights = known.double() if rows.weights is None else known * rows.weights[chosen, None].double()
+        return torch.where(known, y, 0), weights
+
+    def signature(self) -> list[float]:
+        y, weights = self.labels(self.train)
+        sample = self.features(self.train, slice(0, None, 1 + len(y) // 256))
+        places = torch.arange(1, len(y) + 1, dtype=torch.float64)[:, None]
+        return [*y.shape, float((places * weights * (1 + y.abs())).sum()), round(float(sample.abs().mean()), 2)]
+
+
+class SupervisedSolver(Solver):
+    """Its task follows the target: numbers with fractions or over 20 values are for regression, the rest are classes.
+
+    `forward` maps preprocessed rows (n, width) to logits or numbers, in float64: (n) for one output, else (n, outputs).
+    """
+
+    data_class = TableDataModule
+    steps_between_scores: ClassVar[int] = 1
+    """How often a background callback takes a snapshot, unless it is told."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.task: Task | None = None
+        self.preprocessing: Preprocessing | None = None
+        self._evaluated = EvaluationRows()
+
+    @abstractmethod
+    def outputs(self, x: Tensor) -> Tensor:
+        """Return what `forward` does, always as (n, outputs)."""
+
+    def wanted_task(self) -> Task | None:
+        """Return the task that the options call for, if they do."""
+        return None
+
+    def take_task(self, offered: Task) -> None:
+        is_fitting = self._trainer is None or self.trainer.state.fn in (None, TrainerFn.FITTING)
+        if self.preprocessing is None or is_fitting:
+            self.task = self.wanted_task() or offered
+
+    def open(self, given: Any) -> Examples:
+        if not isinstance(given, TableDataModule):
+            got = "no data" if given is self else f"a {type(given).__name__}"
+            raise ValueError(
+                f"{type(self).__name__} takes a TableDataModule, which also wraps arrays; fit was given {got}"
+            )
+        train, self.preprocessing = given.training_rows(), given.preprocessing
+        self.task, val = self.preprocessing.task, given.val_dataloader()
+        assert isinstance(val, DataLoader)
+        assert isinstance(val.dataset, TableRows)
+        return Examples(train, val.dataset, self.preprocessing)
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage != "fit":
+            self._give_preprocessing_to_table()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        stamp(checkpoint, self, preprocessing=self.preprocessing and self.preprocessing.state_dict())
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self.preprocessing = Preprocessing.from_state_dict(our_entry(checkpoint)["preprocessing"])
+        self.task = self.preprocessing.task
+        self._give_preprocessing_to_table()
+
+    def _give_preprocessing_to_table(self) -> None:
+        if self.preprocessing is not None and isinstance(table := _private.datamodule(self), TableDataModule):
+            table.preprocessing = self.preprocessing
+
+    # Predicting.
+
+    @property
+    def output_names(self) -> list[str] | None:
+        """The targets or classes, in the order of the outputs."""
+        return None if self.preprocessing is None else self.preprocessing.output_names
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.preprocessing is not None and (x.ndim != 2 or x.shape[1] != self.preprocessing.width):
+            raise DataError(f"x is shaped {tuple(x.shape)}, but the model takes (n, {self.preprocessing.width})")
+        return self.outputs(x).squeeze(1)
+
+    def predict_step(self, batch: Tensor | Sequence[Tensor], batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
+        outputs = self(batch if isinstance(batch, Tensor) else batch[0]).cpu()
+        if self.task == "regression":
+            return outputs
+        return outputs.softmax(1) if self.preprocessing and self.preprocessing.classes else outputs.sigmoid()
+
+    def predict_proba(self, rows: Any) -> Tensor:
+        """Return the probabilities for a file, frame or array: (n) for one binary target, and otherwise (n, outputs)."""
+        if self.task == "regression":
+            raise ValueError(f"this {type(self).__name__} was fitted for regression: call predict")
+        return self._respond(rows)
+
+    def predict(self, rows: Any) -> Tensor:
+        """Return the numbers that a regression predicts for a file, frame or array: (n), or (n, targets)."""
+        if self.task == "classification":
+            raise ValueError(f"this {type(self).__name__} was fitted for classification: call predict_proba")
+        return self._respond(rows)
+
+    @torch.no_grad()
+    def _respond(self, rows: Any) -> Tensor:
+        assert self.fitted
+        assert self.preprocessing is not None
+        chunks = self.preprocessing.transform_chunks(self.preprocessing.open(rows))
+        return torch.cat([self.predict_step(x.to(self.device)) for x in chunks])
+
+    # Evaluation, outside a fit.
+
+    def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
+        self._evaluated.add(*one_against_rest(self(batch[0]), batch[1]))
+
+    def test_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
+        self._evaluated.add(*one_against_rest(self(batch[0]), batch[1]))
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_evaluation("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_evaluation("test")
+
+    def _log_evaluation(self, prefix: str) -> None:
+        if (rows := self._evaluated.take(self, None)) is not None:
+            criterion = criterion_for(self)
+            log_on_every_rank(self, criterion.measure(prefix, *rows, self.output_names), f"{prefix}/{criterion.name}")
+
+
+def measure(examples: Examples, outputs: Tensor) -> tuple[dict[str, float], float]:
+    """Return the validation figures of the outputs (n, outputs) for all validation rows, and their merit."""
+    assert examples.val.y is not None
+    fitted, y = examples.preprocessing, examples.val.y[examples.val.rows]
+    criterion = criterion_for(fitted)
+    metrics = criterion.measure("val", *one_against_rest(outputs.cpu().squeeze(1), y), fitted.output_names)
+    return metrics, np.nan if np.isnan(score := metrics[criterion.monitor]) else criterion.merit(score)

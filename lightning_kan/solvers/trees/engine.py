@@ -1,0 +1,179 @@
+"""LightGBM's own data-parallel learner (Ke and others, 2017), one round a step, with the rows split."""
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_kan.matrix import Communicator, seeded
+from lightning_kan.matrix.partition import even_part
+from lightning_kan.matrix.planner import Needs
+from lightning_kan.solvers import texts
+from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State, relative_fall
+from lightning_kan.solvers.supervised import Examples, measure
+from lightning_kan.solvers.trees.library import by_main_names, lightgbm
+from lightning_kan.solvers.trees.network import Network
+
+OURS = ("tolerance", "memory", "memory_slack")
+USUAL: dict[str, Any] = {"num_leaves": 31, "learning_rate": 0.1}
+# The training loss takes a tenth as long as a round, so after the first few it is worked out only now and then.
+_ROUNDS_BETWEEN_LOSSES = 10
+
+
+def parameters_in(options: Options) -> dict[str, Any]:
+    """Return LightGBM's own among a solver's options. An alias takes the place of a default."""
+    given = {name: x for name, x in options.items() if name not in OURS and x is not None and x != USUAL.get(name)}
+    return USUAL | by_main_names(given)
+
+
+class TreesEngine(Engine):
+    """There is a booster for each target. With fewer rows than ranks, every rank fits all of them alone."""
+
+    calm_steps = 2
+
+    @staticmethod
+    def needs(size: Size, ranks: int, options: Options) -> Needs:
+        given, own = parameters_in(options), -(-size.rows // ranks)
+        bins, sampled = given.get("max_bin", 255), min(size.rows, given.get("bin_construct_sample_cnt", 200_000))
+        held = {
+            # LightGBM keeps them by column, and where that is faster by row as well.
+            "the rows and their bins": own * size.columns * (4 + size.targets * (2 if bins < 256 else 4)),
+            "the gradients and scores": own * size.targets * 64,
+            "the sample for the bins": sampled * size.columns * 17,
+            "the histograms": size.targets * given["num_leaves"] * size.columns * min(bins, size.rows) * 16,
+        }
+        return Needs(held)
+
+    def __init__(self, examples: Examples, job: Job) -> None:
+        self._examples, self._job, self.rows = examples, job, len(examples.train)
+        self._communicator = communicator = job.communicator if self.rows >= job.communicator.size else Communicator()
+        fitted = examples.preprocessing
+        job.make_plan(Size(self.rows, fitted.width, targets=len(fitted.targets)), host=True)
+        usual = "regression" if fitted.task == "regression" else "multiclass" if examples.classes else "binary"
+        given = parameters_in(job.options)
+        self._rounds = given.pop("num_iterations", math.inf)
+        for name in ("early_stopping_round", "metric"):
+            given.pop(name, None)
+        self._parameters = {
+            "objective": usual,
+            "seed": job.seed,
+            "num_threads": torch.get_num_threads(),
+            "verbosity": -1,
+        }
+        self._parameters |= given | ({"num_class": examples.classes} if examples.classes else {})
+        if communicator.size > 1:
+            self._parameters |= {"num_machines": communicator.size, "pre_partition": True}
+            self._parameters["tree_learner"] = "voting" if "voting" in str(given.get("tree_learner")) else "data"
+            if given.get("device_type") == "cuda" or given.get("device_type") == "gpu":
+                self._parameters.setdefault("gpu_device_id", job.communicator.device.index or 0)
+        self._network, self.signature = Network(communicator), examples.signature()
+
+    def start(self, state: State | None) -> None:
+        lgb, examples, communicator = lightgbm(), self._examples, self._communicator
+        self._models: list[str | None] = (
+            [None] * len(examples.preprocessing.targets) if state is None else texts.unpack(state["models"])
+        )
+        self._round, self._loss, self._loss_round = (0, math.inf, 0) if state is None else texts.unpack(state["round"])
+        self._boosters: list[Any] = []
+        self._sets, self._masses = [], []
+        part, held = (
+            even_part(len(rows), communicator.size, communicator.rank) for rows in (examples.train, examples.val)
+        )
+        self._validates_alone = len(examples.val) < communicator.size
+        held = slice(None) if self._validates_alone else held
+        with self._job.communicator.together():
+            alone = {
+                name: value for name, value in self._parameters.items() if name not in ("num_machines", "tree_learner")
+            }
+            names, reference = _feature_names(examples.preprocessing.feature_names), None
+            if communicator.size > 1 or self.rows > self._sample_size:
+                # Left to itself each rank would bin by its own rows, and the trees would depend on the rank count.
+                order = np.argsort(seeded.hashed(self._job.seed, np.arange(self.rows)))[: self._sample_size]
+                sample = examples.features(examples.train, torch.from_numpy(np.sort(order))).numpy()
+                reference = lgb.Dataset(sample, np.zeros(len(sample)), feature_name=names, params=alone).construct()
+            x, x_held = examples.features(examples.train, part).numpy(), examples.features(examples.val, held).numpy()
+            for y, weights, y_held in zip(
+                *(
+                    each.T.numpy()
+                    for each in (*examples.labels(examples.train, part), examples.labels(examples.val, held)[0])
+                ),
+                strict=True,
+            ):
+                train = lgb.Dataset(
+                    x,
+                    y.copy(),
+                    reference=reference,
+                    weight=None if (weights == 1).all() else weights.copy(),
+                    feature_name=names,
+                    params=alone,
+                )
+                self._sets.append((train, lgb.Dataset(x_held, y_held.copy(), reference=train, params=alone)))
+                self._masses.append(float(weights.sum()))
+
+    @property
+    def _sample_size(self) -> int:
+        return int(self._parameters.get("bin_construct_sample_cnt", 200_000))
+
+    def step(self) -> Progress:
+        lgb = lightgbm()
+        try:
+            with self._network.connected():
+                stuck = all([booster.update() for booster in self._boosters]) if self._boosters else self._first_round()  # noqa: C419
+        except lgb.basic.LightGBMError as error:
+            raise ValueError(f"LightGBM: {str(error).strip()}") from error
+        self._round += 1
+        done, loss, change = stuck or self._round >= self._rounds, None, math.nan
+        if done or self._round <= _ROUNDS_BETWEEN_LOSSES or self._round % _ROUNDS_BETWEEN_LOSSES == 0:
+            loss = self._training_loss()
+            # Some objectives, such as Poisson's, drop a constant, and can be negative.
+            change = relative_fall(abs(self._loss), abs(loss)) / (self._round - self._loss_round)
+            self._loss, self._loss_round = loss, self._round
+        metrics, score = measure(self._examples, self._validation_outputs())
+        return Progress(loss, 0.0 if done else change, metrics, score)
+
+    def final_objective(self) -> float | None:
+        return self._training_loss() if self._boosters else None
+
+    def state(self) -> State:
+        models = [booster.model_to_string(num_iteration=-1) for booster in self._boosters] or self._models
+        return {"models": texts.pack(models), "round": texts.pack([self._round, self._loss, self._loss_round])}
+
+    def _first_round(self) -> bool:
+        lgb = lightgbm()
+        for (train, held), model in zip(self._sets, self._models, strict=True):
+            earlier = None if model is None else lgb.Booster(model_str=model)
+            self._boosters.append(
+                lgb.train(self._parameters, train, 1, [held], init_model=earlier, keep_training_booster=True)
+            )
+        return False
+
+    def _training_loss(self) -> float:
+        """Return the sum over the targets of LightGBM's own figure for its objective, which is a weighted mean."""
+        own = [
+            booster.eval_train()[0][2] * mass if mass else 0.0
+            for booster, mass in zip(self._boosters, self._masses, strict=True)
+        ]
+        sums, masses = np.reshape(self._communicator.reduce_numbers([*own, *self._masses]), (2, -1))
+        return float((sums / masses).sum())
+
+    def _validation_outputs(self) -> torch.Tensor:
+        """LightGBM keeps these up to date tree by tree, but shows them only to a metric."""
+        found: list[np.ndarray] = []
+
+        def take(predictions: np.ndarray, _: object) -> list[Any]:
+            found.append(predictions.reshape(len(predictions), -1))
+            return []
+
+        for booster in self._boosters:
+            booster.eval_valid(take)
+        outputs = torch.from_numpy(np.concatenate(found, 1))
+        outputs = outputs if self._validates_alone else self._communicator.all_gather(outputs)
+        return outputs.clamp(min=1e-300).log() if self._examples.classes else outputs
+
+
+def _feature_names(names: list[str]) -> list[str]:
+    """LightGBM refuses JSON's marks in a name, and a name that repeats."""
+    plain = [re.sub(r'[\s",:\[\]{}]', "_", name) or "_" for name in names]
+    return plain if len(set(plain)) == len(plain) else [f"{name}_{position}" for position, name in enumerate(plain)]
