@@ -33,7 +33,8 @@ class Row:
 
 def print_table(rows: Iterable[Row]) -> None:
     print("| Measure | Ours | Peer | Ratio | Target |\n|---|--:|--:|---|---|")
-    print("\n".join(row.markdown() for row in rows), flush=True)
+    for row in rows:
+        print(row.markdown(), flush=True)
 
 
 def hardware() -> str:

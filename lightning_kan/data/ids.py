@@ -13,7 +13,7 @@ from lightning_kan.data.cells import as_text
 from lightning_kan.data.errors import DataError
 
 # Only the one spelling of each number, so that 007 stays text and apart from 7.
-_WHOLE_NUMBER = r"^(0|-?[1-9]\d{0,17})$"
+_WHOLE_NUMBER = r"^(0|-?[1-9]\d{0,18})$"
 _BINARY_TYPES = (pa.types.is_binary, pa.types.is_large_binary, pa.types.is_fixed_size_binary)
 
 
@@ -43,7 +43,7 @@ class Ids:
             keys = _as_bytes(keys)
         elif keys.dtype != np.int64:
             text = pa.array(keys.tolist(), pa.binary()).cast(pa.string())
-            numbers = pc.match_substring_regex(text, _WHOLE_NUMBER)
+            numbers = _are_whole_numbers(text)
             keys = pc.if_else(numbers, text, "0").cast(pa.int64()).to_numpy()
             valid = numbers.to_numpy(zero_copy_only=False)
         # Cut to the stored width, so that NumPy does not widen a copy of all the ids.
@@ -98,14 +98,20 @@ def distinct(column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """Return the distinct keys of a column with no empty cell, and each row's index (n) among them."""
     encoded = (column.dictionary_decode() if pa.types.is_dictionary(column.type) else column).dictionary_encode()
     values, codes = encoded.dictionary, encoded.indices.to_numpy()
-    if pa.types.is_integer(values.type) and (not len(values) or np.abs(values.to_numpy().astype(float)).max() < 9e17):
+    if pa.types.is_integer(values.type) and (pc.max(values).as_py() or 0) < 2**63:
         return values.cast(pa.int64()).to_numpy(), codes
     if any(test(values.type) for test in _BINARY_TYPES):
         values = pa.array([_bytes_as_text(value) for value in values.to_pylist()])
     text = as_text(values)
-    if pc.all(pc.match_substring_regex(text, _WHOLE_NUMBER), min_count=0).as_py():
+    if pc.all(_are_whole_numbers(text), min_count=0).as_py():
         return text.cast(pa.int64()).to_numpy(), codes
     return np.array(text.cast(pa.large_binary()).to_pylist(), np.bytes_), codes
+
+
+def _are_whole_numbers(text: pa.Array) -> pa.Array:
+    digits = pc.utf8_ltrim(text, "-")
+    within_range = pc.or_(pc.less(pc.utf8_length(digits), 19), pc.less(digits, str(2**63)))
+    return pc.and_(pc.match_substring_regex(text, _WHOLE_NUMBER), within_range)
 
 
 def _bytes_as_text(value: bytes) -> str:

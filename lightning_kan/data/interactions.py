@@ -18,7 +18,7 @@ from lightning_kan.data.table import CsvOptions, Hints, Table
 from lightning_kan.data.values import read_values
 from lightning_kan.matrix.seeded import as_share, hashed
 
-_ROWS_IN_A_CHUNK = 1 << 19
+ROWS_IN_A_CHUNK = 1 << 19
 
 
 class Chunk(NamedTuple):
@@ -117,8 +117,8 @@ class Interactions:
             with after_rows(rows):
                 chunk = self._chunk(table)
             rows += table.rows
-            for start in range(0, table.rows, _ROWS_IN_A_CHUNK):
-                yield Chunk(*(part[start : start + _ROWS_IN_A_CHUNK] for part in chunk))
+            for start in range(0, table.rows, ROWS_IN_A_CHUNK):
+                yield Chunk(*(part[start : start + ROWS_IN_A_CHUNK] for part in chunk))
 
     def numbered(self) -> Iterator[Chunk]:
         """Yield the rows whose weight is above 0, with row numbers for ids, and the held-out pairs marked."""

@@ -167,7 +167,7 @@ class Solver(LightningModule, ABC):
         value = self.hparams[setting] if setting else 1
 
         def needs_with(ranks: int, value: int) -> Any:
-            return needs(size, ranks, {**self.hparams, setting or "": value})
+            return needs(size, ranks, dict(self.hparams) | ({setting: value} if setting else {}))
 
         return Problem(type(self).__name__, needs_with, setting, value)
 

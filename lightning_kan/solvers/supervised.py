@@ -94,6 +94,7 @@ class SupervisedSolver(Solver):
             raise ValueError(
                 f"{type(self).__name__} takes a TableDataModule, which also wraps arrays; fit was given {got}"
             )
+        given.suit(self)
         train, self.preprocessing = given.training_rows(), given.preprocessing
         self.task, val = self.preprocessing.task, given.val_dataloader()
         assert isinstance(val, DataLoader)

@@ -36,9 +36,9 @@ def test_it_reaches_the_objective_of_scikit_learn(ridge, l1):
 
 @pytest.mark.parametrize("method", ["multiplicative", "projected_gradient"])
 def test_the_slower_methods_descend_to_the_same_objective(method):
-    solver = stepped(NMF(3, method=method, l1=0.01), low_rank(), 600)
+    solver = stepped(NMF(3, method=method), low_rank(noise=2), 300)
     assert (np.diff(solver.history) <= 0).all()
-    assert solver.objective == pytest.approx(fit(NMF(3, l1=0.01), low_rank()).objective, rel=0.05)
+    assert solver.objective == pytest.approx(fit(NMF(3), low_rank(noise=2)).objective, rel=0.01)
 
 
 def _with_zero_lines():
@@ -54,7 +54,7 @@ def test_degenerate_matrices_give_a_finite_falling_loss(method, x):
     assert min(solver.history) >= 0
     assert (np.diff(solver.history) <= 0).all()
     assert min(solver.W.min(), solver.H.min()) >= 0
-    assert solver.objective == pytest.approx(error(solver, x), abs=1e-12 * (x**2).sum(), rel=1e-6)
+    assert solver.objective == pytest.approx(error(solver, x), abs=1e-12 * float((x**2).sum()), rel=1e-6)
 
 
 def test_an_exact_float32_product_is_found_to_its_last_digits():

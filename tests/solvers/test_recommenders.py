@@ -73,7 +73,7 @@ def test_ranks_stay_in_step_when_one_runs_out_of_memory_between_collectives(kind
     monkeypatch.setattr(als, "_is_small", lambda *_: False)
 
     def compact_or_fail(rows, total, rank, *rest):
-        if rank == 2 and len(rows) > 25:
+        if rank == 2 and len(rows) > 35:
             failures.append(len(rows))
             raise MemoryError
         return compact(rows, total, rank, *rest)

@@ -19,7 +19,7 @@ class MatrixDataModule(LightningDataModule):
             From Python, also an array, a tensor, a sparse matrix or a data frame. An empty cell or NaN is missing.
         weights: A matrix of weights, in any of those forms: of the entries for `NMF`, and of the pairs for `MDS`.
             Where a weight is 0 or False, the value plays no part.
-        id_column: The column that names the rows. By default a first column of distinct words does.
+        id_column: The column that names the rows. By default a first or last column of distinct words does.
         ignore_columns: Columns to leave out, as names, positions or globs.
         dtype: The type to compute in. By default the narrower one that holds the input exactly.
         csv: Settles what a text file leaves ambiguous.

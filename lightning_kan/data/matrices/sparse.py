@@ -49,7 +49,7 @@ class SparseSource(MatrixSource):
         return [*map(slice, ends[:-1], ends[1:])]
 
     def _lines(self, parts: list[slice]) -> Iterator[Any]:
-        return (self._matrix[part] for part in parts)
+        return (self._matrix if part == slice(0, self._matrix.shape[0]) else self._matrix[part] for part in parts)
 
 
 class NpzSource(SparseSource):

@@ -24,7 +24,7 @@ ROW_NAMES = "id_column"
 class TableSource(MatrixSource):
     """`aside` maps option names to the columns that they take out of the matrix.
 
-    With no `id_column` among them, a first column of words, or a saved row index, names the rows. With `only`, columns
+    With no `id_column` among them, a first or last column of distinct words, or a saved row index, names the rows. With `only`, columns
     that are not among those names are left out, whatever they hold.
     """
 
@@ -123,10 +123,14 @@ class TableSource(MatrixSource):
 def _row_labels(table: Table, names: list[str]) -> str | None:
     if (index := next(filter(ROW_INDEX.fullmatch, names), None)) is not None:
         return index
-    column = table.column(name := names[0])
-    is_words = name == table.names[0] and interpret(table, name, 0) is None and not pa.types.is_boolean(column.type)
-    # Repeated words are more likely a category that was meant as a feature.
-    return name if is_words and len(as_text(column).unique()) == len(column) else None
+    # pandas writes its index first in a text file, and last in Parquet.
+    for name in [name for name in (table.names[0], table.names[-1]) if name in names]:
+        column = table.column(name)
+        is_words = not pa.types.is_boolean(column.type) and interpret(table, name, 0) is None
+        # Repeated words are more likely a category that was meant as a feature.
+        if is_words and len(as_text(column).unique()) == len(column):
+            return name
+    return None
 
 
 def _kind(table: Table, name: str) -> tuple[np.dtype, int]:

@@ -169,8 +169,7 @@ class NMFEngine(Engine):
             equations = penalised(*block.equations_of_rows(now.right_ahead), *self._penalties)
             behind[:, part] = updated = self._update(now.left[:, part], *equations, self._sweeps[0])
             left[:, part] = updated = torch.lerp(updated, now.left_behind[:, part], -momentum).clamp_(min=0)
-            kind = torch.float64 if self._precise else dtype
-            return block.to(kind).equations_of_columns(updated.to(kind))
+            return (block.precise_equations_of_columns if self._precise else block.equations_of_columns)(updated)
 
         gram, cross, penalty = self._equations_of_columns(work, left)
         right = self._update(now.right_ahead, gram.to(dtype), cross.to(dtype), self._sweeps[1])
@@ -179,7 +178,7 @@ class NMFEngine(Engine):
 
     def _objective_of(self, now: _Iterate) -> float:
         def work(part: slice) -> tuple[Tensor, Tensor]:
-            return self._entries.take(part).to(torch.float64).equations_of_columns(now.left[:, part].double())
+            return self._entries.take(part).precise_equations_of_columns(now.left[:, part])
 
         return self._objective(now.right, *self._equations_of_columns(work, now.left))
 

@@ -1,6 +1,8 @@
 """The matrix that NMF fits: checked, weighted, and seen through the normal equations of either factor."""
 
+import functools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -9,7 +11,10 @@ from torch import Tensor
 from lightning_kan.data import DataError
 from lightning_kan.data.matrices import MatrixSource
 from lightning_kan.matrix import elementwise, sparse
+from lightning_kan.matrix.partition import steps
 from lightning_kan.solvers import checks
+
+_VALUES_IN_CACHE = 1 << 18
 
 
 class Entries(NamedTuple):
@@ -22,17 +27,21 @@ class Entries(NamedTuple):
         weights = None if self.weights is None else sparse.take_rows(self.weights, part)
         return Entries(sparse.take_rows(self.weighted, part), weights)
 
-    def to(self, dtype: torch.dtype) -> "Entries":
-        return Entries(self.weighted.to(dtype), None if self.weights is None else self.weights.to(dtype))
+    def in_float64(self) -> Iterator[tuple[slice, "Entries"]]:
+        """Yield pieces whose copies stay in cache."""
+        rows, stored = self.weighted.shape[0], sparse.stored(self.weighted)
+        is_whole = stored.dtype == torch.float64 or not stored.is_cpu or sparse.is_sparse(self.weighted)
+        for part in steps(rows, rows if is_whole else max(64, _VALUES_IN_CACHE // self.weighted.shape[1])):
+            weighted, weights = self.take(part)
+            yield part, Entries(weighted.double(), None if weights is None else weights.double())
+
+    def precise_equations_of_columns(self, left: Tensor) -> tuple[Tensor, Tensor]:
+        terms = (piece.equations_of_columns(left[:, part].double()) for part, piece in self.in_float64())
+        return functools.reduce(lambda sums, more: (sums[0].add_(more[0]), sums[1].add_(more[1])), terms)
 
     def squared_norm(self) -> float:
         """Return the weighted sum of squares of the values."""
-        weighted, weights = self.to(torch.float64)
-        if weights is None:
-            return float(torch.dot(flat := sparse.stored(weighted).flatten(), flat))
-        return float(
-            sparse.stored(elementwise.combine(lambda a, w: (a * a / w).nan_to_num(0), weighted, weights)).sum()
-        )
+        return sum(_squared_norm(*piece) for _, piece in self.in_float64())
 
     def equations_of_rows(self, right: Tensor) -> tuple[Tensor, Tensor]:
         """Given H (rank, columns), return the Gram matrices and the cross products (rank, rows) of W's rows."""
@@ -69,3 +78,9 @@ def checked(values: Tensor, weights: Tensor | None, first: int, source: MatrixSo
 def _pairs(factor: Tensor) -> Tensor:
     """Return the products of each pair of components, (n, rank * rank)."""
     return (factor.T[:, :, None] * factor.T[:, None, :]).flatten(1)
+
+
+def _squared_norm(weighted: Tensor, weights: Tensor | None) -> float:
+    if weights is None:
+        return float(torch.dot(flat := sparse.stored(weighted).flatten(), flat))
+    return float(sparse.stored(elementwise.combine(lambda a, w: (a * a / w).nan_to_num(0), weighted, weights)).sum())

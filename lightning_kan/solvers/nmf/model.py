@@ -48,7 +48,7 @@ class NMF(Solver):
         ridge: float = 0.0,
         l1: float = 0.0,
         seed: int | None = None,
-        tolerance: float = 1e-5,
+        tolerance: float = 1e-4,
         memory: int | str | None = None,
         memory_slack: float = 0.9,
     ) -> None:

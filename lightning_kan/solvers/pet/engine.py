@@ -35,7 +35,7 @@ class PETEngine(Engine):
             "the images": 8 * 32 * size.columns,
         }
         row = 4 * size.share(1) // size.rows + 32
-        return Needs(held, row, min(-(-size.rows // ranks), max(1, (1 << 25 if size.on_host else 1 << 30) // row)))
+        return Needs(held, row, min(-(-size.rows // ranks), max(1, (1 << 23 if size.on_host else 1 << 30) // row)))
 
     def __init__(self, data: ScanDataModule, job: Job) -> None:
         self._job, self._communicator, communicator = job, job.communicator, job.communicator
@@ -60,7 +60,8 @@ class PETEngine(Engine):
                 else source.read(part, 0, dtype)
             )
             self._system = sparse.as_matrix(rows).to(communicator.device)
-            if source is not None:
+            least, greatest = checks.extremes(self._system)
+            if source is not None and not 0 <= least <= greatest < math.inf:
                 checks.refuse_entries(
                     self._system,
                     part.start,
@@ -118,7 +119,9 @@ class PETEngine(Engine):
         plain, self._flows = self._penalty.maximise(self._image, self._emissions, self._sensitivity, self._flows)
         plain = self._floored(plain)
         momentum = self._run / (self._run + 3) * self._job.options["accelerate"]
-        leap = (plain / self._plain).nan_to_num(1).clamp(1 / _LONGEST_LEAP, _LONGEST_LEAP) ** momentum
+        leap = (
+            (plain / self._plain).nan_to_num_(1).clamp_(1 / _LONGEST_LEAP, _LONGEST_LEAP).log_().mul_(momentum).exp_()
+        )
         after, emissions = self._evaluate(image := self._floored(plain * leap))
         self._run += 1
         if not after <= before and momentum:
@@ -143,20 +146,21 @@ class PETEngine(Engine):
 
     def _evaluate(self, image: Tensor) -> tuple[float, Tensor]:
         """Return how far the objective is above that of a perfect fit, and the emissions expected of each pixel."""
-        project, sums = projection.project, image.new_zeros(image.numel() + 1)
-        if self._job.kernels:
-            from lightning_kan.solvers.pet import kernels
-
-            project = kernels.project
+        flat, sums = image.flatten(), image.new_zeros(image.numel() + 1)
 
         def work(part: slice) -> tuple[Tensor, Tensor]:
-            return project(
-                sparse.take_rows(self._system, part), self._counts[part], self._background[part], image.flatten()
+            return projection.project(
+                sparse.take_rows(self._system, part), self._counts[part], self._background[part], flat
             )
 
-        for total, back in self._job.blocks.map(len(self._counts), work):
-            sums[0] += total
-            sums[1:] += back
+        if self._job.kernels and sparse.is_sparse(self._system):
+            from lightning_kan.solvers.pet import kernels
+
+            sums[0], sums[1:] = kernels.project(self._system, self._counts, self._background, flat)
+        else:
+            for total, back in self._job.blocks.map(len(self._counts), work):
+                sums[0] += total
+                sums[1:] += back
         self._communicator.all_reduce(sums)
         excess = float(sums[0] + (self._sensitivity * image).sum()) + self._offset + self._penalty(image)
         return self._communicator.agree(excess), image * sums[1:].view(self._shape)

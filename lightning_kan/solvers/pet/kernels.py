@@ -5,16 +5,12 @@ import torch
 from torch import Tensor
 
 from lightning_kan.compiling import vectorised
-from lightning_kan.matrix import sparse
 from lightning_kan.solvers import threads
-from lightning_kan.solvers.pet import projection
 
 _ROWS_AT_A_TIME = 64
 
 
 def project(system: Tensor, counts: Tensor, background: Tensor, image: Tensor) -> tuple[Tensor, Tensor]:
-    if not sparse.is_sparse(system):
-        return projection.project(system, counts, background, image)
     # Unsigned, so that indexing needs no test for a negative number.
     starts, pixels = (
         each.numpy().view(f"u{each.element_size()}") for each in (system.crow_indices(), system.col_indices())

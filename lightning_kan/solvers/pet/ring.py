@@ -35,11 +35,13 @@ def ring_system(size: int | Sequence[int], detectors: int, bins: slice = slice(N
     angles, middle = 2 * np.pi * (np.arange(detectors) + 0.5) / detectors, np.array(shape) / 2
     places = middle + math.hypot(*middle) * np.stack([-np.sin(angles), np.cos(angles)], 1)
     starts, ends = (places[which[bins]] for which in np.triu_indices(detectors, 1))
-    pieces = [_trace(starts[part], ends[part], shape) for part in steps(len(starts), max(1, (1 << 16) // sum(shape)))]
-    counts, pixels, lengths = (
-        np.concatenate(each) for each in zip(*pieces or [_trace(starts, ends, shape)], strict=True)
-    )
-    rows = np.concatenate([[0], np.cumsum(counts)])
+    rows, pixels, lengths = np.zeros(len(starts) + 1, np.int64), np.empty(0, np.int32), np.empty(0, np.float32)
+    for part in steps(len(starts), max(1, (1 << 15) // sum(shape))):
+        counts, *pieces = _trace(starts[part], ends[part], shape)
+        rows[part.start + 1 : part.stop + 1] = rows[part.start] + counts.cumsum()
+        for whole, piece in zip((pixels, lengths), pieces, strict=True):
+            whole.resize(rows[part.stop], refcheck=False)  # In place, where joining the pieces would hold them twice.
+            whole[rows[part.start] :] = piece
     rows = rows.astype(np.int32) if rows[-1] < 2**31 else rows
     system = csr_array((lengths, pixels, rows), shape=(len(starts), math.prod(shape)))
     system.sum_duplicates()

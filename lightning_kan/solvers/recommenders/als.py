@@ -24,7 +24,7 @@ _COPIES = 6
 
 def _allowance(size: Size, ranks: int, options: Options) -> int:
     """Return the bytes that a rank spends on other ranks' factors: a small part of what it holds itself."""
-    return max(SMALL_BYTES, table_bytes(size.rows + size.columns, options) // ranks // 8)
+    return max(SMALL_BYTES, table_bytes(size.rows + size.columns, options) // ranks // 16)
 
 
 def _is_small(rows: int, size: Size, ranks: int, options: Options) -> bool:
@@ -34,6 +34,11 @@ def _is_small(rows: int, size: Size, ranks: int, options: Options) -> bool:
 def _sums_items_across_ranks(size: Size, ranks: int, options: Options) -> bool:
     few_items = 2 * size.columns <= size.rows and _is_small(size.columns, size, ranks, options)
     return few_items and options["solver"] == "cg" and (ranks > 1 or not size.on_host)
+
+
+def _regularised(gram: Tensor, ridge: float) -> Tensor:
+    """Add the penalty, or what float32 needs if that is more: below it a direction's curvature is only rounding."""
+    return gram + gram.trace().mul(3e-7).clamp(min=ridge) * torch.eye(len(gram), device=gram.device)
 
 
 class ALSEngine(FactorEngine):
@@ -67,14 +72,14 @@ class ALSEngine(FactorEngine):
         self._constant = self.rows + options["confidence"] * self.signature[3]
 
     def step(self) -> Progress:
-        ridge = self._job.options["regularization"] * torch.eye(self._users.own.shape[1], device=self._users.own.device)
-        self._solve(self._users, self._lists[0], self._items, self._items.gram() + ridge)
+        ridge = self._job.options["regularization"]
+        self._solve(self._users, self._lists[0], self._items, _regularised(self._items.gram(), ridge))
         gram = self._users.gram()
         if len(self._lists) == 2:
-            loss = self._solve(self._items, self._lists[1], self._users, gram + ridge)
+            loss = self._solve(self._items, self._lists[1], self._users, _regularised(gram, ridge))
         else:
-            loss = self._solve_items_together((gram + ridge).float())
-        loss = self._communicator.reduce_numbers([loss])[0] + self._constant + float((gram * ridge).sum())
+            loss = self._solve_items_together(_regularised(gram, ridge).float())
+        loss = self._communicator.reduce_numbers([loss])[0] + self._constant + ridge * float(gram.trace())
         before, self._objective = self._objective, max(loss, 0.0) if math.isfinite(loss) else loss
         return self._progress(self._objective, relative_fall(before, self._objective, 1e-6 * self._constant))
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from lightning_kan.data import DataError, InteractionsDataModule
+from lightning_kan.data.interactions import ROWS_IN_A_CHUNK
 from lightning_kan.data.splits import TRAIN, VAL
 from lightning_kan.matrix import memory, seeded
 from lightning_kan.matrix.spill import collect
@@ -31,6 +32,7 @@ def shared_needs(size: Size, ranks: int, options: Options) -> dict[str, int]:
         "the user factors": table_bytes(-(-size.rows // ranks), options),
         "the item factors": table_bytes(-(-size.columns // ranks), options),
         "the ids and the starts of their lists": (size.rows + size.columns) * (8 + 16 // ranks) * size.on_host,
+        "a chunk of the table": min(size.entries or 0, ROWS_IN_A_CHUNK) * 100 * size.on_host,
     }
 
 

@@ -1,0 +1,139 @@
+"""NMF, MDS, Cox and PET: a whole `Trainer.fit`, to the objective at which the peer stops."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow.parquet as pq
+from scipy.spatial.distance import pdist, squareform
+from scipy.special import gammaln, xlogy
+
+from benchmarks.report import Row
+from benchmarks.solvers import problems
+from benchmarks.solvers.timing import Setting, StopAt, fit, race, side_by_side
+from lightning_kan.data import ScanDataModule, SurvivalDataModule
+from lightning_kan.solvers import MDS, NMF, PET, CoxLasso
+from lightning_kan.solvers.pet import phantom, ring_system, simulate
+
+
+def nmf(setting: Setting) -> Iterator[Row]:
+    from sklearn import decomposition
+
+    rows, columns = setting.scaled(4000, 3000)
+    cases = [(f"{rows:,} x {columns:,}, rank 20", problems.low_rank(rows, columns, 20), 20)]
+    if setting.data:
+        cases.append(
+            ("jasper_ridge, rank 4", np.load(setting.data / "matrices/jasper_ridge.npy").astype(np.float32), 4)
+        )
+
+    def against(solver: str, name: str, x: np.ndarray, rank: int) -> Row:
+        peer = decomposition.NMF(rank, solver=solver, random_state=0)
+        goal = float(np.square(x - peer.fit_transform(x) @ peer.components_).sum(dtype=float))
+        (ours, result), (theirs, _) = side_by_side(
+            setting.rounds, lambda: fit(NMF(rank), x, callbacks=[StopAt(goal)]), lambda: peer.fit(x)
+        )
+        return race(
+            f"NMF, {name}", ours, theirs, f"scikit-learn {solver}", 2, valid=result.objective <= goal * (1 + 1e-5)
+        )
+
+    fit(NMF(2), cases[0][1], max_steps=2)
+    return (against(solver, *case) for case in cases for solver in ("cd", "mu"))
+
+
+def mds(setting: Setting) -> Iterator[Row]:
+    from sklearn import manifold
+
+    points = problems.clusters(*setting.scaled(3000))
+    gaps = squareform(pdist(points))
+    start = (centred := points - points.mean(0)) @ np.linalg.svd(centred, full_matrices=False)[2][:2].T
+
+    def peer() -> np.ndarray:
+        return manifold.smacof(gaps, init=start, n_init=1)[0]
+
+    goal = float(np.square(pdist(points) - pdist(peer())).sum())
+    fit(MDS(), points, max_steps=1)
+    (theirs, _), *ours = side_by_side(
+        setting.rounds,
+        peer,
+        lambda: fit(MDS(), points, callbacks=[StopAt(goal)]),
+        lambda: fit(MDS(precomputed=True), gaps, callbacks=[StopAt(goal)]),
+    )
+    for given, (seconds, result) in zip(("points", "dissimilarities"), ours, strict=True):
+        yield race(f"MDS, {len(points):,} {given}", seconds, theirs, "scikit-learn", 8, valid=result.objective <= goal)
+
+
+def cox(setting: Setting) -> Iterator[Row]:
+    x = np.random.default_rng(0).normal(size=setting.scaled(3000, 3000))
+    for end in (0.1, 0.01):
+        yield _cox(setting, f"{len(x):,} x {x.shape[1]:,}", x, *problems.outcomes(x), end)
+    if setting.data:
+        frame = pq.read_table(setting.data / "tables/lymphoma.parquet").to_pandas()
+        time, event = frame.pop("time").to_numpy(float), frame.pop("event").to_numpy(bool)
+        for end in (0.1, 0.01):
+            yield _cox(setting, "lymphoma", np.ascontiguousarray(frame, float), time, event, end)
+
+
+def _cox(setting: Setting, name: str, x: np.ndarray, time: np.ndarray, event: np.ndarray, end: float) -> Row:
+    """The peers run at their own default tolerance, and ours must come within 1e-6 of the best at every penalty."""
+    from skglm.datafits import Cox
+    from skglm.penalties import L1
+    from skglm.solvers import ProxNewton
+    from sksurv.linear_model import CoxnetSurvivalAnalysis
+    from sksurv.util import Surv
+
+    data, by_column, y = SurvivalDataModule(x, (time, event)), np.asfortranarray(x), np.column_stack([time, event])
+    last = 10 * end * fit(CoxLasso(path_length=1), data).chosen_regularization
+    penalties = fit(CoxLasso(last), data).path.regularization
+
+    def coxnet() -> np.ndarray:
+        model = CoxnetSurvivalAnalysis(l1_ratio=1.0, alphas=penalties)
+        return model.fit(by_column, Surv.from_arrays(event, time)).coef_.T
+
+    def skglm(penalties: np.ndarray = penalties) -> np.ndarray:
+        path, loss = [np.zeros(x.shape[1])], Cox(use_efron=False)
+        for penalty in penalties:
+            start = {"w_init": path[-1].copy(), "Xw_init": x @ path[-1]}
+            path.append(ProxNewton(fit_intercept=False).solve(by_column, y, loss, L1(penalty), **start)[0])
+        return np.array(path[1:])
+
+    def objectives(path: np.ndarray) -> np.ndarray:
+        order = np.argsort(-time)
+        scores, ends = x[order] @ path.T, np.searchsorted(-time[order], -time[order], side="right") - 1
+        losses = (np.logaddexp.accumulate(scores)[ends] - scores)[event[order]].sum(0) / len(x)
+        return np.pad(
+            losses + penalties[: len(path)] * abs(path).sum(1), (0, len(penalties) - len(path)), constant_values=np.inf
+        )
+
+    skglm(penalties[:2])
+    first = dict(zip(("Coxnet", "skglm"), side_by_side(1, coxnet, skglm), strict=True))
+    faster = min(first, key=lambda peer: first[peer][0])
+    (ours, result), (theirs, _) = side_by_side(
+        setting.rounds, lambda: fit(CoxLasso(last), data), coxnet if faster == "Coxnet" else skglm
+    )
+    best = np.minimum(*(objectives(path) for _, path in first.values()))
+    excess = (objectives(result.path.coef.toarray()) / best - 1).max()
+    what = f"Cox, {name}, 30 penalties down to {end:g} of the first (worst excess {excess:.0e})"
+    return race(what, ours, theirs, faster, 1, valid=excess <= 1e-6)
+
+
+def pet(setting: Setting) -> Iterator[Row]:
+    (size,) = setting.scaled(128)
+    counts, system = simulate(phantom(size), 2 * size)[0], ring_system(size, 2 * size).astype(float)
+    back, data = system.T.tocsr(), ScanDataModule(counts, system=system)
+
+    def mlem(iterations: int) -> np.ndarray:
+        sensitivity = back @ np.ones(len(counts))
+        image = np.full(size * size, counts.sum() / sensitivity.sum())
+        for _ in range(iterations):
+            image *= back @ (counts / np.maximum(system @ image, 1e-300)) / sensitivity
+        return image
+
+    def compare(iterations: int) -> Row:
+        goal = ((means := system @ mlem(iterations)) - xlogy(counts, means) + gammaln(counts + 1)).sum()
+        (ours, result), (theirs, _) = side_by_side(
+            setting.rounds, lambda: fit(PET(), data, callbacks=[StopAt(goal)]), lambda: mlem(iterations)
+        )
+        what = f"PET, {size} x {size}, to {iterations} iterations' objective"
+        return race(what, ours, theirs, "MLEM on SciPy", 3, valid=result.objective <= goal)
+
+    fit(PET(), data, max_steps=1)
+    return map(compare, (100, 300))

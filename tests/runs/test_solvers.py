@@ -1,0 +1,171 @@
+"""The solvers through the program."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import lightgbm
+import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+from lightning.pytorch import Callback
+from scipy.spatial.distance import pdist, squareform
+from sklearn.metrics import average_precision_score
+
+from lightning_kan import solvers
+from lightning_kan.solvers.pet import phantom, simulate
+from tests.solvers import cases
+
+pytestmark = pytest.mark.timeout(240)
+QUIET = "--trainer.enable_progress_bar false"
+
+
+def summary(*files):
+    usual = {"config.yaml", "metrics.csv", "best.ckpt", "last.ckpt", "plots", "summary.json"}
+    assert {path.name for path in Path("run").iterdir() if "earlier" not in path.name} == {*usual, *files}
+    assert Path("run/plots/objective.png").exists()
+    found = json.loads(Path("run/summary.json").read_text())
+    assert min(found["rows_seen"], found["fit_seconds"], found["rows_per_second"], found["workers"]) > 0
+    return found
+
+
+class Interrupting(Callback):
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        if trainer.global_step == 4:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+def test_nmf_is_interrupted_resumed_on_two_ranks_repeated_and_used(cli):
+    np.save("x.npy", x := cases.low_rank())
+    with pytest.raises(SystemExit, match="143"):
+        cli(f"fit --model NMF --model.rank 3 --data.path x.npy --trainer.callbacks+ {__name__}.Interrupting {QUIET}")
+    assert solvers.NMF.load_from_checkpoint("run/last.ckpt").record.steps == 5
+    assert "converged" in cli(f"fit --ckpt_path run/last.ckpt --data.path x.npy --trainer.devices 2 {QUIET}")
+    found, w, h = summary("W.npy", "H.npy"), np.load("run/W.npy"), np.load("run/H.npy")
+    assert (found["objective"], found["workers"]) == (pytest.approx(((x - w @ h) ** 2).sum()), 2)
+    assert pd.read_csv("run/metrics.csv").step.tolist() == [*range(1, found["steps"] + 1)]
+    cli("fit --config run/config.yaml --trainer.devices 1")
+    assert summary("W.npy", "H.npy")["objective"] == pytest.approx(found["objective"])
+    assert Path("run/earlier-1/W.npy").exists()
+    cli("predict --ckpt_path run/best.ckpt --data.path x.npy --out w.csv")
+    np.testing.assert_allclose(pd.read_csv("w.csv"), w, atol=0.01)
+
+
+def test_mds_of_named_dissimilarities(cli):
+    gaps, names = pdist(cases.table(6)[0]), [*"abcdef"]
+    pd.DataFrame(squareform(gaps), names, names).to_csv("d.csv")
+    cli(f"fit --model MDS --model.precomputed true --data.path d.csv {QUIET}")
+    assert summary("embedding.npy")["objective"] == pytest.approx(
+        ((gaps - pdist(np.load("run/embedding.npy"))) ** 2).sum()
+    )
+    cli("predict --ckpt_path run/best.ckpt --data.path d.csv")
+    assert pd.read_csv("scores.csv").id.tolist() == names
+
+
+def test_pet_of_a_ring(cli):
+    counts, truth = simulate(phantom(16), 40)
+    np.save("counts.npy", counts)
+    cli(
+        f"fit --model PET --model.size 16 --model.penalty tv --model.regularization 0.01 --data.path counts.npy {QUIET}"
+    )
+    summary("image.npy")
+    assert np.corrcoef(np.load("run/image.npy").ravel(), truth.ravel())[0, 1] > 0.95
+    with pytest.raises(SystemExit):
+        cli("predict --ckpt_path run/best.ckpt --data.path counts.npy")
+
+
+def test_cox_writes_coefficients_in_the_inputs_units(cli):
+    x, time, event = cases.survival()
+    frame = pd.DataFrame(x * 10).add_prefix("gene, ").assign(time=time, event=event * 1)
+    frame.to_csv("s.csv", index=False)
+    cli(f"fit --model CoxLasso --model.regularization 0.5 --data.path s.csv --data.target [time,event] {QUIET}")
+    found, coef = summary("coef.csv", "path.csv"), pd.read_csv("run/coef.csv").set_index("feature").coef
+    assert found["nonzero"] == (coef != 0).sum() > 1
+    cli("predict --ckpt_path run/best.ckpt --data.path s.csv")
+    np.testing.assert_allclose(pd.read_csv("scores.csv").score, frame[coef.index] @ coef, atol=1e-9)
+    assert "test/concordance: 0.7" in cli("test --ckpt_path run/best.ckpt --data.path s.csv --data.target [time,event]")
+
+
+@pytest.mark.parametrize(
+    "model", ["Falkon --model.centers 60", "BoostedTrees --model.max_depth 2 --model.early_stopping_round=9"]
+)
+def test_a_table_solver_is_run_as_the_kan_is(cli, table, model):
+    cli(f"fit --model {model} --data.path t.parquet --data.target label --data.split_column split {QUIET}")
+    found, test = summary(*["model.txt"] * ("Trees" in model)), table.split == "test"
+    cli("predict --ckpt_path run/best.ckpt --data.path t.parquet")
+    score = average_precision_score(table.label[test] == "yes", pd.read_csv("scores.csv").score[test])
+    assert found["test_aupr"] == pytest.approx(score)
+    assert f"{score:.3f}"[:4] in cli("test --ckpt_path run/best.ckpt --data.path t.parquet")
+    if "Trees" in model:
+        booster = lightgbm.Booster(model_file="run/model.txt")
+        assert (booster.num_trees(), booster.params["max_depth"]) == (found["steps"] - 9, 2)
+    cli(
+        f"fit --model {model} --data.path t.parquet --data.target b --data.split_column split --trainer.max_steps 3 {QUIET}"
+    )
+    assert json.loads(Path("run/summary.json").read_text())["test_rmse"] > 0
+
+
+@pytest.mark.parametrize("model", ["ALS", "BPR"])
+def test_a_recommender_keeps_its_best_step_and_recommends(cli, model):
+    pairs = cases.interactions().to_pandas().assign(item=lambda frame: "i" + frame.item.astype(str))
+    pairs.to_csv("i.csv", index=False)
+    cli(
+        f"fit --model {model} --model.factors 3 --model.patience 2 --model.regularization 0.01 --data.path i.csv --data.val_fraction 0.2 {QUIET}"
+    )
+    found = summary("user_factors.npy", "item_factors.npy", "user_ids.csv", "item_ids.csv")
+    assert f"val/ndcg: {found['best_val_ndcg']:.6g}" in cli(
+        "validate --ckpt_path run/best.ckpt --data.path i.csv --data.val_fraction 0.2"
+    )
+    users, items = (
+        pd.DataFrame(np.load(f"run/{side}_factors.npy"), pd.read_csv(f"run/{side}_ids.csv")[side])
+        for side in ("user", "item")
+    )
+    cli("predict --ckpt_path run/best.ckpt --data.path i.csv")
+    np.testing.assert_allclose(
+        pd.read_csv("scores.csv").score, (users.loc[pairs.user].values * items.loc[pairs.item].values).sum(1), atol=1e-5
+    )
+    cli("recommend --ckpt_path run/best.ckpt --data.path i.csv --k 2 --out r.parquet")
+    served = pq.read_table("r.parquet").to_pandas()
+    assert (len(served), len(served.merge(pairs))) == (180, 0)
+    assert "Wrote 6 rows" in cli("recommend --ckpt_path run/best.ckpt --users 3 5 --k 3")
+    assert "Wrote 10 rows" in cli("recommend --ckpt_path run/best.ckpt --similar_to i3")
+
+
+def test_a_dry_run_prints_the_plan_or_what_would_fit(cli, capsys):
+    line = "plan --model ALS --shape 160000000 151000000 --entries 2e9 --accelerator gpu --model.memory 16GB"
+    assert "the user factors" in (printed := cli(f"{line} --devices 4 --model.storage float16"))
+    assert "5.1 GB" in printed
+    with pytest.raises(SystemExit):
+        cli(f"{line} --devices 4")
+    assert "factors=49, or with 5 devices" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("--model NMF --data.path t.parquet", "column 'colour' of 't.parquet' holds"),
+        (
+            "--model NMF --data.path t.parquet --data.ignore_columns [colour,label,split]",
+            "NMF needs finite values of 0",
+        ),
+        (
+            "--model BoostedTrees --model.max_dept 2 --data.path t.parquet --data.target label",
+            "did you mean 'max_depth'",
+        ),
+        ("--model Falkon --model.memory 1kB --data.path t.parquet --data.target label", "Falkon needs"),
+    ],
+)
+def test_a_mistake_is_one_line_and_makes_no_run(cli, capsys, line, complaint):
+    with pytest.raises(SystemExit, match="1"):
+        cli(f"fit {line}")
+    assert complaint in capsys.readouterr().err.splitlines()[-1]
+    assert not Path("run").exists()
+
+
+def test_a_regression_task_chooses_the_regressor_whatever_options_are_given(cli):
+    cli(
+        f"fit --data.task regression --model.hidden [4] --data.path t.parquet --data.target b --trainer.max_steps 2 {QUIET}"
+    )
+    assert "KANRegressor" in Path("run/config.yaml").read_text()
