@@ -25,6 +25,7 @@ bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks.aupr
 	$(BIN)/python -m benchmarks.kills
 	$(BIN)/python -m benchmarks.quality
+	$(BIN)/python -m benchmarks.solvers
 
 bench-gpu: .venv/dev.installed
 	$(BIN)/python -m benchmarks.gpu

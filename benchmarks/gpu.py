@@ -22,6 +22,7 @@ from torch import Tensor, nn
 
 from benchmarks.contenders import Problem, Work
 from benchmarks.report import Row, positive, print_table
+from benchmarks.solvers import on_device
 from lightning_kan import KANClassifier, TableDataModule
 from lightning_kan.kan import GraphedStep
 from lightning_kan.kan.triton import ops
@@ -158,6 +159,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--rounds", type=positive, default=5, help="rounds to take medians over (default: 5)")
     parser.add_argument("--cases", nargs="*", choices=_CASES, default=list(_CASES), help="precision and batch size")
     parser.add_argument("--no-trainer", action="store_true", help="leave out the whole fits")
+    parser.add_argument("--no-solvers", action="store_true", help="leave out the solvers")
     options = parser.parse_args(argv)
     if not torch.cuda.is_available():
         print("Skipped: there is no CUDA GPU.")
@@ -181,6 +183,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         for batch_size in (512, 8192):
             rates = (f"{trainer_rate(batch_size, graph, options.rounds):,.0f}" for graph in (False, True))
             print(f"| Batch {batch_size:,} | {' | '.join(rates)} |", flush=True)
+    if not options.no_solvers:
+        print()
+        print_table(on_device.compare("cuda", options.rounds))
 
 
 if __name__ == "__main__":

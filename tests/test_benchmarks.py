@@ -8,6 +8,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import benchmarks.speed
 from benchmarks import aupr, gpu, tables
 from benchmarks.fits import Fit
+from benchmarks.solvers import on_device
+from benchmarks.solvers.__main__ import main as compare_solvers
 
 
 def test_the_quick_mode_prints_a_table_for_each_shape_and_thread_count(capsys):
@@ -75,3 +77,10 @@ def test_exact_aupr_takes_at_most_sixteen_extra_bytes_a_row():
 def test_a_fit_in_its_own_process_reports_its_summary():
     summary = Fit(tables.GENERATED, rows=3000, epochs=2, strategy="running").run()
     assert summary["rows_seen"] == 6000
+
+
+def test_the_solvers_benchmarks_run_when_shrunk(capsys):
+    compare_solvers(["--shrink", "50", "--rounds", "1", "--only", "mds", "pet", "falkon", "trees", "als", "ranks-nmf"])
+    printed = capsys.readouterr().out
+    assert all(name in printed for name in ("MDS, 60 points", "Nystroem", "LightGBM", "implicit", "on two ranks"))
+    assert len([*on_device.compare("cpu", 1, shrink=200)]) == 7

@@ -1,4 +1,5 @@
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -44,3 +45,23 @@ def test_the_code_in_the_readme_runs(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert average_precision_score(y, np.fromfile(tmp_path / "scores")) > 0.6
+
+
+@pytest.mark.parametrize(
+    ("name", "least", "most"),
+    [
+        ("nmf", 0.99, 1),
+        ("mds", 1, 100),
+        ("pet", 0, 0.2),
+        ("cox", 0.7, 1),
+        ("falkon", 0.9, 1),
+        ("trees", 0.9, 1),
+        ("recommenders", 0.4, 1),
+    ],
+)
+def test_a_solvers_example_draws_and_ends_with_a_good_figure(name, least, most, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [name])
+    runpy.run_path(str(ROOT / f"examples/solvers/{name}.py"))
+    assert least <= float(capsys.readouterr().out.split()[-1]) <= most
+    assert [*tmp_path.rglob("*.png")]

@@ -11,8 +11,10 @@ ROOT = Path(lightning_kan.__file__).parent
 SHARED = {path.stem for path in ROOT.glob("*.py")} - {"__init__", "__main__", "export"}
 MAY_IMPORT = {
     "kan": set(),
-    "data": {"explanations"},
-    "strategies": SHARED,
+    "matrix": {"data"},  # For `DistMatrix.load`.
+    "data": {"compiling", "explanations", "matrix"},
+    "solvers": SHARED | {"kan", "data", "matrix"},
+    "strategies": SHARED | {"matrix"},
     "callbacks": SHARED,
     "models": SHARED | {"kan", "data"},
 }
@@ -33,8 +35,9 @@ def test_imports_point_one_way(folder):
     assert ours - {folder} <= MAY_IMPORT[folder]
 
 
-def test_the_network_knows_nothing_of_lightning():
-    assert "lightning" not in {name.split(".")[0] for name in imports("kan")}
+@pytest.mark.parametrize("folder", ["kan", "matrix"])
+def test_the_network_and_the_matrix_know_nothing_of_lightning(folder):
+    assert "lightning" not in {name.split(".")[0] for name in imports(folder)}
 
 
 @pytest.mark.timeout(120)

@@ -4,6 +4,7 @@ import ast
 import functools
 from pathlib import Path
 
+import lightgbm
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
@@ -41,6 +42,8 @@ def owners():
     loop, epochs = trainer.fit_loop, trainer.fit_loop.epoch_loop
     parts = [trainer, trainer.strategy, trainer._data_connector, module, loop, epochs, epochs.automatic_optimization]
     parts += [DeepSpeedStrategy, DeepSpeedZeroOptimizer, DDPStrategy(), trainer.precision_plugin]
+    gloo = torch.distributed.ProcessGroupGloo
+    parts += [gloo, gloo._Options(), trainer._accelerator_connector, loop._data_source, lightgbm.basic]
     return [*parts, ModelCheckpoint(), EarlyStopping("x"), loader, torch, torch._C, torch.ones(1).untyped_storage()]
 
 

@@ -1,6 +1,8 @@
 """NMF, MDS, Cox and PET: a whole `Trainer.fit`, to the objective at which the peer stops."""
 
 from collections.abc import Iterator
+from itertools import takewhile
+from time import perf_counter
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -88,9 +90,10 @@ def _cox(setting: Setting, name: str, x: np.ndarray, time: np.ndarray, event: np
         model = CoxnetSurvivalAnalysis(l1_ratio=1.0, alphas=penalties)
         return model.fit(by_column, Surv.from_arrays(event, time)).coef_.T
 
-    def skglm(penalties: np.ndarray = penalties) -> np.ndarray:
+    def skglm(penalties: np.ndarray = penalties, patience: float = np.inf) -> np.ndarray:
+        began = perf_counter()
         path, loss = [np.zeros(x.shape[1])], Cox(use_efron=False)
-        for penalty in penalties:
+        for penalty in takewhile(lambda _: perf_counter() - began < patience, penalties):
             start = {"w_init": path[-1].copy(), "Xw_init": x @ path[-1]}
             path.append(ProxNewton(fit_intercept=False).solve(by_column, y, loss, L1(penalty), **start)[0])
         return np.array(path[1:])
@@ -104,7 +107,8 @@ def _cox(setting: Setting, name: str, x: np.ndarray, time: np.ndarray, event: np
         )
 
     skglm(penalties[:2])
-    first = dict(zip(("Coxnet", "skglm"), side_by_side(1, coxnet, skglm), strict=True))
+    first = {"Coxnet": side_by_side(1, coxnet)[0]}
+    first["skglm"] = side_by_side(1, lambda: skglm(patience=first["Coxnet"][0]))[0]  # Beyond that it is the slower.
     faster = min(first, key=lambda peer: first[peer][0])
     (ours, result), (theirs, _) = side_by_side(
         setting.rounds, lambda: fit(CoxLasso(last), data), coxnet if faster == "Coxnet" else skglm

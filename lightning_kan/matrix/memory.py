@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import socket
+import sys
 from pathlib import Path
 
 import torch
@@ -38,9 +39,15 @@ def shared_bytes(device: torch.device) -> int:
     """Return what is free on a device for whichever process asks first."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
+    return min([_available_on_the_host(), *container_room()])
+
+
+def _available_on_the_host() -> int:
+    if sys.platform == "linux":
+        return 1024 * int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0])
     import psutil
 
-    return min([int(psutil.virtual_memory().available), *container_room()])
+    return int(psutil.virtual_memory().available)
 
 
 def own_share(device: torch.device, shared: float) -> int:
@@ -49,10 +56,11 @@ def own_share(device: torch.device, shared: float) -> int:
         used, total = torch.cuda.memory_allocated(device), torch.cuda.mem_get_info(device)[1]
         allowed = torch.cuda.get_per_process_memory_fraction(device) * total - used
         return int(max(0, min(shared + torch.cuda.memory_reserved(device) - used, allowed)))
-    import psutil
+    if sys.platform == "linux":
+        import resource
 
-    if hasattr(psutil, "RLIMIT_AS") and (limit := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
-        shared = min(shared, limit - psutil.Process().memory_info().vms)
+        if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+            shared = min(shared, limit - int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize())
     return int(max(0, shared))
 
 

@@ -51,7 +51,7 @@ def test_it_is_lightgbm_itself(objective):
 
 @pytest.mark.parametrize("objective", ["regression", "binary", "multiclass"])
 def test_one_class_shards_give_the_trees_of_one_process(objective):
-    order, options = np.argsort(Y), {"num_leaves": 3, "min_data_in_leaf": 0}
+    order, options = np.argsort(Y), {"num_leaves": 3, "min_data_in_leaf": 0, "bin_construct_sample_cnt": 250}
     solvers = [
         stepped(BoostedTrees(**options), data(TARGETS[objective], X[order], Y[order]), 5, ranks) for ranks in (1, 3)
     ]

@@ -13,7 +13,7 @@ from lightning_kan.solvers.recommenders import indexing
 
 Triples = tuple[np.ndarray, np.ndarray, np.ndarray]
 
-_ENTRIES_AT_A_TIME = 1 << 20
+_ENTRIES_AT_A_TIME = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -81,17 +81,13 @@ def sorted_lists(
 
 def _merged(lists: Lists, width: int) -> Lists:
     """Sort each row, and add up its repeats, in place."""
-    from scipy.sparse import csr_array
-
     starts, filled = np.zeros_like(lists.starts), 0
     for first in range(0, lists.cost, _ENTRIES_AT_A_TIME):
         block = lists.take(rows := lists.rows_at(slice(first, first + _ENTRIES_AT_A_TIME)))
-        matrix = csr_array((block.weights, block.columns, block.starts), shape=(len(block), width), copy=True)
-        matrix.sum_duplicates()
-        starts[rows.start + 1 : rows.stop + 1] = filled + matrix.indptr[1:].astype(np.int64)
-        lists.columns[filled : filled + matrix.nnz], lists.weights[filled : filled + matrix.nnz] = (
-            matrix.indices,
-            matrix.data,
-        )
-        filled += matrix.nnz
+        keys = block.entry_rows() * width + block.columns
+        keys = keys[order := keys.argsort()]
+        firsts = np.flatnonzero(np.diff(keys, prepend=-1))
+        weights, kept = np.add.reduceat(block.weights[order], firsts), slice(filled, filled + len(firsts))
+        starts[rows.start + 1 : rows.stop + 1] = filled + np.searchsorted(firsts, block.starts[1:])
+        lists.columns[kept], lists.weights[kept], filled = block.columns[order[firsts]], weights, kept.stop
     return Lists(starts, lists.columns[:filled], lists.weights[:filled])

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_kan.matrix import Communicator, seeded
+from lightning_kan.matrix import Communicator
 from lightning_kan.matrix.partition import even_part
 from lightning_kan.matrix.planner import Needs
 from lightning_kan.solvers import texts
 from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State, relative_fall
 from lightning_kan.solvers.supervised import Examples, measure
-from lightning_kan.solvers.trees.library import by_main_names, lightgbm
+from lightning_kan.solvers.trees.library import by_main_names, lightgbm, rows_for_bins
 from lightning_kan.solvers.trees.network import Network
 
 OURS = ("tolerance", "memory", "memory_slack")
@@ -88,10 +88,9 @@ class TreesEngine(Engine):
                 name: value for name, value in self._parameters.items() if name not in ("num_machines", "tree_learner")
             }
             names, reference = _feature_names(examples.preprocessing.feature_names), None
-            if communicator.size > 1 or self.rows > self._sample_size:
+            if communicator.size > 1:
                 # Left to itself each rank would bin by its own rows, and the trees would depend on the rank count.
-                order = np.argsort(seeded.hashed(self._job.seed, np.arange(self.rows)))[: self._sample_size]
-                sample = examples.features(examples.train, torch.from_numpy(np.sort(order))).numpy()
+                sample = examples.features(examples.train, torch.from_numpy(rows_for_bins(self.rows, alone))).numpy()
                 reference = lgb.Dataset(sample, np.zeros(len(sample)), feature_name=names, params=alone).construct()
             x, x_held = examples.features(examples.train, part).numpy(), examples.features(examples.val, held).numpy()
             for y, weights, y_held in zip(
@@ -111,10 +110,6 @@ class TreesEngine(Engine):
                 )
                 self._sets.append((train, lgb.Dataset(x_held, y_held.copy(), reference=train, params=alone)))
                 self._masses.append(float(weights.sum()))
-
-    @property
-    def _sample_size(self) -> int:
-        return int(self._parameters.get("bin_construct_sample_cnt", 200_000))
 
     def step(self) -> Progress:
         lgb = lightgbm()

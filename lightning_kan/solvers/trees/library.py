@@ -7,6 +7,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from lightning_kan import _private
+
 _FROM_THE_TRAINER = (
     "num_machines",
     "machines",
@@ -29,8 +33,6 @@ def lightgbm() -> Any:
 @functools.cache
 def native() -> ctypes.CDLL:
     """Return the shared library that the Python package has loaded."""
-    from lightning_kan import _private
-
     return _private.lightgbm_library(lightgbm())
 
 
@@ -39,6 +41,17 @@ def _main_names() -> dict[str, str]:
     text, length = ctypes.create_string_buffer(1 << 20), ctypes.c_int64()
     native().LGBM_DumpParamAliases(ctypes.c_int64(len(text)), ctypes.byref(length), text)
     return {alias: name for name, aliases in json.loads(text.value).items() for alias in (name, *aliases)}
+
+
+def rows_for_bins(rows: int, parameters: Mapping[str, Any]) -> np.ndarray:
+    """Return the rows from which LightGBM would choose its bins, if one process had them all."""
+    names = ("seed", "data_random_seed", "bin_construct_sample_cnt")
+    text = " ".join(f"{name}={parameters[name]}" for name in names if name in parameters).encode()
+    total, count = ctypes.c_int32(min(rows, 2**31 - 1)), ctypes.c_int32()
+    native().LGBM_GetSampleCount(total, text, ctypes.byref(count))
+    chosen = np.empty(count.value, np.int32)
+    native().LGBM_SampleIndices(total, text, ctypes.c_void_p(chosen.ctypes.data), ctypes.byref(count))
+    return chosen[: count.value].astype(np.int64)
 
 
 def by_main_names(parameters: Mapping[str, Any]) -> dict[str, Any]:
