@@ -481,7 +481,7 @@ def around_fetches(trainer: Trainer, before: Callable[[], None], after: Callable
 
 
 @contextmanager
-def _overridden(owner: object, method: str, replacement: Callable[..., Any]) -> Iterator[None]:
+def _overridden(owner: object, method: str, replacement: object) -> Iterator[None]:
     if not hasattr(owner, method):
         raise AttributeError(f"this version of Lightning has no {type(owner).__name__}.{method}")
     earlier = vars(owner).get(method)

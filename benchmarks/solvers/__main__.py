@@ -1,7 +1,6 @@
 """The solvers against their peers on the same threads, and on two one-thread ranks against one."""
 
 import argparse
-import warnings
 from pathlib import Path
 
 import torch
@@ -38,8 +37,7 @@ def main(arguments: list[str] | None = None) -> None:
     setting = Setting(options.data, options.rounds, options.threads, options.shrink)
     print(f"{hardware()} Threads: {setting.threads}.\n")
     torch.set_num_threads(setting.threads)
-    with quietly(), threadpool_limits(setting.threads), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with quietly(), threadpool_limits(setting.threads):
         print_table(row for name in options.only for row in BENCHMARKS[name](setting))
 
 

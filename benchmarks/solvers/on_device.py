@@ -1,7 +1,6 @@
 """A step of each solver on one device against the CPU. It needs none of the peers."""
 
 import statistics
-import warnings
 from collections.abc import Iterator
 
 import numpy as np
@@ -37,8 +36,7 @@ def compare(accelerator: str, rounds: int, shrink: int = 1) -> Iterator[Row]:
         ),
     ):
         data, seconds = build(), {}
-        with quietly(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with quietly():
             for device in (accelerator, "cpu"):
                 fit(make(), data, accelerator=device, max_steps=1)
                 efforts = [fit(make(), data, accelerator=device, max_steps=_STEPS).effort for _ in range(rounds)]

@@ -170,5 +170,5 @@ def large(setting: Setting) -> Iterator[Row]:
     (data := generated(rows)()).suit(solver := solvers.Falkon(memory="1GB"))
     data.training_rows()
     fit(solver, data, callbacks=[meter := Meter(generated(200)())])
-    what = f"Falkon, {rows:,} x 28, memory=1GB ({solver.record.steps} steps, {solver.effort.seconds:.0f} s): the fit's peak"
+    what = f"Falkon, {rows:,} x 28, memory=1GB ({solver.record.steps} steps, {solver.effort.seconds:.0f} s): its peak"
     yield Row(what, f"{meter.growth / 1e6:.0f} MB", "", meter.growth / 1e9, "GB", 1, True)

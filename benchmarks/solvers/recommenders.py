@@ -61,7 +61,7 @@ def _speed(setting: Setting, kind: type, target: float) -> tuple[Row, Any, Any, 
 
 
 def _recall(setting: Setting, kind: type, grid: list[dict[str, Any]]) -> Iterator[Row]:
-    """A fifth of the pairs are the test, and a tenth are for `implicit` to choose among `grid`. Ours has its defaults."""
+    """A fifth of the pairs are the test. On a tenth, `implicit` chooses among `grid`; ours keeps its defaults."""
     if not setting.data:
         return
     pairs = pq.read_table(setting.data / "matrices/online_retail.parquet")

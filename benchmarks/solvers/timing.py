@@ -3,6 +3,7 @@
 import logging
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -37,11 +38,16 @@ class StopAt(Callback):
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    logging.disable(logging.WARNING)
+    loggers = {logger: logger.level for logger in map(logging.getLogger, ("lightning.pytorch", "lightning_kan"))}
+    for logger in loggers:
+        logger.setLevel(logging.ERROR)
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
     finally:
-        logging.disable(logging.NOTSET)
+        for logger, level in loggers.items():
+            logger.setLevel(level)
 
 
 def fit(solver: Any, data: Any, **options: Any) -> Any:

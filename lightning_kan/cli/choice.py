@@ -1,4 +1,4 @@
-"""Which model a command line means. That must be known before it is parsed, since the model decides the data's options."""
+"""Which model a command line means. The model decides the data's options, so this comes before parsing."""
 
 import inspect
 import os
@@ -87,7 +87,7 @@ def with_open_options(arguments: list[str], kind: type | None) -> list[str]:
 
 
 def _peek(arguments: list[str]) -> dict[str, Any]:
-    """Return the last value that flags and config files give a few options. Mistakes are left for the parser to name."""
+    """Return the last value that flags and config files give a few options. The parser names any mistake."""
     found: dict[str, Any] = {}
     for word, following in zip(arguments, [*arguments[1:], None], strict=True):
         flag, equals, value = word.partition("=")

@@ -12,7 +12,7 @@ from lightning_kan.solvers import Solver
 def run_plan(arguments: list[str]) -> None:
     parser = Parser(
         prog="lightning-kan plan",
-        description="Print a solver's memory plan for each rank, with no data. --model.memory gives each rank's budget.",
+        description="Print a solver's memory plan for each rank, with no data. --model.memory is its budget.",
     )
     parser.add_subclass_arguments(Solver, "model", fail_untyped=False, required=True)
     parser.add_argument(
@@ -43,5 +43,5 @@ def run_plan(arguments: list[str]) -> None:
         accelerator=options.accelerator,
     )
     print(
-        f"{type(solver).__name__} on {options.shape[0]:,} x {options.shape[1]:,}, for each of {options.devices} ranks:\n{plan}"
+        f"{type(solver).__name__} on {options.shape[0]:,} x {options.shape[1]:,}, on each of {options.devices}:\n{plan}"
     )

@@ -1,4 +1,4 @@
-"""Matrices that are split over ranks, the collectives beneath them, and the memory planner. Nothing here is Lightning's."""
+"""Matrices that are split over ranks, the collectives beneath them, and the memory planner."""
 
 from lightning_kan.matrix.communicator import Communicator, RankLostError
 from lightning_kan.matrix.dist_matrix import DistMatrix

@@ -34,7 +34,7 @@ class Communicator:
         groups: The process group for each type of device, such as gloo for "cpu" and NCCL for "cuda". Tensors of a
             type that has none pass through one that has.
         device: Where this rank computes.
-        check: Called now and then during a wait, which it ends by raising. Its argument says that the collective failed.
+        check: Called now and then during a wait, which it ends by raising. It is told whether the wait failed.
         patience: How long a collective may wait, in place of its group's timeout.
     """
 

@@ -80,11 +80,11 @@ class DistMatrix:
             if not 0 <= source < ranks.size:
                 raise ValueError(f"source is {source}, but the ranks are 0 to {ranks.size - 1}")
             rows = _oriented(_checked(whole), split).to(ranks.device) if ranks.rank == source else None
-        about = None if rows is None else (*rows.shape, rows.dtype, sparse.is_sparse(rows))
-        total, width, dtype, is_sparse = ranks.gather_objects(about)[source] or ()
+        about: Any = None if rows is None else (*rows.shape, rows.dtype, sparse.is_sparse(rows))
+        total, width, dtype, is_sparse = ranks.gather_objects(about)[source]
         if rows is None:
             rows = torch.empty(0, width, dtype=dtype, device=ranks.device)
-            rows = sparse.from_entries(*rows.new_empty(3, 0), rows.shape) if is_sparse else rows
+            rows = sparse.from_entries(none := rows.flatten(), none, none, rows.shape) if is_sparse else rows
         held = [total * (rank == source) for rank in range(ranks.size)]
         return cls.of(Shards(rows, held, ranks).redivided(checked_counts(counts, total, ranks.size)), split)
 
@@ -98,7 +98,7 @@ class DistMatrix:
         counts: Sequence[int] | None = None,
         communicator: Communicator | None = None,
     ) -> Self:
-        """Read any file that `MatrixDataModule` reads. Each rank keeps, and where the format allows reads, only its part."""
+        """Read any file that `MatrixDataModule` reads. Where the format allows, a rank reads only its own part."""
         from lightning_kan.data.matrices import open_matrix
 
         ranks = communicator or Communicator.world()

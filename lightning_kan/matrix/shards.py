@@ -65,7 +65,7 @@ class Shards:
         return sparse.from_entries(rows, columns, values, self.shape)
 
     def visiting(self, width: int) -> Iterator[tuple[slice, Tensor]]:
-        """Yield all rows on every rank, a dense block at a time. Each row of a block costs the caller `width` values."""
+        """Yield all rows on every rank, a dense block at a time. A row of a block costs the caller `width` values."""
         step = max(1, BLOCK_VALUES // max(width, self.shape[1], 1))
         for source, part in enumerate(parts(self.counts)):
             for block in steps(self.counts[source], step):

@@ -22,7 +22,15 @@ class SolverRun(Run):
     """The folder also gets the solver's results and pictures, which are those of `best.ckpt`."""
 
     model: Solver
-    results = ("[WH].npy", "embedding.npy", "image.npy", "coef.csv", "path.csv", "user_factors.npy", "item_factors.npy")
+    results: tuple[str, ...] = (
+        "[WH].npy",
+        "embedding.npy",
+        "image.npy",
+        "coef.csv",
+        "path.csv",
+        "user_factors.npy",
+        "item_factors.npy",
+    )
     results += ("user_ids.csv", "item_ids.csv", "model.txt", "model-[0-9]*.txt")
 
     def add_callbacks(self, options: dict[str, Any], callbacks: list[Callback]) -> None:

@@ -87,7 +87,7 @@ class Solver(LightningModule, ABC):
         if given is None or isinstance(given, LightningModule | LightningDataModule | DataLoader):
             got = "no data" if given is None or given is self else f"a {type(given).__name__}"
             raise ValueError(f"{type(self).__name__} takes a {self.data_class.__name__}, but fit was given {got}")
-        return self.data_class(given)  # type: ignore[call-arg]
+        return self.data_class(given)
 
     @abstractmethod
     def results(self) -> dict[str, Any]:
@@ -104,7 +104,7 @@ class Solver(LightningModule, ABC):
         raise ValueError(f"{type(self).__name__} has nothing to predict: its result is in the run folder")
 
     def assess(self, data: Any, part: str) -> dict[str, float]:
-        """Return figures for the rows marked "val" or "test", or for all if none is marked, as the program prints them."""
+        """Return figures for the rows marked "val" or "test", or for all rows if none is marked."""
         raise ValueError(f"{type(self).__name__} has no {part} score: its objective is in the run's summary.json")
 
     def findings(self) -> dict[str, float]:
@@ -148,7 +148,7 @@ class Solver(LightningModule, ABC):
     def converged(self) -> bool:
         return self.record.ended_well
 
-    def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:  # type: ignore[override]
+    def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
         destination = OrderedDict() if destination is None else destination
         state = self._stored if self._loop is None else self.fitted
         destination.update((prefix + name, value) for name, value in state.items())

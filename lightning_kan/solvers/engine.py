@@ -53,7 +53,7 @@ class Job:
         options: The solver's own.
         problem: Gives the planner's view of a size.
         double: Whether the Trainer asks for float64, whatever the data's type.
-        kernels: Whether to use the compiled CPU kernels. Without them an engine runs their plain torch twins, as on a GPU.
+        kernels: Whether to use the compiled CPU kernels. Otherwise their plain torch twins run, as on a GPU.
         plan: Set by `make_plan`.
     """
 

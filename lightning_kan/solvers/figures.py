@@ -38,7 +38,7 @@ def components(left: Tensor, right: Tensor) -> Figure:
 def embedding(points: Tensor, names: list[str] | None) -> Figure:
     figure, axes = one_plot("The embedding" + (", first two dimensions" if points.shape[1] > 2 else ""), height=5.5)
     drawn = np.pad(points[:: 1 + len(points) // _MOST_POINTS].numpy(), ((0, 0), (0, 1)))[:, :2]
-    axes.scatter(*drawn.T, s=18 if len(drawn) <= 500 else 3, linewidths=0)
+    axes.scatter(drawn[:, 0], drawn[:, 1], s=18 if len(drawn) <= 500 else 3, linewidths=0)
     for name, point in zip(names, drawn, strict=True) if names and len(names) <= _MOST_LABELS else ():
         axes.annotate(shown(name), point, (3, 3), textcoords="offset points", fontsize="small")
     axes.margins(0.1)
@@ -60,7 +60,7 @@ def cox_path(penalties: np.ndarray, coef: Any, concordance: np.ndarray, names: l
     used = np.unique(coef.indices)
     paths = coef[:, used].toarray()
     for place, k in enumerate(np.argsort(-abs(paths).max(0, initial=0))[:200]):
-        leading = (
+        leading: dict[str, Any] = (
             {"label": shown(names[used[k]]), "zorder": 3} if place < _MOST_LINES else {"color": "0.8", "linewidth": 0.6}
         )
         axes.plot(penalties, paths[:, k], **leading)

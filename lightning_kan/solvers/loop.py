@@ -27,7 +27,7 @@ class ConvergenceWarning(UserWarning):
 
 @dataclass(frozen=True)
 class Effort:
-    """What one fit did: its steps, the rows that they saw, the seconds from first to last, and a word on its scaling."""
+    """What one fit did: its steps, the rows that they saw, the seconds from first to last, and how it scaled."""
 
     steps: int
     rows: int
@@ -74,7 +74,7 @@ class Loop:
         self.record.stops_early = patience is not None or bool(trainer.early_stopping_callbacks)
         self._trainer, self._patience = trainer, patience
         limits = [limit for limit in (trainer.max_steps, trainer.max_epochs) if limit not in (None, -1)]
-        self._limit = min(limits, default=math.inf) if has_limit(trainer) else max(budget, trainer.min_steps or 0)  # type: ignore[type-var]
+        self._limit = min(limits, default=math.inf) if has_limit(trainer) else max(budget, trainer.min_steps or 0)
         in_background = any(hasattr(each, "scores_in_background") for each in _private.callbacks(trainer))
         self._logs_scores = not in_background
         self._validates = self._logs_scores and any(name.startswith("val/") for name in monitored(trainer))

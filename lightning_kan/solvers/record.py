@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, fields
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -61,4 +61,5 @@ class Record:
 
     @classmethod
     def from_state(cls, state: State) -> Self:
-        return cls(*(state[PREFIX + each.name].tolist() for each in fields(cls)))
+        values: list[Any] = [state[PREFIX + each.name].tolist() for each in fields(cls)]
+        return cls(*values)

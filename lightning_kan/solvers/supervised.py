@@ -139,7 +139,7 @@ class SupervisedSolver(Solver):
         return outputs.softmax(1) if self.preprocessing and self.preprocessing.classes else outputs.sigmoid()
 
     def predict_proba(self, rows: Any) -> Tensor:
-        """Return the probabilities for a file, frame or array: (n) for one binary target, and otherwise (n, outputs)."""
+        """Return the probabilities for a file, frame or array: (n) for one binary target, else (n, outputs)."""
         if self.task == "regression":
             raise ValueError(f"this {type(self).__name__} was fitted for regression: call predict")
         return self._respond(rows)

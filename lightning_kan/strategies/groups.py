@@ -46,7 +46,8 @@ def connect(placement: Placement, watch: Watch, host: str | None, device: torch.
     # NCCL refuses two ranks on one GPU, whose tensors then pass through the host.
     if device.type == "cuda" and len(set(communicator.gather_objects(device_identity(device)))) == size:
         torch.cuda.set_device(device)
-        groups["cuda"] = torch.distributed.ProcessGroupNCCL(torch.distributed.PrefixStore("nccl", store), rank, size)
+        nccl = torch.distributed.ProcessGroupNCCL
+        groups["cuda"] = nccl(torch.distributed.PrefixStore("nccl", store), rank, size, nccl.Options())
         watch.on_failure = groups["cuda"].abort
         communicator = Communicator(groups, device, check=watch.check, patience=_PATIENCE)
     return communicator

@@ -18,7 +18,7 @@ from lightning_kan.strategies.transport import Link
 
 
 class Links(NamedTuple):
-    """This process's link to rank 0, on rank 0 the other end of every rank's, and the processes that this one started."""
+    """This process's link to rank 0, on rank 0 the other end of every rank's, and the processes that it started."""
 
     own: Link
     to_ranks: list[Link]

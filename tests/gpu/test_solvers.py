@@ -42,9 +42,8 @@ def test_a_killed_rank_ends_the_other(job):
     assert job[1][0]["last"].startswith("WorkerError: rank 1 died")
 
 
-def test_a_matrix_over_nccl(gpu):
-    group = torch.distributed.ProcessGroupNCCL(torch.distributed.HashStore(), 0, 1)
-    matrix = DistMatrix.random((50, 7), "columns", seed=0, communicator=Communicator({"cuda": group}, gpu))
+def test_a_matrix_on_a_gpu(gpu):
+    matrix = DistMatrix.random((50, 7), "columns", seed=0, communicator=Communicator(device=gpu))
     whole = matrix.gather()
     torch.testing.assert_close(matrix @ matrix.T, whole @ whole.T)
 

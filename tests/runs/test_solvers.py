@@ -102,7 +102,8 @@ def test_a_table_solver_is_run_as_the_kan_is(cli, table, model):
         booster = lightgbm.Booster(model_file="run/model.txt")
         assert (booster.num_trees(), booster.params["max_depth"]) == (found["steps"] - 9, 2)
     cli(
-        f"fit --model {model} --data.path t.parquet --data.target b --data.split_column split --trainer.max_steps 3 {QUIET}"
+        f"fit --model {model} --data.path t.parquet --data.target b --data.split_column split "
+        f"--trainer.max_steps 3 {QUIET}"
     )
     assert json.loads(Path("run/summary.json").read_text())["test_rmse"] > 0
 
@@ -112,7 +113,8 @@ def test_a_recommender_keeps_its_best_step_and_recommends(cli, model):
     pairs = cases.interactions().to_pandas().assign(item=lambda frame: "i" + frame.item.astype(str))
     pairs.to_csv("i.csv", index=False)
     cli(
-        f"fit --model {model} --model.factors 3 --model.patience 2 --model.regularization 0.01 --data.path i.csv --data.val_fraction 0.2 {QUIET}"
+        f"fit --model {model} --model.factors 3 --model.patience 2 --model.regularization 0.01 "
+        f"--data.path i.csv --data.val_fraction 0.2 {QUIET}"
     )
     found = summary("user_factors.npy", "item_factors.npy", "user_ids.csv", "item_ids.csv")
     assert f"val/ndcg: {found['best_val_ndcg']:.6g}" in cli(
@@ -166,6 +168,7 @@ def test_a_mistake_is_one_line_and_makes_no_run(cli, capsys, line, complaint):
 
 def test_a_regression_task_chooses_the_regressor_whatever_options_are_given(cli):
     cli(
-        f"fit --data.task regression --model.hidden [4] --data.path t.parquet --data.target b --trainer.max_steps 2 {QUIET}"
+        f"fit --data.task regression --model.hidden [4] "
+        f"--data.path t.parquet --data.target b --trainer.max_steps 2 {QUIET}"
     )
     assert "KANRegressor" in Path("run/config.yaml").read_text()

@@ -1,4 +1,4 @@
-"""One process of a job whose processes are started apart. It runs the contract on every solver, so they share a launch."""
+"""One process of a job whose processes are started apart. All solvers share its launch."""
 
 import faulthandler
 import json

@@ -54,7 +54,7 @@ def test_more_centres_than_rows_is_exact_kernel_ridge(options, kernel, precision
 
 @pytest.mark.parametrize(("options", "_"), KERNELS)
 @pytest.mark.parametrize(("rows", "centres", "width"), [(1, 1, 1), (70, 37, 5)])
-def test_the_kernel_equals_its_twin(options, _, rows, centres, width):  # noqa: PT019
+def test_the_kernel_equals_its_twin(options, _, rows, centres, width):
     function = Kernel(options["kernel"], 1.3, options.get("nu", 1.5), 3)
     x, c = torch.randn(rows, width), torch.randn(centres, width)
     c[0] = x[0]

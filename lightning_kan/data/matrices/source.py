@@ -8,6 +8,7 @@ import torch
 
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.table import fold, positional_names, rows_in_a_chunk
+from lightning_kan.matrix.partition import even_counts, parts
 
 MISSING_GENOTYPE = -127
 """What stands for a missing value in int8, as in bed-reader."""
@@ -41,6 +42,10 @@ class MatrixSource:
     def float_type(self) -> torch.dtype:
         """The narrower of float32 and float64 that holds every value."""
         return torch.float32 if np.can_cast(self.dtype, np.float32) else torch.float64
+
+    def row_shares(self, ranks: int) -> list[slice]:
+        """Return a run of rows for each rank, of about equal memory."""
+        return parts(even_counts(self.shape[0], ranks))
 
     def fill(self, out: np.ndarray, rows: slice, columns: Columns) -> None:
         """Write those rows and columns into `out`, through `assign`."""

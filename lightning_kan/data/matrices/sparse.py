@@ -22,6 +22,13 @@ class SparseSource(MatrixSource):
         self._matrix = matrix.T if self._axis else matrix.tocsr()
         self._starts: np.ndarray = self._matrix.indptr
 
+    def row_shares(self, ranks: int) -> list[slice]:
+        if self._axis:
+            return super().row_shares(ranks)
+        costs = self._starts + np.arange(len(self._starts))
+        ends = np.searchsorted(costs, np.arange(ranks + 1) * int(costs[-1]) // ranks).tolist()
+        return [*map(slice, ends[:-1], ends[1:])]
+
     def read(self, part: slice, axis: int, dtype: torch.dtype | None = None) -> Any:
         from scipy import sparse
 

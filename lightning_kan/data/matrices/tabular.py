@@ -24,8 +24,8 @@ ROW_NAMES = "id_column"
 class TableSource(MatrixSource):
     """`aside` maps option names to the columns that they take out of the matrix.
 
-    With no `id_column` among them, a first or last column of distinct words, or a saved row index, names the rows. With `only`, columns
-    that are not among those names are left out, whatever they hold.
+    With no `id_column` among them, a first or last column of distinct words, or a saved row index, names the rows.
+    With `only`, columns that are not among those names are left out, whatever they hold.
     """
 
     def __init__(self, source: Source, aside: Mapping[str, Any], only: list[str] | None = None) -> None:
@@ -43,10 +43,11 @@ class TableSource(MatrixSource):
         if only is not None and first.named:
             kept = {first.find(name) for name in only}
             names = [name for name in names if name in kept] or names
-        types, self._widths = zip(*(_kind(first, name) for name in names), strict=True) if names else ((), ())
+        kinds = [_kind(first, name) for name in names]
+        types, self._widths = {dtype for dtype, _ in kinds}, [width for _, width in kinds]
         self._names, self._starts = names, np.cumsum([0, *self._widths])
         self._named = first.named
-        super().__init__(source.origin, (rows, int(self._starts[-1])), np.result_type(np.int8, *set(types)))
+        super().__init__(source.origin, (rows, int(self._starts[-1])), np.result_type(np.int8, *types))
 
     def row_names(self) -> list[str] | None:
         if ROW_NAMES not in self.chosen:

@@ -1,7 +1,7 @@
 """The Cox lasso (Tibshirani, 1997) along a path, with the features split over the ranks.
 
-In a step the ranks screen their features by the strong rule of Tibshirani and others (2012), rank 0 solves on those that
-pass, and all check the optimality conditions on the rest. The penalty moves on only once those hold.
+In a step the ranks screen their features by the strong rule of Tibshirani and others (2012), rank 0 solves on those
+that pass, and all check the optimality conditions on the rest. The penalty moves on only once those hold.
 """
 
 import difflib
@@ -30,6 +30,7 @@ _FEWEST_NEWCOMERS, _PLANNED_MEMBERS = 64, 500
 
 class CoxEngine(Engine):
     calm_steps = 1
+    _now: Point
 
     @staticmethod
     def needs(size: Size, ranks: int, options: Options) -> Needs:
@@ -99,7 +100,10 @@ class CoxEngine(Engine):
             penalty, before = self._plan[len(self._path)], self._now.regularization
             self._screen(penalty, max(0.0, 2 * penalty - before))
             solved = self._solve(penalty, guess=penalty != before)
-            if settled := self._communicator.reduce_numbers([not solved or self._violations(penalty).any()])[0] == 0:
+            if (
+                settled := self._communicator.reduce_numbers([not solved or bool(self._violations(penalty).any())])[0]
+                == 0
+            ):
                 used = self._now.values != 0
                 self._path.append(
                     replace(self._now, positions=self._now.positions[used], values=self._now.values[used])

@@ -55,7 +55,7 @@ def _evaluate(
 ) -> float:
     slopes, shares, curvatures, log_hazards = out[0], out[1], out[2], out[3]
     groups = len(starts) - 1
-    # For each time: the risk set's log sum; and times that sum, the hazard of all at risk and what its events are spared.
+    # For each time: the risk set's log sum; and times that sum, the hazard and what its own events are spared.
     log_sums, hazards, spared = np.empty(groups), np.zeros(groups), np.zeros(groups)
     loss, peak, held = 0.0, -np.inf, 0.0
     for group in range(groups):
@@ -96,7 +96,8 @@ def _evaluate(
 def concordance(scores: np.ndarray, time: np.ndarray, event: np.ndarray, weight: np.ndarray) -> float:
     """Return the weighted share of comparable pairs in which the earlier event has the higher score, in O(n log n).
 
-    Equal scores count half. An event is comparable with all later times, and with rows censored at its own. NaN if none is.
+    Equal scores count half. An event is comparable with all later times, and with rows censored at its own.
+    With no comparable pair it is NaN.
     """
     order = np.lexsort((event, -time))
     ranks = np.unique(scores, return_inverse=True)[1]

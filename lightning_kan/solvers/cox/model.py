@@ -106,7 +106,7 @@ class CoxLasso(Solver):
         return CoxPath(*map(np.array, figures), coef)  # type: ignore[call-arg]
 
     def predict(self, rows: Any) -> Tensor:
-        """Return the risk scores (n), `x @ coef`. `rows` is a `SurvivalDataModule` or its `path`, and needs no target."""
+        """Return the risk scores (n), `x @ coef`. `rows` is a `SurvivalDataModule` or its `path`, with no target."""
         return torch.cat([*self._scores(self.open(rows))[1]])[:, 0] + self._centre
 
     def survival(self, rows: Any, times: Any = None) -> tuple[Tensor, Tensor]:

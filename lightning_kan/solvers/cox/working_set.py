@@ -145,9 +145,9 @@ class WorkingSet:
             return root @ root.T, carried
 
         self._blocks.rows = min(self._blocks.rows, max(64, (1 << 22) // count))
-        gram = 0
-        for block, running[:] in self._blocks.map(self._fitted, work):
-            gram = block.add_(gram)
+        gram = torch.zeros(count, count, dtype=torch.float64, device=self._device)
+        for block, carried in self._blocks.map(self._fitted, work):
+            gram, running[:] = gram.add_(block), carried
         return gram.cpu().numpy(), False
 
     def _root(self, now: Evaluation, part: slice, running: np.ndarray, dtype: type) -> np.ndarray:

@@ -27,7 +27,7 @@ _SOLVED_SHARE, _HALVINGS = 0.02, 12
 
 @dataclass
 class _Iterate:
-    """Each is (centres, targets): the result; where the Newton system was set up; and its conjugate gradients' state."""
+    """Each is (centres, targets): the result; where the Newton system was set up; and the state of its solution."""
 
     beta: Tensor
     anchor: Tensor
@@ -41,7 +41,7 @@ def as_outputs(values: Tensor, *, logistic: bool, task: str, classes: int) -> Te
     if task == "regression":
         return values
     if not logistic:
-        # Least squares estimates a probability. This keeps the order of values beyond 0 and 1, and bends only near them.
+        # Least squares estimates a probability. This keeps the order beyond 0 and 1, and bends only near them.
         above, below = (
             torch.nn.functional.softplus(each, beta=50).clamp(min=1e-300).log() for each in (values, 1 - values)
         )
@@ -83,7 +83,8 @@ class FalkonEngine(Engine):
         mean = communicator.all_reduce((self._weights * y).sum(0))
         self._offset = torch.logit(mean, 1e-12) if self._logistic else mean
         self._y = y if self._logistic else y - mean
-        self._ridge, self._validation = 2 * job.options["regularization"], None
+        self._ridge = 2 * job.options["regularization"]
+        self._validation: KernelProducts | None = None
         self.signature = examples.signature()
 
     def start(self, state: State | None) -> None:

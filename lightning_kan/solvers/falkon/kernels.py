@@ -1,4 +1,4 @@
-"""The fused CPU twin of `products.plain`. A tile of the kernel is made in float32, and used at once with float64 sums."""
+"""The fused CPU twin of `products.plain`. A float32 tile of the kernel is used at once, with float64 sums."""
 
 import math
 

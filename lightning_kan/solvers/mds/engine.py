@@ -67,7 +67,7 @@ class MDSEngine(Engine):
             if n > 1 and (alone := self._curvature <= 0).any():
                 row = int(alone.byte().argmax())
                 raise DataError(
-                    f"row {row} of {source.origin}, counted from 0, has no pair that is known and has a weight; remove it"
+                    f"row {row} of {source.origin}, counted from 0, has no pair with a value and a weight; remove it"
                 )
         self._rounding = 0.0 if weights is None else float(weights.mean())
         self._rounding = (self._rounding or 1.0) * self._scale * (1e-14 if dtype == torch.float32 else 1e-22)

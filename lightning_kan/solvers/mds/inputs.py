@@ -77,7 +77,7 @@ def check_square(source: MatrixSource) -> None:
         )
     if source.entries is not None:
         raise DataError(
-            f"{source.origin} is sparse, so it is unclear whether a gap is 0 or unknown; give a dense matrix with NaN for unknown"
+            f"{source.origin} is sparse, so a gap could be 0 or unknown; give a dense matrix, with NaN for unknown"
         )
     down, across = source.row_names(), source.column_names()
     if down and across and down != across and sorted(down) == sorted(across):

@@ -27,7 +27,7 @@ class MDS(Solver):
 
     Args:
         dim: The dimensions of the embedding.
-        precomputed: Whether the matrix holds the dissimilarities `d`. Otherwise its rows are points, and `d` is Euclidean.
+        precomputed: Whether the matrix holds the dissimilarities `d`. Otherwise its rows are Euclidean points.
         seed: For the start. By default that of `seed_everything`, or 0.
         tolerance: Stop once the stress falls by less than this share of itself in a step.
         memory: The budget of each rank, in bytes or as "4GB". By default it is measured.

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from lightning_kan.data import MatrixDataModule
 from lightning_kan.matrix import DistMatrix, sparse
-from lightning_kan.matrix.partition import even_part
 from lightning_kan.matrix.planner import Needs
 from lightning_kan.matrix.spill import collect
 from lightning_kan.solvers import checks, texts
@@ -62,7 +61,7 @@ class NMFEngine(Engine):
             weighing = data.open_weights(source.shape)
         dtype, part = (
             job.float_type(data.dtype, source.float_type),
-            even_part(source.shape[0], communicator.size, communicator.rank),
+            source.row_shares(communicator.size)[communicator.rank],
         )
         stored = source.entries if weighing is None or weighing.entries is not None else None
         job.make_plan(size := Size(*source.shape, stored, dtype.itemsize, 1, weighing is not None, job.kernels))

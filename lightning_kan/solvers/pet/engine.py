@@ -6,13 +6,13 @@ the plain step is taken and the momentum starts again, so unlike ordered subsets
 
 import logging
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_kan.data import DataError, ScanDataModule
 from lightning_kan.matrix import sparse
-from lightning_kan.matrix.partition import even_part
 from lightning_kan.matrix.planner import Needs
 from lightning_kan.solvers import checks
 from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State, number, relative_fall
@@ -41,7 +41,10 @@ class PETEngine(Engine):
         self._job, self._communicator, communicator = job, job.communicator, job.communicator
         with communicator.together():
             counts, background, source = data.open()
-            self._shape = shape = _shape_of_image(job.options["size"], len(counts), source and source.shape[1])
+            self._shape = shape = _shape_of_image(
+                job.options["size"], len(counts), None if source is None else source.shape[1]
+            )
+        stored: int | None
         if source is None:
             # Dealt in turn, since a detector's lines to its neighbours miss the image.
             part, dtype, stored = (
@@ -50,7 +53,7 @@ class PETEngine(Engine):
                 len(counts) * sum(shape) // 4,
             )
         else:
-            part = even_part(len(counts), communicator.size, communicator.rank)
+            part = source.row_shares(communicator.size)[communicator.rank]
             dtype, stored = job.float_type(None, source.float_type), source.entries
         job.make_plan(Size(len(counts), math.prod(shape), stored, dtype.itemsize, on_host=job.kernels))
         with communicator.together():
@@ -90,7 +93,7 @@ class PETEngine(Engine):
                 "no bin sees any pixel, as the system matrix is all 0; give one with entries, or more detectors"
             )
         lost, y = float(self._counts[blind].sum()), self._counts.masked_fill_(blind, 0)
-        own = lost, y.sum(), (self._background - y).sum(), (y - torch.xlogy(y, y) + torch.lgamma(y + 1)).sum()
+        own: Any = lost, y.sum(), (self._background - y).sum(), (y - torch.xlogy(y, y) + torch.lgamma(y + 1)).sum()
         lost, self._total, self._offset, self._saturated = communicator.reduce_numbers([*map(float, own)])
         if lost and communicator.rank == 0:
             log.warning("%g counts are left out, as their bins see no pixel and have no background", lost)

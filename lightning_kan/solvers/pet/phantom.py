@@ -33,7 +33,7 @@ def phantom(size: int | Sequence[int] = 128) -> np.ndarray:
 
 
 def simulate(image: np.ndarray, detectors: int, total: float = 1e6, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
-    """Return Poisson counts for each pair of a ring, about `total` in all, and the image on the scale that gives them."""
+    """Return Poisson counts for each pair of a ring, about `total` in all, and the image on their scale."""
     image = np.asarray(image, np.float64)
     if image.ndim != 2 or not (np.isfinite(image).all() and image.min() >= 0 and image.any() and total > 0):
         raise ValueError("simulate needs a 2-D image of values that are 0 or more and not all 0, and a total above 0")

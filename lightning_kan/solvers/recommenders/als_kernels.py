@@ -148,7 +148,7 @@ def _begin(point: Pointer, width: int) -> float:
 
 
 @kernel
-def _advance(point: Pointer, width: int) -> float:
+def _advance(point: Pointer, width: int) -> float | np.float32:
     """Take a conjugate-gradient step, laid out as for `_begin`."""
     residual, direction, bent = point + 2 * width, point + 3 * width, point + 4 * width
     before, curvature = dot(residual, residual, width), dot(direction, bent, width)

@@ -66,7 +66,7 @@ class Recommender(Solver):
     ) -> pa.Table:
         """Return up to k rows of `user`, `rank`, `item` and `score` for each user: for those named, or for all.
 
-        With `interactions`, the users are those in it. Their items there count as seen too, and new users are folded in.
+        With `interactions`, the users are those in it. Their items there count as seen, and new users are folded in.
         """
         return pa.concat_tables(self.recommendations(users, k, interactions=interactions, filter_seen=filter_seen))
 
@@ -85,7 +85,7 @@ class Recommender(Solver):
                 barred.append(_entries(np.stack([lists.starts[rows], lists.starts[rows + 1]], 1), lists.columns))
             factors = self.user_factors[fitted].float()
             if lists is not None and (new := fitted < 0).any():
-                factors[new] = self.solve_users(lists.of(rows[new]))
+                factors[torch.from_numpy(new)] = self.solve_users(lists.of(rows[new]))
             pairs = np.concatenate([*barred, self._seen(fitted)] if filter_seen else barred[:1], 1)
             yield self._table("user", names, "item", *self._best(factors, pairs, k))
 
@@ -104,7 +104,7 @@ class Recommender(Solver):
         return ids.take(slice(None)), torch.cat(parts)
 
     def evaluate(self, interactions: Any, k: int = 10, *, part: str | None = None) -> dict[str, float]:
-        """Return the mean `recall`, `map` and `ndcg` at k, on the pairs of known users and items that the fit did not see.
+        """Return the mean `recall`, `map` and `ndcg` at k, on unfitted pairs of known users and items.
 
         With `part`, "val" or "test", only the pairs that the data marks or holds out as such count.
         """
@@ -186,7 +186,8 @@ class Recommender(Solver):
         (users, items, _), fitted = opened.ids, self._ids("item")
         if not ((rows := fitted.find(items.take(slice(None)))) >= 0).any():
             raise DataError(
-                f"{opened.origin} has no item of the fit, such as {quoted(fitted.take(slice(3)).to_pylist())}; use the same ids"
+                f"{opened.origin} has no item of the fit, such as "
+                f"{quoted(fitted.take(slice(3)).to_pylist())}; use the same ids"
             )
 
         def chunks() -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:

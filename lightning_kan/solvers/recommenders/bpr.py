@@ -120,4 +120,4 @@ class BPREngine(FactorEngine):
 
             return bpr_kernels.slopes(users, items, lists.starts, slots, ridge)
         owners, places = (torch.from_numpy(each).to(users.device) for each in (lists.entry_rows(), -1 - slots))
-        return bpr_steps.slopes(users, items, owners, *places.view(2, -1), ridge)
+        return bpr_steps.slopes(users, items, owners, places[: len(owners)], places[len(owners) :], ridge)

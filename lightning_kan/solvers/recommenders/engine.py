@@ -102,14 +102,14 @@ class FactorEngine(Engine):
         with communicator.together():
             scores, rows = ranking.best_items(users, self._items.own, barred, k)
         rows = rows * communicator.size + communicator.rank
-        everyones = ([*communicator.all_gather(each[None], [1] * communicator.size)] for each in (scores, rows))
-        figures = ranking.quality(ranking.merged(*everyones, k)[1].cpu().numpy(), *relevant)
+        all_scores, all_rows = ([*communicator.all_gather(each[None])] for each in (scores, rows))
+        figures = ranking.quality(ranking.merged(all_scores, all_rows, k)[1].cpu().numpy(), *relevant)
         return Progress(objective, change, {f"val/{name}": x for name, x in figures.items()}, figures["ndcg"])
 
     def _choose_validation(
         self, held: Lists
     ) -> tuple[torch.Tensor, tuple[torch.Tensor, torch.Tensor], tuple[np.ndarray, np.ndarray]] | None:
-        """Draw users with held-out items. Return this rank's, and for all, the seen pairs here and the relevant ones."""
+        """Draw users with held-out items. Return this rank's; and for all, the seen pairs here and the relevant."""
         communicator, seen = self._communicator, self._lists[0]
         rows = np.flatnonzero((np.diff(held.starts) > 0) & (np.diff(seen.starts) > 0))
         draws = seeded.as_share(seeded.hashed(self._job.seed, rows * communicator.size + communicator.rank))

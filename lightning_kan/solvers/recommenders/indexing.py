@@ -1,4 +1,4 @@
-"""Compiled loops over the row numbers of users and items. Row `r` belongs to rank `r % ranks`, as its row `r // ranks`."""
+"""Compiled loops over the row numbers of users and items. Row `r` is row `r // ranks` of rank `r % ranks`."""
 
 import numpy as np
 

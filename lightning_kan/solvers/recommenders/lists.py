@@ -59,7 +59,7 @@ class Lists:
 def sorted_lists(
     chunks: Callable[[], Iterable[Triples]], shapes: list[tuple[int, int]], rank: int, ranks: int, *, on_disk: bool
 ) -> list[Lists]:
-    """Read (users, items, weights) twice, and return this rank's lists by user, and with a second shape, by item too."""
+    """Read (users, items, weights) twice. Return this rank's lists by user, and with a second shape, by item."""
     starts = [np.zeros(len(range(rank, rows, ranks)) + 1, np.int64) for rows, _ in shapes]
     for chunk in chunks():
         for side, own in enumerate(starts):

@@ -22,8 +22,8 @@ _EPOCHS_TO_FOLD_IN = 100
 class ALS(Recommender):
     """Implicit-feedback matrix factorisation by alternating least squares (Hu, Koren and Volinsky, 2008).
 
-    Over all pairs it minimises `c (p - x.y)^2`, plus `regularization` times the factors' sum of squares. A seen pair has
-    `p = 1` and `c = 1 + confidence * weight`, and any other `p = 0` and `c = 1`.
+    Over all pairs it minimises `c (p - x.y)^2`, plus `regularization` times the factors' sum of squares. A seen pair
+    has `p = 1` and `c = 1 + confidence * weight`, and any other `p = 0` and `c = 1`.
 
     Args:
         factors: The length of each user's and each item's vector.
@@ -86,10 +86,10 @@ class ALS(Recommender):
 
 
 class BPR(Recommender):
-    """Implicit-feedback matrix factorisation by Bayesian personalised ranking (Rendle and others, 2009). A step is an epoch.
+    """Implicit-feedback matrix factorisation by Bayesian personalised ranking (Rendle and others, 2009).
 
     It minimises the mean over seen pairs, each with an unseen item drawn at random, of `-log sigmoid(x.y - x.y')` plus
-    `regularization` times the three vectors' sum of squares. Weights play no part.
+    `regularization` times the three vectors' sum of squares. Weights play no part. A step is an epoch.
 
     Args:
         factors: The length of each user's and each item's vector.

@@ -32,6 +32,9 @@ class TreesEngine(Engine):
     """There is a booster for each target. With fewer rows than ranks, every rank fits all of them alone."""
 
     calm_steps = 2
+    _round: int
+    _loss: float
+    _loss_round: int
 
     @staticmethod
     def needs(size: Size, ranks: int, options: Options) -> Needs:

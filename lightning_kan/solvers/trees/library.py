@@ -55,7 +55,7 @@ def rows_for_bins(rows: int, parameters: Mapping[str, Any]) -> np.ndarray:
 
 
 def by_main_names(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """Return parameters under their main names. Raises ValueError for one that LightGBM would ignore, or that is ours."""
+    """Return parameters under their main names. Raises ValueError for one that is unknown, or is ours to set."""
     known, found = _main_names(), {}
     for given, value in parameters.items():
         if (name := known.get(given)) is None:

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from ctypes import POINTER, c_int, c_int32, c_void_p
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +19,7 @@ _AllGather = ctypes.CFUNCTYPE(None, c_void_p, c_int32, *_Blocks, c_void_p, c_int
 
 
 class Network:
-    """An exception cannot pass through LightGBM. After one, the round ends on this rank's data alone, and it is raised."""
+    """An exception cannot pass through LightGBM. It is raised once the round has ended on this rank's data."""
 
     def __init__(self, communicator: Communicator) -> None:
         self._communicator = communicator
@@ -29,7 +28,7 @@ class Network:
 
     @contextmanager
     def connected(self) -> Iterator[None]:
-        """LightGBM keeps one network for each thread. Between rounds it has none, so a callback can fit its own models."""
+        """LightGBM keeps one network for each thread. Between rounds it has none, so a callback can use LightGBM."""
         if self._communicator.size == 1:
             yield
             return
@@ -78,5 +77,6 @@ class Network:
 
 
 def _bytes_at(address: int, count: int) -> Tensor:
-    array = np.frombuffer((ctypes.c_uint8 * count).from_address(address), np.uint8) if count else np.empty(0, np.uint8)
-    return torch.from_numpy(array)
+    if not count:
+        return torch.empty(0, dtype=torch.uint8)
+    return torch.frombuffer((ctypes.c_uint8 * count).from_address(address), dtype=torch.uint8)
