@@ -94,7 +94,7 @@ def _cox(folder: Path, scaled: Callable[..., list[int]]) -> tuple[str, Any, int]
 
 
 def _als(folder: Path, scaled: Callable[..., list[int]]) -> tuple[str, Any, int]:
-    users, items, count = scaled(2_000_000, 10_000, 8_000_000)
+    users, items, count = scaled(1_000_000, 10_000, 10_000_000)
     pq.write_table(problems.interactions(users, items, count), path := folder / f"{users}.parquet")
     return (
         f"{users:,} x {items:,}, {count:,} pairs, 128 factors",
@@ -118,6 +118,10 @@ PROBLEMS = {
 }
 
 
+def _memory(what: str, taken: float, size: int, held: str, target: float | None) -> Row:
+    return Row(what, f"{taken / 1e6:.0f} MB", f"{size / 1e6:.0f} MB, the {held}", taken / size, "of it", target, True)
+
+
 def comparison(name: str) -> Callable[[Setting], Iterator[Row]]:
     def compare(setting: Setting) -> Iterator[Row]:
         make, problem, target, steps = PROBLEMS[name]
@@ -130,6 +134,8 @@ def comparison(name: str) -> Callable[[Setting], Iterator[Row]]:
             for devices in [1, 2] * setting.rounds:
                 meters[devices].append(Meter(tiny[1]))
                 fit(make(), data, strategy="kan_ps", devices=devices, max_steps=steps, callbacks=meters[devices][-1:])
+            if name == "als":  # What the interactions, the ids and the readers take, whatever the factors.
+                fit(solvers.ALS(1), data, strategy="kan_ps", devices=2, max_steps=2, callbacks=[bare := Meter(tiny[1])])
             torch.set_num_threads(setting.threads)
         one, two = (statistics.median(meter.seconds for meter in meters[devices]) for devices in (1, 2))
         yield Row(
@@ -140,20 +146,12 @@ def comparison(name: str) -> Callable[[Setting], Iterator[Row]]:
             "x as fast",
             target,
         )
-        if size:
-            growth, held = (
-                statistics.median(meter.growth for meter in meters[2]),
-                "factors" if name == "als" else "data",
-            )
-            yield Row(
-                "the larger rank's peak memory",
-                f"{growth / 1e6:.0f} MB",
-                f"{size / 1e6:.0f} MB, the {held}",
-                growth / size,
-                "of it",
-                0.6,
-                True,
-            )
+        growth = statistics.median(meter.growth for meter in meters[2])
+        if name == "als":
+            yield _memory("the larger rank's peak memory, with its interactions", growth, size, "factors", None)
+            yield _memory("its excess over a fit with one factor", growth - bare.growth, size, "factors", 0.6)
+        elif size:
+            yield _memory("the larger rank's peak memory", growth, size, "data", 0.6)
 
     return compare
 

@@ -9,7 +9,7 @@ from lightning_kan.solvers.pet import phantom, simulate
 
 counts, truth = simulate(phantom(64), detectors=160, total=1e6)
 
-model = PET(size=64, penalty="tv", regularization=2.0)
+model = PET(size=64, penalty="tv", regularization=0.3)
 L.Trainer(strategy="kan_ps", devices=1, logger=False, enable_checkpointing=False).fit(model, ScanDataModule(counts))
 
 model.pictures()["image"].savefig("image.png")

@@ -43,5 +43,5 @@ def run_plan(arguments: list[str]) -> None:
         accelerator=options.accelerator,
     )
     print(
-        f"{type(solver).__name__} on {options.shape[0]:,} x {options.shape[1]:,}, on each of {options.devices}:\n{plan}"
+        f"{type(solver).__name__} on {options.shape[0]:,} x {options.shape[1]:,}, each of {options.devices} ranks:\n{plan}"
     )

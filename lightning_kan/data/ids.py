@@ -102,7 +102,8 @@ def distinct(column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
         return values.cast(pa.int64()).to_numpy(), codes
     if any(test(values.type) for test in _BINARY_TYPES):
         values = pa.array([_bytes_as_text(value) for value in values.to_pylist()])
-    text = as_text(values)
+    # A column of whole numbers that once had a gap is written with points.
+    text = pc.replace_substring_regex(as_text(values), r"^(0|-?[1-9]\d*)\.00?$", r"\1")
     if pc.all(_are_whole_numbers(text), min_count=0).as_py():
         return text.cast(pa.int64()).to_numpy(), codes
     return np.array(text.cast(pa.large_binary()).to_pylist(), np.bytes_), codes

@@ -55,13 +55,13 @@ class Run:
         options = dict(with_default_strategy(trainer_options))
         callbacks = _as_list(options.get("callbacks"), Callback)
         self.criterion: Criterion | None = None
-        self.add_callbacks(options, callbacks)
+        self.add_callbacks(callbacks)
         options["callbacks"] = callbacks
         options["logger"] = [*_as_list(options.get("logger"), Logger), RunLogger(self.folder)]
         options["default_root_dir"] = options.get("default_root_dir") or self.folder
         self.trainer = Trainer(**options)
 
-    def add_callbacks(self, options: dict[str, Any], callbacks: list[Callback]) -> None:
+    def add_callbacks(self, callbacks: list[Callback]) -> None:
         self.add_scoring(callbacks)
         self._scaling = find_or_add(callbacks, ScalingReport)
 

@@ -33,8 +33,7 @@ class SolverRun(Run):
     )
     results += ("user_ids.csv", "item_ids.csv", "model.txt", "model-[0-9]*.txt")
 
-    def add_callbacks(self, options: dict[str, Any], callbacks: list[Callback]) -> None:
-        options["enable_model_summary"] = False  # It would be an empty table.
+    def add_callbacks(self, callbacks: list[Callback]) -> None:
         if isinstance(self.model, SupervisedSolver):
             self.add_scoring(callbacks)
         else:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import pyarrow as pa
 import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelSummary
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.utils.data import DataLoader
@@ -251,6 +252,10 @@ class Solver(LightningModule, ABC):
         given = self._undo.enter_context(
             _private.training_on(trainer, range(1) if counts_epochs(trainer) else Endless())
         )
+        callbacks = _private.callbacks(trainer)
+        for summary in [each for each in callbacks if isinstance(each, ModelSummary)]:  # It would be an empty table.
+            self._undo.callback(callbacks.insert, callbacks.index(summary), summary)
+            callbacks.remove(summary)
         # That is after any checkpoint is loaded, and before any callback takes the fit as begun.
         self._undo.enter_context(_private.before_strategy_setup(trainer, lambda: self._start(given)))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 from torch import Tensor
 
 from lightning_kan.figures import one_plot, shown
@@ -70,6 +70,10 @@ def cox_path(penalties: np.ndarray, coef: Any, concordance: np.ndarray, names: l
         ylabel="coefficient",
         xscale="log" if len(penalties) and penalties.min() > 0 else "linear",
     )
+    if axes.get_xscale() == "log":
+        axes.xaxis.set(
+            major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter=NullFormatter()
+        )
     axes.invert_xaxis()
     if not np.isnan(concordance).all():
         (beside := axes.twinx()).plot(penalties, concordance, "k:", label="concordance")

@@ -36,7 +36,7 @@ class PET(Solver):
         size: int | list[int] | None = None,
         *,
         penalty: Literal["none", "quadratic", "tv"] = "none",
-        regularization: float = 1.0,
+        regularization: float = 0.1,
         accelerate: bool = True,
         tolerance: float = 1e-5,
         memory: int | str | None = None,
@@ -47,7 +47,7 @@ class PET(Solver):
             image_shape(size)
         checks.choice(self.hparams, "penalty", "none", "quadratic", "tv")
         checks.amounts(self.hparams, "regularization")
-        if penalty == "none" and regularization not in (0, 1):
+        if penalty == "none" and regularization not in (0, 0.1):
             raise ValueError(f"regularization is {regularization}, but there is no penalty: choose 'quadratic' or 'tv'")
 
     @staticmethod

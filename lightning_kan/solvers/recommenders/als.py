@@ -126,10 +126,10 @@ class ALSEngine(FactorEngine):
     def _solve_items_together(self, gram: Tensor) -> float:
         communicator, job, lists = self._communicator, self._job, self._lists[0]
 
-        def sums(own_vectors: Tensor, base: float) -> Tensor:
+        def sums(own_vectors: Tensor, base: float) -> tuple[Tensor, float]:
             vectors = self._items.everywhere(own_vectors)
 
-            def work(cost: slice) -> Tensor:
+            def work(cost: slice) -> tuple[Tensor, float]:
                 block = lists.take(rows := lists.rows_at(cost))
                 users, items, extra = self._on_device(block, block.columns)
                 return als_plain.weighted_sums(vectors, items, self._users.own[rows][users].float(), extra, base)
@@ -137,10 +137,14 @@ class ALSEngine(FactorEngine):
             if job.kernels:
                 from lightning_kan.solvers.recommenders import als_kernels
 
-                out = als_kernels.sums_by_column(vectors, lists, self._users.own, job.options["confidence"], base)
+                out, total = als_kernels.sums_by_column(
+                    vectors, lists, self._users.own, job.options["confidence"], base
+                )
             else:
-                out = sum(job.blocks.map(lists.cost, work), torch.zeros_like(vectors))
-            return communicator.all_reduce(out.contiguous())[communicator.rank :: communicator.size]
+                out, total = torch.zeros_like(vectors), 0.0
+                for block_out, block_total in job.blocks.map(lists.cost, work):
+                    out, total = out.add_(block_out), total + block_total
+            return communicator.all_reduce(out.contiguous())[communicator.rank :: communicator.size], total
 
         self._items.own[:], loss = als_plain.iterate(self._items.own.float(), gram, sums, self._steps or 0)
         return loss

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from lightning_kan.compiling import compiled, vectorised
-from lightning_kan.kan.cpu.simd import LANES, Pointer, at, fma, kernel, load, splat, store
+from lightning_kan.kan.cpu.simd import LANES, Pointer, at, fma, kernel, load, prefetch, splat, store, total
 from lightning_kan.solvers import threads
 from lightning_kan.solvers.recommenders.lists import Lists
 from lightning_kan.solvers.recommenders.vectors import add, add_four, as_array, dot, four_dots, gather, padded_width
@@ -34,18 +34,19 @@ def solve(
     )
 
 
-def sums_by_column(vectors: Tensor, lists: Lists, factors: Tensor, confidence: float, base: float) -> Tensor:
+def sums_by_column(
+    vectors: Tensor, lists: Lists, factors: Tensor, confidence: float, base: float
+) -> tuple[Tensor, float]:
     """As `weighted_sums`, for a vector for each column of the lists, whose rows have the `factors`."""
     padded = torch.nn.functional.pad(vectors, (0, padded_width(vectors.shape[1]) - vectors.shape[1])).numpy()
+    arrays = padded, lists.starts, lists.columns, lists.weights, as_array(factors)
 
-    def work(share: int, shares: int) -> np.ndarray:
+    def work(share: int, shares: int) -> tuple[np.ndarray, float]:
         out = np.zeros_like(padded)
-        arrays = padded, lists.starts, lists.columns, lists.weights, as_array(factors), out
-        _sums_by_column(*arrays, np.float32(confidence), np.float32(base), share, shares)
-        return out
+        return out, _sums_by_column(*arrays, out, np.float32(confidence), np.float32(base), share, shares)
 
-    first, *others = threads.spread(lists.cost * vectors.shape[1], work)
-    return torch.from_numpy(sum(others, first))[:, : vectors.shape[1]]
+    (first, *others), totals = zip(*threads.spread(lists.cost * vectors.shape[1], work), strict=True)
+    return torch.from_numpy(sum(others, first))[:, : vectors.shape[1]], sum(totals)
 
 
 @compiled
@@ -60,17 +61,30 @@ def _sums_by_column(
     base: float,
     share: int,
     shares: int,
-) -> None:
-    width, first, last = vectors.shape[1], len(factors) * share // shares, len(factors) * (share + 1) // shares
-    held, slot = np.zeros((1, width), np.float32), np.zeros(1, np.int64)
-    y, given, sums = at(held.ctypes.data), at(vectors.ctypes.data), at(out.ctypes.data)
-    for row in range(first, last):
-        slot[0] = row
-        gather(slot, 0, 1, factors, factors, held)
-        for entry in range(starts[row], starts[row + 1]):
-            extra, place = confidence * weights[entry], columns[entry] * width
-            add(sums + place, extra * (dot(y, given + place, width) + base) + base, y, width)
-    held[0, 0] = 0  # Numba frees an array after its last use, and a pointer does not count as one.
+) -> float:
+    width, last, along_targets = vectors.shape[1], len(columns) - 1, 0.0
+    held, slots = np.zeros((4 * _ROWS_AT_A_TIME, width), np.float32), np.zeros(4 * _ROWS_AT_A_TIME, np.int64)
+    given, sums = at(vectors.ctypes.data), at(out.ctypes.data)
+    for top in range(share * len(held), len(factors), shares * len(held)):
+        count = min(len(held), len(factors) - top)
+        for k in range(len(slots)):
+            slots[k] = top + k
+        gather(slots, 0, count, factors, factors, held)
+        for k in range(count):
+            y = at(held.ctypes.data) + k * width
+            for entry in range(starts[top + k], starts[top + k + 1]):
+                place, coming, products = columns[entry] * width, columns[min(entry + 6, last)] * width, splat(0.0)
+                for j in range(0, width, LANES):
+                    prefetch(given + (coming + j))
+                    products = fma(load(y + j), load(given + (place + j)), products)
+                product, extra = total(products), confidence * weights[entry]
+                along_targets += product + extra * product
+                for j in range(0, width, LANES):
+                    prefetch(sums + (coming + j))
+                    store(
+                        sums + (place + j), fma(load(y + j), extra * (product + base) + base, load(sums + (place + j)))
+                    )
+    return along_targets
 
 
 @compiled

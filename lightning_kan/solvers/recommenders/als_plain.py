@@ -13,32 +13,30 @@ from torch import Tensor
 _SEGMENT = 32
 
 
-def conjugate_gradients(
-    x: Tensor, residual: Tensor, times: Callable[[Tensor], Tensor], steps: int
-) -> tuple[Tensor, Tensor]:
-    """Take steps from `x` for all rows at once (Takacs, Pilaszy and Tikk, 2011). Return them, and their residuals."""
-    direction, size = residual, residual.square().sum(1, keepdim=True)
+def weighted_sums(vectors: Tensor, owners: Tensor, factors: Tensor, extra: Tensor, base: float) -> tuple[Tensor, float]:
+    """Return `(A - gram) vector + base b` for each row, and the sum over the rows of `b . vector`."""
+    products = (factors * vectors[owners]).sum(1)
+    sums = torch.zeros_like(vectors).index_add_(0, owners, (extra * (products + base) + base)[:, None] * factors)
+    return sums, float(((1 + extra) * products).sum(dtype=torch.float64)) if base else 0.0
+
+
+def iterate(
+    x: Tensor, gram: Tensor, sums: Callable[[Tensor, float], tuple[Tensor, float]], steps: int
+) -> tuple[Tensor, float]:
+    """Take conjugate-gradient steps from `x` (Takacs, Pilaszy and Tikk, 2011). `sums` is as `weighted_sums`."""
+    first, along_targets = sums(x, -1.0)
+    direction = residual = -torch.addmm(first, x, gram)
+    loss, size = -(x * residual).sum(dtype=torch.float64), residual.square().sum(1, keepdim=True)
     least = 1e-12 * size + 1e-30
     for _ in range(steps):
-        bent = times(direction)
+        bent = torch.addmm(sums(direction, 0.0)[0], direction, gram)
         curvature = (direction * bent).sum(1, keepdim=True)
         length = torch.where((size > least) & (curvature > 0), size / curvature, 0)
         x, residual = x.addcmul(length, direction), residual.addcmul(length, bent, value=-1)
+        loss -= (length * size).sum(dtype=torch.float64)
         before, size = size, residual.square().sum(1, keepdim=True)
         direction = residual.addcmul(torch.where(length > 0, size / before, 0), direction)
-    return x, residual
-
-
-def weighted_sums(vectors: Tensor, owners: Tensor, factors: Tensor, extra: Tensor, base: float) -> Tensor:
-    """Return for each row `sum((extra (y . vector) + base (1 + extra)) y)`, which is `(A - gram) vector + base b`."""
-    amounts = extra * (factors * vectors[owners]).sum(1) + base * (1 + extra)
-    return torch.zeros_like(vectors).index_add_(0, owners, amounts[:, None] * factors)
-
-
-def iterate(x: Tensor, gram: Tensor, sums: Callable[[Tensor, float], Tensor], steps: int) -> tuple[Tensor, float]:
-    """`sums(vectors, base)` is `weighted_sums` over the rows' entries."""
-    x, residual = conjugate_gradients(x, -sums(x, -1.0) - x @ gram, lambda p: sums(p, 0.0) + p @ gram, steps)
-    return x, -float((x * (sums(torch.zeros_like(x), 1.0) + residual)).sum(dtype=torch.float64))
+    return x, float(loss) - along_targets
 
 
 def solve(rows: int, gram: Tensor, owners: Tensor, factors: Tensor, extra: Tensor) -> tuple[Tensor, float]:

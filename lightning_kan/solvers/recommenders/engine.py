@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from lightning_kan.data import DataError, InteractionsDataModule
@@ -62,6 +63,8 @@ class FactorEngine(Engine):
 
             self._lists = lists_of(TRAIN, shapes)
             held = lists_of(VAL, shapes[:1])[0] if data.is_split else None
+            kept = None
+            pa.default_memory_pool().release_unused()
             dtype = getattr(torch, job.options["storage"])
             self._users, self._items = (
                 Factors(count, job.options["factors"], dtype, communicator) for count in (users, items)
