@@ -16,7 +16,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning_kan import _private, tracking
 from lightning_kan.callbacks.best_checkpoint import BEST, LAST
 from lightning_kan.callbacks.snapshot import capture_checkpoint
-from lightning_kan.checkpoints import write_checkpoint
+from lightning_kan.checkpoints import read_checkpoint, write_checkpoint
 from lightning_kan.files import replacing
 
 log = logging.getLogger(__name__)
@@ -46,6 +46,16 @@ class SolverCheckpoint(Checkpoint):
             raise ValueError(f"SolverCheckpoint is for solvers: for a {type(pl_module).__name__}, use BestCheckpoint")
         self.folder = self.folder or Path(trainer.default_root_dir).absolute()
 
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        """A run that resumes in another folder brings its best step along."""
+        record = pl_module.record
+        if trainer.ckpt_path is None or record.best_step is None or not trainer.is_global_zero:
+            return
+        if (earlier := Path(trainer.ckpt_path).with_name(BEST)).is_file() and not self._path(BEST).exists():
+            scores = read_checkpoint(earlier)["state_dict"].get("record.scores")
+            if scores is not None and scores.tolist() == record.scores[: record.best_step]:
+                self._copy_as_best(earlier)
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._due_at, self._interrupted = time.monotonic() + self.every_n_seconds, False
         if threading.current_thread() is threading.main_thread() and callable(signal.getsignal(signal.SIGINT)):
@@ -71,8 +81,7 @@ class SolverCheckpoint(Checkpoint):
         self._write(trainer, LAST)
         if trainer.is_global_zero and not _private.is_fast_dev_run(trainer):
             if pl_module.record.best_step is None or not self._path(BEST).exists():
-                with self._path(LAST).open("rb") as source, replacing(self._path(BEST)) as target:
-                    shutil.copyfileobj(source, target)
+                self._copy_as_best(self._path(LAST))
             self.best_model_path = str(self._path(BEST))
             tracking.upload_model(trainer, self._path(BEST), {"objective": pl_module.objective})
 
@@ -82,6 +91,10 @@ class SolverCheckpoint(Checkpoint):
     def _path(self, name: str) -> Path:
         assert self.folder is not None
         return self.folder / name
+
+    def _copy_as_best(self, path: Path) -> None:
+        with path.open("rb") as source, replacing(self._path(BEST)) as target:
+            shutil.copyfileobj(source, target)
 
     def _write(self, trainer: Trainer, name: str) -> None:
         if not _private.is_fast_dev_run(trainer) and (checkpoint := capture_checkpoint(trainer)) is not None:

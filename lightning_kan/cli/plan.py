@@ -35,13 +35,12 @@ def run_plan(arguments: list[str]) -> None:
     )
     if entries is not None and entries < 0:
         raise UsageError(f"--entries is {entries}; give 0 or more")
+    rows, columns = options.shape
     plan = solver.plan(
-        tuple(options.shape),
+        (rows, columns),
         entries=entries,
         dtype=getattr(torch, options.dtype),
         devices=options.devices,
         accelerator=options.accelerator,
     )
-    print(
-        f"{type(solver).__name__} on {options.shape[0]:,} x {options.shape[1]:,}, each of {options.devices} ranks:\n{plan}"
-    )
+    print(f"{type(solver).__name__} on {rows:,} x {columns:,}, each of {options.devices} ranks:\n{plan}")

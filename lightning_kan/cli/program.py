@@ -108,6 +108,11 @@ class Program(LightningCLI):
         stored = self._checkpoint.get("hyper_parameters", {}) if self._options["ckpt_path"] else {}
         for name in stored.keys() & {*options.keys(branches=True)} - {*flags, *MACHINE_OPTIONS}:
             options[name] = stored[name]
+        if self._kind is not None:  # Those of a class that takes any keyword.
+            others = {name: x for name, x in chosen_options(self._kind, stored).items() if name not in options}
+            if others:  # Building it turns the flags' aliases into the names that the checkpoint has.
+                given = self._kind(**self._options["model"].get("dict_kwargs", {})).hparams
+                self._options["model"]["dict_kwargs"] = others | chosen_options(self._kind, given)
 
     def before_instantiate_classes(self) -> None:
         loggers = self._options["trainer"]["logger"]

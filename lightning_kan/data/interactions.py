@@ -140,6 +140,8 @@ class Interactions:
         if asked["weight"] is None:
             asked["weight"] = table.find("weight")
         names = {option: table.select(wanted, option)[0] for option, wanted in asked.items() if wanted is not None}
+        if len(set(names.values())) < len(names):
+            raise DataError(f"one column is named for two purposes ({names}); give each its own")
         users, items = (check_present(table.column(names[option]), names[option]) for option in ("user", "item"))
         weights, parts = np.ones(table.rows, np.float32), np.full(table.rows, TRAIN, np.int8)
         if "weight" in names:

@@ -12,12 +12,12 @@ from lightning_kan.data.cells import categories
 from lightning_kan.data.columns import Labels, labels_of_rows
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.matrices import MatrixSource, open_matrix
-from lightning_kan.data.matrices.tabular import TableSource
+from lightning_kan.data.matrices.tabular import COPIES, TableSource
 from lightning_kan.data.readers import open_labels
 from lightning_kan.data.readers.arrays import as_array, open_memory
 from lightning_kan.data.splits import TRAIN, VAL, read_parts
 from lightning_kan.data.table import CsvOptions, Hints, Table
-from lightning_kan.data.values import read_values
+from lightning_kan.data.values import interpret, read_values
 from lightning_kan.matrix.seeded import hashed
 
 _EVENTS = dict.fromkeys(("1", "true", "yes", "y", "t", "event", "dead", "deceased"), True)
@@ -45,7 +45,7 @@ class SurvivalDataModule(LightningDataModule):
 
     Args:
         path: The features, in any form that `MatrixDataModule` reads. int8 and PLINK genotypes stay int8.
-        target: The columns of the time and of the event (1, true or yes; otherwise censored), in that order. From
+        target: The columns of the time and of the event (1, true or yes, against 0, false or no), in that order. From
             Python, also a pair of arrays, an (n, 2) array, or scikit-survival's structured array.
         split_column: A column that holds train, val or test. Only train rows are fitted.
         labels: A table in which `target`, `covariates` and any split or weight column are found, in place of `path`.
@@ -85,13 +85,15 @@ class SurvivalDataModule(LightningDataModule):
         if target is not None and not _names_columns(target):
             if labels is not None:
                 raise DataError("both target and labels hold labels; give one, or let target name columns")
-            labels, target = _outcomes_as_table(target), ["time", "event"]
-        if labels is None and covariates not in ((), []):
+            labels = _outcomes_as_table(target)
+            target = labels.column_names
+        covariates = None if covariates in ((), [], None) else covariates  # type: ignore[assignment]
+        if labels is None and covariates is not None:
             raise DataError("covariates names columns of labels; for columns of path, use CoxLasso(unpenalized=...)")
         self.path, self.labels, self.dtype, self.csv = path, labels, dtype, csv
         self.val_fraction, self.seed = val_fraction, seed
         self._weights = None if isinstance(sample_weight, str | int) else sample_weight
-        self._special = {"target": target, "split_column": split_column, "covariates": covariates or None}
+        self._special = {"target": target, "split_column": split_column, "covariates": covariates}
         self._special["sample_weight"] = sample_weight if self._weights is None else None
         self._id_column, self._ignored = id_column, ignore_columns
 
@@ -140,7 +142,7 @@ class SurvivalDataModule(LightningDataModule):
         self, special: dict[str, Any], only: list[str] | None = None
     ) -> tuple[MatrixSource, Table, dict[str, list[str]]]:
         special = {option: wanted for option, wanted in special.items() if wanted is not None}
-        aside = {"ignore_columns": self._ignored, "id_column": self._id_column}
+        aside: dict[str, Any] = {"ignore_columns": self._ignored, "id_column": self._id_column}
         is_bed = str(self.path if isinstance(self.path, str) else getattr(self.path, "suffix", "")).endswith(".bed")
         if self.labels is None:
             if is_bed and special:
@@ -150,12 +152,17 @@ class SurvivalDataModule(LightningDataModule):
                 return features, open_memory(np.empty((0, 0))), {}
             chosen = {option: features.chosen[option] for option in special}
             return features, features.columns([*{name: 0 for names in chosen.values() for name in names}]), chosen
-        features = open_matrix(self.path, self.csv, aside | ({"id_column": None} if is_bed else {}), only)
         asked = [
             each for wanted in special.values() for each in ([wanted] if isinstance(wanted, str | int) else wanted)
         ]
         table = open_labels(self.labels, self.csv, Hints([name for name in asked if isinstance(name, str)]))
         chosen = {option: table.select(wanted, option) for option, wanted in special.items()}
+        taken = [name for option, names in chosen.items() if option != "covariates" for name in names]
+        if "covariates" in chosen:
+            chosen["covariates"] = [name for name in chosen["covariates"] if name not in (*taken, self._id_column)]
+        # An outcome that is still among the features would be all that the model finds.
+        aside[COPIES] = [*taken, *chosen.get("covariates", ())] if table.named else []
+        features = open_matrix(self.path, self.csv, aside | ({"id_column": None} if is_bed else {}), only)
         key = None if self._id_column is None else table.select(self._id_column, "id_column")[0]
         ids = pa.array(features.row_names() or ()) if key else pa.nulls(0)
         rows = Table(features.origin, [key or "id"], features.shape[0], lambda _: ids)
@@ -169,18 +176,23 @@ def _names_columns(target: Any) -> bool:
 
 def _outcomes_as_table(target: Any) -> pa.Table:
     if isinstance(target, tuple) and len(target) == 2:
-        columns = [as_array(part) for part in target]
+        names, columns = [getattr(part, "name", None) for part in target], [as_array(part) for part in target]
     else:
         table = open_labels(target) if hasattr(target, "columns") else open_memory(target)
+        names = [name if table.named else None for name in table.names]
         columns = [table.column(name).to_numpy(zero_copy_only=False) for name in table.names]
-        # scikit-survival puts the event first.
-        columns = columns[::-1] if len(columns) == 2 and columns[0].dtype == bool else columns
+        if len(columns) == 2 and columns[0].dtype == bool:  # scikit-survival puts the event first.
+            names, columns = names[::-1], columns[::-1]
     if len(columns) != 2 or columns[0].ndim != 1 or columns[0].shape != columns[1].shape:
         raise DataError("target must hold a time and an event for each row: give (time, event), or an (n, 2) array")
-    return pa.table({"time": columns[0], "event": columns[1]})
+    is_named = all(isinstance(name, str) for name in names) and names[0] != names[1]
+    return pa.table(columns, names if is_named else ["time", "event"])
 
 
 def _numbers(table: Table, name: str) -> np.ndarray:
+    if pa.types.is_large_string(table.column(name).type) and interpret(table, name, 0) is None:
+        some = table.column(name).drop_null().unique()[:3].to_pylist()
+        raise DataError(f"column {name!r} holds {quoted(some)}, not numbers; code it as numbers")
     values = read_values(table, name, "number", None, 1)[:, 0].astype(np.float64)
     if (empty := np.isnan(values)).any():
         raise DataError(f"column {name!r} is empty in data row {empty.argmax() + 1}; fill it in, or remove the row")

@@ -48,6 +48,15 @@ class Blocks:
         for _ in self.map(total, work):
             pass
 
+    def whole(self, work: Callable[[], T]) -> T:
+        """Do work that has no blocks. If it runs out of memory, give up any cache and try once more."""
+        try:
+            return work()
+        except Exception as error:
+            if not (is_out_of_memory(error) and self.before_halving()):
+                raise
+        return work()
+
     def map_together(self, communicator: Communicator, total: int, work: Callable[[slice], T]) -> Iterator[T]:
         """As `map`, for work with collectives. All ranks take equally many blocks, some of which may be empty.
 

@@ -180,6 +180,11 @@ class DistMatrix:
     def __bool__(self) -> NoReturn:
         raise TypeError("a DistMatrix is neither true nor false: reduce it first, as with amax()")
 
+    def __eq__(self, other: object) -> NoReturn:
+        raise TypeError("a DistMatrix cannot be compared: reduce the difference, as with abs(a - b).amax()")
+
+    __hash__ = object.__hash__
+
     # Other forms of it.
 
     @property
@@ -396,7 +401,9 @@ def _combine(operation: Callable[[Any, Any], Tensor], *given: Any) -> DistMatrix
         def operation(*pair: Any) -> Tensor:
             return function(*(each if isinstance(each, Tensor) else torch.tensor(each, dtype=dtype) for each in pair))
 
-    return DistMatrix.of(leader.shards.holding(elementwise.combine(operation, *shares)), leader.split)
+    # A dense result costs nothing new where an operand is as large.
+    rows = elementwise.combine(operation, *shares, fills=shapes[0] == shapes[1])
+    return DistMatrix.of(leader.shards.holding(rows), leader.split)
 
 
 def _checked(given: Any) -> Tensor:

@@ -21,8 +21,8 @@ def apply(function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
     return sparse.with_values(rows, result)
 
 
-def combine(operation: Callable[[Any, Any], Tensor], left: Any, right: Any) -> Tensor:
-    """Combine two numbers or 2-D tensors that broadcast together."""
+def combine(operation: Callable[[Any, Any], Tensor], left: Any, right: Any, *, fills: bool = True) -> Tensor:
+    """Combine two numbers or 2-D tensors that broadcast together. With `fills`, the result may become dense."""
     thin = [isinstance(each, Tensor) and sparse.is_sparse(each) for each in (left, right)]
     if not any(thin):
         return operation(left, right)
@@ -39,6 +39,8 @@ def combine(operation: Callable[[Any, Any], Tensor], left: Any, right: Any) -> T
     if operation is operator.mul or (operation is operator.truediv and thin[0]):
         rows, columns, values = sparse.entries(matrix := left if thin[0] else right)
         return sparse.with_values(matrix, operation(values, full.expand(shape)[rows, columns]))
+    if not fills:
+        raise ValueError(f"this operation {_FILLS}")
     return operation(sparse.dense(left), sparse.dense(right))
 
 

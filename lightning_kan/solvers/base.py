@@ -23,7 +23,7 @@ from lightning_kan.matrix.planner import Plan, Problem, make_plan
 from lightning_kan.options import MACHINE_OPTIONS, as_builtins, chosen_options
 from lightning_kan.solvers import checks
 from lightning_kan.solvers.engine import Engine, Job, Size, State
-from lightning_kan.solvers.loop import Effort, Endless, Loop, counts_epochs, has_limit
+from lightning_kan.solvers.loop import Effort, Endless, Loop, Stopping, counts_epochs, has_limit
 from lightning_kan.solvers.record import PREFIX, Record
 
 if TYPE_CHECKING:
@@ -53,6 +53,8 @@ class Solver(LightningModule, ABC):
     """The most steps, where the Trainer sets no limit."""
     shrinkable: ClassVar[str | None] = None
     """The option to lower when memory is short."""
+    plans_on_host: ClassVar[bool] = False
+    """Whether its memory is the host's on any device."""
     free_on_resume: ClassVar[frozenset[str]] = MACHINE_OPTIONS | {"tolerance", "patience"}
 
     def __init__(self) -> None:
@@ -112,12 +114,8 @@ class Solver(LightningModule, ABC):
         """Return what a run's summary says beyond the objective."""
         return {}
 
-    def most_steps(self) -> int:
-        return self.budget
-
-    def patience(self) -> int | None:
-        """Return the steps without a better validation score after which to stop, if any."""
-        return None if has_limit(self.trainer) else self.hparams.get("patience")
+    def stopping(self) -> Stopping:
+        return Stopping(self.budget, None if has_limit(self.trainer) else self.hparams.get("patience"))
 
     # The result.
 
@@ -189,7 +187,7 @@ class Solver(LightningModule, ABC):
         asked = {"rows": shape[0], "columns": shape[1], "devices": devices, "accelerator": accelerator}
         checks.whole_numbers(as_builtins(asked), "rows", "columns", "devices")
         checks.choice(asked, "accelerator", "cpu", "cuda", "gpu")
-        on_host = accelerator == "cpu"
+        on_host = accelerator == "cpu" or self.plans_on_host
         if (given := self.hparams["memory"]) is not None:
             budget = parse_bytes(given)
         elif on_host or torch.cuda.is_available():
@@ -277,7 +275,7 @@ class Solver(LightningModule, ABC):
         engine = self.engine_class()(data, job)  # type: ignore[call-arg]
         assert self._undo is not None
         self._undo.callback(engine.close)
-        self._loop = Loop(trainer, job, engine, self._stored if resuming else None, self.most_steps(), self.patience())
+        self._loop = Loop(trainer, job, engine, self._stored if resuming else None, self.stopping())
         self.memory_plan = job.plan
         self._loop.begin()
 

@@ -62,5 +62,7 @@ def is_not_finite(values: Tensor) -> Tensor:
 def extremes(rows: Tensor) -> tuple[float, float]:
     """Return the least and greatest stored value, which are NaN if any is. One pass thus clears most matrices."""
     values = sparse.stored(rows)
-    least, greatest = torch.aminmax(values) if values.numel() else (0.0, 0.0)
+    least, greatest = (
+        torch.aminmax(values.byte() if values.dtype == torch.bool else values) if values.numel() else (0.0, 0.0)
+    )
     return float(least), float(greatest)

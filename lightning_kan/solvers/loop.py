@@ -35,6 +35,21 @@ class Effort:
     verdict: str | None
 
 
+@dataclass(frozen=True)
+class Stopping:
+    """When a solver stops, beside its tolerance.
+
+    Attributes:
+        budget: The most steps, where the Trainer sets no limit.
+        patience: The most steps without a better validation score.
+        planned: The steps that the user has asked for, after which it has ended well.
+    """
+
+    budget: int
+    patience: int | None = None
+    planned: int | None = None
+
+
 class Endless:
     """The "batches" of a fit that is one epoch."""
 
@@ -61,11 +76,10 @@ def counts_epochs(trainer: Trainer) -> bool:
 
 
 class Loop:
-    """One rank's fit, from `state` if that is not None. `budget` is the most steps where the Trainer sets no limit."""
+    """One rank's fit, from `state` if that is not None."""
 
-    def __init__(
-        self, trainer: Trainer, job: Job, engine: Engine, state: State | None, budget: int, patience: int | None
-    ) -> None:
+    def __init__(self, trainer: Trainer, job: Job, engine: Engine, state: State | None, stopping: Stopping) -> None:
+        budget, patience, self._planned = stopping.planned or stopping.budget, stopping.patience, stopping.planned
         self.job, self.engine = job, engine
         self.record = Record(signature=engine.signature) if state is None else Record.from_state(state)
         stored, own = self.record.signature, engine.signature
@@ -139,7 +153,11 @@ class Loop:
     def _decide(self) -> None:
         record = self.record
         stale = self._patience is not None and record.steps - (record.best_step or record.steps) >= self._patience
-        record.ended_well = stale or record.is_calm(self.engine.calm_steps, self.job.options["tolerance"])
+        record.ended_well = (
+            stale
+            or record.steps >= (self._planned or math.inf)
+            or record.is_calm(self.engine.calm_steps, self.job.options["tolerance"])
+        )
         self._trainer.should_stop |= record.ended_well or (record.steps >= self._limit and not has_limit(self._trainer))
 
     def _log(self, metrics: dict[str, float]) -> None:

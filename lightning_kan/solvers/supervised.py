@@ -157,6 +157,9 @@ class SupervisedSolver(Solver):
         chunks = self.preprocessing.transform_chunks(self.preprocessing.open(rows))
         return torch.cat([self.predict_step(x.to(self.device)) for x in chunks])
 
+    def loss_for_ties(self, outputs: Tensor, y: Tensor) -> float:
+        return 0.0 if self.task == "regression" else _log_loss(outputs, y)
+
     # Evaluation, outside a fit.
 
     def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
@@ -182,5 +185,12 @@ def measure(examples: Examples, outputs: Tensor) -> tuple[dict[str, float], floa
     assert examples.val.y is not None
     fitted, y = examples.preprocessing, examples.val.y[examples.val.rows]
     criterion = criterion_for(fitted)
-    metrics = criterion.measure("val", *one_against_rest(outputs.cpu().squeeze(1), y), fitted.output_names)
-    return metrics, np.nan if np.isnan(score := metrics[criterion.monitor]) else criterion.merit(score)
+    rows = one_against_rest(outputs.cpu().squeeze(1), y)
+    metrics = criterion.measure("val", *rows, fitted.output_names)
+    merit = np.nan if np.isnan(score := metrics[criterion.monitor]) else criterion.merit(score)
+    # Easy rows reach an AUPR of 1 long before the probabilities are any good.
+    return metrics, merit + 1e-9 / (1 + _log_loss(*rows)) if merit >= 1 else merit
+
+
+def _log_loss(logits: Tensor, labels: Tensor) -> float:
+    return float(torch.nn.functional.softplus(logits * (1 - 2 * labels.reshape(logits.shape))).nanmean())

@@ -120,7 +120,7 @@ def test_sparse_arithmetic_stays_sparse_or_says_why_not(ranks):
                 assert result.is_sparse
                 same(result, expected)
             same(first + second.to_dense(), a + b)
-            for fills in (lambda m: m + 1, torch.exp, lambda m: m / m):
+            for fills in (lambda m: m + 1, torch.exp, lambda m: m / m, lambda m: m - m.mean(0)):
                 with pytest.raises(ValueError, match="to_dense"):
                     fills(first)
 

@@ -172,3 +172,27 @@ def test_a_regression_task_chooses_the_regressor_whatever_options_are_given(cli)
         f"--data.path t.parquet --data.target b --trainer.max_steps 2 {QUIET}"
     )
     assert "KANRegressor" in Path("run/config.yaml").read_text()
+
+
+def test_centres_come_from_a_text_file(cli, table):
+    table[:7].to_csv("c.csv", index=False)
+    cli(
+        f"fit --model Falkon --model.centers c.csv --data.path t.parquet --data.target label "
+        f"--data.split_column split {QUIET}"
+    )
+    assert len(solvers.Falkon.load_from_checkpoint("run/best.ckpt").centers) == 7
+
+
+def test_a_resume_in_another_folder_keeps_the_best_step_and_every_option(cli):
+    pq.write_table(cases.interactions(), "i.parquet")
+    cli(
+        f"fit --model ALS --model.regularization 0.01 --model.patience 1 "
+        f"--data.path i.parquet --data.val_fraction 0.3 {QUIET}"
+    )
+    cli("fit --config run/config.yaml --ckpt_path run/last.ckpt --out more --model.patience 2 --model.tolerance 0")
+    first, second = (solvers.ALS.load_from_checkpoint(f"{folder}/best.ckpt").record for folder in ("run", "more"))
+    assert second.scores[-1] == max(second.scores) >= first.scores[-1]
+    line = f"--data.path t.parquet --data.target label --out trees {QUIET}"
+    cli(f"fit --model BoostedTrees --model.max_depth 2 --model.num_iterations 2 {line}")
+    assert "after 4 steps" in cli(f"fit --ckpt_path trees/last.ckpt --model.n_estimators 4 {line}")
+    assert "max_depth: 2" in Path("trees/config.yaml").read_text()

@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 from lightning_kan import solvers
 from lightning_kan.checkpoints import CheckpointError, read_score
-from lightning_kan.data import MatrixDataModule
+from lightning_kan.data import MatrixDataModule, ScanDataModule, SurvivalDataModule
 from lightning_kan.matrix import MemoryPlanError
 from lightning_kan.matrix.blocks import Blocks
 from lightning_kan.strategies import WorkerError
@@ -194,3 +194,19 @@ def test_what_a_solver_cannot_use_is_named(data, options, complaint):
 def test_bad_shared_options_are_refused(name, option):
     with pytest.raises(ValueError, match=next(iter(option))):
         CASES[name].solver(**option)
+
+
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [
+        ("NMF", lambda: cases.low_rank()[::-1]),
+        ("MDS", lambda: cases.table(60)[0][::-1]),
+        ("PET", lambda: ScanDataModule(cases.scan()[0], system=cases.scan()[1], background=2)),
+        ("CoxLasso", lambda: SurvivalDataModule(cases.survival()[0][:, ::-1], cases.survival()[1:])),
+        ("ALS", lambda: cases.interactions().set_column(0, "user", [cases.interactions()["user"].to_numpy() + 1])),
+    ],
+)
+def test_a_resume_refuses_data_that_differs_only_a_little(name, other, tmp_path):
+    fit(CASES[name].solver(), CASES[name].data(), max_steps=1).trainer.save_checkpoint(tmp_path / "one.ckpt")
+    with pytest.raises(CheckpointError, match="other data"):
+        fit(CASES[name].solver(), other(), tmp_path / "one.ckpt")

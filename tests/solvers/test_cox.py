@@ -190,3 +190,35 @@ FRAME = pd.DataFrame({"a": X[:, 0], "t": TIME, "e": EVENT * 1})
 def test_mistakes_are_named(frame, target, options, complaint):
     with pytest.raises(DataError, match=complaint):
         fit(CoxLasso(**options), SurvivalDataModule(frame, target))
+
+
+def test_swapped_alleles_give_the_same_scores_and_others_are_refused(tmp_path):
+    genotypes = np.digitize(X, [0, 1]).astype(float)
+    for name, values, (first, second) in (("a", genotypes, "AG"), ("b", 2 - genotypes, "GA"), ("c", genotypes, "TC")):
+        to_bed(tmp_path / f"{name}.bed", values, properties={"allele_1": [first] * 30, "allele_2": [second] * 30})
+    solver = fit(CoxLasso(), SurvivalDataModule(tmp_path / "a.bed", (TIME, EVENT)))
+    assert set(solver.results()["coef.csv"]["allele"].to_pylist()) == {"A"}
+    torch.testing.assert_close(solver.predict(tmp_path / "b.bed"), solver.predict(tmp_path / "a.bed"))
+    with pytest.raises(DataError, match="alleles T/C, but the fit had A/G"):
+        solver.predict(tmp_path / "c.bed")
+
+
+def test_outcomes_that_are_given_apart_are_no_features():
+    for options in (
+        {"target": FRAME[["t", "e"]]},
+        {"target": (FRAME.t, FRAME.e)},
+        {"target": ["t", "e"], "labels": FRAME},
+    ):
+        assert fit(CoxLasso(), SurvivalDataModule(FRAME, **options)).feature_names == ["a"]
+
+
+def test_a_missing_genotype_is_never_taken_for_a_number():
+    genotypes = np.digitize(X, [0, 1]).astype(np.int8)
+    genotypes[3, 0] = -127
+    with pytest.raises(DataError, match="missing value in row 3, column 0"):
+        fit(CoxLasso(), SurvivalDataModule(scipy.sparse.csr_array(genotypes), (TIME, EVENT)))
+    gaps = np.where(genotypes < 0, np.nan, genotypes)
+    solver = fit(CoxLasso(), SurvivalDataModule(gaps, (TIME, EVENT), dtype="int8"))
+    torch.testing.assert_close(solver.predict(gaps), solver.predict(genotypes))
+    with pytest.raises(ValueError, match="no mask"):
+        CoxLasso(unpenalized=np.array([False, True]))

@@ -149,3 +149,14 @@ def test_the_background_callbacks_keep_a_checkpoint_that_reproduces_its_score(tm
     assert stopped.record.steps == 3
     score = average_precision_score(NEW_Y > 0.8, stopped.predict_proba(NEW))
     assert float(stopped.trainer.callback_metrics["val/aupr"]) == pytest.approx(score)
+
+
+def test_a_low_rank_kernel_does_not_fit_its_own_rounding():
+    x, y = table(1500)
+    single, double = (fit(Falkon(800, kernel="linear"), data(x, y), precision=bits) for bits in (32, 64))
+    assert single.objective == pytest.approx(double.objective, rel=1e-3)
+
+
+def test_the_users_centres_are_planned_for_though_they_outnumber_the_rows():
+    with pytest.raises(MemoryPlanError):
+        fit(Falkon(table(1500)[0], memory="5MB"), data())

@@ -112,3 +112,21 @@ def test_points_need_no_square_matrix():
     points = np.random.default_rng(0).normal(size=(4000, 4))
     fit(MDS(), points[:10], max_steps=1)
     assert peak_extra_bytes(lambda: stepped(MDS(), points, 2)) < 4000**2 / 2
+
+
+@pytest.mark.parametrize(("reach", "ranks"), [(0.3, 1), (0.6, 2)])
+def test_near_pairs_alone_give_an_unfolded_map(reach, ranks):
+    gaps = squareform(pdist(np.random.default_rng(0).random((120, 2))))
+    assert stress_of(stepped(MDS(precomputed=True), np.where(gaps < reach, gaps, np.nan), 80, ranks), gaps) < 1e-6
+
+
+def test_groups_with_no_pair_between_them_are_refused():
+    with pytest.raises(DataError, match="groups with no known pair"):
+        fit(MDS(precomputed=True), np.where((np.arange(70) < 30) == (np.arange(70) < 30)[:, None], GAPS, np.nan))
+
+
+def test_inverse_distances_serve_as_weights_whatever_their_diagonal():
+    weights = 1 / (GAPS + np.eye(70)) + np.diag(np.full(70, np.inf))
+    solver = fit(MDS(precomputed=True), MatrixDataModule(GAPS, weights=weights))
+    assert np.isinf(weights[0, 0])
+    assert solver.objective == pytest.approx(stress_of(solver, GAPS, 1 / (GAPS + np.eye(70))))

@@ -44,4 +44,5 @@ def test_a_fit_keeps_near_a_tight_plan(name, kernels, tmp_path):
     stepped(make(), data := data(tmp_path), 1, kernels=kernels, prepare=jobs.append)
     budget = int(1.3 * jobs[0].plan.needs.least)
     peak = peak_extra_bytes(lambda: stepped(make(memory=budget), data, 2, kernels=kernels, prepare=jobs.append))
-    assert jobs[-1].plan.peak / 4 < peak < budget + 4e6
+    # A GPU's plan leaves out what reading the interactions takes on the host, which here is the same memory.
+    assert jobs[-1].plan.peak / 4 < peak < budget + (4e6 if kernels or name not in ("ALS", "BPR") else 20e6)

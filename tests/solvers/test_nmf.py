@@ -124,3 +124,16 @@ def test_the_kernel_equals_its_twin(rank, count):
     root[-1] = 0
     arguments = factor, root @ root.T, cross - 0.3, 3
     torch.testing.assert_close(kernels.hals(*arguments), updates.hals(*arguments))
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_with_most_entries_missing_the_rest_are_still_recovered(seed):
+    truth = low_rank(200, 100, noise=0.01)
+    solver = fit(NMF(3), np.where(np.random.default_rng(seed).random(truth.shape) < 0.9, np.nan, truth))
+    assert error(solver, truth) < 0.01 * (truth**2).sum()
+
+
+def test_named_weights_in_another_order_are_refused():
+    frame = pd.DataFrame(low_rank()).add_prefix("band")
+    with pytest.raises(DataError, match="names in another order"):
+        fit(NMF(3), MatrixDataModule(frame, weights=frame.iloc[:, ::-1]))

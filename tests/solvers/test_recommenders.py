@@ -214,3 +214,20 @@ def test_each_rank_holds_its_own_rows_alone():
         return factors.own[:, 0].tolist()
 
     assert on_ranks(3, work) == [[0, 6, 12, 18], [2, 8, 14], [4, 10, 16]]
+
+
+def test_the_flat_start_is_not_taken_for_convergence(caplog):
+    thin = scipy.sparse.random_array((300, 100), density=0.05, rng=0).ceil()
+    assert fit(ALS(regularization=10), thin).objective == pytest.approx(
+        stepped(ALS(regularization=10), thin, 60).objective, rel=0.005
+    )
+    assert fit(ALS(regularization=1e4), thin).converged
+    assert "shrunk to 0" in caplog.text
+    assert not fit(BPR(4, learning_rate=0.01), PAIRS, max_steps=20).converged
+
+
+def test_a_user_with_only_held_out_pairs_is_folded_in():
+    marked = PAIRS.append_column("part", [np.where(PAIRS["user"].to_numpy() == 1, "test", "train")])
+    model = fit(ALS(3, regularization=1.0), InteractionsDataModule(marked, split_column="part"))
+    served = model.recommend(interactions=PAIRS.filter(PAIRS["user"].to_numpy() == 1), k=2)
+    assert all(row["item"] % 3 == 1 and row["score"] > 0.3 for row in served.to_pylist())

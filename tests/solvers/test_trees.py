@@ -117,3 +117,42 @@ def test_an_alias_takes_the_place_of_a_default():
     solver = fit(BoostedTrees(eta=0.5, max_leaves=3, num_iterations=2), data(TARGETS["regression"]))
     assert "[learning_rate: 0.5]" in (text := solver.results()["model.txt"])
     assert "num_leaves=3\n" in text
+
+
+@pytest.mark.parametrize("options", [{"sigmoid": 2.0}, {"boosting": "rf", "bagging_freq": 1, "bagging_fraction": 0.7}])
+def test_the_probabilities_are_lightgbms_under_any_booster(options):
+    solver = fit(BoostedTrees(num_iterations=9, **options), data(TARGETS["binary"]))
+    np.testing.assert_allclose(
+        responses(solver), solver.boosters[0].predict(solver.preprocessing.transform(NEW).numpy())
+    )
+
+
+def test_a_round_with_no_split_is_not_the_end_where_features_are_drawn():
+    table = TableDataModule(X, 3 * X[:, 0], val_path=NEW, val_labels=3 * NEW[:, 0])
+    solver = fit(BoostedTrees(feature_fraction=0.5, min_gain_to_split=200, early_stopping_round=20), table)
+    assert np.sqrt(np.mean((responses(solver) - 3 * NEW[:, 0]) ** 2)) == pytest.approx(-max(solver.record.scores))
+    assert -max(solver.record.scores) < 1.5
+
+
+def test_a_resume_with_more_rounds_goes_on(tmp_path):
+    fit(BoostedTrees(n_estimators=3, max_depth=2), data(TARGETS["binary"])).trainer.save_checkpoint(tmp_path / "3.ckpt")
+    resumed = fit(BoostedTrees(num_rounds=8), data(TARGETS["binary"]), tmp_path / "3.ckpt")
+    np.testing.assert_allclose(
+        responses(resumed), responses(fit(BoostedTrees(num_rounds=8, max_depth=2), data(TARGETS["binary"])))
+    )
+
+
+def test_an_easy_target_is_not_left_at_one_tree():
+    solver = fit(BoostedTrees(), TableDataModule(X.round(), X[:, 0].round() > 0))
+    assert solver.predict_proba(X.round()).max() > 0.99
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"), [({"linear_tree": True}, "on one process only"), ({"objective": "poisson"}, "negative")]
+)
+def test_what_one_rank_or_the_parallel_learner_cannot_do_is_refused_on_all(options, complaint):
+    solver = BoostedTrees(**options)
+    examples = solver.open(data(TARGETS["regression"], y=np.append(abs(Y[1:]), -1)))
+    for error in outcomes(2, lambda ranks: solver.engine_class()(examples, solver.job(ranks)).start(None)):
+        assert isinstance(error, ValueError)
+        assert complaint in str(error)

@@ -82,6 +82,10 @@ class BedSource(MatrixSource):
         with self._reading():
             return [*map(str, self._bed.sid)]
 
+    def alleles(self) -> list[list[str]]:
+        with self._reading():
+            return [self._bed.allele_1.tolist(), self._bed.allele_2.tolist()]
+
     def fill(self, out: np.ndarray, rows: slice, columns: Columns) -> None:
         variants, step = np.arange(self.shape[1])[columns], max(1, _BLOCK_BYTES // len(out))
         for start in range(0, len(variants), step):

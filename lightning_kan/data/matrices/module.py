@@ -7,7 +7,7 @@ from lightning.pytorch import LightningDataModule
 
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.matrices.opening import open_matrix
-from lightning_kan.data.matrices.source import MatrixSource
+from lightning_kan.data.matrices.source import MatrixSource, in_another_order
 from lightning_kan.data.table import CsvOptions
 
 
@@ -44,8 +44,14 @@ class MatrixDataModule(LightningDataModule):
     def open(self, only: list[str] | None = None) -> MatrixSource:
         return open_matrix(self.path, self.csv, self._aside, only)
 
-    def open_weights(self, shape: tuple[int, int]) -> MatrixSource | None:
-        source = None if self.weights is None else open_matrix(self.weights, self.csv)
-        if source is not None and source.shape != shape:
+    def open_weights(self, shape: tuple[int, int], beside: MatrixSource) -> MatrixSource | None:
+        if self.weights is None:
+            return None
+        source = open_matrix(self.weights, self.csv)
+        if source.shape != shape:
             raise DataError(f"the weights in {source.origin} are shaped {source.shape}; give them the shape {shape}")
+        if in_another_order(source.column_names(), beside.column_names()) or (
+            (names := source.row_names()) and in_another_order(names, beside.row_names())
+        ):
+            raise DataError(f"the weights in {source.origin} have the matrix's names in another order; sort them alike")
         return source

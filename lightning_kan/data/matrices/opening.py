@@ -15,7 +15,7 @@ from lightning_kan.data.errors import DataError
 from lightning_kan.data.matrices.dense import ArraySource, BedSource, NpySource
 from lightning_kan.data.matrices.source import MatrixSource
 from lightning_kan.data.matrices.sparse import NpzSource, SparseSource
-from lightning_kan.data.matrices.tabular import TableSource
+from lightning_kan.data.matrices.tabular import COPIES, TableSource
 from lightning_kan.data.readers import open_source
 from lightning_kan.data.readers.arrays import as_array
 from lightning_kan.data.table import CsvOptions, Hints
@@ -33,7 +33,7 @@ def open_matrix(
     """
     aside = {option: wanted for option, wanted in (aside or {}).items() if not _is_nothing(wanted)}
     source = open_array(given)
-    if source is not None and not aside:
+    if source is not None and aside.keys() <= {COPIES}:
         return source
     if isinstance(source, SparseSource | BedSource):
         raise DataError(f"{next(iter(aside))} names columns of a table, which {source.origin} is not; leave it out")

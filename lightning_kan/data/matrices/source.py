@@ -38,6 +38,10 @@ class MatrixSource:
     def column_names(self) -> list[str] | None:
         return None
 
+    def alleles(self) -> list[list[str]] | None:
+        """For genotypes, the allele that each column counts, and the other one."""
+        return None
+
     @property
     def float_type(self) -> torch.dtype:
         """The narrower of float32 and float64 that holds every value."""
@@ -99,6 +103,10 @@ class MatrixSource:
         down, across = self.row_names(), self.column_names()
         named = [f" ({names[index]!r})" if names else "" for names, index in ((down, row), (across, column))]
         return f"row {row}{named[0]}, column {column}{named[1]} of {self.origin}, counted from 0"
+
+
+def in_another_order(names: list[str] | None, others: list[str] | None) -> bool:
+    return bool(names and others and names != others and sorted(names) == sorted(others))
 
 
 def numpy_type(dtype: torch.dtype) -> np.dtype:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from lightning_kan.data.errors import DataError
-from lightning_kan.data.matrices.source import MatrixSource, numpy_type
+from lightning_kan.data.matrices.source import MISSING_GENOTYPE, MatrixSource, numpy_type
 from lightning_kan.data.table import CHUNK_VALUES
 
 
@@ -36,13 +36,13 @@ class SparseSource(MatrixSource):
         if part.start == part.stop:
             return sparse.csr_array((0, self.shape[1 - axis]), dtype=kind)
         if axis == self._axis:
-            return next(self._lines([part])).astype(kind, copy=False)
-        pieces = [lines[:, part].astype(kind, copy=False) for lines in self._lines(self._chunks())]
+            return _as_floats(next(self._lines([part])), kind)
+        pieces = [_as_floats(lines[:, part], kind) for lines in self._lines(self._chunks())]
         return sparse.vstack(pieces, format="csr").T.tocsr()
 
     def blocks(self, columns: np.ndarray | None = None) -> Iterator[Any]:
         for rows in [self.read(slice(0, self.shape[0]), 0)] if self._axis else self._lines(self._chunks()):
-            yield (rows if columns is None else rows[:, columns]).astype(np.float64)
+            yield _as_floats(rows if columns is None else rows[:, columns], np.dtype(np.float64))
 
     def entry_chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Yield the rows, columns and values of all stored entries."""
@@ -90,6 +90,13 @@ class NpzSource(SparseSource):
                     yield lines
         except (ValueError, EOFError, KeyError, zipfile.BadZipFile, zipfile.zlib.error) as error:  # type: ignore[attr-defined]
             raise DataError(f"{self.origin} is truncated or damaged ({error}); save it again") from error
+
+
+def _as_floats(lines: Any, kind: np.dtype) -> Any:
+    floats = lines.astype(kind, copy=False)
+    if lines.dtype == np.int8:
+        floats.data[floats.data == MISSING_GENOTYPE] = np.nan
+    return floats
 
 
 def _read_header(member: Any) -> np.dtype:

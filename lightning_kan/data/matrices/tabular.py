@@ -19,6 +19,8 @@ from lightning_kan.data.values import interpret, read_values
 log = logging.getLogger(__name__)
 
 ROW_NAMES = "id_column"
+COPIES = "copies"
+"""The option for names to leave out if the table has them."""
 
 
 class TableSource(MatrixSource):
@@ -33,6 +35,9 @@ class TableSource(MatrixSource):
         chunks = source.chunks() if source.read_part is None else source.read_part(slice(0, 1024), None)
         first = self._first = next(chunks, None) or source.whole()
         rows = source.rows or first.rows + sum(chunk.rows for chunk in chunks)
+        aside = {**aside, COPIES: [*filter(None, map(first.find, aside.get(COPIES, ())))] or None}
+        if not (first.named or first.typed):
+            log.info("%s is read as having no header; csv.header changes that", source.origin)
         self.chosen = {option: first.select(wanted, option) for option, wanted in aside.items() if wanted is not None}
         """The columns that each option stands for."""
         taken = {name for names in self.chosen.values() for name in names}

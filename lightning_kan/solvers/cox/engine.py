@@ -6,6 +6,7 @@ that pass, and all check the optimality conditions on the rest. The penalty move
 
 import difflib
 import fnmatch
+import logging
 import math
 from dataclasses import replace
 
@@ -15,13 +16,15 @@ import torch
 from lightning_kan.data import DataError, SurvivalDataModule
 from lightning_kan.data.splits import TRAIN, VAL
 from lightning_kan.matrix.planner import Needs
-from lightning_kan.solvers import texts
+from lightning_kan.solvers import signatures, texts
 from lightning_kan.solvers.cox import path
 from lightning_kan.solvers.cox.features import Features
 from lightning_kan.solvers.cox.likelihood import Evaluation, Likelihood, concordance
 from lightning_kan.solvers.cox.path import Point
 from lightning_kan.solvers.cox.working_set import WorkingSet, allowed_slack
 from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State
+
+log = logging.getLogger(__name__)
 
 # Where a path ends, as a share of the least penalty that leaves every coefficient at 0.
 _ENDS = {None: 0.1, "auto": 0.01, 0: 0.001}
@@ -71,10 +74,14 @@ class CoxEngine(Engine):
         self._set = WorkingSet(
             likelihood, order, len(rows), cohort.covariates, kind, plan.spare, job.communicator.device
         )
-        self._fixed = {"feature_names": texts.pack([names, source.column_names() is not None, cohort.covariate_names])}
-        spread = job.communicator.reduce_numbers([self._features.spreads.sum()])[0]
-        events = (cohort.weight * cohort.event * (1 + np.arange(len(cohort.time))))[rows].sum()
-        self.rows, self.signature = len(rows), [*source.shape, len(rows), abs(cohort.time).sum(), events, spread]
+        named = source.column_names() is not None
+        self._fixed = {"feature_names": texts.pack([names, named, cohort.covariate_names])}
+        self._fixed |= {"alleles": texts.pack(source.alleles()), "fills_gaps": torch.tensor(is_small)}
+        probe = signatures.probe(range(len(cohort.time)))
+        own = signatures.of_vector(self._features.products(probe - probe.mean()), self._features.part.start)
+        marked = cohort.time, cohort.event, cohort.weight, cohort.parts, cohort.covariates.ravel()
+        self.rows, self.signature = len(rows), [*source.shape, *map(signatures.of_vector, marked)]
+        self.signature += [*job.communicator.reduce_numbers([own]), signatures.of_names(self._fixed["feature_names"])]
 
     def start(self, state: State | None) -> None:
         self._members = np.empty(0, np.int64)
@@ -83,6 +90,10 @@ class CoxEngine(Engine):
             self._chosen: State = {}
             self._admit(self._free)
             self._solve(0.0)
+            if self._communicator.rank == 0 and abs(self._set.standardised).max(initial=0) > 15:
+                log.warning(
+                    "the unpenalised features order the events almost perfectly, so a coefficient may be infinite"
+                )
             self._plan = self._planned_penalties()
             self._now = replace(self._now, regularization=self._plan[0])
         else:

@@ -29,7 +29,7 @@ class Features:
                 held = "a missing value" if line[row].isnan() else f"{float(line[row]):g}"
                 raise DataError(
                     f"there is {held} in {source.place(row, self.part.start + column)}; give a finite number. "
-                    "Only int8 genotypes may be missing, and then count as their mean"
+                    "Only dense int8 genotypes may be missing, and then count as their mean"
                 )
 
     def products(self, vector: np.ndarray) -> np.ndarray:

@@ -11,10 +11,12 @@ from torch import Tensor
 from lightning_kan.data import DataError, SurvivalDataModule
 from lightning_kan.data.matrices import MatrixSource
 from lightning_kan.data.splits import SPELLINGS
+from lightning_kan.options import MACHINE_OPTIONS
 from lightning_kan.solvers import checks, texts
 from lightning_kan.solvers.base import Solver
 from lightning_kan.solvers.cox.path import Point
 from lightning_kan.solvers.engine import Engine
+from lightning_kan.solvers.loop import Stopping
 from lightning_kan.solvers.outputs import as_tables
 
 
@@ -48,6 +50,7 @@ class CoxLasso(Solver):
     """
 
     data_class = SurvivalDataModule
+    free_on_resume = MACHINE_OPTIONS  # The part of the path that is done was solved to the old tolerance.
 
     def __init__(
         self,
@@ -65,8 +68,10 @@ class CoxLasso(Solver):
             checks.amounts(self.hparams, "regularization")
         checks.choice(self.hparams, "ties", "breslow", "efron")
         checks.whole_numbers(self.hparams, "path_length")
-        if not isinstance(self.hparams["unpenalized"], list):
-            self.hparams["unpenalized"] = [self.hparams["unpenalized"]]
+        given = self.hparams["unpenalized"]
+        self.hparams["unpenalized"] = free = [] if given is None else given if isinstance(given, list) else [given]
+        if not all(type(item) in (str, int) for item in free):
+            raise ValueError(f"unpenalized must hold names or positions, and no mask; got {given!r}")
 
     @staticmethod
     def engine_class() -> type[Engine]:
@@ -74,8 +79,8 @@ class CoxLasso(Solver):
 
         return CoxEngine
 
-    def most_steps(self) -> int:
-        return self.budget + 10 * self.hparams["path_length"]
+    def stopping(self) -> Stopping:
+        return Stopping(self.budget + 10 * self.hparams["path_length"])
 
     @property
     def feature_names(self) -> list[str]:
@@ -148,10 +153,10 @@ class CoxLasso(Solver):
             "nonzero": np.diff(path.coef.indptr),
         }
         figures |= {} if np.isnan(path.concordance).all() else {"val_concordance": path.concordance}
-        return {
-            "coef.csv": pa.table({"feature": self.feature_names, "coef": self.coef.numpy()}),
-            "path.csv": pa.table(figures),
-        }
+        coef = {"feature": self.feature_names, "coef": self.coef.numpy()}
+        if (alleles := texts.unpack(self.fitted["alleles"])) is not None:
+            coef["allele"] = alleles[0] + [None] * (len(self.feature_names) - len(alleles[0]))
+        return {"coef.csv": pa.table(coef), "path.csv": pa.table(figures)}
 
     def pictures(self) -> dict[str, Any]:
         from lightning_kan.solvers import figures
@@ -185,13 +190,16 @@ class CoxLasso(Solver):
         source, covariates = data.open_features(names if named else None, wanted)
         columns = source.find_columns(names if named else None, len(names), positions[:count])
         assert columns is not None
+        swapped = _swapped(texts.unpack(self.fitted["alleles"]), source, positions[:count], columns)
+        fills_gaps = bool(self.fitted["fills_gaps"])
         beside = values[count:] @ (covariates - means[count:, None])
 
         def blocks() -> Iterator[Tensor]:
             first = 0
             for block in source.blocks(columns):
-                gaps = (block if isinstance(block, np.ndarray) else block.toarray()) - means[:count]
-                if source.dtype == np.int8 or data.dtype == "int8":
+                block = block if isinstance(block, np.ndarray) else block.toarray()
+                gaps = np.where(swapped, 2 - block, block) - means[:count]
+                if fills_gaps:
                     gaps[np.isnan(gaps)] = 0
                 if len(wrong := np.argwhere(~np.isfinite(gaps))):
                     place = source.place(first + wrong[0, 0], columns[wrong[0, 1]])
@@ -200,3 +208,21 @@ class CoxLasso(Solver):
                 first += len(gaps)
 
         return source, blocks()
+
+
+def _swapped(
+    fitted: list[list[str]] | None, source: MatrixSource, positions: np.ndarray, columns: np.ndarray
+) -> np.ndarray:
+    """Tell which of these columns count the other allele than the fit's. Raises DataError for a third allele."""
+    if fitted is None or (given := source.alleles()) is None:
+        return np.zeros(len(columns), bool)
+    ours, theirs = np.array(fitted, object)[:, positions], np.array(given, object)[:, columns]
+    # PLINK writes 0 for an allele that a cohort lacks.
+    same, swapped = (((pair == theirs) | (theirs == "0")).all(0) for pair in (ours, ours[::-1]))
+    if (wrong := ~(same | swapped)).any():
+        k = int(wrong.argmax())
+        raise DataError(
+            f"variant {source.names()[columns[k]]!r} of {source.origin} has the alleles {'/'.join(theirs[:, k])}, "
+            f"but the fit had {'/'.join(ours[:, k])}; put both on the same strand"
+        )
+    return swapped & ~same

@@ -67,9 +67,9 @@ class FalkonEngine(Engine):
         self._examples, self._job, self._communicator = examples, job, communicator
         self._dtype, self.rows = torch.float64 if job.double else torch.float32, len(examples.train)
         targets, fitted = examples.classes or len(examples.preprocessing.targets), examples.preprocessing
-        self._plan = job.make_plan(
-            Size(self.rows, fitted.width, None, self._dtype.itemsize, targets, on_host=job.kernels)
-        )
+        # Centres that are drawn are at most the rows, but the user's own may be more.
+        most = max(self.rows, 0 if self._given_centres is None else len(self._given_centres))
+        self._plan = job.make_plan(Size(most, fitted.width, None, self._dtype.itemsize, targets, on_host=job.kernels))
         self._logistic = job.options["loss"] == "logistic" or (
             job.options["loss"] is None and fitted.task != "regression"
         )
@@ -155,7 +155,7 @@ class FalkonEngine(Engine):
         examples, communicator = self._examples, self._communicator
         if self._validation is None:
             part = even_part(len(examples.val), communicator.size, communicator.rank)
-            x = examples.features(examples.val, part).to(self._x)
+            x = self._job.blocks.whole(lambda: examples.features(examples.val, part).to(self._x))
             self._validation = KernelProducts(
                 self._function, x, self._centres, self._job.blocks, fused=self._job.kernels
             )
@@ -199,7 +199,7 @@ class FalkonEngine(Engine):
             own, at_centres = (each * (1 - each) for each in chances)
         self._curvatures = own * self._weights
         with self._communicator.together():
-            precondition.weigh(at_centres.mean(1), self._ridge)
+            self._job.blocks.whole(lambda: precondition.weigh(at_centres.mean(1), self._ridge))
 
     def _set_up(self) -> None:
         now, values = self._now, self._values

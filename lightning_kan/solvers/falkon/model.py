@@ -6,7 +6,6 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lightning_kan.data.columns import Labels
 from lightning_kan.data.labels import Task
 from lightning_kan.data.readers import open_source
 from lightning_kan.matrix.blocks import Blocks
@@ -45,7 +44,7 @@ class Falkon(SupervisedSolver):
 
     def __init__(
         self,
-        centers: int | str | Labels = 2000,
+        centers: int | str | Any = 2000,
         *,
         regularization: float = 1e-6,
         kernel: Literal["gaussian", "laplacian", "matern", "polynomial", "linear"] = "gaussian",

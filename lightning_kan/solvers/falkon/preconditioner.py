@@ -20,7 +20,9 @@ class Preconditioner:
         kernel = centres.new_empty(len(centres), len(centres))
         for part in steps(len(centres), _BLOCK):
             kernel[part, : part.stop] = function(centres[part], centres[: part.stop])
-        self.lower = _cholesky(kernel, max(rounding, 1e-12) * (float(kernel.diagonal().mean()) or 1.0))
+        # The other kernels have a low rank, so most of their directions are nothing but that noise.
+        size = kernel.diagonal().mean() if function.is_radial else kernel.trace()
+        self.lower = _cholesky(kernel, max(rounding, 1e-12) * (float(size) or 1.0))
         self._inner: Tensor | None = None
 
     def weigh(self, curvatures: Tensor, ridge: float) -> None:

@@ -13,10 +13,10 @@ from torch import Tensor
 from lightning_kan.data import DataError, MatrixDataModule
 from lightning_kan.matrix.partition import even_part, shifted
 from lightning_kan.matrix.planner import Needs
-from lightning_kan.solvers import texts
+from lightning_kan.solvers import signatures, texts
 from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State, number, relative_fall
 from lightning_kan.solvers.mds import inputs, stress
-from lightning_kan.solvers.mds.start import classical
+from lightning_kan.solvers.mds.start import by_shortest_paths, classical
 
 _MEMORY, _TRIES = 8, 3
 
@@ -41,7 +41,7 @@ class MDSEngine(Engine):
             if not from_points:
                 inputs.check_square(source)
             self.rows = n = source.shape[0]
-            weighing = data.open_weights((n, n))
+            weighing = data.open_weights((n, n), source)
         dtype = job.float_type(data.dtype, source.float_type)
         job.make_plan(Size(*source.shape, None, dtype.itemsize, 1, weighing is not None, job.kernels))
         self._part = even_part(n, communicator.size, communicator.rank)
@@ -63,12 +63,16 @@ class MDSEngine(Engine):
         # Twice a row's weight bounds the curvature. With equal weights n is exact, and the step is Guttman's transform.
         self._curvature: Tensor | float = float(n)
         if weights is not None:
-            self._curvature = 2 * (weights.sum(1) - weights.diagonal()).double()[:, None]
+            self._curvature = 2 * weights.sum(1).double()[:, None]
             if n > 1 and (alone := self._curvature <= 0).any():
                 row = int(alone.byte().argmax())
                 raise DataError(
                     f"row {row} of {source.origin}, counted from 0, has no pair with a value and a weight; remove it"
                 )
+        self._known = (
+            n * (n - 1) if weights is None else communicator.reduce_numbers([int(weights.local.count_nonzero())])[0]
+        )
+        self._lacks_pairs = not from_points and self._known < n * (n - 1)
         self._rounding = 0.0 if weights is None else float(weights.mean())
         self._rounding = (self._rounding or 1.0) * self._scale * (1e-14 if dtype == torch.float32 else 1e-22)
         self.signature = [
@@ -76,13 +80,24 @@ class MDSEngine(Engine):
             math.sqrt(self._scale) * self._unit,
             0.0 if weights is None else float(weights.sum()),
         ]
+        own = [0.0 if each is None else signatures.of_rows(each.local, self._part.start) for each in (given, weights)]
+        self.signature += communicator.reduce_numbers(own)
+        self.signature.append(signatures.of_rows(self._given.T.abs()) if from_points else 0.0)
 
     def start(self, state: State | None) -> None:
         device, dim = self._communicator.device, self._job.options["dim"]
         if state is None:
-            self._x = self._communicator.broadcast(
-                classical(self._inner_products(), self.rows, dim, self._job.seed, device).contiguous()
-            )
+            starts = [classical(self._inner_products(), self.rows, dim, self._job.seed, device)]
+            if self._lacks_pairs:
+                found, apart = by_shortest_paths(self._given, self._weights, dim, self._job)  # type: ignore[arg-type]
+                if apart is not None:
+                    raise DataError(
+                        f"the points fall into groups with no known pair between them, one of which has row {apart}, "
+                        "counted from 0; fit each group alone"
+                    )
+                starts += [] if found is None else [found]
+            starts = [*map(self._communicator.broadcast, starts)]
+            self._x = min(starts, key=lambda x: self._evaluate(x)[0]) if len(starts) > 1 else starts[0]
             self._history: list[tuple[Tensor, Tensor]] = []
         else:
             self._x = state["embedding"].to(device) / self._unit
@@ -159,8 +174,7 @@ class MDSEngine(Engine):
         if self._from_points:
             points = given.double()
             return lambda vectors: points.T @ (points @ vectors)
-        known = 0 if weights is None else self._communicator.reduce_numbers([int(weights.count_nonzero())])[0]
-        typical = 2 * self._scale / max(known, 1)
+        typical = 2 * self._scale / max(self._known, 1)
 
         def times(vectors: Tensor) -> Tensor:
             vectors, out = vectors - vectors.mean(0), vectors.new_empty(len(given), vectors.shape[1])

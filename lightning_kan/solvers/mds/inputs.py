@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lightning_kan.data import DataError
 from lightning_kan.data.matrices import MatrixSource
+from lightning_kan.data.matrices.source import in_another_order
 from lightning_kan.matrix import Communicator, DistMatrix, seeded, sparse
 from lightning_kan.matrix.partition import even_part, steps
 from lightning_kan.solvers import checks
@@ -40,9 +41,9 @@ def read_pairs(
 
     with communicator.together():
         if weighing is not None:
-            checks.refuse_entries(
-                weights := read(weighing), part.start, weighing, checks.is_no_weight, "give a weight of 0 or more"
-            )
+            if (weights := read(weighing)).diagonal(part.start).any():
+                (weights := weights.clone()).diagonal(part.start).zero_()  # Inverse distances are infinite there.
+            checks.refuse_entries(weights, part.start, weighing, checks.is_no_weight, "give a weight of 0 or more")
         if not points:
             values = read(source) if weights is None else read(source).masked_fill(weights == 0, 0)
             checks.refuse_entries(
@@ -54,6 +55,7 @@ def read_pairs(
             )
     if values is not None and communicator.reduce_numbers([math.isnan(checks.extremes(values)[0])])[0]:
         weights = (~values.isnan()).to(dtype) if weights is None else weights.masked_fill(values.isnan(), 0)
+        weights.diagonal(part.start).zero_()
         values = values.nan_to_num(0)
     matrices = [None if rows is None else DistMatrix(rows, "rows", communicator) for rows in (values, weights)]
     for matrix, origin in zip(matrices, (source, weighing or source), strict=True):
@@ -79,8 +81,7 @@ def check_square(source: MatrixSource) -> None:
         raise DataError(
             f"{source.origin} is sparse, so a gap could be 0 or unknown; give a dense matrix, with NaN for unknown"
         )
-    down, across = source.row_names(), source.column_names()
-    if down and across and down != across and sorted(down) == sorted(across):
+    if in_another_order(source.row_names(), source.column_names()):
         raise DataError(
             f"the rows and columns of {source.origin} have the same names in different orders; sort them alike"
         )

@@ -84,7 +84,7 @@ class MDS(Solver):
         state, n, names = self.fitted, len(self.embedding), texts.unpack(self.fitted["column_names"])
         source, points = data.open(names), state.get("points")
         columns = source.find_columns(names, n if points is None else points.shape[1])
-        weighing = data.open_weights((source.shape[0], n))
+        weighing = data.open_weights((source.shape[0], n), source)
 
         def placed(given: Tensor, rows: slice) -> Tensor:
             if points is None:

@@ -1,13 +1,16 @@
-"""Torgerson's (1952) classical scaling, with no n x n temporary."""
+"""Torgerson's (1952) classical scaling with no n x n temporary, and a start for where many pairs are unknown."""
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_kan.matrix import seeded
+from lightning_kan.solvers.engine import Job
 
 _SPARE_VECTORS, _DEPTH = 4, 6
+_LANDMARKS, _LONGEST_PATH = 14, 64
 
 
 def classical(times: Callable[[Tensor], Tensor], n: int, dim: int, seed: int, device: torch.device) -> Tensor:
@@ -26,8 +29,46 @@ def classical(times: Callable[[Tensor], Tensor], n: int, dim: int, seed: int, de
             block = torch.linalg.qr(torch.cat([basis, block], 1)).Q[:, -width:]
             basis, images = torch.cat([basis, block], 1), torch.cat([images, block := times(block)], 1)
     values, vectors = torch.linalg.eigh(basis.T @ images)
-    found = (basis @ vectors * values.clamp(min=0).sqrt()).flip(1)[:, :dim]
-    found = torch.nn.functional.pad(found, (0, dim - found.shape[1]))
+    return _finished((basis @ vectors * values.clamp(min=0).sqrt()).flip(1), dim, seed)
+
+
+def by_shortest_paths(gaps: Tensor, weights: Tensor, dim: int, job: Job) -> tuple[Tensor | None, int | None]:
+    """Place the points by their shortest paths to a few landmarks, after de Silva and Tenenbaum (2003).
+
+    `gaps` and `weights` are this rank's rows. Returns the coordinates, or None if the paths are too long to find; and a
+    row that no path joins to the rest, if there is one.
+    """
+    n, communicator = gaps.shape[1], job.communicator
+    marks = torch.from_numpy(seeded.hashed(job.seed, np.arange(n)).argsort()[: _LANDMARKS + dim]).to(gaps.device)
+    paths = gaps.new_full((n, len(marks)), torch.inf)
+    paths[marks, torch.arange(len(marks), device=gaps.device)] = 0
+
+    def extend(block: slice) -> Tensor:
+        steps = gaps[block].masked_fill(weights[block] == 0, torch.inf)
+        return torch.stack([(steps + column).amin(1) for column in paths.T.contiguous()], 1)
+
+    for _ in range(_LONGEST_PATH):
+        shorter = communicator.all_gather(torch.cat([paths[:0], *job.blocks.map(len(gaps), extend)])).minimum(paths)
+        paths, before = shorter, paths
+        # The last small gains of many more passes would not change where the stress ends.
+        if (paths >= 0.98 * before).all():
+            break
+    if (apart := paths[:, 0].isinf()).any():
+        return None, int(apart.byte().argmax()) if torch.equal(paths.isinf(), before.isinf()) else None
+    if paths.isinf().any():
+        return None, None
+    squares = paths.double().square()
+    squares = squares - squares[marks].mean(0)
+    squares -= squares.mean(1, keepdim=True)
+    values, vectors = torch.linalg.eigh(-squares[marks] / 2)
+    scales = torch.where(values > 1e-9 * values[-1], values.rsqrt(), 0)
+    return _finished((-squares @ (vectors * scales) / 2).flip(1), dim, job.seed), None
+
+
+def _finished(found: Tensor, dim: int, seed: int) -> Tensor:
+    found = torch.nn.functional.pad(found[:, :dim], (0, max(0, dim - found.shape[1])))
+    found = found - found.mean(0)
     # The signs are free, so each is fixed by the skew. The jitter parts points that only the projection made one.
     found *= torch.where(found.pow(3).sum(0) < 0, -1, 1)
-    return found + 1e-9 * found.abs().max() * seeded.draw(seed + 1, range(n), range(dim), normal=True).to(device)
+    jitter = seeded.draw(seed + 1, range(len(found)), range(dim), normal=True).to(found.device)
+    return (found + 1e-9 * found.abs().max() * jitter).contiguous()

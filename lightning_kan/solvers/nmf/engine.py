@@ -11,10 +11,10 @@ from lightning_kan.data import MatrixDataModule
 from lightning_kan.matrix import DistMatrix, sparse
 from lightning_kan.matrix.planner import Needs
 from lightning_kan.matrix.spill import collect
-from lightning_kan.solvers import checks, texts
+from lightning_kan.solvers import checks, signatures, texts
 from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State, number, relative_fall
 from lightning_kan.solvers.nmf import entries, updates
-from lightning_kan.solvers.nmf.start import first_factors
+from lightning_kan.solvers.nmf.start import Filled, first_factors
 
 _BLOCK_BYTES = 8 << 20
 _FIRST_MOMENTUM, _GROWTH, _CEILING_GROWTH, _CUT = 0.5, 1.1, 1.02, 1.5
@@ -58,7 +58,7 @@ class NMFEngine(Engine):
         communicator, device = job.communicator, job.communicator.device
         with communicator.together():
             source = data.open()
-            weighing = data.open_weights(source.shape)
+            weighing = data.open_weights(source.shape, source)
         dtype, part = (
             job.float_type(data.dtype, source.float_type),
             source.row_shares(communicator.size)[communicator.rank],
@@ -102,6 +102,7 @@ class NMFEngine(Engine):
         count, most = stored or math.prod(source.shape), 10 if self._update is not updates.hals and not weighted else 2
         self._sweeps = [min(most, 2 + count // (lines * options["rank"] * 16)) for lines in source.shape]
         self.rows, self.signature = source.shape[0], [*source.shape, math.sqrt(self._norm) * self._unit**2]
+        self.signature += communicator.reduce_numbers([signatures.of_rows(own.weighted, part.start)])
 
     @property
     def _own_rows(self) -> int:
@@ -110,7 +111,8 @@ class NMFEngine(Engine):
     def start(self, state: State | None) -> None:
         matrix, extrapolates = self._matrix, self._job.options["method"] == "hals"
         if state is None:
-            left, right = first_factors(matrix, self._job.options["rank"], self._job.seed)
+            filled = Filled(matrix, self._entries.weights, self._job.blocks)
+            left, right = first_factors(filled, self._job.options["rank"], self._job.seed)
             self._iterate = _Iterate(left, right, left, right, math.inf)
             self._momentum, self._ceiling, self._precise = _FIRST_MOMENTUM * extrapolates, 1.0, False
             return

@@ -88,7 +88,7 @@ class NMF(Solver):
     def _transformed(self, data: MatrixDataModule) -> tuple[MatrixSource, Iterator[Tensor]]:
         names = texts.unpack(self.fitted["column_names"])
         source = data.open(names)
-        weighing, columns = data.open_weights(source.shape), source.find_columns(names, self.H.shape[1])
+        weighing, columns = data.open_weights(source.shape, source), source.find_columns(names, self.H.shape[1])
 
         def blocks() -> Iterator[Tensor]:
             first = 0

@@ -6,19 +6,67 @@ The vectors come from a randomised range finder (Halko, Martinsson and Tropp, 20
 import torch
 from torch import Tensor
 
-from lightning_kan.matrix import DistMatrix, seeded
+from lightning_kan.matrix import DistMatrix, seeded, sparse
+from lightning_kan.matrix.blocks import Blocks
+from lightning_kan.solvers import checks
 
 _SPARE_VECTORS, _POWERS = 4, 2
 _FLOOR = 0.01
 
 
-def first_factors(x: DistMatrix, rank: int, seed: int) -> tuple[Tensor, Tensor]:
-    """Return this rank's part of W's transpose (rank, rows), and H (rank, columns). Both grow as the root of `x`."""
+class Filled:
+    """The matrix with its mean wherever a weight falls short of the greatest, for products only.
+
+    Were the gaps left at 0, the start would fit their pattern, and with many of them end far from the truth.
+    """
+
+    def __init__(self, weighted: DistMatrix, weights: Tensor | None, blocks: Blocks) -> None:
+        self.weighted, self._weights, self._blocks = weighted, weights, blocks
+        if weights is not None:
+            communicator, ones = (
+                weighted.shards.communicator,
+                sparse.stored(weighted.local).new_ones(weighted.shape[1], 1),
+            )
+            total = communicator.reduce_numbers([float(self._weights_times(ones).sum())])[0]
+            self._mean = float(weighted.sum()) / (total or 1)
+            self._greatest = communicator.reduce_numbers([checks.extremes(weights)[1]], "max")[0] or 1
+
+    def times(self, basis: Tensor) -> DistMatrix:
+        product = self.weighted @ basis
+        if self._weights is not None:
+            product.local.sub_(self._weights_times(basis), alpha=self._mean).div_(self._greatest)
+            product.local.add_(basis.sum(0), alpha=self._mean)
+        return product
+
+    def transposed_times(self, images: DistMatrix) -> Tensor:
+        product, weights = self.weighted.T @ images, self._weights
+        if weights is None:
+            return product
+
+        def work(part: slice) -> Tensor:
+            return sparse.transposed_times(sparse.take_rows(weights, part).to(images.dtype), images.local[part])
+
+        covered = sum(self._blocks.map(weights.shape[0], work), torch.zeros_like(product))
+        covered = self.weighted.shards.communicator.all_reduce(covered)
+        return (product - self._mean * covered) / self._greatest + self._mean * images.sum(0)
+
+    def _weights_times(self, basis: Tensor) -> Tensor:
+        weights = self._weights
+        assert weights is not None
+        blocks = self._blocks.map(
+            weights.shape[0], lambda part: sparse.times(sparse.take_rows(weights, part).to(basis.dtype), basis)
+        )
+        return torch.cat([basis[:0], *blocks])
+
+
+def first_factors(filled: Filled, rank: int, seed: int) -> tuple[Tensor, Tensor]:
+    """Return this rank's part of W's transpose (rank, rows), and H (rank, columns). Both grow as the root of X."""
+    x = filled.weighted
     communicator, (_, columns) = x.shards.communicator, x.shape
     basis = seeded.draw(seed, range(columns), range(min(rank + _SPARE_VECTORS, columns)), normal=True).to(x.device)
     for _ in range(_POWERS):
-        basis = torch.linalg.qr((x.T @ (x @ basis.to(x.dtype))).double()).Q
-    images = (x @ basis.to(x.dtype)).to(torch.float64)
+        basis = torch.linalg.qr(filled.transposed_times(filled.times(basis.to(x.dtype))).double()).Q
+    images = filled.times(basis.to(x.dtype)).to(torch.float64)
     turn = communicator.broadcast(torch.linalg.eigh(images.T @ images).eigenvectors.flip(1)[:, :rank].contiguous())
     left, right = (images @ turn).local.T, (basis @ turn).T
     lefts, rights = (torch.stack([factor, -factor]).clamp(min=0) for factor in (left, right))

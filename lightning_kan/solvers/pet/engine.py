@@ -14,7 +14,7 @@ from torch import Tensor
 from lightning_kan.data import DataError, ScanDataModule
 from lightning_kan.matrix import sparse
 from lightning_kan.matrix.planner import Needs
-from lightning_kan.solvers import checks
+from lightning_kan.solvers import checks, signatures
 from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State, number, relative_fall
 from lightning_kan.solvers.pet import projection
 from lightning_kan.solvers.pet.penalties import Penalty
@@ -101,10 +101,8 @@ class PETEngine(Engine):
         self._penalty = Penalty(
             job.options["penalty"], job.options["regularization"] * (job.options["penalty"] != "none")
         )
-        self.rows, self.signature = (
-            len(counts),
-            [len(counts), *shape, self._total, self._saturated, float(self._sensitivity.sum())],
-        )
+        marked = counts, background, self._sensitivity.flatten().cpu().numpy()
+        self.rows, self.signature = len(counts), [len(counts), *shape, *map(signatures.of_vector, marked)]
 
     def start(self, state: State | None) -> None:
         if state is None:

@@ -5,6 +5,7 @@ whole instead. And where the items are few beside the users, an item's users are
 users' terms to every item's conjugate-gradient step.
 """
 
+import logging
 import math
 
 import numpy as np
@@ -17,6 +18,8 @@ from lightning_kan.solvers.recommenders import als_plain
 from lightning_kan.solvers.recommenders.engine import FactorEngine, shared_needs, table_bytes
 from lightning_kan.solvers.recommenders.factors import Factors
 from lightning_kan.solvers.recommenders.lists import Lists
+
+log = logging.getLogger(__name__)
 
 SMALL_BYTES = 32 << 20
 _COPIES = 6
@@ -68,6 +71,7 @@ class ALSEngine(FactorEngine):
             self._users.load(state["user_factors"])
             self._items.load(state["item_factors"])
         self._objective = math.inf if state is None else float(state["objective"])
+        self._length = 0.0 if state is None else float(state["squared_length"])
         self._steps = options["cg_steps"] if options["solver"] == "cg" else None
         self._constant = self.rows + options["confidence"] * self.signature[3]
 
@@ -81,10 +85,19 @@ class ALSEngine(FactorEngine):
             loss = self._solve_items_together(_regularised(gram, ridge).float())
         loss = self._communicator.reduce_numbers([loss])[0] + self._constant + ridge * float(gram.trace())
         before, self._objective = self._objective, max(loss, 0.0) if math.isfinite(loss) else loss
-        return self._progress(self._objective, relative_fall(before, self._objective, 1e-6 * self._constant))
+        # Near all zeros the objective hardly moves, though the factors still grow or shrink by a steady ratio.
+        earlier, self._length = self._length, self._communicator.agree(float(gram.trace()))
+        if self._length < 1e-12:
+            if self._communicator.rank == 0:
+                log.warning("the factors have all shrunk to 0: lower the regularization, or raise the confidence")
+            return self._progress(self._objective, 0.0)
+        drift = (1 - earlier / self._length) ** 2
+        return self._progress(
+            self._objective, max(drift, relative_fall(before, self._objective, 1e-6 * self._constant))
+        )
 
     def state(self) -> State:
-        return super().state() | {"objective": number(self._objective)}
+        return super().state() | {"objective": number(self._objective), "squared_length": number(self._length)}
 
     def _solve(self, table: Factors, lists: Lists, other: Factors, gram: Tensor) -> float:
         communicator, job, loss = self._communicator, self._job, 0.0

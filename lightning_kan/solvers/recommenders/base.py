@@ -14,8 +14,10 @@ from lightning_kan.data.errors import quoted
 from lightning_kan.data.ids import Ids, as_id_column
 from lightning_kan.data.splits import SPELLINGS
 from lightning_kan.matrix.partition import steps
+from lightning_kan.matrix.planner import Problem
 from lightning_kan.solvers import checks
 from lightning_kan.solvers.base import Solver
+from lightning_kan.solvers.engine import Size
 from lightning_kan.solvers.recommenders import ranking
 
 if TYPE_CHECKING:
@@ -32,7 +34,6 @@ class Recommender(Solver):
 
     data_class = InteractionsDataModule
     shrinkable = "factors"
-    free_on_resume = Solver.free_on_resume | {"k"}
 
     def __init__(self) -> None:
         super().__init__()
@@ -81,7 +82,7 @@ class Recommender(Solver):
             names = ids.take(rows := chosen[part])
             fitted, barred = rows, [np.empty((2, 0), np.int64)]
             if lists is not None:
-                fitted = self._ids("user").find(names)
+                fitted = self._fitted_rows(names)
                 barred.append(_entries(np.stack([lists.starts[rows], lists.starts[rows + 1]], 1), lists.columns))
             factors = self.user_factors[fitted].float()
             if lists is not None and (new := fitted < 0).any():
@@ -110,7 +111,7 @@ class Recommender(Solver):
         """
         checks.whole_numbers({"k": k}, "k")
         ids, lists = self._lists(interactions, part)
-        fitted = self._ids("user").find(ids.take(slice(None)))
+        fitted = self._fitted_rows(ids.take(slice(None)))
         rows = np.flatnonzero((fitted >= 0) & (np.diff(lists.starts) > 0))
         seen, held, width = self._seen(fitted[rows]), lists.of(rows), len(self.item_factors)
         pairs = np.setdiff1d(held.entry_rows() * width + held.columns, seen[0] * width + seen[1])
@@ -136,8 +137,13 @@ class Recommender(Solver):
         return self.evaluate(data, self.hparams["k"], part=part if data.is_split else None)
 
     def findings(self) -> dict[str, float]:
-        best = self.record.best_step
-        return {} if best is None else {"best_val_ndcg": self.record.scores[best - 1], "best_step": best}
+        record = self.record
+        return {} if record.best_step is None else {"best_val_ndcg": record.scores[-1], "best_step": record.steps}
+
+    def problem(self, size: Size) -> Problem:
+        if size.entries is None:
+            raise ValueError(f"a plan for {type(self).__name__} needs entries, the number of interactions")
+        return super().problem(size)
 
     def results(self) -> dict[str, Any]:
         return {
@@ -159,6 +165,11 @@ class Recommender(Solver):
 
     def _ids(self, side: str) -> Ids:
         return Ids.from_tensor(self.fitted[f"{side}_ids"])
+
+    def _fitted_rows(self, users: pa.Array) -> np.ndarray:
+        """Return each user's row, or -1 for one of whom the fit saw no item."""
+        spans = self.fitted["seen_spans"].numpy()[rows := self._ids("user").find(users)]
+        return np.where(spans[:, 1] > spans[:, 0], rows, -1)
 
     def _seen(self, users: np.ndarray) -> np.ndarray:
         """Return the pairs (2, n) of a place in `users` and an item that the fit saw. A user of -1 has none."""

@@ -72,8 +72,10 @@ class BPREngine(FactorEngine):
         self._losses.append(communicator.reduce_numbers([loss])[0] / self.rows)
         # The loss is over fresh draws, so its fall is read from the means of two windows.
         recent, change = self._losses[-2 * _WINDOW :], math.inf
-        if len(recent) == 2 * _WINDOW:
-            change = max(1e-300, (sum(recent[:_WINDOW]) / sum(recent[_WINDOW:]) - 1) / _WINDOW)
+        older, newer = sum(recent[:_WINDOW]) / _WINDOW, sum(recent[_WINDOW:]) / _WINDOW
+        # It starts on a plateau, where a small fall is still a large part of all that it has fallen.
+        if len(recent) == 2 * _WINDOW and (scale := min(newer, self._losses[0] - newer)) > 0:
+            change = max(1e-300, (older - newer) / _WINDOW / scale)
         return self._progress(self._losses[-1], change)
 
     def state(self) -> State:

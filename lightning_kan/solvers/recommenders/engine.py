@@ -12,6 +12,7 @@ from lightning_kan.data.interactions import ROWS_IN_A_CHUNK
 from lightning_kan.data.splits import TRAIN, VAL
 from lightning_kan.matrix import memory, seeded
 from lightning_kan.matrix.spill import collect
+from lightning_kan.solvers import signatures
 from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State
 from lightning_kan.solvers.recommenders import ranking
 from lightning_kan.solvers.recommenders.factors import Factors
@@ -78,6 +79,7 @@ class FactorEngine(Engine):
                 f"{interactions.origin} has no interaction to fit; give training rows with a weight above 0"
             )
         self.rows, self.signature = int(sums[0]), [users, items, *sums]
+        self.signature += [signatures.of_names(ids.to_tensor()) for ids in self._ids]
         self._seen: State | None = None
         self._validation = None if held is None else self._choose_validation(held)
 
@@ -100,7 +102,11 @@ class FactorEngine(Engine):
     def _progress(self, objective: float, change: float) -> Progress:
         if self._validation is None:
             return Progress(objective, change)
-        communicator, (own_rows, barred, relevant), k = self._communicator, self._validation, self._job.options["k"]
+        communicator, (own_rows, barred, relevant), k = (
+            self._communicator,
+            self._validation,
+            min(self._job.options["k"], self._items.total),
+        )
         users = communicator.all_gather(self._users.own[own_rows])
         with communicator.together():
             scores, rows = ranking.best_items(users, self._items.own, barred, k)

@@ -2,37 +2,47 @@
 
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from lightning_kan.data import Preprocessing
 from lightning_kan.matrix import Communicator
 from lightning_kan.matrix.partition import even_part
 from lightning_kan.matrix.planner import Needs
 from lightning_kan.solvers import texts
 from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State, relative_fall
 from lightning_kan.solvers.supervised import Examples, measure
-from lightning_kan.solvers.trees.library import by_main_names, lightgbm, rows_for_bins
+from lightning_kan.solvers.trees.library import lightgbm, rows_for_bins
 from lightning_kan.solvers.trees.network import Network
 
 OURS = ("tolerance", "memory", "memory_slack")
-USUAL: dict[str, Any] = {"num_leaves": 31, "learning_rate": 0.1}
+_SAMPLING = re.compile(r".*fraction.*|extra_trees|boosting|data_sample_strategy|use_quantized_grad")
 # The training loss takes a tenth as long as a round, so after the first few it is worked out only now and then.
 _ROUNDS_BETWEEN_LOSSES = 10
 
 
 def parameters_in(options: Options) -> dict[str, Any]:
-    """Return LightGBM's own among a solver's options. An alias takes the place of a default."""
-    given = {name: x for name, x in options.items() if name not in OURS and x is not None and x != USUAL.get(name)}
-    return USUAL | by_main_names(given)
+    """Return LightGBM's own among a solver's options."""
+    return {name: value for name, value in options.items() if name not in OURS and value is not None}
+
+
+def as_outputs(predictions: np.ndarray, fitted: Preprocessing) -> Tensor:
+    """Turn LightGBM's probabilities into logits. Its raw scores are not that under every objective and booster."""
+    outputs = torch.from_numpy(predictions)
+    if fitted.task == "regression":
+        return outputs
+    return outputs.clamp(min=1e-300).log_() if fitted.classes else outputs.clamp(1e-300, 1 - 2**-53).logit_()
 
 
 class TreesEngine(Engine):
     """There is a booster for each target. With fewer rows than ranks, every rank fits all of them alone."""
 
     calm_steps = 2
-    _round: int
     _loss: float
     _loss_round: int
 
@@ -56,8 +66,8 @@ class TreesEngine(Engine):
         job.make_plan(Size(self.rows, fitted.width, targets=len(fitted.targets)), host=True)
         usual = "regression" if fitted.task == "regression" else "multiclass" if examples.classes else "binary"
         given = parameters_in(job.options)
-        self._rounds = given.pop("num_iterations", math.inf)
-        for name in ("early_stopping_round", "metric"):
+        self._samples = any(map(_SAMPLING.fullmatch, given))
+        for name in ("num_iterations", "early_stopping_round", "metric"):
             given.pop(name, None)
         self._parameters = {
             "objective": usual,
@@ -69,8 +79,10 @@ class TreesEngine(Engine):
         if communicator.size > 1:
             self._parameters |= {"num_machines": communicator.size, "pre_partition": True}
             self._parameters["tree_learner"] = "voting" if "voting" in str(given.get("tree_learner")) else "data"
-            if given.get("device_type") == "cuda" or given.get("device_type") == "gpu":
-                self._parameters.setdefault("gpu_device_id", job.communicator.device.index or 0)
+            if str(given.get("linear_tree")).lower() in ("true", "1"):
+                raise ValueError("LightGBM grows linear trees on one process only: use devices=1")
+        if given.get("device_type") in ("cuda", "gpu"):
+            self._parameters.setdefault("gpu_device_id", job.communicator.device.index or 0)
         self._network, self.signature = Network(communicator), examples.signature()
 
     def start(self, state: State | None) -> None:
@@ -78,7 +90,9 @@ class TreesEngine(Engine):
         self._models: list[str | None] = (
             [None] * len(examples.preprocessing.targets) if state is None else texts.unpack(state["models"])
         )
-        self._round, self._loss, self._loss_round = (0, math.inf, 0) if state is None else texts.unpack(state["round"])
+        self._loss, self._loss_round = (math.inf, 0) if state is None else texts.unpack(state["loss"])
+        self._grown: list[list[int]] = [] if state is None else state["grown"].tolist()
+        """After each round, the rounds that have added trees to each booster."""
         self._boosters: list[Any] = []
         self._sets, self._masses = [], []
         part, held = (
@@ -112,40 +126,43 @@ class TreesEngine(Engine):
                     params=alone,
                 )
                 self._sets.append((train, lgb.Dataset(x_held, y_held.copy(), reference=train, params=alone)))
+                if communicator.size > 1:  # An objective's complaint about one rank's labels must reach all.
+                    with _as_value_error():
+                        lgb.Booster(alone, lgb.Dataset(np.zeros((len(y), 1), np.float32), y.copy(), params=alone))
                 self._masses.append(float(weights.sum()))
 
     def step(self) -> Progress:
-        lgb = lightgbm()
-        try:
-            with self._network.connected():
-                stuck = all([booster.update() for booster in self._boosters]) if self._boosters else self._first_round()  # noqa: C419
-        except lgb.basic.LightGBMError as error:
-            raise ValueError(f"LightGBM: {str(error).strip()}") from error
-        self._round += 1
-        done, loss, change = stuck or self._round >= self._rounds, None, math.nan
-        if done or self._round <= _ROUNDS_BETWEEN_LOSSES or self._round % _ROUNDS_BETWEEN_LOSSES == 0:
-            loss = self._training_loss()
-            # Some objectives, such as Poisson's, drop a constant, and can be negative.
-            change = relative_fall(abs(self._loss), abs(loss)) / (self._round - self._loss_round)
-            self._loss, self._loss_round = loss, self._round
+        with _as_value_error(), self._network.connected():
+            for booster in self._boosters:
+                booster.update()
+            if not self._boosters:
+                self._first_round()
+        self._grown.append([booster.current_iteration() for booster in self._boosters])
+        # Where rows or features are drawn, a round with no split may be followed by one with some.
+        stuck, loss, change = self._grown[-2:-1] == self._grown[-1:], None, math.nan
+        if (rounds := len(self._grown)) <= _ROUNDS_BETWEEN_LOSSES or rounds % _ROUNDS_BETWEEN_LOSSES == 0:
+            if (loss := self._training_loss()) != self._loss:
+                # Some objectives, such as Poisson's, drop a constant, and can be negative.
+                change = relative_fall(abs(self._loss), abs(loss)) / (rounds - self._loss_round)
+            self._loss, self._loss_round = loss, rounds
         metrics, score = measure(self._examples, self._validation_outputs())
-        return Progress(loss, 0.0 if done else change, metrics, score)
+        return Progress(loss, 0.0 if stuck and not self._samples else change, metrics, score)
 
     def final_objective(self) -> float | None:
         return self._training_loss() if self._boosters else None
 
     def state(self) -> State:
         models = [booster.model_to_string(num_iteration=-1) for booster in self._boosters] or self._models
-        return {"models": texts.pack(models), "round": texts.pack([self._round, self._loss, self._loss_round])}
+        grown = torch.from_numpy(np.array(self._grown, np.int64))
+        return {"models": texts.pack(models), "grown": grown, "loss": texts.pack([self._loss, self._loss_round])}
 
-    def _first_round(self) -> bool:
+    def _first_round(self) -> None:
         lgb = lightgbm()
         for (train, held), model in zip(self._sets, self._models, strict=True):
             earlier = None if model is None else lgb.Booster(model_str=model)
             self._boosters.append(
                 lgb.train(self._parameters, train, 1, [held], init_model=earlier, keep_training_booster=True)
             )
-        return False
 
     def _training_loss(self) -> float:
         """Return the sum over the targets of LightGBM's own figure for its objective, which is a weighted mean."""
@@ -166,9 +183,16 @@ class TreesEngine(Engine):
 
         for booster in self._boosters:
             booster.eval_valid(take)
-        outputs = torch.from_numpy(np.concatenate(found, 1))
-        outputs = outputs if self._validates_alone else self._communicator.all_gather(outputs)
-        return outputs.clamp(min=1e-300).log() if self._examples.classes else outputs
+        outputs = as_outputs(np.concatenate(found, 1), self._examples.preprocessing)
+        return outputs if self._validates_alone else self._communicator.all_gather(outputs)
+
+
+@contextmanager
+def _as_value_error() -> Iterator[None]:
+    try:
+        yield
+    except lightgbm().basic.LightGBMError as error:
+        raise ValueError(f"LightGBM: {str(error).strip()}") from error
 
 
 def _feature_names(names: list[str]) -> list[str]:

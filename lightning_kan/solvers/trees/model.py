@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 
 from lightning_kan.data.labels import Task
+from lightning_kan.options import chosen_options
 from lightning_kan.solvers import checks, texts
 from lightning_kan.solvers.engine import Engine
-from lightning_kan.solvers.loop import has_limit
+from lightning_kan.solvers.loop import Stopping, has_limit
 from lightning_kan.solvers.supervised import SupervisedSolver
-from lightning_kan.solvers.trees.engine import TreesEngine, parameters_in
-from lightning_kan.solvers.trees.library import lightgbm
+from lightning_kan.solvers.trees.engine import TreesEngine, as_outputs, parameters_in
+from lightning_kan.solvers.trees.library import by_main_names, lightgbm
 
 _PATIENCE = 100
-_FOR_CLASSES = re.compile(r"binary|multiclass.*|softmax|ova|ovr|cross_entropy|xentropy")
+_COUNTS = {"num_leaves": 2, "max_bin": 2, "num_iterations": 1, "bin_construct_sample_cnt": 1, "early_stopping_round": 0}
+_FOR_CLASSES = re.compile(r"binary|multiclass.*|softmax|ova|ovr|cross_entropy|xentropy", re.IGNORECASE)
 
 
 class BoostedTrees(SupervisedSolver):
@@ -38,9 +40,9 @@ class BoostedTrees(SupervisedSolver):
 
     budget = 2000
     steps_between_scores = 25
+    plans_on_host = True
     free_on_resume = SupervisedSolver.free_on_resume | {
         "num_iterations",
-        "n_estimators",
         "early_stopping_round",
         "num_threads",
         "device_type",
@@ -58,9 +60,14 @@ class BoostedTrees(SupervisedSolver):
     ) -> None:
         super().__init__()
         self._parsed: tuple[Tensor, list[Any]] | None = None
-        checks.whole_numbers(self.hparams, "num_leaves", least=2)
+        # Under their main names, so that an alias takes the place of a default, and is known again on a resume.
+        given = by_main_names(chosen_options(BoostedTrees, parameters_in(self.hparams)))
+        for name in parameters:
+            del self.hparams[name]
+        self.hparams.update(given)
         checks.amounts(self.hparams, "learning_rate", zero=False)
-        given = parameters_in(self.hparams)
+        for name, least in _COUNTS.items():
+            checks.whole_numbers(given, *given.keys() & {name}, least=least)
         if not isinstance(given.get("objective", ""), str):
             raise ValueError("objective must be the name of one of LightGBM's own, which a checkpoint can hold")
         if "metric" in given:
@@ -78,37 +85,39 @@ class BoostedTrees(SupervisedSolver):
             return None
         return "classification" if _FOR_CLASSES.fullmatch(objective) else "regression"
 
-    def most_steps(self) -> int:
-        return int(parameters_in(self.hparams).get("num_iterations", self.budget))
-
-    def patience(self) -> int | None:
-        given = parameters_in(self.hparams)
-        has_end = has_limit(self.trainer) or "num_iterations" in given or self.trainer.early_stopping_callbacks
-        return max(0, given.get("early_stopping_round", 0 if has_end else _PATIENCE)) or None
+    def stopping(self) -> Stopping:
+        planned, trainer = self.hparams.get("num_iterations"), self.trainer
+        has_end = has_limit(trainer) or planned or trainer.early_stopping_callbacks
+        return Stopping(
+            self.budget, self.hparams.get("early_stopping_round", 0 if has_end else _PATIENCE) or None, planned
+        )
 
     @property
     def rounds(self) -> int:
         """The number of rounds with which it predicts."""
         record = self.record
         # DART rescales its earlier trees, so that they no longer make the model that they once did.
-        can_go_back = record.stops_early and parameters_in(self.hparams).get("boosting") != "dart"
+        can_go_back = record.stops_early and self.hparams.get("boosting") != "dart"
         return (record.best_step if can_go_back else None) or record.steps
 
     @property
     def boosters(self) -> list[Any]:
-        """A `lightgbm.Booster` of `rounds` rounds for each target. They take preprocessed rows."""
+        """A `lightgbm.Booster` for each target, which predicts with `rounds` rounds. They take preprocessed rows."""
         stored = self.fitted["models"]
         if self._parsed is None or self._parsed[0] is not stored:
             self._parsed = stored, [lightgbm().Booster(model_str=model) for model in texts.unpack(stored)]
-        for booster in self._parsed[1]:
-            booster.best_iteration = self.rounds
+        for booster, grown in zip(self._parsed[1], self.fitted["grown"][self.rounds - 1].tolist(), strict=True):
+            booster.best_iteration = grown
         return self._parsed[1]
 
     def outputs(self, x: Tensor) -> Tensor:
-        options = {"raw_score": self.task != "regression", "num_threads": torch.get_num_threads()}
-        rows, count = x.detach().cpu().numpy(), len(self.output_names or ())
-        columns = [booster.predict(rows, **options) for booster in self.boosters if len(rows)]
-        return torch.from_numpy(np.column_stack(columns) if columns else np.empty((0, count)))
+        assert self.preprocessing is not None
+        rows, count = x.detach().cpu().numpy(), len(self.preprocessing.output_names)
+        columns = [booster.predict(rows, num_threads=torch.get_num_threads()) for booster in self.boosters if len(rows)]
+        return as_outputs(np.column_stack(columns) if columns else np.empty((0, count)), self.preprocessing)
+
+    def findings(self) -> dict[str, float]:
+        return {"rounds": self.rounds}
 
     def results(self) -> dict[str, Any]:
         models = [booster.model_to_string() for booster in self.boosters]

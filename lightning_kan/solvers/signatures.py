@@ -1,0 +1,29 @@
+"""Numbers that change when data does, even only in its order, but not with how it is split over the ranks."""
+
+import zlib
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_kan.matrix import seeded, sparse
+
+
+def probe(places: range, seed: int = 0) -> np.ndarray:
+    """Return a fixed number between 0 and 1 for each place."""
+    return seeded.as_share(seeded.hashed(seed, np.arange(places.start, places.stop, places.step)))
+
+
+def of_vector(values: np.ndarray, first: int = 0) -> float:
+    """The values begin at place `first` of a longer vector, over whose parts the results add up."""
+    return float(np.abs(values, dtype=np.float64) @ probe(range(first, first + len(values))))
+
+
+def of_rows(rows: Tensor, first: int = 0) -> float:
+    """As `of_vector`, for rows of a matrix with no negative entry."""
+    across = torch.from_numpy(probe(range(rows.shape[1]), 1) / rows.shape[1]).to(rows.device, rows.dtype)
+    return of_vector(sparse.times(rows, across[:, None])[:, 0].cpu().numpy(), first)
+
+
+def of_names(stored: Tensor) -> float:
+    return float(zlib.crc32(stored.numpy().data))
