@@ -85,8 +85,8 @@ class SurvivalDataModule(LightningDataModule):
         if target is not None and not _names_columns(target):
             if labels is not None:
                 raise DataError("both target and labels hold labels; give one, or let target name columns")
-            labels = _outcomes_as_table(target)
-            target = labels.column_names
+            outcomes = _outcomes_as_table(target)
+            labels, target = outcomes, outcomes.column_names
         covariates = None if covariates in ((), [], None) else covariates  # type: ignore[assignment]
         if labels is None and covariates is not None:
             raise DataError("covariates names columns of labels; for columns of path, use CoxLasso(unpenalized=...)")
@@ -133,7 +133,7 @@ class SurvivalDataModule(LightningDataModule):
     def open_features(self, only: list[str] | None, covariates: list[str]) -> tuple[MatrixSource, np.ndarray]:
         """Open the features for prediction, and read the named covariates (k, n), from `labels` or else from `path`."""
         # Without names, the features are found by position, once the other columns are out of the way.
-        special = self._special if only is None and self.labels is None else {}
+        special: dict[str, Any] = self._special if only is None and self.labels is None else {}
         features, table, chosen = self._open(special | {"covariates": covariates or None}, only)
         values = [_numbers(table, name) for name in chosen.get("covariates", [])]
         return features, np.array(values).reshape(len(covariates), features.shape[0])

@@ -6,15 +6,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
-import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor
 
 from lightning_kan.checkpoints import read_checkpoint
 from lightning_kan.matrix import Communicator
 from lightning_kan.strategies.collectives import reduced
 from lightning_kan.strategies.groups import connect
+from lightning_kan.strategies.placed import PlacedStrategy
 from lightning_kan.strategies.placement import Placement
 from lightning_kan.strategies.roster import WorkerError
 from lightning_kan.strategies.start_up import started
@@ -81,10 +80,10 @@ class InStepLauncher:
             watch.close()
 
 
-class InStepStrategy(ParallelStrategy):
+class InStepStrategy(PlacedStrategy):
     """Takes the place of `outer` for the length of one fit, with its devices, plug-ins and ranks."""
 
-    strategy_name = "kan_ps"
+    _job: InStepLauncher
 
     def __init__(self, outer: Any, placement: Placement, timeout: float) -> None:
         super().__init__(
@@ -96,28 +95,12 @@ class InStepStrategy(ParallelStrategy):
         )
         self.connect(outer.lightning_module)
         self.num_nodes = outer.num_nodes
-        self._workers_per_device = outer.workers_per_device
+        self.workers_per_device = outer.workers_per_device
         self._job = InStepLauncher(placement, timeout)
-
-    @property
-    def launcher(self) -> Any:
-        return self._job
 
     @property
     def communicator(self) -> Communicator:
         return self._job.communicator
-
-    @property
-    def global_rank(self) -> int:
-        return self._job.placement.rank
-
-    @property
-    def local_rank(self) -> int:
-        return self._job.placement.local_rank
-
-    @property
-    def node_rank(self) -> int:
-        return self.global_rank // self._job.placement.local_workers
 
     @property
     def world_size(self) -> int:
@@ -126,15 +109,6 @@ class InStepStrategy(ParallelStrategy):
     @property
     def is_distributed(self) -> bool:
         return self.world_size > 1
-
-    @property
-    def root_device(self) -> torch.device:
-        assert self.parallel_devices is not None
-        return self.parallel_devices[self.local_rank // self._workers_per_device]
-
-    def model_to_device(self) -> None:
-        assert self.model is not None
-        self.model.to(self.root_device)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         """Map a local file, so that each rank holds only the part that it takes."""

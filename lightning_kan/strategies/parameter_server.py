@@ -20,13 +20,14 @@ from lightning_kan.strategies.collectives import StartUpCollectives
 from lightning_kan.strategies.feed import Feed
 from lightning_kan.strategies.launcher import Launcher
 from lightning_kan.strategies.participant import Participant
+from lightning_kan.strategies.placed import PlacedStrategy
 from lightning_kan.strategies.placement import place
 from lightning_kan.strategies.position import Position
 from lightning_kan.strategies.rules import RULES
 from lightning_kan.strategies.server import Server
 
 
-class ParameterServerStrategy(StartUpCollectives):
+class ParameterServerStrategy(PlacedStrategy, StartUpCollectives):
     """Train any LightningModule on several workers that average their weights through a server and never wait.
 
     The calling process is rank 0 and hosts the server. After `fit`, its module holds the server's final weights.
@@ -45,7 +46,7 @@ class ParameterServerStrategy(StartUpCollectives):
             after which a machine that does not answer is.
     """
 
-    strategy_name = "kan_ps"
+    _job: Launcher
 
     def __init__(
         self,
@@ -92,22 +93,6 @@ class ParameterServerStrategy(StartUpCollectives):
     # Who this process is.
 
     @property
-    def launcher(self) -> Any:
-        return self._job
-
-    @property
-    def global_rank(self) -> int:
-        return self._job.placement.rank
-
-    @property
-    def local_rank(self) -> int:
-        return self._job.placement.local_rank
-
-    @property
-    def node_rank(self) -> int:
-        return self.global_rank // self._job.placement.local_workers
-
-    @property
     def world_size(self) -> int:
         placement = self._job.placement
         return 1 if self._job.evaluating and placement.rendezvous is None else placement.world_size
@@ -116,11 +101,6 @@ class ParameterServerStrategy(StartUpCollectives):
     def is_distributed(self) -> bool:
         """Unless this is true, Lightning drops `sync_dist=True` without a word."""
         return self._job.client is not None
-
-    @property
-    def root_device(self) -> torch.device:
-        assert self.parallel_devices is not None
-        return self.parallel_devices[self.local_rank // self.workers_per_device]
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
@@ -167,10 +147,6 @@ class ParameterServerStrategy(StartUpCollectives):
         kept = {name: value for name, value in os.environ.items() if name == "WORLD_SIZE"}
         super().teardown()
         os.environ.update(kept)
-
-    def model_to_device(self) -> None:
-        assert self.model is not None
-        self.model.to(self.root_device)
 
     def process_dataloader(self, dataloader: object) -> object:
         """Split training loaders. Validation is never split, so that each worker's figures are those of all rows."""

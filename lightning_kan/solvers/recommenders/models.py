@@ -46,7 +46,7 @@ class ALS(Recommender):
         self,
         factors: int = 64,
         *,
-        regularization: float = 10.0,
+        regularization: float = 3.0,
         confidence: float = 1.0,
         solver: Literal["cg", "exact"] = "cg",
         cg_steps: int = 3,
