@@ -66,16 +66,19 @@ def mds(setting: Setting) -> Iterator[Row]:
 def cox(setting: Setting) -> Iterator[Row]:
     x = np.random.default_rng(0).normal(size=setting.scaled(3000, 3000))
     for end in (0.1, 0.01):
-        yield _cox(setting, f"{len(x):,} x {x.shape[1]:,}", x, *problems.outcomes(x), end)
+        yield from _cox(setting, f"{len(x):,} x {x.shape[1]:,}", x, *problems.outcomes(x), end)
     if setting.data:
         frame = pq.read_table(setting.data / "tables/lymphoma.parquet").to_pandas()
         time, event = frame.pop("time").to_numpy(float), frame.pop("event").to_numpy(bool)
         for end in (0.1, 0.01):
-            yield _cox(setting, "lymphoma", np.ascontiguousarray(frame, float), time, event, end)
+            yield from _cox(setting, "lymphoma", np.ascontiguousarray(frame, float), time, event, end)
 
 
-def _cox(setting: Setting, name: str, x: np.ndarray, time: np.ndarray, event: np.ndarray, end: float) -> Row:
-    """The peers run at their own default tolerance, and ours must come within 1e-6 of the best at every penalty."""
+def _cox(setting: Setting, name: str, x: np.ndarray, time: np.ndarray, event: np.ndarray, end: float) -> Iterator[Row]:
+    """Ours must come within 1e-6 of the best objective at every penalty. The peers keep their default tolerance.
+
+    Where Coxnet is then faster but misses that objective, it is also timed at the loosest tolerance that does not.
+    """
     from skglm.datafits import Cox
     from skglm.penalties import L1
     from skglm.solvers import ProxNewton
@@ -86,8 +89,8 @@ def _cox(setting: Setting, name: str, x: np.ndarray, time: np.ndarray, event: np
     last = 10 * end * fit(CoxLasso(path_length=1), data).chosen_regularization
     penalties = fit(CoxLasso(last), data).path.regularization
 
-    def coxnet() -> np.ndarray:
-        model = CoxnetSurvivalAnalysis(l1_ratio=1.0, alphas=penalties)
+    def coxnet(tolerance: float = 1e-7) -> np.ndarray:
+        model = CoxnetSurvivalAnalysis(l1_ratio=1.0, alphas=penalties, tol=tolerance)
         return model.fit(by_column, Surv.from_arrays(event, time)).coef_.T
 
     def skglm(penalties: np.ndarray = penalties, patience: float = np.inf) -> np.ndarray:
@@ -113,10 +116,27 @@ def _cox(setting: Setting, name: str, x: np.ndarray, time: np.ndarray, event: np
     (ours, result), (theirs, _) = side_by_side(
         setting.rounds, lambda: fit(CoxLasso(last), data), coxnet if faster == "Coxnet" else skglm
     )
-    best = np.minimum(*(objectives(path) for _, path in first.values()))
-    excess = (objectives(result.path.coef.toarray()) / best - 1).max()
-    what = f"Cox, {name}, 30 penalties down to {end:g} of the first (worst excess {excess:.0e})"
-    return race(what, ours, theirs, faster, 1, valid=excess <= 1e-6)
+    found, peers = objectives(result.path.coef.toarray()), {peer: objectives(path) for peer, (_, path) in first.items()}
+    best = np.minimum.reduce([found, *peers.values()])
+    excess, its_excess = ((each / best - 1).max() for each in (found, peers[faster]))
+    what = f"Cox, {name}, 30 penalties down to {end:g} of the first"
+    is_short = faster == "Coxnet" and theirs < ours and its_excess > 1e-6
+    yield race(what, ours, theirs, f"{faster}, {its_excess:.0e} above", None if is_short else 1, valid=excess <= 1e-6)
+    if is_short:
+        tolerance = next(
+            tol for tol in np.geomspace(1e-7, 1e-14, 22) if (objectives(coxnet(tol)) / best - 1).max() <= 1e-6
+        )
+        (ours, _), (theirs, _) = side_by_side(
+            setting.rounds, lambda: fit(CoxLasso(last), data), lambda: coxnet(tolerance)
+        )
+        yield race(
+            "the same, with Coxnet within 1e-6 too",
+            ours,
+            theirs,
+            f"Coxnet, tol={tolerance:.0e}",
+            1,
+            valid=excess <= 1e-6,
+        )
 
 
 def pet(setting: Setting) -> Iterator[Row]:

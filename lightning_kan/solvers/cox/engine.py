@@ -119,7 +119,7 @@ class CoxEngine(Engine):
                 self._path.append(
                     replace(self._now, positions=self._now.positions[used], values=self._now.values[used])
                 )
-            if not (self._chooses and self._path) or (settled and self._best() == len(self._path) - 1):
+            if settled and self._chooses and self._best() == len(self._path) - 1:
                 self._choose()
         now = self._now
         metrics = {"regularization": now.regularization, "nonzero": float(np.count_nonzero(now.values))}
@@ -130,7 +130,7 @@ class CoxEngine(Engine):
         return self._path[self._best()].objective if self._chooses and self._path else None
 
     def state(self) -> State:
-        if not self._chosen:
+        if not (self._chooses and self._path):
             self._choose()
         points = path.stored(self._path, "path") | path.stored([self._now], "now")
         return self._fixed | self._chosen | points | {"planned": torch.tensor(self._plan, dtype=torch.float64)}
@@ -178,7 +178,7 @@ class CoxEngine(Engine):
         own = first + np.flatnonzero(steep & ~outsiders), first + outside, abs(self._slopes[outside])
         staying, newcomers, slopes = map(np.concatenate, zip(*self._communicator.gather_objects(own), strict=True))
         if penalty != self._now.regularization:  # Within one penalty the set only grows, so that the steps must end.
-            kept = (values != 0) | np.isin(self._members, np.concatenate([staying, self._free]))
+            kept = (values != 0) | _among(self._members, staying) | _among(self._members, self._free)
             self._members = self._members[kept]
             if self._communicator.rank == 0:
                 self._set.keep(kept)
@@ -194,7 +194,7 @@ class CoxEngine(Engine):
     def _solve(self, penalty: float | None, *, guess: bool = False) -> bool:
         """Solve on rank 0, or with no penalty only evaluate. Then find every feature's slope."""
         positions, n = self._set_positions(), len(self._cohort.time)
-        penalised = (positions < self._width) & ~np.isin(positions, self._free)
+        penalised = (positions < self._width) & ~_among(positions, self._free)
         news = np.zeros(n + len(positions) + 3)
         if self._communicator.rank == 0:
             if penalty is None:
@@ -237,6 +237,11 @@ class CoxEngine(Engine):
             times, first = np.unique(self._cohort.time[self._rows[events]], return_index=True)
             arrays = {"means": self._set.means, "times": times, "log_hazards": evaluation.log_hazards[events[first]]}
             self._chosen |= {f"chosen.{name}": torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def _among(positions: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """As `numpy.isin` for sorted `others`, without its fixed cost, which is felt on a small problem."""
+    return np.searchsorted(others, positions) < np.searchsorted(others, positions, side="right")
 
 
 def _find(wanted: list[str | int], names: list[str], covariates: list[str]) -> np.ndarray:
