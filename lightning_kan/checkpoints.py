@@ -4,6 +4,7 @@
 |---|---|---|
 | `format`, `class` | both | the format version, and the import path of the module's class |
 | `plan`, `preprocessing` | our modules | what the network was built from, and the fitted preprocessing if any |
+| `solver` | solvers | which solver the state dict is of |
 | `unaveraged` | our modules | where the state dict is a moving average, the weights from which a resume goes on |
 | `val_aupr` or `val_rmse`, `val_loss`, `run` | `BestCheckpoint` | these weights' scores, and the run's id |
 """

@@ -14,6 +14,7 @@ BENCHMARKS = {
     "nmf": statistical.nmf,
     "mds": statistical.mds,
     "cox": statistical.cox,
+    "lymphoma": statistical.lymphoma,
     "pet": statistical.pet,
     "falkon": supervised.falkon,
     "trees": supervised.trees,

@@ -55,13 +55,18 @@ class Meter(Callback):
         Path("/proc/self/clear_refs").write_text("5")
         self._before = _status("VmRSS")
 
+    def on_train_start(self, *_: Any) -> None:
+        self.peak = _status("VmHWM")
+        Path("/proc/self/clear_refs").write_text("5")
+
     def on_train_batch_end(self, *_: Any) -> None:
         self._times.append(time.perf_counter())
 
     def on_train_end(self, trainer: Trainer, solver: Any) -> None:
         self.seconds = (self._times[-1] - self._times[0]) / max(1, len(self._times) - 1)
-        self.peak = _status("VmHWM")
-        self.growth = solver.communicator.reduce_numbers([self.peak - self._before], "max")[0]
+        self.peak = max(self.peak, stepping := _status("VmHWM"))
+        growths = [self.peak - self._before, stepping - self._before]
+        self.growth, self.growth_in_steps = solver.communicator.reduce_numbers(growths, "max")
 
 
 def _saved(folder: Path, array: np.ndarray) -> Path:
@@ -149,7 +154,8 @@ def comparison(name: str) -> Callable[[Setting], Iterator[Row]]:
         growth = statistics.median(meter.growth for meter in meters[2])
         if name == "als":
             yield _memory("the larger rank's peak memory, with its interactions", growth, size, "factors", None)
-            yield _memory("its excess over a fit with one factor", growth - bare.growth, size, "factors", 0.6)
+            excess = statistics.median(meter.growth_in_steps for meter in meters[2]) - bare.growth_in_steps
+            yield _memory("its peak in the steps, less that of a fit with one factor", excess, size, "factors", 0.6)
         elif size:
             yield _memory("the larger rank's peak memory", growth, size, "data", 0.6)
 

@@ -67,6 +67,9 @@ def cox(setting: Setting) -> Iterator[Row]:
     x = np.random.default_rng(0).normal(size=setting.scaled(3000, 3000))
     for end in (0.1, 0.01):
         yield from _cox(setting, f"{len(x):,} x {x.shape[1]:,}", x, *problems.outcomes(x), end)
+
+
+def lymphoma(setting: Setting) -> Iterator[Row]:
     if setting.data:
         frame = pq.read_table(setting.data / "tables/lymphoma.parquet").to_pandas()
         time, event = frame.pop("time").to_numpy(float), frame.pop("event").to_numpy(bool)

@@ -1,6 +1,8 @@
 """Blocking collectives over `torch.distributed` process groups. All communication of matrices and solvers is here."""
 
+import ctypes
 import itertools
+import os
 import pickle
 import threading
 import time
@@ -17,8 +19,9 @@ T = TypeVar("T")
 Reduction = Literal["sum", "max", "min"]
 
 _BETWEEN_CHECKS = timedelta(seconds=0.1)
-_SECONDS_TO_CLOSE = 2.0
+_SECONDS_AWAKE, _SECONDS_TO_CLOSE = 0.005, 2.0
 _SMALL_BYTES = 1 << 18
+_libc = ctypes.CDLL(None) if os.name == "posix" else None
 
 
 class RankLostError(RuntimeError):
@@ -205,6 +208,10 @@ class Communicator:
 
 def _is_over(work: Any) -> bool:
     """Wait a short while, so that Ctrl-C is noticed."""
+    # A core that sleeps is slow to wake, which a run of small collectives would feel at each one.
+    until = time.perf_counter() + _SECONDS_AWAKE
+    while _libc is not None and time.perf_counter() < until and not work.is_completed():
+        _libc.sched_yield()  # Unlike Python's own, this lets go of the GIL.
     try:
         return bool(work.wait(_BETWEEN_CHECKS))
     except RuntimeError:

@@ -100,7 +100,8 @@ def make_plan(problem: Problem, ranks: int, budget: int) -> Plan:
         raise MemoryPlanError(_refusal(problem, ranks, budget))
     room = budget - sum(needs.held.values())
     block_rows = max(1, min(needs.rows, room // max(needs.row, 1)))
-    cached_rows = min(needs.cache_rows, (room - block_rows * needs.row) // max(needs.cache_row, 1))
+    # A cache is only for speed, so it leaves a third for what no plan counts: libraries' buffers, a fragmented heap.
+    cached_rows = min(needs.cache_rows, (room - block_rows * needs.row) * 2 // 3 // max(needs.cache_row, 1))
     return Plan(needs, budget, block_rows, cached_rows)
 
 

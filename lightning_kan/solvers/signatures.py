@@ -16,7 +16,7 @@ def probe(places: range, seed: int = 0) -> np.ndarray:
 
 def of_vector(values: np.ndarray, first: int = 0) -> float:
     """The values begin at place `first` of a longer vector, over whose parts the results add up."""
-    return float(np.abs(values, dtype=np.float64) @ probe(range(first, first + len(values))))
+    return float((np.abs(values, dtype=np.float64) * probe(range(first, first + len(values)))).sum())
 
 
 def of_rows(rows: Tensor, first: int = 0) -> float:

@@ -23,7 +23,7 @@ def test_sizes_are_read_as_people_write_them(text, count):
     assert memory.parse_bytes(text) == count
 
 
-@pytest.mark.parametrize(("budget", "block", "cache"), [(8010, 1, 0), (8205, 20, 1), (8700, 50, 50), (10**9, 50, 100)])
+@pytest.mark.parametrize(("budget", "block", "cache"), [(8010, 1, 0), (8207, 20, 1), (8800, 50, 50), (10**9, 50, 100)])
 def test_the_block_comes_before_the_cache(budget, block, cache):
     plan = make_plan(PROBLEM, 1, budget)
     assert (plan.block_rows, plan.cached_rows, plan.peak) == (block, cache, 8000 + 10 * block + 4 * cache)

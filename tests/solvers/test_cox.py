@@ -109,9 +109,19 @@ def test_units_and_offsets_change_nothing(unit, offset):
     torch.testing.assert_close(moved.coef * unit, plain.coef, rtol=0, atol=1e-4)
 
 
+def _without_room(root):
+    def float64_only(self, now, part, running, dtype):
+        if dtype is np.float32:
+            raise MemoryError
+        return root(self, now, part, running, dtype)
+
+    return float64_only
+
+
 @pytest.mark.parametrize("room", [True, False])
 def test_a_large_working_set_is_solved_by_either_form_of_the_hessian(room, monkeypatch):
-    monkeypatch.setattr(working_set, "_GRAM_UP_TO", 3 if room else 1000)
+    if not room:
+        monkeypatch.setattr(working_set.WorkingSet, "_root", _without_room(working_set.WorkingSet._root))
     x, time, event = survival(150, 200)
     x[:, 1], x[:, 2] = x[:, 0], 4.0
     assert_optimal(

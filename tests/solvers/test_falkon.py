@@ -110,10 +110,10 @@ def test_duplicate_centres_of_the_users_with_a_tiny_penalty_stay_finite(y):
 def test_the_budget_decides_the_cache_and_not_the_answer(kernels):
     jobs, roomy = [], stepped(Falkon(64), data(), 8, kernels=kernels, prepare=(first := []).append)
     needs = first[0].plan.needs
-    for extra in (0, needs.row * needs.rows + 100 * needs.cache_row):
+    for extra in (0, needs.row * needs.rows + 150 * needs.cache_row):
         tight = stepped(Falkon(64, memory=needs.least + extra), data(), 8, kernels=kernels, prepare=jobs.append)
         torch.testing.assert_close(tight.predict(NEW), roomy.predict(NEW), rtol=0, atol=0 if kernels else 1e-2)
-    assert [job.plan.cached_rows for job in (*jobs, *first)] == [0, 100 + needs.row // needs.cache_row, 300]
+    assert [job.plan.cached_rows for job in (*jobs, *first)] == [0, 100 + needs.row * 2 // 3 // needs.cache_row, 300]
 
 
 def test_half_a_million_centres_are_refused_with_a_count_that_fits():

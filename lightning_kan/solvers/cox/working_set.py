@@ -134,7 +134,8 @@ class WorkingSet:
         """Return its root where sweeps over that cost less than forming it would, and otherwise the matrix itself."""
         count, running = len(self.means), np.zeros(len(self.means))
         room = self._room - self._lines.nbytes
-        if self._device.type == "cpu" and count > _GRAM_UP_TO and 4 * count * self._fitted < max(room, 8 * count**2):
+        is_large = count > min(_GRAM_UP_TO, self._fitted // 6)
+        if self._device.type == "cpu" and is_large and 4 * count * self._fitted < max(room, 8 * count**2):
             try:
                 return self._root(now, slice(0, self._fitted), running, np.float32), True
             except MemoryError:

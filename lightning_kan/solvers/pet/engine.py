@@ -6,7 +6,8 @@ the plain step is taken and the momentum starts again, so unlike ordered subsets
 
 import logging
 import math
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,8 +23,12 @@ from lightning_kan.solvers.pet.ring import detectors_for, image_shape, ring_syst
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 # A pixel at exactly 0 could never grow again.
 _FLOOR, _LONGEST_LEAP = 1e-12, 4.0
+# With momentum, a step can be up to a third longer than the plain one and still be stable.
+_OVERSTEP = 0.3
 
 
 class PETEngine(Engine):
@@ -78,15 +83,9 @@ class PETEngine(Engine):
         self._sensitivity = self._counts.new_zeros(math.prod(shape))
         blind = torch.zeros_like(self._counts, dtype=torch.bool)
 
-        def sums(part: slice) -> Tensor:
-            block = sparse.take_rows(self._system, part).double()
-            blind[part] = (
-                sparse.times(block, torch.ones_like(self._sensitivity)[:, None])[:, 0] + self._background[part] == 0
-            )
-            return sparse.transposed_times(block, torch.ones_like(self._counts[part])[:, None])[:, 0]
-
-        for block_sums in job.blocks.map(len(blind), sums):
-            self._sensitivity += block_sums
+        for part, (along_bins, along_pixels) in self._blockwise(lambda form, part, rows: (part, form.sums(rows))):
+            blind[part] = along_bins + self._background[part] == 0
+            self._sensitivity += along_pixels
         self._sensitivity = communicator.all_reduce(self._sensitivity).view(shape)
         if not self._sensitivity.any():
             raise DataError(
@@ -120,10 +119,9 @@ class PETEngine(Engine):
         plain, self._flows = self._penalty.maximise(self._image, self._emissions, self._sensitivity, self._flows)
         plain = self._floored(plain)
         momentum = self._run / (self._run + 3) * self._job.options["accelerate"]
-        leap = (
-            (plain / self._plain).nan_to_num_(1).clamp_(1 / _LONGEST_LEAP, _LONGEST_LEAP).log_().mul_(momentum).exp_()
-        )
-        after, emissions = self._evaluate(image := self._floored(plain * leap))
+        leap = _log_ratio(plain, self._plain).mul_(momentum)
+        leap.add_(_log_ratio(plain, self._image), alpha=_OVERSTEP * bool(momentum))
+        after, emissions = self._evaluate(image := self._floored(leap.exp_().mul_(plain)))
         self._run += 1
         if not after <= before and momentum:
             after, emissions = self._evaluate(image := plain)
@@ -145,26 +143,33 @@ class PETEngine(Engine):
         image = image.clamp(min=_FLOOR * self._level)
         return image if self._penalty.strength else image.masked_fill_(self._sensitivity == 0, 0)
 
+    def _blockwise(self, work: Callable[[Any, slice, Tensor], T]) -> Iterable[T]:
+        """Give `work` the module that projects, and some bins with their rows. The kernels need no blocks."""
+        if self._job.kernels and sparse.is_sparse(self._system):
+            from lightning_kan.solvers.pet import kernels
+
+            return [work(kernels, slice(None), self._system)]
+        return self._job.blocks.map(
+            len(self._counts), lambda part: work(projection, part, sparse.take_rows(self._system, part))
+        )
+
     def _evaluate(self, image: Tensor) -> tuple[float, Tensor]:
         """Return how far the objective is above that of a perfect fit, and the emissions expected of each pixel."""
         flat, sums = image.flatten(), image.new_zeros(image.numel() + 1)
 
-        def work(part: slice) -> tuple[Tensor, Tensor]:
-            return projection.project(
-                sparse.take_rows(self._system, part), self._counts[part], self._background[part], flat
-            )
+        def work(form: Any, part: slice, rows: Tensor) -> tuple[Tensor, Tensor]:
+            return form.project(rows, self._counts[part], self._background[part], flat)
 
-        if self._job.kernels and sparse.is_sparse(self._system):
-            from lightning_kan.solvers.pet import kernels
-
-            sums[0], sums[1:] = kernels.project(self._system, self._counts, self._background, flat)
-        else:
-            for total, back in self._job.blocks.map(len(self._counts), work):
-                sums[0] += total
-                sums[1:] += back
+        for total, back in self._blockwise(work):
+            sums[0] += total
+            sums[1:] += back
         self._communicator.all_reduce(sums)
         excess = float(sums[0] + (self._sensitivity * image).sum()) + self._offset + self._penalty(image)
         return self._communicator.agree(excess), image * sums[1:].view(self._shape)
+
+
+def _log_ratio(image: Tensor, earlier: Tensor) -> Tensor:
+    return (image / earlier).nan_to_num_(1).clamp_(1 / _LONGEST_LEAP, _LONGEST_LEAP).log_()
 
 
 def _shape_of_image(size: int | list[int] | None, bins: int, pixels: int | None) -> tuple[int, ...]:

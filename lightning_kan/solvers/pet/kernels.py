@@ -1,4 +1,4 @@
-"""The fused CPU twin of `projection.project`, which projects each row back while it is still in cache."""
+"""The CPU twins of `projection`, for a sparse matrix. Each row is projected back while it is still in cache."""
 
 import numpy as np
 import torch
@@ -11,18 +11,36 @@ _ROWS_AT_A_TIME = 64
 
 
 def project(system: Tensor, counts: Tensor, background: Tensor, image: Tensor) -> tuple[Tensor, Tensor]:
-    # Unsigned, so that indexing needs no test for a negative number.
-    starts, pixels = (
-        each.numpy().view(f"u{each.element_size()}") for each in (system.crow_indices(), system.col_indices())
-    )
-    arrays = starts, pixels, system.values().numpy(), counts.numpy(), background.numpy(), image.numpy()
+    arrays = *_arrays(system), counts.numpy(), background.numpy(), image.numpy()
 
     def work(share: int, shares: int) -> tuple[float, np.ndarray]:
         back = np.zeros(len(image))
         return _project(*arrays, back, share, shares), back
 
-    results = threads.spread(4 * len(pixels), work)
+    results = threads.spread(4 * len(system.values()), work)
     return image.new_tensor(sum(total for total, _ in results)), torch.from_numpy(sum(back for _, back in results))
+
+
+def sums(system: Tensor) -> tuple[Tensor, Tensor]:
+    rows, columns = np.zeros(system.shape[0]), np.zeros(system.shape[1])
+    _sums(*_arrays(system), rows, columns)
+    return torch.from_numpy(rows), torch.from_numpy(columns)
+
+
+def _arrays(system: Tensor) -> list[np.ndarray]:
+    """The indices are unsigned, so that using one needs no test for a negative number."""
+    indices = (each.numpy().view(f"u{each.element_size()}") for each in (system.crow_indices(), system.col_indices()))
+    return [*indices, system.values().numpy()]
+
+
+@vectorised
+def _sums(starts: np.ndarray, pixels: np.ndarray, values: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> None:
+    for row in range(len(rows)):
+        total = 0.0
+        for entry in range(starts[row], starts[row + 1]):
+            total += values[entry]
+            columns[pixels[entry]] += values[entry]
+        rows[row] = total
 
 
 @vectorised

@@ -11,3 +11,10 @@ def project(system: Tensor, counts: Tensor, background: Tensor, image: Tensor) -
     system = system.double()
     ratios = torch.where(counts > 0, counts / (sparse.times(system, image[:, None])[:, 0] + background), 0)
     return torch.xlogy(counts, ratios).sum(), sparse.transposed_times(system, ratios[:, None])[:, 0]
+
+
+def sums(system: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the float64 sums of the rows and of the columns."""
+    system = system.double()
+    down, across = (sparse.stored(system).new_ones(count, 1) for count in system.shape)
+    return sparse.times(system, across)[:, 0], sparse.transposed_times(system, down)[:, 0]
