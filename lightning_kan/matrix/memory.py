@@ -1,6 +1,7 @@
 """How much memory can really be allocated now, and sizes as people write them."""
 
 import contextlib
+import ctypes
 import os
 import re
 import socket
@@ -62,6 +63,12 @@ def own_share(device: torch.device, shared: float) -> int:
         if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
             shared = min(shared, limit - int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize())
     return int(max(0, shared))
+
+
+def return_freed_memory() -> None:
+    """glibc seldom reuses the aligned blocks that torch has freed, so over many steps its heap creeps past a budget."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def container_room(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> list[int]:

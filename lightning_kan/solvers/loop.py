@@ -15,10 +15,13 @@ from lightning.pytorch.callbacks import Timer
 
 from lightning_kan import _private
 from lightning_kan.checkpoints import CheckpointError
+from lightning_kan.matrix.memory import return_freed_memory
 from lightning_kan.solvers.engine import Engine, Job, State
 from lightning_kan.solvers.record import Record
 
 log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_TIDYING = 3.0
 
 
 class ConvergenceWarning(UserWarning):
@@ -94,6 +97,7 @@ class Loop:
         self._validates = self._logs_scores and any(name.startswith("val/") for name in monitored(trainer))
         self._first_step = self.record.steps
         self._began = self._ended = self._busy = self._waited = 0.0
+        self._tidied_at = time.perf_counter()
         self._gathered: State | None = None
         engine.start(state)
 
@@ -110,6 +114,9 @@ class Loop:
         if self.record.steps > self._first_step:  # The first step may compile.
             self._busy += self._ended - began
             self._waited += communicator.seconds - waited
+        if self._ended - self._tidied_at > _SECONDS_BETWEEN_TIDYING:
+            return_freed_memory()
+            self._tidied_at = self._ended
         if progress.objective is not None and not math.isfinite(progress.objective):
             raise FloatingPointError(
                 f"the objective is {progress.objective} at step {self.record.steps + 1}: "
