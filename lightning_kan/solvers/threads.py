@@ -35,7 +35,9 @@ def spread(operations: float, work: Callable[[int, int], T]) -> list[T]:
             errors.append(error)
 
     callback = _Callback(take_shares)
-    threads.run(ctypes.cast(callback, ctypes.c_void_p).value or 0, 0, shares, callback)
+    # `ctypes.cast` would tie the callback into a cycle, and with it the work's arrays, until the next collection.
+    address = ctypes.c_void_p.from_address(ctypes.addressof(callback)).value or 0
+    threads.run(address, 0, shares, callback)
     if errors:
         raise errors[0]
     return results
