@@ -273,8 +273,6 @@ class Solver(LightningModule, ABC):
             data = self.open(given)
         job = self.job(communicator, double=trainer.precision == "64-true")
         engine = self.engine_class()(data, job)  # type: ignore[call-arg]
-        assert self._undo is not None
-        self._undo.callback(engine.close)
         self._loop = Loop(trainer, job, engine, self._stored if resuming else None, self.stopping())
         self.memory_plan = job.plan
         self._loop.begin()

@@ -135,9 +135,6 @@ class Engine(ABC):
         """Return the validation figures, where `step` leaves them out because they are costly."""
         return {}
 
-    def close(self) -> None:  # noqa: B027
-        """Let go of whatever garbage collection would not. This alone is not collective."""
-
 
 def relative_fall(before: float, after: float, floor: float = 0.0) -> float:
     """Return an objective's fall as a share of what is left. At or below `floor` it is only rounding."""
