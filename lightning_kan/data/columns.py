@@ -18,7 +18,10 @@ log = logging.getLogger(__name__)
 
 
 class Labels(Protocol):
-    """An array, tensor, series or list of labels. Under `Any`, a command line would read the name `a: b` as a dict."""
+    """An array, tensor, series or list of labels. Under `Any`, a command line would read the name `a: b` as a dict.
+
+    It is not for an option that takes a file, whose text a command line would then put in place of its path.
+    """
 
     def __len__(self) -> int: ...
 

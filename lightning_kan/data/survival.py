@@ -67,7 +67,7 @@ class SurvivalDataModule(LightningDataModule):
         target: Sequence[str | int] | Labels | None = None,
         split_column: str | int | None = None,
         *,
-        labels: str | Labels | None = None,
+        labels: str | Any = None,
         covariates: str | int | Sequence[str | int] = (),
         sample_weight: str | int | Labels | None = None,
         val_fraction: float | None = None,

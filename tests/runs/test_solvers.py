@@ -196,3 +196,19 @@ def test_a_resume_in_another_folder_keeps_the_best_step_and_every_option(cli):
     cli(f"fit --model BoostedTrees --model.max_depth 2 --model.num_iterations 2 {line}")
     assert "after 4 steps" in cli(f"fit --ckpt_path trees/last.ckpt --model.n_estimators 4 {line}")
     assert "max_depth: 2" in Path("trees/config.yaml").read_text()
+
+
+def test_labels_and_weights_come_from_text_files(cli, table):
+    x, time, event = cases.survival()
+    np.save("x.npy", x)
+    pd.DataFrame({"time": time, "event": event * 1, "age": x[:, 1] ** 2}).to_csv("people.csv", index=False)
+    outcomes = "--data.labels people.csv --data.target [time,event] --data.covariates [age]"
+    cli(f"fit --model CoxLasso --data.path x.npy {outcomes} {QUIET}")
+    assert pd.read_csv("run/coef.csv").feature.iloc[-1] == "age"
+    np.savetxt("positive.csv", x > 0, "%d", ",")
+    cli(f"fit --model NMF --model.rank 1 --data.path x.npy --data.weights positive.csv {QUIET}")
+    assert np.load("run/W.npy").shape == (80, 1)
+    table[["a", "b"]].to_parquet("features.parquet")
+    table[["label"]].to_csv("labels.csv", index=False)
+    cli(f"fit --model Falkon --model.centers 20 --data.path features.parquet --data.labels labels.csv {QUIET}")
+    assert solvers.Falkon.load_from_checkpoint("run/best.ckpt").output_names == ["label"]
