@@ -81,7 +81,9 @@ def _fit_here(fit: Fit, folder: Path) -> None:
     strategy = ParameterServerStrategy(fit.strategy, **interval) if fit.strategy in RULES else fit.strategy
     options = {"accelerator": "cpu", "devices": fit.workers, "max_epochs": fit.epochs, "strategy": strategy}
     if fit.table != RANDOM:
-        Run(KANClassifier(lr=fit.lr), folder, options | {"callbacks": [conditions]}).fit("", datamodule=table)
+        Run(KANClassifier(learning_rate=fit.lr), folder, options | {"callbacks": [conditions]}).fit(
+            "", datamodule=table
+        )
         return
     # Noise has nothing to score, so it is only timed.
     options |= {"callbacks": [conditions, scaling := ScalingReport()], "default_root_dir": folder}

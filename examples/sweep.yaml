@@ -6,7 +6,7 @@ metric:
   name: best_val_aupr
   goal: maximize
 parameters:
-  model.lr:
+  model.learning_rate:
     distribution: log_uniform_values
     min: 0.005
     max: 0.04

@@ -33,19 +33,19 @@ class Standalone(nn.Module):
 
     def __init__(self, model: KANModule) -> None:
         super().__init__()
-        if model.plan is None:
+        if model._plan is None:
             raise ValueError(f"this {type(model).__name__} has no weights yet: fit it, or use load_from_checkpoint")
         refuse_split_weights(model)
         self.model = copy.deepcopy(model).to("cpu", torch.float32).requires_grad_(False)
         self.encoder = None if model.preprocessing is None else _Encoder(model.preprocessing)
-        self.inputs = self.encoder.inputs if self.encoder else [f"x{i}" for i in range(model.plan.widths[0])]
+        self.inputs = self.encoder.inputs if self.encoder else [f"x{i}" for i in range(model._plan.widths[0])]
         self.categories = self.encoder.categories if self.encoder else {}
         self.outputs = model.output_names
         self.dtype = torch.float64 if self.encoder and self.encoder.needs_float64 else torch.float32
         self.eval()
 
     def forward(self, rows: Tensor) -> Tensor:
-        return self.model.respond(self.model(rows if self.encoder is None else self.encoder(rows)))
+        return self.model._respond(self.model(rows if self.encoder is None else self.encoder(rows)))
 
     def program(self, dtype: torch.dtype | None = None) -> torch.export.ExportedProgram:
         """Return it through `torch.export`, for any number of rows of type `dtype`."""

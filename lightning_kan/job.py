@@ -45,22 +45,22 @@ class AsynchronousStrategy(Protocol):
     def report(self) -> JobReport:
         """On rank 0: the job so far, or the last one."""
 
-    def epochs_done(self) -> float | None:
+    def _epochs_done(self) -> float | None:
         """How far the whole job has got, where workers claim their batches from a shared counter."""
 
-    def share_seconds(self, seconds: dict[str, float]) -> None:
+    def _share_seconds(self, seconds: dict[str, float]) -> None:
         """Put these times, and the strategy's own as "exchange", in this worker's line of the report."""
 
-    def server_version(self) -> int:
+    def _server_version(self) -> int:
         """On rank 0: a number that grows whenever the server's weights change."""
 
-    def server_weights(self) -> AbstractContextManager[None]:
+    def _server_weights(self) -> AbstractContextManager[None]:
         """On rank 0: within this context the module holds the server's weights in place of its own."""
 
-    def announce(self, news: Any) -> None:
+    def _announce(self, news: Any) -> None:
         """On rank 0: send a JSON value to every other rank, along with the server's next reply to it."""
 
-    def take_news(self) -> list[Any]:
+    def _take_news(self) -> list[Any]:
         """On other ranks: what has been announced since the last call, each item once."""
 
 
@@ -77,7 +77,7 @@ def ranks_keep_in_step(trainer: Trainer) -> bool:
 def epochs_done(trainer: Trainer) -> float:
     """Return how many epochs the whole job has done, counting the present batch."""
     strategy: Any = trainer.strategy
-    if _is_asynchronous(type(strategy)) and (done := strategy.epochs_done()) is not None:
+    if _is_asynchronous(type(strategy)) and (done := strategy._epochs_done()) is not None:
         return float(done)
     within = (trainer.fit_loop.batch_idx + 1) / max(trainer.num_training_batches, 1)
     return trainer.current_epoch + min(within, 1.0)

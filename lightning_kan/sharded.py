@@ -46,7 +46,7 @@ def keep_layers_whole(trainer: Trainer, module: nn.Module) -> None:
 
     # Not as a "leaf module", whose gradients DeepSpeed reduces too early when its input needs none.
     for layer in module.modules():
-        for parameter in layer.parameters() if getattr(layer, "reads_submodule_weights", False) else ():
+        for parameter in layer.parameters() if getattr(layer, "_reads_submodule_weights", False) else ():
             zero.register_external_parameter(layer, parameter)
 
 
@@ -86,7 +86,7 @@ def whole_checkpoints(trainer: Trainer) -> Iterator[bool]:
     Lightning's own DeepSpeed strategies write folders of shards, and have no way back from a whole optimiser state.
     """
     strategy = trainer.strategy
-    if not isinstance(strategy, DeepSpeedStrategy) or getattr(strategy, "saves_whole_checkpoints", False):
+    if not isinstance(strategy, DeepSpeedStrategy) or getattr(strategy, "_saves_whole_checkpoints", False):
         yield False
         return
 

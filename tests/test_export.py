@@ -47,7 +47,7 @@ def test_onnx_scores_raw_rows_as_the_model_does(tmp_path, kind):
     rows["y"] = {"binary": rows.y > 2, "classes": np.digitize(rows.y, [0, 3]), "numbers": rows.y}[kind]
     model = (KANRegressor if kind == "numbers" else KANClassifier)([4], members=2)
     toys.trainer(max_epochs=2).fit(model, TableDataModule(rows, "y", max_categories=4 if kind == "binary" else 9))
-    assert model.plan.columns.fine == [2]
+    assert model._plan.columns.fine == [2]
     export_model(model, tmp_path / "m.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
     raw = raw_rows(new, json.loads(session.get_modelmeta().custom_metadata_map["lightning_kan"]))

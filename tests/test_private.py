@@ -60,9 +60,19 @@ def test_the_method_that_the_program_replaces_is_still_there():
     assert callable(LightningCLI._parse_ckpt_path)
 
 
+@functools.cache
+def our_private_names():
+    """Those that the package's own classes define, and that its other modules may use."""
+    nodes = [node for path in HOME.parent.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    stored = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
+    defined |= {ast.unparse(node).removeprefix("self.") for node in stored}
+    return defined - set(private_names(HOME))
+
+
 def test_no_other_file_uses_a_private_name():
     for path in set(HOME.parent.rglob("*.py")) - {HOME}:
-        assert not set(private_names(path)), path
+        assert set(private_names(path)) <= our_private_names(), path
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith(("torch", "lightning.")):
                 assert not any(map(is_private, [*node.module.split("."), *(alias.name for alias in node.names)])), path

@@ -46,7 +46,7 @@ class Meter(Callback):
     def setup(self, trainer: Trainer, solver: Any, stage: str) -> None:
         twin = type(solver)(**solver.hparams)
         with quietly():
-            engine = twin.engine_class()(twin.open(self._warm_up), twin.job(Communicator()))
+            engine = twin.engine_class()(twin._open(self._warm_up), twin._job(Communicator()))
             engine.start(None)
             engine.step()
             engine.step()
@@ -166,13 +166,11 @@ def large(setting: Setting) -> Iterator[Row]:
     """Whole fits. That of MDS counts the whole process, and Falkon's what the fit adds to the encoded table."""
     points, meter = problems.clusters(*setting.scaled(50_000)), Meter(problems.clusters(10))
     solver = fit(solvers.MDS(tolerance=1e-4), points, callbacks=[meter])
-    what = (
-        f"MDS, {len(points):,} points ({solver.record.steps} steps, {solver.effort.seconds:.0f} s): the process's peak"
-    )
+    what = f"MDS, {len(points):,} points ({len(solver.history)} steps, {solver._effort.seconds:.0f} s): the peak"
     yield Row(what, f"{meter.peak / 1e6:.0f} MB", "", meter.peak / 1e9, "GB", 2, True)
     (rows,) = setting.scaled(1_000_000)
-    (data := generated(rows)()).suit(solver := solvers.Falkon(memory="1GB"))
-    data.training_rows()
+    (data := generated(rows)())._suit(solver := solvers.Falkon(memory="1GB"))
+    data._training_rows()
     fit(solver, data, callbacks=[meter := Meter(generated(200)())])
-    what = f"Falkon, {rows:,} x 28, memory=1GB ({solver.record.steps} steps, {solver.effort.seconds:.0f} s): its peak"
+    what = f"Falkon, {rows:,} x 28, memory=1GB ({len(solver.history)} steps, {solver._effort.seconds:.0f} s): its peak"
     yield Row(what, f"{meter.growth / 1e6:.0f} MB", "", meter.growth / 1e9, "GB", 1, True)

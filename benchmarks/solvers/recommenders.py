@@ -51,7 +51,7 @@ def _speed(setting: Setting, kind: type, target: float) -> tuple[Row, Any, Any, 
     matrix, ours, theirs = _matrix(solver := fit(kind(), pairs, max_steps=1), pairs), [], []
     (_, solver), (_, peer) = side_by_side(
         setting.rounds,
-        lambda: (ours.append((done := fit(kind(tolerance=0), pairs, max_steps=_STEPS)).effort.seconds / _STEPS), done)[
+        lambda: (ours.append((done := fit(kind(tolerance=0), pairs, max_steps=_STEPS))._effort.seconds / _STEPS), done)[
             1
         ],
         lambda: (theirs.append((done := _peer(solver, matrix, setting.threads, iterations=_STEPS))[1]), done[0])[1],

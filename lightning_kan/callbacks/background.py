@@ -47,8 +47,8 @@ class BackgroundScore(Callback):
         max_waiting: Snapshots that may wait for the thread. When it falls further behind, the oldest is skipped.
     """
 
-    criterion: ClassVar[Criterion]
-    scores_in_background = True
+    _criterion: ClassVar[Criterion]
+    _scores_in_background = True
     """Tells our models, whose blocking pass would score other weights under the same name, to leave it out."""
 
     def __init__(self, loader: Any = None, *, every_n_steps: int | None = None, max_waiting: int = 4) -> None:
@@ -60,8 +60,8 @@ class BackgroundScore(Callback):
         self.max_waiting = max_waiting
         self.results: list[Result] = []
         """The results of the last fit, in order."""
-        self.seconds_in_training_thread = 0.0
-        self.scorer: Scorer | None = None
+        self._seconds_in_training_thread = 0.0
+        self._scorer: Scorer | None = None
         """On rank 0, during and after a fit: the copy of the module that is scored."""
         self._undo: ExitStack | None = None
         self._evaluator: Evaluator[Snapshot, Result] | None = None
@@ -71,7 +71,7 @@ class BackgroundScore(Callback):
         self._began = self._due_at = 0.0
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"scorer": None}
+        return vars(self) | {"_scorer": None}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
@@ -82,31 +82,31 @@ class BackgroundScore(Callback):
         if sum(isinstance(callback, BackgroundScore) for callback in _private.callbacks(trainer)) > 1:
             raise ValueError("two background callbacks would each choose a best checkpoint: keep one")
         task = getattr(pl_module, "task", None)
-        if task in ("classification", "regression") and (suited := criterion_for(pl_module)) != self.criterion:
+        if task in ("classification", "regression") and (suited := criterion_for(pl_module)) != self._criterion:
             raise ValueError(f"{type(pl_module).__name__} is for {task}: use Background{suited.title}, not {name}")
         if self.loader is None and not _private.has_validation_data(trainer):
             raise ValueError(f"{name} has nothing to score: give fit a validation loader, or give it its own")
-        refuse_stock_checkpoints(trainer, self.criterion)
+        refuse_stock_checkpoints(trainer, self._criterion)
         for owner in filter(None, (pl_module, _private.datamodule(pl_module))):
             for hook in ("on_before_batch_transfer", "on_after_batch_transfer"):
                 if is_overridden(hook, owner):
                     rank_zero_warn(f"{name} scores module(x) on the loader's batches and does not call `{hook}`")
-        self._undo, self.scorer = ExitStack(), None
+        self._undo, self._scorer = ExitStack(), None
         if sharded.is_sharded(trainer) and trainer.is_global_zero:
             self._undo.enter_context(_private.before_strategy_setup(trainer, lambda: self._copy_module(trainer)))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self._undo is not None
-        self.results, self.seconds_in_training_thread = [], 0.0
+        self.results, self._seconds_in_training_thread = [], 0.0
         # The mark is on the method, so a subclass that writes its own validation_step loses it.
-        redundant = getattr(pl_module.validation_step, "replaced_by_background_score", False)
-        if redundant and not other_validation_metric_is_monitored(trainer, self.criterion):
+        redundant = getattr(pl_module.validation_step, "_replaced_by_background_score", False)
+        if redundant and not other_validation_metric_is_monitored(trainer, self._criterion):
             self._undo.callback(setattr, trainer, "limit_val_batches", trainer.limit_val_batches)
             trainer.limit_val_batches = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self._undo is not None
-        self._monitors = Monitors(trainer, self.criterion, self._undo)
+        self._monitors = Monitors(trainer, self._criterion, self._undo)
         self._scored_version, self._batches, self._began = None, 0, time.perf_counter()
         self._due_at = self._began
         if trainer.is_global_zero:
@@ -114,7 +114,7 @@ class BackgroundScore(Callback):
                 self._copy_module(trainer)
             self._evaluator = Evaluator(self._work(trainer), self.max_waiting)
 
-    def validation_loader(self, trainer: Trainer) -> Any:
+    def _validation_loader(self, trainer: Trainer) -> Any:
         return steady_loader(_private.validation_loaders(trainer) if self.loader is None else self.loader)
 
     def on_train_batch_end(
@@ -157,8 +157,8 @@ class BackgroundScore(Callback):
             self._evaluator.take()  # Raises if the thread failed after the results just delivered.
             if self._evaluator.skipped:
                 log.info("Training outran the scoring, so %d snapshots were skipped.", self._evaluator.skipped)
-        if hasattr(pl_module, "calibrate"):  # The last snapshot was of the module's own final weights.
-            fitted = {} if self.scorer is None else self.scorer.calibration()
+        if hasattr(pl_module, "_calibrate"):  # The last snapshot was of the module's own final weights.
+            fitted = {} if self._scorer is None else self._scorer.calibration()
             pl_module.load_state_dict(trainer.strategy.broadcast(fitted), strict=False)
         self._clean_up()
 
@@ -169,14 +169,14 @@ class BackgroundScore(Callback):
         self._clean_up()
 
     def _copy_module(self, trainer: Trainer) -> None:
-        self.scorer = Scorer(trainer)
+        self._scorer = Scorer(trainer)
 
     def _work(self, trainer: Trainer) -> Callable[[Snapshot], Result]:
         """Return the work of the background thread, which touches neither the trainer nor the live module."""
         scorer, criterion, loader, keepers = (
-            self.scorer,
-            self.criterion,
-            self.validation_loader(trainer),
+            self._scorer,
+            self._criterion,
+            self._validation_loader(trainer),
             _keepers(trainer),
         )
         assert scorer is not None
@@ -186,11 +186,11 @@ class BackgroundScore(Callback):
                 rows = scorer.calibrated_rows(snapshot.weights, loader)
                 metrics = criterion.measure("val", *rows, scorer.names)
                 # Easy rows reach an AUPR of 1 within a few steps, long before the probabilities are any good.
-                loss = getattr(scorer.module, "loss_for_ties", lambda *_: 0.0)(*rows) if keepers else 0.0
+                loss = getattr(scorer.module, "_loss_for_ties", lambda *_: 0.0)(*rows) if keepers else 0.0
                 for keeper in keepers:
                     assert snapshot.checkpoint is not None
                     snapshot.checkpoint["state_dict"].update(scorer.calibration())
-                    keeper.keep(snapshot.checkpoint, metrics[criterion.monitor], loss)
+                    keeper._keep(snapshot.checkpoint, metrics[criterion.monitor], loss)
             return Result(snapshot.step, snapshot.epoch, snapshot.seconds, metrics)
 
         return score
@@ -198,7 +198,7 @@ class BackgroundScore(Callback):
     def _steps_between_snapshots(self, trainer: Trainer) -> int | None:
         if self.every_n_steps is not None or _private.seconds_between_validations(trainer) is not None:
             return self.every_n_steps
-        if (usual := getattr(trainer.lightning_module, "steps_between_scores", None)) is None:
+        if (usual := getattr(trainer.lightning_module, "_steps_between_scores", None)) is None:
             return None
         # Early stopping counts scores, and its patience is meant in steps.
         return self._batches_between_snapshots(trainer) or (1 if trainer.early_stopping_callbacks else usual)
@@ -218,7 +218,7 @@ class BackgroundScore(Callback):
         elif not trainer.is_global_zero:
             return
         else:
-            version = strategy.server_version()
+            version = strategy._server_version()
             # The final average follows at this same step; and before the first exchange the server has learnt nothing.
             if not final and (is_last or trainer.should_stop or version == 0):
                 return
@@ -226,9 +226,9 @@ class BackgroundScore(Callback):
             return
         self._scored_version = version
         began = time.perf_counter()
-        with nullcontext() if strategy is None else strategy.server_weights():
+        with nullcontext() if strategy is None else strategy._server_weights():
             snapshot = take_snapshot(trainer, began - self._began, with_checkpoint=bool(_keepers(trainer)))
-        self.seconds_in_training_thread += time.perf_counter() - began
+        self._seconds_in_training_thread += time.perf_counter() - began
         if self._evaluator is not None and snapshot is not None:
             self._evaluator.submit(snapshot)
 
@@ -239,9 +239,9 @@ class BackgroundScore(Callback):
             results = trainer.strategy.broadcast(results)
         elif trainer.is_global_zero:
             for result in results:
-                strategy.announce(result)
+                strategy._announce(result)
         else:
-            results = [Result(*news) for news in strategy.take_news()]
+            results = [Result(*news) for news in strategy._take_news()]
         for result in results:
             self.results.append(result)
             for logger in trainer.loggers if trainer.is_global_zero else ():
@@ -265,13 +265,13 @@ class BackgroundAUPR(BackgroundScore):
     beside `val/aupr_micro` and `val/aupr/<name>`.
     """
 
-    criterion = BY_AUPR
+    _criterion = BY_AUPR
 
 
 class BackgroundRMSE(BackgroundScore):
     """Log `val/rmse` from a background thread. For several targets it is the mean of `val/rmse/<name>`."""
 
-    criterion = BY_RMSE
+    _criterion = BY_RMSE
 
 
 def background_score(trainer: Trainer) -> BackgroundScore | None:

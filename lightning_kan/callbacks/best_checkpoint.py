@@ -31,7 +31,7 @@ class BestCheckpoint(Checkpoint):
 
     Each file holds exactly the weights that were scored, with the optimiser's state, and resumes with `ckpt_path`.
     The best is always `best.ckpt`, and the runners-up are named by score and step. NaN never wins. Of equal scores the
-    first does, unless the module has a `loss_for_ties` to settle it.
+    first does, unless the module has a `_loss_for_ties` to settle it.
 
     A failed write leaves the earlier files whole. Another run's files in the folder are moved into
     `earlier-N`, never overwritten; a resumed run carries on with its own.
@@ -89,7 +89,7 @@ class BestCheckpoint(Checkpoint):
         from lightning_kan.callbacks.background import background_score  # It imports this module.
 
         if (background := background_score(trainer)) is not None:
-            self._criterion = background.criterion
+            self._criterion = background._criterion
         elif stage == "fit":
             raise ValueError("BestCheckpoint saves what is scored: add BackgroundAUPR() or BackgroundRMSE() beside it")
         if self.min_score is not None and self._criterion != BY_AUPR:
@@ -118,11 +118,11 @@ class BestCheckpoint(Checkpoint):
         interrupted = isinstance(exception, KeyboardInterrupt | SIGTERMException)
         training, self._training = self._training, False
         # Under `ddp`, and for a solver, a checkpoint takes all ranks, and they may not all have been interrupted.
-        in_step = ranks_keep_in_step(trainer) or hasattr(pl_module, "keeps_ranks_in_step")
+        in_step = ranks_keep_in_step(trainer) or hasattr(pl_module, "_keeps_ranks_in_step")
         if interrupted and training and self.save_last and not in_step:
             checkpoint = capture_checkpoint(trainer)
             assert checkpoint is not None
-            self.keep(checkpoint, math.nan)
+            self._keep(checkpoint, math.nan)
             log.warning("Interrupted: saved %s, from which ckpt_path resumes.", self._folder / LAST)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -134,7 +134,7 @@ class BestCheckpoint(Checkpoint):
             best = self._kept[0]
             tracking.upload_model(trainer, best.path, {self._criterion.monitor: best.score, "step": best.step})
 
-    def keep(self, checkpoint: dict[str, Any], score: float, loss: float = 0.0) -> None:
+    def _keep(self, checkpoint: dict[str, Any], score: float, loss: float = 0.0) -> None:
         """Write a scored checkpoint wherever it has earned a place. Of equal scores, a lower `loss` wins."""
         assert self._run is not None
         criterion = self._criterion

@@ -34,13 +34,13 @@ class Plots(Callback):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         best, background = _best_checkpoint(trainer), background_score(trainer)
-        if best is None or not best.best_model_path or background is None or background.scorer is None:
+        if best is None or not best.best_model_path or background is None or background._scorer is None:
             return
         from lightning_kan import figures  # Importing the package must not load matplotlib.
 
-        scorer, criterion, path = background.scorer, background.criterion, Path(best.best_model_path)
+        scorer, criterion, path = background._scorer, background._criterion, Path(best.best_model_path)
         scorer.module.load_state_dict(read_weights(path))
-        loader = background.validation_loader(trainer)
+        loader = background._validation_loader(trainer)
         outputs, y = scorer.rows(loader)
         if criterion == BY_AUPR:
             pictures = {

@@ -30,7 +30,7 @@ class ScalingReport(Callback):
         every_n_seconds: How often to log during training.
     """
 
-    def __init__(self, every_n_seconds: float = 30.0) -> None:
+    def __init__(self, *, every_n_seconds: float = 30.0) -> None:
         self.every_n_seconds = every_n_seconds
         self.report: JobReport | None = None
         """On rank 0 after a fit: all workers' figures."""
@@ -69,12 +69,12 @@ class ScalingReport(Callback):
         self._own.rows += count_rows(batch)
         self._own.seconds = {name: self._seconds[name] for name in _MEASURED} | {"total": now - self._started["total"]}
         self._own.seconds["evaluation"] += sum(
-            callback.seconds_in_training_thread
+            callback._seconds_in_training_thread
             for callback in _private.callbacks(trainer)
             if isinstance(callback, BackgroundScore)
         )
         if (strategy := asynchronous_strategy(trainer)) is not None:
-            strategy.share_seconds(self._own.seconds)
+            strategy._share_seconds(self._own.seconds)
         if now - self._logged_at > self.every_n_seconds and trainer.is_global_zero and not ranks_keep_in_step(trainer):
             self._logged_at = now
             self._log(trainer, self._gather(trainer))

@@ -103,11 +103,11 @@ class Scorer:
         """Load `weights`, and return `rows` as they are once the module has calibrated itself on them."""
         self.module.load_state_dict(weights)
         scores, labels = self.rows(loader)
-        calibrate = getattr(self.module, "calibrate", None)
+        calibrate = getattr(self.module, "_calibrate", None)
         return scores if calibrate is None or len(scores) == 0 else calibrate(scores, labels), labels
 
     def calibration(self) -> dict[str, Tensor]:
-        state = self.module.state_dict() if hasattr(self.module, "calibrate") else {}
+        state = self.module.state_dict() if hasattr(self.module, "_calibrate") else {}
         return {name: value.to("cpu", copy=True) for name, value in state.items() if name.startswith("calibration.")}
 
 

@@ -42,13 +42,13 @@ class SolverCheckpoint(Checkpoint):
         self._handler: Any = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if not hasattr(pl_module, "keeps_ranks_in_step"):
+        if not hasattr(pl_module, "_keeps_ranks_in_step"):
             raise ValueError(f"SolverCheckpoint is for solvers: for a {type(pl_module).__name__}, use BestCheckpoint")
         self.folder = self.folder or Path(trainer.default_root_dir).absolute()
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         """A run that resumes in another folder brings its best step along."""
-        record = pl_module.record
+        record = pl_module._record
         if trainer.ckpt_path is None or record.best_step is None or not trainer.is_global_zero:
             return
         if (earlier := Path(trainer.ckpt_path).with_name(BEST)).is_file() and not self._path(BEST).exists():
@@ -64,7 +64,7 @@ class SolverCheckpoint(Checkpoint):
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         own = time.monotonic() > self._due_at, self._interrupted, trainer.received_sigterm
         due, interrupted, terminated = map(any, zip(*pl_module.communicator.gather_objects(own), strict=True))
-        if pl_module.record.best_step == pl_module.record.steps:
+        if pl_module._record.best_step == pl_module._record.steps:
             self._write(trainer, BEST)
         if due or interrupted or terminated:
             began = time.monotonic()
@@ -80,7 +80,7 @@ class SolverCheckpoint(Checkpoint):
         self._restore_handler()
         self._write(trainer, LAST)
         if trainer.is_global_zero and not _private.is_fast_dev_run(trainer):
-            if pl_module.record.best_step is None or not self._path(BEST).exists():
+            if pl_module._record.best_step is None or not self._path(BEST).exists():
                 self._copy_as_best(self._path(LAST))
             self.best_model_path = str(self._path(BEST))
             tracking.upload_model(trainer, self._path(BEST), {"objective": pl_module.objective})

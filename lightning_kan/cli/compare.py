@@ -38,9 +38,9 @@ def run_compare(arguments: list[str]) -> None:
     kind = KANRegressor if options.data.task == "regression" else KANClassifier
     if foreign := model.keys() - chosen_options(kind, model).keys():
         raise UsageError(f"--model.{min(foreign)} is no option of {kind.__name__}")
-    table.suit(kind(**model))
+    table._suit(kind(**model))
     if not table.has_test_split:
-        table.hold_out_test(_TEST_FRACTION)
+        table._hold_out_test(_TEST_FRACTION)
         log.info("The table has no test rows, so a stratified %.0f%% of it is held out as such.", 100 * _TEST_FRACTION)
     parts = read_parts(table)
     criterion, y = truth(parts)

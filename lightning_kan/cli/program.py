@@ -127,7 +127,7 @@ class Program(LightningCLI):
                 if isinstance(self.datamodule, TableDataModule):  # The task decides the callbacks.
                     if self._checkpoint:
                         _use_stored_preprocessing(self.datamodule, self._checkpoint)
-                    self.datamodule.suit(self.model)
+                    self.datamodule._suit(self.model)
                 self._run = self.run_class(self.model, self._options["out"], options)
                 return self._run.trainer
             # One process sees every row once and in order, whatever strategy trained the model.
@@ -179,7 +179,7 @@ class Program(LightningCLI):
     def write_scores(self, model: LightningModule, datamodule: TableDataModule, out: Path) -> int:
         self._load(model, datamodule)
         with open_scores(out) as write:
-            writer = ScoresWriter(write, datamodule.preprocessing.output_names, datamodule.ids())
+            writer = ScoresWriter(write, datamodule.preprocessing.output_names, datamodule._ids())
             _private.callbacks(self.trainer).append(writer)
             self.trainer.predict(model, datamodule=datamodule, return_predictions=False)
         return writer.rows

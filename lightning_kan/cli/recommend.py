@@ -41,7 +41,7 @@ def run_recommend(arguments: list[str]) -> None:
         tables: list[pa.Table] = [model.similar_items(options.similar_to, options.k)]
     else:
         data = options.data.path and InteractionsDataModule(**parser.instantiate_classes(options).data)
-        tables = model.recommendations(options.users, options.k, interactions=data, filter_seen=options.filter_seen)
+        tables = model._recommendations(options.users, options.k, interactions=data, filter_seen=options.filter_seen)
     rows = 0
     with open_scores(out) as write:
         for table in tables:

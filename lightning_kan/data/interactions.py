@@ -69,10 +69,10 @@ class InteractionsDataModule(LightningDataModule):
         self.val_fraction, self.seed = val_fraction, seed
 
     @property
-    def is_split(self) -> bool:
+    def _is_split(self) -> bool:
         return self.val_fraction > 0 or self.columns["split_column"] is not None
 
-    def open(self) -> "Interactions":
+    def _open(self) -> "Interactions":
         return Interactions(self)
 
 

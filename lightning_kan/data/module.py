@@ -145,20 +145,20 @@ class TableDataModule(LightningDataModule):
         parts = self._input().marks()[1]
         return parts is not None and bool((parts == TEST).any())
 
-    def hold_out_test(self, fraction: float) -> None:
+    def _hold_out_test(self, fraction: float) -> None:
         """Make a seeded, stratified share of the training rows the test rows. Call it before anything is fitted."""
         if self._preprocessing is not None or self.has_test_split:
             raise DataError("test rows can only be held out of a table that has none, before it is fitted")
         self._test_fraction, self._inputs = fraction, {}
 
-    def suit(self, module: object) -> None:
+    def _suit(self, module: object) -> None:
         """Read the target as `module.task` needs it, if there is such an attribute. Raises DataError for a conflict.
 
-        A module with `take_task` can do either, and is told what this table's target calls for.
+        A module with `_take_task` can do either, and is told what this table's target calls for.
         """
-        if (take_task := getattr(module, "take_task", None)) is not None:
+        if (_take_task := getattr(module, "_take_task", None)) is not None:
             known = self._task or (self._preprocessing and self._preprocessing.task) or self._choices.task
-            take_task(known or self._input().infer_task())
+            _take_task(known or self._input().infer_task())
         task = getattr(module, "task", None)
         if task not in get_args(Task):
             return
@@ -172,11 +172,11 @@ class TableDataModule(LightningDataModule):
         """Notes the stage, and reads nothing, since a checkpoint's preprocessing may be set after this hook."""
         self._training = stage == "fit"
         if self.trainer is not None:
-            self.suit(self.trainer.lightning_module)
+            self._suit(self.trainer.lightning_module)
 
     def train_dataloader(self) -> DataLoader[Batch]:
         """The training rows, shuffled. Records the choice of validation rows in `preprocessing`."""
-        rows = self.training_rows()
+        rows = self._training_rows()
         if isinstance(rows.x, Tensor):
             return self._loader(rows, batch_size=self.batch_size, shuffle=True)
         batches, trainer = ShuffledBatches(rows, self.batch_size, self._choices.seed), self.trainer
@@ -184,7 +184,7 @@ class TableDataModule(LightningDataModule):
         ranks = (trainer.world_size, trainer.global_rank) if trainer is not None and in_step else (1, 0)
         return self._loader(batches, batch_size=None, sampler=BatchNumbers(batches, *ranks))
 
-    def training_rows(self) -> TableRows:
+    def _training_rows(self) -> TableRows:
         """The training rows in order, for a solver that takes its share of them whole."""
         self._training = True
         table, train = self._fitted_input(), self._training_split().train
@@ -230,7 +230,7 @@ class TableDataModule(LightningDataModule):
             return self._loader(StreamedBatches(table.feature_chunks, self.batch_size), batch_size=None)
         return self._loader(TableRows(table.features()), batch_size=self.batch_size)
 
-    def ids(self) -> tuple[str, Iterator[str | None]] | None:
+    def _ids(self) -> tuple[str, Iterator[str | None]] | None:
         """The id column's name, and its cells as text in input order. None where the table has no id column."""
         return self._fitted_input().ids()
 
@@ -243,14 +243,14 @@ class TableDataModule(LightningDataModule):
         if "preprocessing" in state_dict:
             self.preprocessing = Preprocessing.from_state_dict(state_dict["preprocessing"])
 
-    def prepare_for_workers(self, module: object, checkpoint: dict[str, Any]) -> list[Tensor]:
+    def _prepare_for_workers(self, module: object, checkpoint: dict[str, Any]) -> list[Tensor]:
         """Encodes the table before `kan_ps` copies this module, under the preprocessing that the fit will install.
 
         Returns the tensors that nothing else refers to, which may therefore be moved into shared memory.
         """
         if is_overridden("prepare_data", self) or is_overridden("setup", self, TableDataModule):
             return []  # A subclass's hooks may have to run before there is a table to read.
-        self.suit(module)
+        self._suit(module)
         if isinstance(fitted := getattr(module, "preprocessing", None), Preprocessing):
             self.preprocessing = fitted
         self.load_state_dict(checkpoint.get(type(self).__qualname__, {}))

@@ -36,7 +36,7 @@ class ScanDataModule(LightningDataModule):
         super().__init__()
         self.path, self.system, self.background, self.csv = path, system, background, csv
 
-    def open(self) -> tuple[np.ndarray, np.ndarray, MatrixSource | None]:
+    def _open(self) -> tuple[np.ndarray, np.ndarray, MatrixSource | None]:
         """Return the counts (bins), the background (bins), and any system matrix, not yet read."""
         counts, system = self._read(self.path, "the counts"), None
         if self.system is not None:

@@ -97,11 +97,11 @@ class SurvivalDataModule(LightningDataModule):
         self._special["sample_weight"] = sample_weight if self._weights is None else None
         self._id_column, self._ignored = id_column, ignore_columns
 
-    def open(self, *, hold_out: bool = False, fitting: bool = True) -> Cohort:
+    def _open(self, *, hold_out: bool = False, fitting: bool = True) -> Cohort:
         """Read all but the features. With `hold_out` there will be validation rows. Raises DataError for a mistake."""
         if self._special["target"] is None:
             raise DataError("no target is given; name the columns of the time and the event, as in '[time,event]'")
-        features, table, chosen = self._open(self._special)
+        features, table, chosen = self._open_with(self._special)
         if len(chosen["target"]) != 2:
             raise DataError(f"target gives {quoted(chosen['target'])}; name two columns, the time and then the event")
         time, event = _numbers(table, chosen["target"][0]), _events(table, chosen["target"][1])
@@ -130,15 +130,15 @@ class SurvivalDataModule(LightningDataModule):
         covariates = np.array([_numbers(table, name) for name in names]).reshape(len(names), len(time))
         return Cohort(features, time, event, weight, parts, covariates, names)
 
-    def open_features(self, only: list[str] | None, covariates: list[str]) -> tuple[MatrixSource, np.ndarray]:
+    def _open_features(self, only: list[str] | None, covariates: list[str]) -> tuple[MatrixSource, np.ndarray]:
         """Open the features for prediction, and read the named covariates (k, n), from `labels` or else from `path`."""
         # Without names, the features are found by position, once the other columns are out of the way.
         special: dict[str, Any] = self._special if only is None and self.labels is None else {}
-        features, table, chosen = self._open(special | {"covariates": covariates or None}, only)
+        features, table, chosen = self._open_with(special | {"covariates": covariates or None}, only)
         values = [_numbers(table, name) for name in chosen.get("covariates", [])]
         return features, np.array(values).reshape(len(covariates), features.shape[0])
 
-    def _open(
+    def _open_with(
         self, special: dict[str, Any], only: list[str] | None = None
     ) -> tuple[MatrixSource, Table, dict[str, list[str]]]:
         special = {option: wanted for option, wanted in special.items() if wanted is not None}

@@ -71,7 +71,7 @@ class FastKANLayer(nn.Module):
         ValueError: For a size, grid or backend that makes no sense, and from ``forward`` for an input of another width.
     """
 
-    reads_submodule_weights = True
+    _reads_submodule_weights = True
     """Tells whatever shards the weights to gather those of the submodules when this layer is called."""
 
     def __init__(

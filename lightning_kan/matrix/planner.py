@@ -40,7 +40,7 @@ class Needs:
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     """What one rank does with its budget. Printing it gives a table."""
 
     needs: Needs
@@ -93,7 +93,7 @@ def find_budget(
     return int(slack * (held + memory.own_share(device, min(sharing) / len(sharing))))
 
 
-def make_plan(problem: Problem, ranks: int, budget: int) -> Plan:
+def make_plan(problem: Problem, ranks: int, budget: int) -> MemoryPlan:
     """Raises `MemoryPlanError`, with the bytes needed and the settings that would fit, if no plan does."""
     needs = problem.needs(ranks, problem.value)
     if needs.least > budget:
@@ -102,10 +102,10 @@ def make_plan(problem: Problem, ranks: int, budget: int) -> Plan:
     block_rows = max(1, min(needs.rows, room // max(needs.row, 1)))
     # A cache is only for speed, so it leaves a third for what no plan counts: libraries' buffers, a fragmented heap.
     cached_rows = min(needs.cache_rows, (room - block_rows * needs.row) * 2 // 3 // max(needs.cache_row, 1))
-    return Plan(needs, budget, block_rows, cached_rows)
+    return MemoryPlan(needs, budget, block_rows, cached_rows)
 
 
-def plan_together(problem: Problem, communicator: Communicator, budget: int) -> Plan:
+def plan_together(problem: Problem, communicator: Communicator, budget: int) -> MemoryPlan:
     """Plan for this rank's budget, but refuse on all ranks what the poorest cannot hold. Collective."""
     make_plan(problem, communicator.size, int(communicator.reduce_numbers([budget], "min")[0]))
     return make_plan(problem, communicator.size, budget)

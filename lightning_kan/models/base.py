@@ -38,7 +38,7 @@ _PREDICTION_ROWS = 4096
 
 def _replaced_by_background_score(validation_step: Method) -> Method:
     """Tell the background callback that, with it, a fit need not run this method."""
-    vars(validation_step)["replaced_by_background_score"] = True
+    vars(validation_step)["_replaced_by_background_score"] = True
     return validation_step
 
 
@@ -46,13 +46,13 @@ class KANModule(LightningModule, ABC):
     """The network exists from the start of `fit`, or once a checkpoint is loaded, since its shape follows the data."""
 
     task: ClassVar[Task]
-    shape_options: ClassVar[tuple[str, ...]] = ("hidden", "recipe", "members", "num_grids")
+    _shape_options: ClassVar[tuple[str, ...]] = ("hidden", "recipe", "members", "num_grids")
     """The options that a checkpoint's weights depend on."""
 
     def __init__(self) -> None:
         super().__init__()
         self.network: nn.Module | None = None
-        self.plan: Plan | None = None
+        self._plan: Plan | None = None
         self.preprocessing: Preprocessing | None = None
         """How a table's columns become `x`, if the model was trained from a `TableDataModule`."""
         self._evaluated = EvaluationRows()
@@ -98,7 +98,7 @@ class KANModule(LightningModule, ABC):
         """Return the loss of what `EvaluationRows` has collected."""
 
     @abstractmethod
-    def respond(self, outputs: Tensor) -> Tensor:
+    def _respond(self, outputs: Tensor) -> Tensor:
         """Turn what `forward` returns into what the user gets: probabilities, or numbers."""
 
     # Options.
@@ -106,7 +106,7 @@ class KANModule(LightningModule, ABC):
     def _adopt_options(self, checkpoint: dict[str, Any]) -> None:
         """Take from a checkpoint the options that were left at their defaults: all for a resume, else the shape's."""
         stored, chosen = checkpoint.get("hyper_parameters", {}), chosen_options(type(self), self.hparams)
-        names = self.hparams.keys() - {"backend", "cuda_graph"} if self._fitting else self.shape_options
+        names = self.hparams.keys() - {"backend", "cuda_graph"} if self._fitting else self._shape_options
         self.hparams.update({name: stored[name] for name in names if name in stored and name not in chosen})
 
     # Predicting.
@@ -123,7 +123,7 @@ class KANModule(LightningModule, ABC):
 
     def predict_step(self, batch: Tensor | Sequence[Tensor], batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
         """Respond to `x` or `(x, y)`, in float64 so that confident probabilities do not round into ties."""
-        return self.respond(self(batch if isinstance(batch, Tensor) else batch[0]).cpu().double())
+        return self._respond(self(batch if isinstance(batch, Tensor) else batch[0]).cpu().double())
 
     @torch.no_grad()
     def _predict(self, rows: Any) -> Tensor:
@@ -179,7 +179,7 @@ class KANModule(LightningModule, ABC):
         trainer, self._average, self._resumed_weights = self.trainer, None, None
         self.teardown(stage)
         if (table := self._table()) is not None:
-            table.suit(self)
+            table._suit(self)
         self._give_preprocessing_to_table()
         if stage == TrainerFn.FITTING:
             self._check_it_can_be_trained()
@@ -195,13 +195,13 @@ class KANModule(LightningModule, ABC):
 
     def _check_it_can_be_trained(self) -> None:
         sharded.refuse_split_weights(self)
-        for callback in _private.callbacks(self.trainer) if self.plan is None else ():
+        for callback in _private.callbacks(self.trainer) if self._plan is None else ():
             if isinstance(callback, WeightAveraging | StochasticWeightAveraging):
                 raise ValueError(
                     f"{type(callback).__name__} copies the model before it has been built from the data: leave it out, "
                     "since the tabular recipe averages its own weights"
                 )
-        if self.plan is None and _private.trains_in_child_processes(self.trainer):
+        if self._plan is None and _private.trains_in_child_processes(self.trainer):
             rank_zero_warn("this strategy leaves your model with no weights: load a checkpoint, or use kan_ps or ddp")
 
     def _plan_the_fit(self, table: TableDataModule | None) -> None:
@@ -214,16 +214,16 @@ class KANModule(LightningModule, ABC):
         if first == 0:
             raise DataError("the training loader gave no rows")
         self._batches, self._weighted = batches or None, bool(weighted)
-        if self.plan is None:
+        if self._plan is None:
             self.preprocessing = None if table is None else table.preprocessing
             self._build_on_every_rank(sample, trainer.world_size - first)
         elif sample is not None:
-            wanted = self.plan.widths[0], 1 if self.plan.kind == "classes" else self.plan.widths[-1]
+            wanted = self._plan.widths[0], 1 if self._plan.kind == "classes" else self._plan.widths[-1]
             if (given := (sample.x.shape[1], sample.y.shape[1])) != wanted:
                 raise DataError(f"the model has (features, targets) = {wanted}, but the data has {given}")
-        assert self.plan is not None
+        assert self._plan is not None
         if self._sets_own_limit:
-            trainer.fit_loop.max_epochs = max(self._defaults(self.plan).epochs, trainer.min_epochs or 0)
+            trainer.fit_loop.max_epochs = max(self._defaults(self._plan).epochs, trainer.min_epochs or 0)
         sharded.allow_torch_optimizer(trainer)
         sharded.keep_layers_whole(trainer, self)
 
@@ -249,7 +249,7 @@ class KANModule(LightningModule, ABC):
         else:
             dropout = self._defaults(plan).dropout if options["dropout"] is None else options["dropout"]
             network = TabularKAN(plan, num_grids=options["num_grids"], dropout=dropout, backend=options["backend"])
-        self.network, self.plan = network.to(self.dtype).train(self.training), plan
+        self.network, self._plan = network.to(self.dtype).train(self.training), plan
         self._build_head(plan)
 
     def _defaults(self, plan: Plan) -> Defaults:
@@ -260,7 +260,7 @@ class KANModule(LightningModule, ABC):
         return table if isinstance(table, TableDataModule) else None
 
     def _give_preprocessing_to_table(self) -> None:
-        if (table := self._table()) is None or self.plan is None:
+        if (table := self._table()) is None or self._plan is None:
             return
         if self.preprocessing is None:
             raise DataError(
@@ -272,9 +272,9 @@ class KANModule(LightningModule, ABC):
     # Checkpoints.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self.plan is not None:
+        if self._plan is not None:
             preprocessing = None if self.preprocessing is None else self.preprocessing.state_dict()
-            stamp(checkpoint, self, plan=self.plan.stored(), preprocessing=preprocessing)
+            stamp(checkpoint, self, plan=self._plan.stored(), preprocessing=preprocessing)
         if self._average is not None:
             trained = self._average.store(checkpoint["state_dict"])
             if "optimizer_states" in checkpoint:
@@ -287,11 +287,11 @@ class KANModule(LightningModule, ABC):
         plan = Plan.from_stored(entry["plan"])
         stored = {**checkpoint.get("hyper_parameters", {}), "hidden": plan.widths[1:-1], "members": plan.members}
         for name, value in chosen_options(
-            type(self), {name: self.hparams[name] for name in KANModule.shape_options}
+            type(self), {name: self.hparams[name] for name in KANModule._shape_options}
         ).items():
             if stored.get(name, value) != value:
                 raise CheckpointError(f"the checkpoint has {name}={stored[name]!r}, but the model has {value!r}")
-        built_with = self.plan, self.hparams["num_grids"], self.hparams["dropout"]
+        built_with = self._plan, self.hparams["num_grids"], self.hparams["dropout"]
         self._adopt_options(checkpoint)
         if built_with != (plan, self.hparams["num_grids"], self.hparams["dropout"]):
             if sharded.is_split(self):
@@ -307,9 +307,9 @@ class KANModule(LightningModule, ABC):
     # Training.
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        trainer, plan = self.trainer, self.plan
+        trainer, plan = self.trainer, self._plan
         assert plan is not None
-        rate, decay, tabular = self.hparams["lr"], self.hparams["weight_decay"], plan.columns is not None
+        rate, decay, tabular = self.hparams["learning_rate"], self.hparams["weight_decay"], plan.columns is not None
         optimizer = torch.optim.AdamW(
             [parameter for parameter in self.parameters() if parameter.requires_grad],
             lr=self._defaults(plan).rate * math.sqrt(trainer.world_size) if rate is None else rate,
@@ -338,7 +338,7 @@ class KANModule(LightningModule, ABC):
             raise DataError("Lightning takes a list for several loaders: give DataLoader(batches, batch_size=None)")
         x = self._as_input(x)
         if x.is_cpu:  # For a GPU, `Prefetch` has done so on the host, where it costs no wait.
-            self.check_batch(batch)
+            self._check_batch(batch)
         loss = self._batch_loss(self._network(x), *rest) if self._graphed is None else self._graphed(x, *rest)
         if self._late_loss is None:
             self.log("train/loss", loss, prog_bar=True, batch_size=len(x))
@@ -347,7 +347,7 @@ class KANModule(LightningModule, ABC):
             self._late_loss.add(loss)
         return loss
 
-    def check_batch(self, batch: Sequence[Tensor]) -> None:
+    def _check_batch(self, batch: Sequence[Tensor]) -> None:
         """Raise DataError if a training batch that is on the host has a target that cannot be trained on."""
         if batch[1].is_cpu:
             self._check_targets(batch[1])
@@ -398,8 +398,8 @@ class KANModule(LightningModule, ABC):
             return
         (outputs, y), criterion, metrics = rows, criterion_for(self), {}
         fitting = self.trainer.state.fn == TrainerFn.FITTING
-        if not (fitting and any(hasattr(each, "scores_in_background") for each in _private.callbacks(self.trainer))):
-            if fitting and (calibrate := getattr(self, "calibrate", None)) is not None:
+        if not (fitting and any(hasattr(each, "_scores_in_background") for each in _private.callbacks(self.trainer))):
+            if fitting and (calibrate := getattr(self, "_calibrate", None)) is not None:
                 outputs = calibrate(outputs, y)
             metrics = criterion.measure(prefix, outputs, y, self.output_names)
         metrics[f"{prefix}/loss"] = self._evaluation_loss(outputs.reshape(len(y), -1), y.reshape(len(y), -1)).item()

@@ -33,7 +33,7 @@ class KANClassifier(KANModule):
         recipe: "tabular" is tuned for tables. "fastkan" is the published network, unchanged.
         members: How many networks the "tabular" recipe averages.
         num_grids: Gaussians for each input of each layer.
-        lr: AdamW's peak rate. The default is scaled up with the number of workers.
+        learning_rate: AdamW's peak rate. The default is scaled up with the number of workers.
         weight_decay: AdamW's weight decay.
         dropout: The share of hidden units dropped, in the "tabular" recipe.
         class_weight: "balanced", a weight for each class in order, or weights by class. It changes which mistakes
@@ -46,7 +46,7 @@ class KANClassifier(KANModule):
     """
 
     task = "classification"
-    shape_options = (*KANModule.shape_options, "num_classes")
+    _shape_options = (*KANModule._shape_options, "num_classes")
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class KANClassifier(KANModule):
         *,
         members: int | None = None,
         num_grids: int = 8,
-        lr: float | None = None,
+        learning_rate: float | None = None,
         weight_decay: float | None = None,
         dropout: float | None = None,
         class_weight: ClassWeight | None = None,
@@ -82,10 +82,10 @@ class KANClassifier(KANModule):
         """
         return self._predict(rows)
 
-    def respond(self, outputs: Tensor) -> Tensor:
+    def _respond(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(-1) if self._is_exclusive else outputs.sigmoid()
 
-    def calibrate(self, logits: Tensor, labels: Tensor) -> Tensor:
+    def _calibrate(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Refit the calibration, if there is to be one, to held-out rows, and return their new logits.
 
         `logits` are from `forward` in evaluation mode, and `labels` of the same shape hold 0, 1 or NaN.
@@ -97,15 +97,15 @@ class KANClassifier(KANModule):
             return logits
         return self.calibration.refit(logits.reshape(len(logits), -1), labels.reshape(len(logits), -1)).view_as(logits)
 
-    def loss_for_ties(self, logits: Tensor, labels: Tensor) -> float:
+    def _loss_for_ties(self, logits: Tensor, labels: Tensor) -> float:
         """Return the loss of what `calibrate` returned, by which `BestCheckpoint` chooses among equal AUPRs."""
         loss = self._evaluation_loss(logits.reshape(len(labels), -1), labels.reshape(len(labels), -1))
         return round(loss.item(), _TIE_DIGITS)
 
     def on_fit_start(self) -> None:
-        assert self.plan is not None
+        assert self._plan is not None
         given, names = self.hparams["class_weight"], self.preprocessing.class_spellings if self.preprocessing else None
-        self._class_weights = None if given is None else ClassWeights(given, self.plan, names, self.device)
+        self._class_weights = None if given is None else ClassWeights(given, self._plan, names, self.device)
 
     def on_train_start(self) -> None:
         super().on_train_start()
@@ -114,7 +114,7 @@ class KANClassifier(KANModule):
 
     @property
     def _is_exclusive(self) -> bool:
-        return self.plan is not None and self.plan.kind == "classes"
+        return self._plan is not None and self._plan.kind == "classes"
 
     def _read_targets(self, y: Tensor) -> tuple[Kind, Tensor]:
         classes = self.hparams["num_classes"]
@@ -132,8 +132,8 @@ class KANClassifier(KANModule):
         return "classes", torch.where(y < 0, math.nan, (y == torch.arange(classes)).double())
 
     def _check_targets(self, y: Tensor) -> None:
-        assert self.plan is not None
-        _check_indices(y, self.plan.widths[-1]) if self._is_exclusive else _check_labels(y)
+        assert self._plan is not None
+        _check_indices(y, self._plan.widths[-1]) if self._is_exclusive else _check_labels(y)
 
     def _starting_outputs(self, plan: Plan) -> Tensor:
         shares = torch.tensor(plan.means, dtype=torch.float64)

@@ -25,7 +25,7 @@ class Prefetch(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         owners = filter(None, (pl_module, _private.datamodule(pl_module)))
         hooked = any(is_overridden("transfer_batch_to_device", owner) for owner in owners)
-        copier, check = _Copier(pl_module.device), getattr(pl_module, "check_batch", lambda batch: None)
+        copier, check = _Copier(pl_module.device), getattr(pl_module, "_check_batch", lambda batch: None)
 
         def prepare(batch: Any) -> Any:
             if trainer.training:

@@ -17,7 +17,7 @@ def check_options(options: Mapping[str, Any]) -> None:
         raise ValueError(f"recipe must be 'tabular' or 'fastkan'; got {options['recipe']!r}")
     if (members := options["members"]) is not None and not (isinstance(members, int) and members > 0):
         raise ValueError(f"members must be a whole number, at least 1; got {members!r}")
-    for name, limit in (("lr", math.inf), ("weight_decay", math.inf), ("dropout", 1)):
+    for name, limit in (("learning_rate", math.inf), ("weight_decay", math.inf), ("dropout", 1)):
         if options[name] is not None and not 0 <= options[name] < limit:
             raise ValueError(f"{name} must be at least 0 and less than {limit}; got {options[name]}")
     if options["recipe"] == "fastkan" and (members not in (None, 1) or options["dropout"]):

@@ -27,7 +27,7 @@ class KANRegressor(KANModule):
         recipe: "tabular" is tuned for tables. "fastkan" is the published network, unchanged.
         members: How many networks the "tabular" recipe averages.
         num_grids: Gaussians for each input of each layer.
-        lr: AdamW's peak rate. The default is scaled up with the number of workers.
+        learning_rate: AdamW's peak rate. The default is scaled up with the number of workers.
         weight_decay: AdamW's weight decay.
         dropout: The share of hidden units dropped, in the "tabular" recipe.
         backend: The kernel: "auto", "plain", "cpu" or "triton".
@@ -43,7 +43,7 @@ class KANRegressor(KANModule):
         *,
         members: int | None = None,
         num_grids: int = 8,
-        lr: float | None = None,
+        learning_rate: float | None = None,
         weight_decay: float | None = None,
         dropout: float | None = None,
         backend: str = "auto",
@@ -63,7 +63,7 @@ class KANRegressor(KANModule):
         """
         return self._predict(rows)
 
-    def respond(self, outputs: Tensor) -> Tensor:
+    def _respond(self, outputs: Tensor) -> Tensor:
         return outputs
 
     def _read_targets(self, y: Tensor) -> tuple[Kind, Tensor]:

@@ -72,7 +72,7 @@ class Run:
         self._best.folder = self._best.folder or self.folder.absolute()
         plots = find_or_add(callbacks, Plots)
         plots.folder = plots.folder or self.folder.absolute() / PLOTS
-        self.criterion = self._background.criterion
+        self.criterion = self._background._criterion
 
     def fit(self, config: str, **fit_arguments: Any) -> dict[str, Any]:
         """Train, and write the folder. On rank 0, return the summary. `config` is the text of `config.yaml`.
@@ -112,17 +112,17 @@ class Run:
 
     def assess_best(self) -> dict[str, Any]:
         assert self._best.folder is not None
-        path, name = self._best.folder / BEST, self._background.criterion.name
+        path, name = self._best.folder / BEST, self._background._criterion.name
         if not path.exists() or (best := read_score(path)) is None:
             return {}
         summary = {f"best_val_{name}": best.score, "best_step": best.step, "best_checkpoint": str(path)}
-        weights, table, scorer = read_weights(path), _private.datamodule(self.model), self._background.scorer
+        weights, table, scorer = read_weights(path), _private.datamodule(self.model), self._background._scorer
         if scorer is None and not sharded.is_sharded(self.trainer):  # It trained in another process, or not at all.
             scorer = Scorer(self.trainer)
         if scorer is not None:
             scorer.module.load_state_dict(weights)
             if isinstance(table, TableDataModule) and table.has_test_split:
-                metrics = self._background.criterion.measure("test", *scorer.rows(table.test_dataloader()), None)
+                metrics = self._background._criterion.measure("test", *scorer.rows(table.test_dataloader()), None)
                 summary[f"test_{name}"] = metrics[f"test/{name}"]
         if not sharded.is_sharded(self.trainer):
             self.model.load_state_dict(weights)

@@ -41,14 +41,14 @@ class SolverRun(Run):
             self._keeper.folder = self._keeper.folder or self.folder.absolute()
 
     def work_done(self) -> dict[str, Any]:
-        effort, solver = self.model.effort, self.model
+        effort, solver = self.model._effort, self.model
         assert effort is not None
         return {
             "rows_seen": effort.rows,
             "fit_seconds": effort.seconds,
             "rows_per_second": effort.seconds and effort.rows / effort.seconds,
             "verdict": effort.verdict,
-            "steps": solver.record.steps,
+            "steps": solver._record.steps,
             "converged": solver.converged,
         }
 
@@ -61,7 +61,7 @@ class SolverRun(Run):
             summary |= super().assess_best()
         else:
             assert self._keeper.folder is not None
-            if solver.record.best_step not in (None, solver.record.steps):
+            if solver._record.best_step not in (None, solver._record.steps):
                 solver.load_state_dict(read_weights(self._keeper.folder / BEST))
             summary = {"objective": solver.objective, "best_checkpoint": str(self._keeper.folder / BEST)}  # type: ignore[dict-item]
         for name, result in solver.results().items():

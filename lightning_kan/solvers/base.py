@@ -19,7 +19,7 @@ from lightning_kan import _private
 from lightning_kan.checkpoints import CheckpointError, our_entry, stamp
 from lightning_kan.matrix import Communicator
 from lightning_kan.matrix.memory import own_share, parse_bytes, shared_bytes
-from lightning_kan.matrix.planner import Plan, Problem, make_plan
+from lightning_kan.matrix.planner import MemoryPlan, Problem, make_plan
 from lightning_kan.options import MACHINE_OPTIONS, as_builtins, chosen_options
 from lightning_kan.solvers import checks
 from lightning_kan.solvers.engine import Engine, Job, Size, State
@@ -47,15 +47,15 @@ class Solver(LightningModule, ABC):
         memory_plan: This rank's plan in the last fit.
     """
 
-    keeps_ranks_in_step = True
+    _keeps_ranks_in_step = True
     data_class: ClassVar[type[LightningDataModule]]
     budget: ClassVar[int] = 1000
     """The most steps, where the Trainer sets no limit."""
     shrinkable: ClassVar[str | None] = None
     """The option to lower when memory is short."""
-    plans_on_host: ClassVar[bool] = False
+    _plans_on_host: ClassVar[bool] = False
     """Whether its memory is the host's on any device."""
-    free_on_resume: ClassVar[frozenset[str]] = MACHINE_OPTIONS | {"tolerance", "patience"}
+    _free_on_resume: ClassVar[frozenset[str]] = MACHINE_OPTIONS | {"tolerance", "patience"}
 
     def __init__(self) -> None:
         super().__init__()
@@ -67,8 +67,8 @@ class Solver(LightningModule, ABC):
         if self.hparams["memory"] is not None:
             parse_bytes(self.hparams["memory"])
         self.automatic_optimization = False
-        self.effort: Effort | None = None
-        self.memory_plan: Plan | None = None
+        self._effort: Effort | None = None
+        self.memory_plan: MemoryPlan | None = None
         self._stored: State = {}
         self._loop: Loop | None = None
         self._undo: ExitStack | None = None
@@ -83,7 +83,7 @@ class Solver(LightningModule, ABC):
     def engine_class() -> type[Engine]:
         """Import and return the engine. Its constructor takes what `open` returns, and a `Job`."""
 
-    def open(self, given: Any) -> Any:
+    def _open(self, given: Any) -> Any:
         """Return what the engine reads, given what was passed to `fit`. It is called on every rank."""
         if isinstance(given, self.data_class):
             return given
@@ -100,7 +100,7 @@ class Solver(LightningModule, ABC):
         """Return the pictures of the result, by name. This loads matplotlib."""
         from lightning_kan.solvers import figures
 
-        return {"objective": figures.by_step(self.record.objectives, "objective", type(self).__name__)}
+        return {"objective": figures.by_step(self._record.objectives, "objective", type(self).__name__)}
 
     def predictions(self, data: Any) -> Iterator[pa.Table]:
         """Yield a row for each row of a data module, in order, as the program's `predict` writes them."""
@@ -114,7 +114,7 @@ class Solver(LightningModule, ABC):
         """Return what a run's summary says beyond the objective."""
         return {}
 
-    def stopping(self) -> Stopping:
+    def _stopping(self) -> Stopping:
         return Stopping(self.budget, None if has_limit(self.trainer) else self.hparams.get("patience"))
 
     # The result.
@@ -131,21 +131,21 @@ class Solver(LightningModule, ABC):
         return self._stored
 
     @property
-    def record(self) -> Record:
+    def _record(self) -> Record:
         return Record.from_state(self.fitted) if self._loop is None else self._loop.record
 
     @property
     def objective(self) -> float:
-        return self.record.objective
+        return self._record.objective
 
     @property
     def history(self) -> list[float]:
         """The objective after each step."""
-        return list(self.record.objectives)
+        return list(self._record.objectives)
 
     @property
     def converged(self) -> bool:
-        return self.record.ended_well
+        return self._record.ended_well
 
     def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
         destination = OrderedDict() if destination is None else destination
@@ -161,7 +161,7 @@ class Solver(LightningModule, ABC):
 
     # Memory.
 
-    def problem(self, size: Size) -> Problem:
+    def _problem(self, size: Size) -> Problem:
         needs, setting = self.engine_class().needs, self.shrinkable
         value = self.hparams[setting] if setting else 1
 
@@ -178,7 +178,7 @@ class Solver(LightningModule, ABC):
         dtype: torch.dtype = torch.float32,
         devices: int = 1,
         accelerator: str = "cpu",
-    ) -> Plan:
+    ) -> MemoryPlan:
         """Return each rank's plan for data of this shape, without reading or allocating anything.
 
         The budget is the option `memory`, or else what is free here now: on the first GPU, or on the host, shared by
@@ -187,7 +187,7 @@ class Solver(LightningModule, ABC):
         asked = {"rows": shape[0], "columns": shape[1], "devices": devices, "accelerator": accelerator}
         checks.whole_numbers(as_builtins(asked), "rows", "columns", "devices")
         checks.choice(asked, "accelerator", "cpu", "cuda", "gpu")
-        on_host = accelerator == "cpu" or self.plans_on_host
+        on_host = accelerator == "cpu" or self._plans_on_host
         if (given := self.hparams["memory"]) is not None:
             budget = parse_bytes(given)
         elif on_host or torch.cuda.is_available():
@@ -195,7 +195,7 @@ class Solver(LightningModule, ABC):
             budget = int(self.hparams["memory_slack"] * own_share(device, shared_bytes(device) / (devices**on_host)))
         else:
             raise ValueError("there is no GPU here to measure: give the option memory, such as '16GB'")
-        return make_plan(self.problem(Size(*shape, entries, dtype.itemsize, on_host=on_host)), devices, budget)
+        return make_plan(self._problem(Size(*shape, entries, dtype.itemsize, on_host=on_host)), devices, budget)
 
     # Checkpoints.
 
@@ -207,7 +207,7 @@ class Solver(LightningModule, ABC):
             held = our_entry(checkpoint).get("class", "an unknown class").rpartition(".")[2]
             raise CheckpointError(f"the checkpoint holds {held}, not {type(self).__name__}")
         stored, chosen = checkpoint.get("hyper_parameters", {}), chosen_options(type(self), self.hparams)
-        for name in sorted(chosen.keys() - self.free_on_resume):
+        for name in sorted(chosen.keys() - self._free_on_resume):
             if stored.get(name) != chosen[name]:
                 raise CheckpointError(
                     f"the checkpoint has {name}={stored.get(name)!r}, but the solver has {chosen[name]!r}"
@@ -270,18 +270,18 @@ class Solver(LightningModule, ABC):
         with communicator.together():
             if resuming and not self._stored:
                 raise CheckpointError("there is no state to go on from: use a new Trainer, with ckpt_path to resume")
-            data = self.open(given)
-        job = self.job(communicator, double=trainer.precision == "64-true")
+            data = self._open(given)
+        job = self._job(communicator, double=trainer.precision == "64-true")
         engine = self.engine_class()(data, job)  # type: ignore[call-arg]
-        self._loop = Loop(trainer, job, engine, self._stored if resuming else None, self.stopping())
+        self._loop = Loop(trainer, job, engine, self._stored if resuming else None, self._stopping())
         self.memory_plan = job.plan
         self._loop.begin()
 
-    def job(self, communicator: Communicator, *, double: bool = False) -> Job:
+    def _job(self, communicator: Communicator, *, double: bool = False) -> Job:
         seed = self.hparams.get("seed")
         seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
         on_host = communicator.device.type == "cpu"
-        return Job(communicator, dict(self.hparams), self.problem, int(communicator.agree(seed)), double, on_host)
+        return Job(communicator, dict(self.hparams), self._problem, int(communicator.agree(seed)), double, on_host)
 
     def training_step(self, batch: Any, batch_idx: int) -> None:
         assert self._loop is not None
@@ -290,7 +290,7 @@ class Solver(LightningModule, ABC):
 
     def on_fit_end(self) -> None:
         assert self._loop is not None
-        self.effort = self._loop.finish(type(self).__name__)
+        self._effort = self._loop.finish(type(self).__name__)
         state = self._loop.state()
         self._stored = state if self.trainer.is_global_zero else {}
         self._loop = None

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_kan.matrix import Communicator
 from lightning_kan.matrix.blocks import Blocks
-from lightning_kan.matrix.planner import Needs, Plan, Problem, find_budget, plan_together
+from lightning_kan.matrix.planner import MemoryPlan, Needs, Problem, find_budget, plan_together
 
 State = dict[str, Tensor]
 Options = Mapping[str, Any]
@@ -63,10 +63,10 @@ class Job:
     seed: int = 0
     double: bool = False
     kernels: bool = True
-    plan: Plan | None = None
+    plan: MemoryPlan | None = None
     blocks: Blocks = field(default_factory=lambda: Blocks(1))
 
-    def make_plan(self, size: Size, *, held: int = 0, host: bool = False) -> Plan:
+    def make_plan(self, size: Size, *, held: int = 0, host: bool = False) -> MemoryPlan:
         """Size `blocks`. Call it before any large allocation. Raises `MemoryPlanError` on all ranks. Collective.
 
         `held` is the bytes of the plan that are allocated already. With `host`, it is for the host whatever the device.

@@ -92,7 +92,7 @@ class Loop:
         self._trainer, self._patience = trainer, patience
         limits = [limit for limit in (trainer.max_steps, trainer.max_epochs) if limit not in (None, -1)]
         self._limit = min(limits, default=math.inf) if has_limit(trainer) else max(budget, trainer.min_steps or 0)
-        in_background = any(hasattr(each, "scores_in_background") for each in _private.callbacks(trainer))
+        in_background = any(hasattr(each, "_scores_in_background") for each in _private.callbacks(trainer))
         self._logs_scores = not in_background
         self._validates = self._logs_scores and any(name.startswith("val/") for name in monitored(trainer))
         self._first_step = self.record.steps

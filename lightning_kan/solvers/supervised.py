@@ -66,7 +66,7 @@ class SupervisedSolver(Solver):
     """
 
     data_class = TableDataModule
-    steps_between_scores: ClassVar[int] = 1
+    _steps_between_scores: ClassVar[int] = 1
     """How often a background callback takes a snapshot, unless it is told."""
 
     def __init__(self) -> None:
@@ -76,26 +76,26 @@ class SupervisedSolver(Solver):
         self._evaluated = EvaluationRows()
 
     @abstractmethod
-    def outputs(self, x: Tensor) -> Tensor:
+    def _outputs(self, x: Tensor) -> Tensor:
         """Return what `forward` does, always as (n, outputs)."""
 
-    def wanted_task(self) -> Task | None:
+    def _wanted_task(self) -> Task | None:
         """Return the task that the options call for, if they do."""
         return None
 
-    def take_task(self, offered: Task) -> None:
+    def _take_task(self, offered: Task) -> None:
         is_fitting = self._trainer is None or self.trainer.state.fn in (None, TrainerFn.FITTING)
         if self.preprocessing is None or is_fitting:
-            self.task = self.wanted_task() or offered
+            self.task = self._wanted_task() or offered
 
-    def open(self, given: Any) -> Examples:
+    def _open(self, given: Any) -> Examples:
         if not isinstance(given, TableDataModule):
             got = "no data" if given is self else f"a {type(given).__name__}"
             raise ValueError(
                 f"{type(self).__name__} takes a TableDataModule, which also wraps arrays; fit was given {got}"
             )
-        given.suit(self)
-        train, self.preprocessing = given.training_rows(), given.preprocessing
+        given._suit(self)
+        train, self.preprocessing = given._training_rows(), given.preprocessing
         self.task, val = self.preprocessing.task, given.val_dataloader()
         assert isinstance(val, DataLoader)
         assert isinstance(val.dataset, TableRows)
@@ -130,7 +130,7 @@ class SupervisedSolver(Solver):
     def forward(self, x: Tensor) -> Tensor:
         if self.preprocessing is not None and (x.ndim != 2 or x.shape[1] != self.preprocessing.width):
             raise DataError(f"x is shaped {tuple(x.shape)}, but the model takes (n, {self.preprocessing.width})")
-        return self.outputs(x).squeeze(1)
+        return self._outputs(x).squeeze(1)
 
     def predict_step(self, batch: Tensor | Sequence[Tensor], batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
         outputs = self(batch if isinstance(batch, Tensor) else batch[0]).cpu()
@@ -157,7 +157,7 @@ class SupervisedSolver(Solver):
         chunks = self.preprocessing.transform_chunks(self.preprocessing.open(rows))
         return torch.cat([self.predict_step(x.to(self.device)) for x in chunks])
 
-    def loss_for_ties(self, outputs: Tensor, y: Tensor) -> float:
+    def _loss_for_ties(self, outputs: Tensor, y: Tensor) -> float:
         return 0.0 if self.task == "regression" else _log_loss(outputs, y)
 
     # Evaluation, outside a fit.

@@ -39,14 +39,14 @@ class StartUpCollectives(ParallelStrategy):
 
     @property
     @abstractmethod
-    def start_up_client(self) -> Client | None:
+    def _start_up_client(self) -> Client | None:
         """The way to the other workers, or None when nothing may wait for them."""
 
     def barrier(self, name: str | None = None) -> None:
         self._gather(None)
 
     def broadcast(self, obj: T, src: int = 0) -> T:
-        if self.start_up_client is None:
+        if self._start_up_client is None:
             return obj
         shared: T = self._gather(obj if self.global_rank == src else None)[src]
         return obj if self.global_rank == src else shared
@@ -54,7 +54,7 @@ class StartUpCollectives(ParallelStrategy):
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if self.world_size == 1:
             return tensor
-        if self.start_up_client is None:
+        if self._start_up_client is None:
             self._warn_of_local_result()
             return tensor.unsqueeze(0)
         return torch.stack(self._gather(tensor.detach().cpu())).to(tensor.device)
@@ -63,7 +63,7 @@ class StartUpCollectives(ParallelStrategy):
         # Loaders may differ in length here, and be empty, which Lightning's own check would refuse.
         if self.world_size == 1 or not isinstance(tensor, Tensor) or _private.lightning_is_measuring_a_loader():
             return tensor
-        if self.start_up_client is None:
+        if self._start_up_client is None:
             self._warn_of_local_result()
             return tensor
         return reduced(self.all_gather(tensor), reduce_op)
@@ -73,7 +73,7 @@ class StartUpCollectives(ParallelStrategy):
         return False not in votes if all else True in votes
 
     def _gather(self, value: Any) -> list[Any]:
-        client = self.start_up_client
+        client = self._start_up_client
         return [value] if client is None else client.gather_objects(value)
 
     def _warn_of_local_result(self) -> None:

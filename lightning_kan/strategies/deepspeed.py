@@ -34,7 +34,7 @@ class KANDeepSpeedStrategy(DeepSpeedStrategy):
     """
 
     strategy_name = "kan_deepspeed"
-    saves_whole_checkpoints = True
+    _saves_whole_checkpoints = True
 
     def __init__(
         self,

@@ -45,7 +45,7 @@ class Launcher:
                 self.evaluating = True
                 stack.callback(setattr, self, "evaluating", False)
                 return function(*arguments)
-            if getattr(trainer.lightning_module, "keeps_ranks_in_step", False):
+            if getattr(trainer.lightning_module, "_keeps_ranks_in_step", False):
                 strategy = InStepStrategy(trainer.strategy, self.placement, self._timeout)
                 stack.enter_context(_private.under_strategy(trainer, strategy))
                 return strategy.launcher.launch(function, *arguments, trainer=trainer)

@@ -107,7 +107,7 @@ class ParameterServerStrategy(PlacedStrategy, StartUpCollectives):
         return {"num_replicas": self.world_size, "rank": self.global_rank}
 
     @property
-    def start_up_client(self) -> Client | None:
+    def _start_up_client(self) -> Client | None:
         return self._job.client if self._starting else None
 
     def set_world_ranks(self) -> None:
@@ -254,23 +254,23 @@ class ParameterServerStrategy(PlacedStrategy, StartUpCollectives):
             raise RuntimeError("there is a report only on rank 0, during or after a fit with several workers")
         return self._final_report
 
-    def epochs_done(self) -> float | None:
+    def _epochs_done(self) -> float | None:
         return None if self._feed is None or self._feed.epochs is None else self._feed.epochs.progress
 
-    def share_seconds(self, seconds: dict[str, float]) -> None:
+    def _share_seconds(self, seconds: dict[str, float]) -> None:
         if self._participant is not None:
             self._participant.exchange.seconds = seconds | {"exchange": self._participant.seconds_exchanging}
 
-    def server_version(self) -> int:
+    def _server_version(self) -> int:
         return self._server.version
 
-    def server_weights(self) -> AbstractContextManager[None]:
+    def _server_weights(self) -> AbstractContextManager[None]:
         return nullcontext() if self._participant is None else self._participant.server_weights()
 
-    def announce(self, news: Any) -> None:
+    def _announce(self, news: Any) -> None:
         self._server.announce(news)
 
-    def take_news(self) -> list[Any]:
+    def _take_news(self) -> list[Any]:
         return [] if self._participant is None else self._participant.take_news()
 
     @property

@@ -68,8 +68,8 @@ def _connect(placement: Placement, timeout: float) -> tuple[dict[int, socket.soc
 def _prepare_data_once(
     trainer: Trainer, module: Any, train: Any, val: Any, datamodule: Any, ckpt_path: Any, weights_only: bool | None
 ) -> list[torch.Tensor]:
-    """Let a data module that offers `prepare_for_workers` load its data here, so that the workers can share it."""
-    if (prepare := getattr(train if datamodule is None else datamodule, "prepare_for_workers", None)) is None:
+    """Let a data module that offers `_prepare_for_workers` load its data here, so that the workers can share it."""
+    if (prepare := getattr(train if datamodule is None else datamodule, "_prepare_for_workers", None)) is None:
         return []
     resuming = ckpt_path is not None and os.path.isfile(ckpt_path)
     return list(prepare(module, trainer.strategy.load_checkpoint(ckpt_path, weights_only) if resuming else {}))

@@ -20,7 +20,7 @@ from tests import toys
 folder, seven_rows = Path(sys.argv[1]), toys.loader(7, 2, seed=1)
 callbacks = [BackgroundAUPR(), BestCheckpoint(folder), EarlyStopping("val/aupr", mode="max", patience=2)]
 trainer = toys.trainer(strategy="ddp", devices=3, max_epochs=-1, callbacks=callbacks)
-trainer.fit(model := KANClassifier([4], lr=0), toys.loader(), seven_rows)
+trainer.fit(model := KANClassifier([4], learning_rate=0), toys.loader(), seven_rows)
 (blocking,) = trainer.validate(model, seven_rows, verbose=False)
 scores = [callbacks[0].results[-1].metrics["val/aupr"], blocking["val/aupr"]]
 (folder / f"{trainer.global_rank}.json").write_text(json.dumps(scores))

@@ -63,7 +63,7 @@ def test_fitting_and_every_loader_match_the_table_in_memory(awkward, tmp_path, n
     new = TableDataModule("shards")
     new.preprocessing = memory.preprocessing
     torch.testing.assert_close(torch.cat([*new.predict_dataloader()]), memory.preprocessing.transform(name), **close)
-    assert (new.ids()[0], list(new.ids()[1])) == ("id", awkward.id.tolist())
+    assert (new._ids()[0], list(new._ids()[1])) == ("id", awkward.id.tolist())
     torch.testing.assert_close(whole(new.test_dataloader()), whole(memory.test_dataloader()), **close)
     torch.testing.assert_close(stored.preprocessing.transform(name), memory.preprocessing.transform(name), **close)
 
@@ -91,7 +91,7 @@ def test_ids_that_look_like_numbers_come_back_as_written_though_convert_was_not_
     frame.to_csv("t.csv", index=False)
     convert("t.csv", "shards", dtype="float16")
     for name in ("code", "long"):
-        assert list(TableDataModule("shards", "label", id_column=name).ids()[1]) == frame[name].astype(str).tolist()
+        assert list(TableDataModule("shards", "label", id_column=name)._ids()[1]) == frame[name].astype(str).tolist()
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
@@ -213,7 +213,7 @@ def test_workers_use_each_row_once_an_epoch_across_a_resume(tmp_path):
 
     x, y = toys.rows(600)
     convert(torch.cat([x, y[:, None], torch.arange(600.0)[:, None] + 600], 1)[y.argsort()], "shards")
-    (trainer := toys.trainer(strategy="kan_ps", max_steps=5)).fit(Noting([8], lr=0.02), table())
+    (trainer := toys.trainer(strategy="kan_ps", max_steps=5)).fit(Noting([8], learning_rate=0.02), table())
     trainer.save_checkpoint("last.ckpt")
     toys.trainer(strategy="kan_ps", devices=2, max_epochs=3).fit(model := Noting([8]), table(), ckpt_path="last.ckpt")
     seen = [weight for batch in toys.Diary(tmp_path).values("weights") for weight in batch]

@@ -98,7 +98,7 @@ def test_a_graph_trains_as_the_same_steps_do_one_by_one(options):
 
     for graph in (False, True):
         torch.manual_seed(0)
-        model = KANClassifier(cuda_graph=graph, backend="triton", dropout=0.0, lr=0.003)
+        model = KANClassifier(cuda_graph=graph, backend="triton", dropout=0.0, learning_rate=0.003)
         trainer(max_epochs=1, callbacks=[Watch()], **options).fit(model, table())
         outputs.append(model.predict_proba(rows(100, seed=1)[0]))
     assert captured == [False, True]
@@ -154,7 +154,7 @@ def test_the_compiled_model_trains(tmp_path):
     x = rows(100)[0].cuda()
     loaded = KANClassifier.load_from_checkpoint(best.best_model_path).eval()
     torch.testing.assert_close(torch.compile(loaded, fullgraph=True)(x), loaded(x), atol=1e-3, rtol=1e-3)
-    assert model.plan == loaded.plan
+    assert model._plan == loaded._plan
 
 
 @pytest.mark.parametrize(("mode", "precision"), [("running", "bf16-mixed"), ("ensemble", "16-mixed")])

@@ -68,7 +68,7 @@ def test_several_labels_with_gaps_are_learnt():
     x = torch.randn(1500, 3)
     truth = torch.stack([x[:, 0] > 1, x[:, 1].abs() < 0.3], dim=1).float()
     y = torch.where(torch.rand(1500, 2) < 0.6, math.nan, truth)
-    model = KANClassifier([16], lr=0.02)
+    model = KANClassifier([16], learning_rate=0.02)
     toys.trainer(max_epochs=8).fit(model, TableDataModule(x, y, batch_size=64))
     scores = model.predict_proba(x)
     assert min(average_precision_score(truth, scores, average=None)) > 0.9
@@ -78,7 +78,7 @@ def test_several_labels_with_gaps_are_learnt():
 @pytest.mark.parametrize("background", [False, True])
 def test_with_no_limit_it_stops_by_itself(background, recwarn):
     trainer = toys.trainer(callbacks=[BackgroundAUPR()] if background else [])
-    trainer.fit(KANClassifier([2], members=1, lr=0), toys.loader(64), toys.loader(64))
+    trainer.fit(KANClassifier([2], members=1, learning_rate=0), toys.loader(64), toys.loader(64))
     assert trainer.max_epochs == 107
     assert 54 <= trainer.current_epoch <= (107 if background else 54)
     assert trainer.early_stopping_callback.wait_count >= 53
@@ -87,7 +87,7 @@ def test_with_no_limit_it_stops_by_itself(background, recwarn):
 
 def test_a_limit_and_a_rate_that_the_user_set_are_kept():
     trainer = toys.trainer(max_epochs=13)
-    trainer.fit(KANClassifier([2], lr=1e-9), toys.loader(), toys.loader())
+    trainer.fit(KANClassifier([2], learning_rate=1e-9), toys.loader(), toys.loader())
     assert trainer.current_epoch == 13
     assert trainer.optimizers[0].defaults["lr"] == 1e-9
     assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(1e-9 / 50)
@@ -115,7 +115,7 @@ def test_other_precisions_learn(precision):
     torch.manual_seed(0)
     aupr = BackgroundAUPR()
     trainer = toys.trainer(max_epochs=4, precision=precision, gradient_clip_val=1.0, callbacks=[aupr])
-    trainer.fit(model := KANClassifier([8], lr=0.02), toys.loader(), toys.loader(seed=1))
+    trainer.fit(model := KANClassifier([8], learning_rate=0.02), toys.loader(), toys.loader(seed=1))
     assert aupr.results[-1].metrics["val/aupr"] > 0.7
     assert copy.deepcopy(model).predict_proba(toys.rows()[0]).shape == (256,)
 
@@ -141,7 +141,7 @@ def test_a_bad_batch_is_named(batch, message):
         {"hidden": 64},
         {"hidden": [0]},
         {"recipe": "mlp"},
-        {"lr": -1},
+        {"learning_rate": -1},
         {"backend": "x"},
         {"members": 0},
         {"class_weight": [1, -1]},
@@ -191,7 +191,7 @@ def test_named_classes_get_their_true_probabilities_whatever_their_weights(tmp_p
 def test_a_loaders_class_indices_are_learnt_and_the_kept_score_is_of_the_calibrated_model(tmp_path):
     train, val = (DataLoader(TensorDataset(*three_classes(n, n)[:2]), batch_size=64) for n in (400, 641))
     best = BestCheckpoint(tmp_path)
-    toys.trainer(max_epochs=3, callbacks=[BackgroundAUPR(), best]).fit(KANClassifier(lr=0.001), train, val)
+    toys.trainer(max_epochs=3, callbacks=[BackgroundAUPR(), best]).fit(KANClassifier(learning_rate=0.001), train, val)
     model, (x, y) = KANClassifier.load_from_checkpoint(best.best_model_path), val.dataset.tensors
     assert abs(model.calibration.slope[0] - 1) > 0.1
     assert average_precision_score(np.eye(3)[y], model.predict_proba(x)) == pytest.approx(best.best_model_score)
@@ -310,7 +310,7 @@ def test_of_perfect_rankings_the_one_with_the_best_probabilities_is_kept(tmp_pat
     y = (torch.arange(200) % 2).float()
     rows = DataLoader(TensorDataset(torch.randn(200, 2) + 8 * y[:, None], y), 50)
     aupr, best = BackgroundAUPR(max_waiting=20), BestCheckpoint(tmp_path)
-    toys.trainer(max_epochs=12, callbacks=[aupr, best]).fit(KANClassifier([4], lr=0.005), rows, rows)
+    toys.trainer(max_epochs=12, callbacks=[aupr, best]).fit(KANClassifier([4], learning_rate=0.005), rows, rows)
     first = next(result.step for result in aupr.results if result.metrics["val/aupr"] == 1)
     assert read_checkpoint(find_best_checkpoint(tmp_path))["global_step"] > first + 16
 
@@ -324,7 +324,7 @@ def test_the_knots_span_a_sorted_table():
 
 def test_the_rate_falls_within_a_limit_of_time():
     trainer = toys.trainer(max_time={"milliseconds": 1})
-    trainer.fit(KANClassifier([2], lr=1), toys.loader())
+    trainer.fit(KANClassifier([2], learning_rate=1), toys.loader())
     assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.02)
 
 

@@ -48,9 +48,9 @@ def test_other_targets_compare_on_test_rows_that_it_holds_out(cli, table, option
 def test_held_out_test_rows_take_no_part_in_the_fit():
     x, y = toys.rows(1000)
     table = TableDataModule(x, y)
-    table.hold_out_test(0.2)
-    table.suit(KANRegressor())
-    table.suit(KANClassifier())
+    table._hold_out_test(0.2)
+    table._suit(KANRegressor())
+    table._suit(KANClassifier())
     parts = read_parts(table)
     assert [len(part.y) for part in parts[:3]] == [680, 120, 200]
     assert len(torch.cat([part.x for part in parts[:3]]).unique(dim=0)) == 1000

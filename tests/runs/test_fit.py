@@ -11,7 +11,7 @@ pytestmark = pytest.mark.timeout(180)
 
 
 def test_one_call_returns_the_best_model(tmp_path):
-    model = fit(toys.loader(), toys.loader(seed=1), hidden=[8], lr=0.02, out=tmp_path)
+    model = fit(toys.loader(), toys.loader(seed=1), hidden=[8], learning_rate=0.02, out=tmp_path)
     best = json.loads((tmp_path / "summary.json").read_text())["best_val_aupr"]
     assert not model.training
     assert toys.sklearn_aupr(model, *toys.rows(seed=1)) == pytest.approx(best)
@@ -30,5 +30,5 @@ def test_validation_rows_without_a_positive_are_an_error(tmp_path):
 def test_a_wrong_option_is_named():
     with pytest.raises(TypeError, match="option 'hiden'"):
         fit(toys.loader(), toys.loader(), hiden=[8])
-    with pytest.raises(TypeError, match="'lr' is an option of the default model"):
-        fit(toys.loader(), toys.loader(), model=toys.Logistic(), lr=1)
+    with pytest.raises(TypeError, match="'learning_rate' is an option of the default model"):
+        fit(toys.loader(), toys.loader(), model=toys.Logistic(), learning_rate=1)

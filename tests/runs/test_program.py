@@ -15,7 +15,8 @@ pytestmark = pytest.mark.timeout(240)
 
 ROOT = Path(__file__).parents[2]
 PROGRAM = Path(sys.executable).with_name("lightning-kan")
-TABLE = "--data.path t.parquet --data.target label --data.split_column split --data.batch_size 32 --model.lr 0.01"
+TABLE = "--data.path t.parquet --data.target label --data.split_column split --data.batch_size 32"
+TABLE += " --model.learning_rate 0.01"
 FIT = f"fit {TABLE} --model.hidden [8] --trainer.max_epochs 3"
 
 
@@ -98,7 +99,7 @@ def test_another_module_trains_and_predicts_once_its_class_is_named(cli, capsys)
 def test_the_ready_callback_configs_combine(cli):
     configs = sorted((ROOT / "callbacks").glob("*.yaml"))
     assert [path.stem for path in configs] == ["aupr", "best_checkpoint", "early_stopping"]
-    cli(f"{FIT} --trainer.max_epochs -1 --model.lr 0 " + " ".join(f"--config {path}" for path in configs))
+    cli(f"{FIT} --trainer.max_epochs -1 --model.learning_rate 0 " + " ".join(f"--config {path}" for path in configs))
     assert [step for step, _ in logged("val/aupr")][:6] == [200, 400, 600, 800, 1000, 1200]
     assert len(list(Path("run").glob("aupr=*.ckpt"))) == 2
 
@@ -162,7 +163,7 @@ def test_predict_destroys_nothing_when_it_fails(cli, capsys, table):
 def test_a_warm_start_takes_the_best_weights_and_their_shape_and_nothing_else(cli):
     cli(FIT)
     first = summary()["best_val_aupr"]
-    cli(f"fit {TABLE} --warm_start run --model.lr 0 --trainer.max_steps 2")
+    cli(f"fit {TABLE} --warm_start run --model.learning_rate 0 --trainer.max_steps 2")
     assert logged("val/aupr") == [(2, pytest.approx(first))]
     assert summary("run/earlier-1")["best_val_aupr"] == first
 

@@ -32,10 +32,10 @@ def fit(solver, data, ckpt_path=None, **options):
 
 def stepped(solver, data, steps, ranks=1, *, state=None, kernels=True, prepare=lambda job: None):
     """Run the engine alone on ranks that are threads. Return rank 0's objectives, and the solver with its state."""
-    opened = solver.open(data)
+    opened = solver._open(data)
 
     def work(communicator):
-        job = solver.job(communicator)
+        job = solver._job(communicator)
         job.kernels = kernels
         prepare(job)
         engine = solver.engine_class()(opened, job)

@@ -131,9 +131,9 @@ def test_early_stopping_ends_every_rank_and_keeps_the_best_round(job):
     last, best = (
         solvers.BoostedTrees.load_from_checkpoint(folder / name) for name in ("early.ckpt", "early/best.ckpt")
     )
-    assert [own["early"] for own in notes] == [last.record.steps] * len(notes)
-    assert best.rounds == last.rounds < last.record.steps < 500
-    assert read_score(folder / "early/best.ckpt").score == pytest.approx(max(last.record.scores))
+    assert [own["early"] for own in notes] == [last._record.steps] * len(notes)
+    assert best.rounds == last.rounds < last._record.steps < 500
+    assert read_score(folder / "early/best.ckpt").score == pytest.approx(max(last._record.scores))
 
 
 def test_a_killed_or_frozen_rank_ends_the_others_with_its_name(job):

@@ -93,7 +93,7 @@ def _changed(*changes):
 )
 def test_bad_dissimilarities_are_refused_on_all_ranks(given, complaint):
     solver = MDS(precomputed=True)
-    for error in outcomes(2, lambda ranks: solver.engine_class()(solver.open(given), solver.job(ranks))):
+    for error in outcomes(2, lambda ranks: solver.engine_class()(solver._open(given), solver._job(ranks))):
         with pytest.raises(DataError, match=complaint):
             raise error
 

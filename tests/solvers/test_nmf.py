@@ -29,7 +29,7 @@ def test_it_reaches_the_objective_of_scikit_learn(ridge, l1):
     def objective(w, h):
         return ((x - w @ h) ** 2).sum() + sum(ridge * (part**2).sum() + l1 * part.sum() for part in (w, h))
 
-    solver = fit(NMF(3, ridge=ridge, l1=l1, tolerance=1e-9), x)
+    solver = fit(NMF(3, regularization=ridge, l1=l1, tolerance=1e-9), x)
     assert solver.objective == pytest.approx(objective(solver.W.numpy(), solver.H.numpy()), rel=1e-9)
     assert solver.objective == pytest.approx(objective(w, h), rel=1e-4)
 

@@ -36,9 +36,9 @@ def exact_users(solver, weights):
     )
 
 
-@pytest.mark.parametrize("solver", ["cg", "exact"])
-def test_the_objective_is_the_loss_by_its_definition_and_by_implicit(solver):
-    model = fit(ALS(5, regularization=0.3, confidence=2, solver=solver), PAIRS, max_steps=4)
+@pytest.mark.parametrize("method", ["cg", "exact"])
+def test_the_objective_is_the_loss_by_its_definition_and_by_implicit(method):
+    model = fit(ALS(5, regularization=0.3, confidence=2, method=method), PAIRS, max_steps=4)
     x, y, weights = model.user_factors.numpy(), model.item_factors.numpy(), MATRIX.toarray()
     loss = ((1 + 2 * weights) * ((weights > 0) - x @ y.T) ** 2).sum() + 0.3 * ((x**2).sum() + (y**2).sum())
     assert model.objective == pytest.approx(loss, rel=1e-5)
@@ -47,17 +47,17 @@ def test_the_objective_is_the_loss_by_its_definition_and_by_implicit(solver):
 
 
 def test_folding_in_a_known_user_equals_the_exact_solve():
-    model = fit(ALS(5, regularization=0.3, solver="exact"), PAIRS, max_steps=3)
+    model = fit(ALS(5, regularization=0.3, method="exact"), PAIRS, max_steps=3)
     ids, factors = model.fold_in(PAIRS)
     assert ids.to_pylist() == list(range(90))
     np.testing.assert_allclose(factors, exact_users(model, MATRIX.toarray()), atol=1e-5)
     torch.testing.assert_close(
-        fit(ALS(5, regularization=0.3, solver="exact"), PAIRS, max_steps=4).user_factors, factors, rtol=0, atol=1e-4
+        fit(ALS(5, regularization=0.3, method="exact"), PAIRS, max_steps=4).user_factors, factors, rtol=0, atol=1e-4
     )
 
 
 @pytest.mark.parametrize("kernels", [True, False])
-@pytest.mark.parametrize("options", [{}, {"solver": "exact"}, {"storage": "float16"}])
+@pytest.mark.parametrize("options", [{}, {"method": "exact"}, {"storage": "float16"}])
 def test_fetching_only_the_rows_needed_gives_the_same_factors(monkeypatch, kernels, options):
     expected = stepped(made(ALS, **options), PAIRS, 4)
     monkeypatch.setattr(als, "SMALL_BYTES", 2000)
@@ -98,7 +98,7 @@ def test_a_row_longer_than_the_kernel_holds_and_factors_that_fill_no_vector():
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"solver": "exact"}, {"regularization": 0}, {"regularization": 0, "solver": "exact"}]
+    "options", [{}, {"method": "exact"}, {"regularization": 0}, {"regularization": 0, "method": "exact"}]
 )
 def test_more_factors_than_items_and_an_empty_user_and_item_stay_finite(options):
     matrix = scipy.sparse.csr_array(np.array([[1.0, 0, 3], [0, 0, 0], [2, 0, 0], [0, 0, 9]]))
@@ -181,10 +181,10 @@ def test_repeats_add_up_and_neither_order_nor_disk_nor_a_zero_changes_anything(k
 def test_held_out_pairs_are_scored_alike_on_any_ranks_and_stop_the_fit(kind):
     data = InteractionsDataModule(PAIRS, val_fraction=0.3)
     alone, three = stepped(made(kind, k=5), data, 3), stepped(made(kind, k=5), data, 3, 3)
-    assert three.record.scores == pytest.approx(alone.record.scores, abs=1e-3)
-    assert three.evaluate(data, 5, part="val")["ndcg"] == pytest.approx(three.record.scores[-1])
+    assert three._record.scores == pytest.approx(alone._record.scores, abs=1e-3)
+    assert three.evaluate(data, 5, part="val")["ndcg"] == pytest.approx(three._record.scores[-1])
     stopped = fit(made(kind, patience=2, tolerance=0), data)
-    assert stopped.record.steps == stopped.record.best_step + 2
+    assert stopped._record.steps == stopped._record.best_step + 2
     assert {"val/recall", "val/map", "val/ndcg"} <= stopped.trainer.callback_metrics.keys()
 
 

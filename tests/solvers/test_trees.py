@@ -56,7 +56,7 @@ def test_one_class_shards_give_the_trees_of_one_process(objective):
         stepped(BoostedTrees(**options), data(TARGETS[objective], X[order], Y[order]), 5, ranks) for ranks in (1, 3)
     ]
     np.testing.assert_allclose(*map(responses, solvers), atol=1e-6)
-    assert solvers[0].record.scores == pytest.approx(solvers[1].record.scores)
+    assert solvers[0]._record.scores == pytest.approx(solvers[1]._record.scores)
 
 
 def test_several_targets_have_a_booster_each_and_empty_labels_count_for_nothing():
@@ -73,17 +73,17 @@ def test_early_stopping_keeps_the_best_round(how):
     options = {"early_stopping_rounds": 7} if how == "a parameter" else {}
     callbacks = [EarlyStopping("val/aupr", patience=7, mode="max")] if how == "a callback" else []
     solver = fit(BoostedTrees(learning_rate=0.5, **options), data(TARGETS["binary"]), callbacks=callbacks)
-    assert solver.record.steps == solver.rounds + (100 if how == "its own" else 7)
-    assert average_precision_score(NEW_Y > 0.8, responses(solver)) == pytest.approx(max(solver.record.scores))
+    assert solver._record.steps == solver.rounds + (100 if how == "its own" else 7)
+    assert average_precision_score(NEW_Y > 0.8, responses(solver)) == pytest.approx(max(solver._record.scores))
     assert lightgbm.Booster(model_str=solver.results()["model.txt"]).num_trees() == solver.rounds
 
 
 def test_a_rank_that_leaves_mid_round_ends_the_other():
     solver = BoostedTrees()
-    examples = solver.open(data(TARGETS["binary"]))
+    examples = solver._open(data(TARGETS["binary"]))
 
     def work(communicator):
-        engine = solver.engine_class()(examples, solver.job(communicator))
+        engine = solver.engine_class()(examples, solver._job(communicator))
         engine.start(None)
         for _ in range(2 + 5 * (communicator.rank == 0)):
             engine.step()
@@ -130,8 +130,8 @@ def test_the_probabilities_are_lightgbms_under_any_booster(options):
 def test_a_round_with_no_split_is_not_the_end_where_features_are_drawn():
     table = TableDataModule(X, 3 * X[:, 0], val_path=NEW, val_labels=3 * NEW[:, 0])
     solver = fit(BoostedTrees(feature_fraction=0.5, min_gain_to_split=200, early_stopping_round=20), table)
-    assert np.sqrt(np.mean((responses(solver) - 3 * NEW[:, 0]) ** 2)) == pytest.approx(-max(solver.record.scores))
-    assert -max(solver.record.scores) < 1.5
+    assert np.sqrt(np.mean((responses(solver) - 3 * NEW[:, 0]) ** 2)) == pytest.approx(-max(solver._record.scores))
+    assert -max(solver._record.scores) < 1.5
 
 
 def test_a_resume_with_more_rounds_goes_on(tmp_path):
@@ -152,7 +152,7 @@ def test_an_easy_target_is_not_left_at_one_tree():
 )
 def test_what_one_rank_or_the_parallel_learner_cannot_do_is_refused_on_all(options, complaint):
     solver = BoostedTrees(**options)
-    examples = solver.open(data(TARGETS["regression"], y=np.append(abs(Y[1:]), -1)))
-    for error in outcomes(2, lambda ranks: solver.engine_class()(examples, solver.job(ranks)).start(None)):
+    examples = solver._open(data(TARGETS["regression"], y=np.append(abs(Y[1:]), -1)))
+    for error in outcomes(2, lambda ranks: solver.engine_class()(examples, solver._job(ranks)).start(None)):
         assert isinstance(error, ValueError)
         assert complaint in str(error)

@@ -88,7 +88,7 @@ def test_a_schedule_and_the_default_rate_suit_a_resume_on_fewer_workers(tmp_path
 
     train(KANClassifier([2], weight_decay=0.5), devices=2, callbacks=[Stopping()]).save_checkpoint(tmp_path / "a.ckpt")
     for given, peak in ((None, 0.018), (0.0003, 0.0003)):
-        trainer = train(KANClassifier([2], lr=given), tmp_path / "a.ckpt")
+        trainer = train(KANClassifier([2], learning_rate=given), tmp_path / "a.ckpt")
         (group,) = trainer.optimizers[0].param_groups
         assert (group["lr"], group["weight_decay"]) == pytest.approx((peak / 50, 0.5))
         # The steps that the first fit planned, beyond which a OneCycleLR would raise.

@@ -41,10 +41,10 @@ class MatrixDataModule(LightningDataModule):
         self.path, self.weights, self.dtype, self.csv = path, weights, dtype, csv
         self._aside = {"id_column": id_column, "ignore_columns": ignore_columns}
 
-    def open(self, only: list[str] | None = None) -> MatrixSource:
+    def _open(self, only: list[str] | None = None) -> MatrixSource:
         return open_matrix(self.path, self.csv, self._aside, only)
 
-    def open_weights(self, shape: tuple[int, int], beside: MatrixSource) -> MatrixSource | None:
+    def _open_weights(self, shape: tuple[int, int], beside: MatrixSource) -> MatrixSource | None:
         if self.weights is None:
             return None
         source = open_matrix(self.weights, self.csv)

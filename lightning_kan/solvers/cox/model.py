@@ -50,7 +50,7 @@ class CoxLasso(Solver):
     """
 
     data_class = SurvivalDataModule
-    free_on_resume = MACHINE_OPTIONS  # The part of the path that is done was solved to the old tolerance.
+    _free_on_resume = MACHINE_OPTIONS  # The part of the path that is done was solved to the old tolerance.
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class CoxLasso(Solver):
 
         return CoxEngine
 
-    def stopping(self) -> Stopping:
+    def _stopping(self) -> Stopping:
         return Stopping(self.budget + 10 * self.hparams["path_length"])
 
     @property
@@ -112,7 +112,7 @@ class CoxLasso(Solver):
 
     def predict(self, rows: Any) -> Tensor:
         """Return the risk scores (n), `x @ coef`. `rows` is a `SurvivalDataModule` or its `path`, with no target."""
-        return torch.cat([*self._scores(self.open(rows))[1]])[:, 0] + self._centre
+        return torch.cat([*self._scores(self._open(rows))[1]])[:, 0] + self._centre
 
     def survival(self, rows: Any, times: Any = None) -> tuple[Tensor, Tensor]:
         """Return the times (t), by default those of the fitted events, and each row's chance (n, t) to outlast them."""
@@ -121,7 +121,7 @@ class CoxLasso(Solver):
         at = torch.cat([log_hazards.new_tensor([-torch.inf]), log_hazards])[
             torch.searchsorted(known, times, right=True)
         ]
-        return times, torch.exp(-torch.exp(torch.cat([*self._scores(self.open(rows))[1]]) + at))
+        return times, torch.exp(-torch.exp(torch.cat([*self._scores(self._open(rows))[1]]) + at))
 
     def predictions(self, data: SurvivalDataModule) -> Iterator[pa.Table]:
         source, blocks = self._scores(data)
@@ -131,7 +131,7 @@ class CoxLasso(Solver):
         """Return Harrell's C on all rows of the data, or on those that it marks or holds out as "val" or "test"."""
         from lightning_kan.solvers.cox.likelihood import concordance
 
-        cohort = data.open(hold_out=part == "val" and self.hparams["regularization"] == "auto", fitting=False)
+        cohort = data._open(hold_out=part == "val" and self.hparams["regularization"] == "auto", fitting=False)
         rows = cohort.parts == SPELLINGS[part] if part and cohort.parts.any() else np.ones(len(cohort.time), bool)
         if not rows.any():
             raise DataError(f"no row is marked as {part}; mark some, or leave the split out to score every row")
@@ -187,7 +187,7 @@ class CoxLasso(Solver):
         )
         count = int(np.searchsorted(positions, len(names)))
         wanted = [covariate_names[position - len(names)] for position in positions[count:]]
-        source, covariates = data.open_features(names if named else None, wanted)
+        source, covariates = data._open_features(names if named else None, wanted)
         columns = source.find_columns(names if named else None, len(names), positions[:count])
         assert columns is not None
         swapped = _swapped(texts.unpack(self.fitted["alleles"]), source, positions[:count], columns)

@@ -82,14 +82,14 @@ class Falkon(SupervisedSolver):
     def sigma(self) -> float:
         return float(self.fitted["sigma"])
 
-    def wanted_task(self) -> Task | None:
+    def _wanted_task(self) -> Task | None:
         return "classification" if self.hparams["loss"] == "logistic" else None
 
-    def open(self, given: Any) -> Any:
-        examples = super().open(given)
+    def _open(self, given: Any) -> Any:
+        examples = super()._open(given)
         return examples, None if self._own_centers is None else examples.preprocessing.transform(self._own_centers)
 
-    def outputs(self, x: Tensor) -> Tensor:
+    def _outputs(self, x: Tensor) -> Tensor:
         state, options = self.fitted, self.hparams
         function = Kernel(options["kernel"], self.sigma, options["nu"], options["degree"])
         x = x.to(torch.float64 if state["is_double"] else torch.float32)

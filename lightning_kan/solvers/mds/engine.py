@@ -37,11 +37,11 @@ class MDSEngine(Engine):
         self._job, self._communicator = job, job.communicator
         communicator, from_points = job.communicator, not job.options["precomputed"]
         with communicator.together():
-            source = data.open()
+            source = data._open()
             if not from_points:
                 inputs.check_square(source)
             self.rows = n = source.shape[0]
-            weighing = data.open_weights((n, n), source)
+            weighing = data._open_weights((n, n), source)
         dtype = job.float_type(data.dtype, source.float_type)
         job.make_plan(Size(*source.shape, None, dtype.itemsize, 1, weighing is not None, job.kernels))
         self._part = even_part(n, communicator.size, communicator.rank)

@@ -64,7 +64,7 @@ class MDS(Solver):
 
         With `precomputed`, each row holds a new point's dissimilarities to the n fitted ones. Any weights are (m, n).
         """
-        return torch.cat([*self._placed(self.open(rows))[1]])
+        return torch.cat([*self._placed(self._open(rows))[1]])
 
     def predictions(self, data: MatrixDataModule) -> Iterator[pa.Table]:
         source, blocks = self._placed(data)
@@ -82,9 +82,9 @@ class MDS(Solver):
 
     def _placed(self, data: MatrixDataModule) -> tuple[MatrixSource, Iterator[Tensor]]:
         state, n, names = self.fitted, len(self.embedding), texts.unpack(self.fitted["column_names"])
-        source, points = data.open(names), state.get("points")
+        source, points = data._open(names), state.get("points")
         columns = source.find_columns(names, n if points is None else points.shape[1])
-        weighing = data.open_weights((source.shape[0], n), source)
+        weighing = data._open_weights((source.shape[0], n), source)
 
         def placed(given: Tensor, rows: slice) -> Tensor:
             if points is None:

@@ -57,8 +57,8 @@ class NMFEngine(Engine):
         self._job, self._communicator, options = job, job.communicator, job.options
         communicator, device = job.communicator, job.communicator.device
         with communicator.together():
-            source = data.open()
-            weighing = data.open_weights(source.shape, source)
+            source = data._open()
+            weighing = data._open_weights(source.shape, source)
         dtype, part = (
             job.float_type(data.dtype, source.float_type),
             source.row_shares(communicator.size)[communicator.rank],
@@ -88,7 +88,7 @@ class NMFEngine(Engine):
                 weighted=sparse.with_values(own.weighted, sparse.stored(own.weighted) / self._unit / self._unit)
             )
         self._entries, self._matrix = own, DistMatrix(own.weighted, "rows", communicator)
-        self._penalties = options["ridge"] / self._unit**2, options["l1"] / self._unit**3
+        self._penalties = options["regularization"] / self._unit**2, options["l1"] / self._unit**3
         self._norm = communicator.reduce_numbers(
             [sum(job.blocks.map(self._own_rows, lambda part: own.take(part).squared_norm()))]
         )[0]

@@ -29,7 +29,7 @@ class NMF(Solver):
     Args:
         rank: The number of components.
         method: "hals" is extrapolated, and by far the fastest.
-        ridge: Times the sum of squares of W and of H.
+        regularization: Times the sum of squares of W and of H.
         l1: Times the sum of W and of H.
         seed: For the start. By default that of `seed_everything`, or 0.
         tolerance: Stop once the objective falls by less than this share of itself in a step.
@@ -45,7 +45,7 @@ class NMF(Solver):
         rank: int = 10,
         *,
         method: Literal["hals", "multiplicative", "projected_gradient"] = "hals",
-        ridge: float = 0.0,
+        regularization: float = 0.0,
         l1: float = 0.0,
         seed: int | None = None,
         tolerance: float = 1e-4,
@@ -55,7 +55,7 @@ class NMF(Solver):
         super().__init__()
         checks.whole_numbers(self.hparams, "rank")
         checks.choice(self.hparams, "method", *updates.METHODS)
-        checks.amounts(self.hparams, "ridge", "l1")
+        checks.amounts(self.hparams, "regularization", "l1")
 
     @staticmethod
     def engine_class() -> type[Engine]:
@@ -71,7 +71,7 @@ class NMF(Solver):
 
     def transform(self, rows: Any) -> Tensor:
         """Return the W (n, rank) that best fits new rows with H fixed. `rows` is a `MatrixDataModule` or its `path`."""
-        return torch.cat([*self._transformed(self.open(rows))[1]])
+        return torch.cat([*self._transformed(self._open(rows))[1]])
 
     def predictions(self, data: MatrixDataModule) -> Iterator[pa.Table]:
         source, blocks = self._transformed(data)
@@ -87,8 +87,8 @@ class NMF(Solver):
 
     def _transformed(self, data: MatrixDataModule) -> tuple[MatrixSource, Iterator[Tensor]]:
         names = texts.unpack(self.fitted["column_names"])
-        source = data.open(names)
-        weighing, columns = data.open_weights(source.shape, source), source.find_columns(names, self.H.shape[1])
+        source = data._open(names)
+        weighing, columns = data._open_weights(source.shape, source), source.find_columns(names, self.H.shape[1])
 
         def blocks() -> Iterator[Tensor]:
             first = 0
@@ -108,7 +108,9 @@ class NMF(Solver):
     def _solve(self, rows: entries.Entries) -> Tensor:
         from lightning_kan.solvers.nmf import kernels
 
-        gram, cross = penalised(*rows.equations_of_rows(self.H.double()), self.hparams["ridge"], self.hparams["l1"])
+        gram, cross = penalised(
+            *rows.equations_of_rows(self.H.double()), self.hparams["regularization"], self.hparams["l1"]
+        )
         left = torch.zeros_like(cross)
         for _ in range(_MOST_ROUNDS):
             left, before = kernels.hals(left, gram, cross, _SWEEPS_AT_A_TIME), left

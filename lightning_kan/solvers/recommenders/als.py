@@ -36,7 +36,7 @@ def _is_small(rows: int, size: Size, ranks: int, options: Options) -> bool:
 
 def _sums_items_across_ranks(size: Size, ranks: int, options: Options) -> bool:
     few_items = 2 * size.columns <= size.rows and _is_small(size.columns, size, ranks, options)
-    return few_items and options["solver"] == "cg" and (ranks > 1 or not size.on_host)
+    return few_items and options["method"] == "cg" and (ranks > 1 or not size.on_host)
 
 
 def _regularised(gram: Tensor, ridge: float) -> Tensor:
@@ -56,7 +56,7 @@ class ALSEngine(FactorEngine):
             max(shared, default=0) * width * 4 * _COPIES * (ranks > 1 or not size.on_host)
         )
         held["the Gram matrix and a few rows"] = 4 * width * (8 * width + 2048)
-        row = 32 + width * 8 if size.on_host else width * (32 if options["solver"] == "cg" else 160 + 32 * width)
+        row = 32 + width * 8 if size.on_host else width * (32 if options["method"] == "cg" else 160 + 32 * width)
         most = (size.entries or 0) // ranks + max(size.rows, size.columns)
         return Needs(held, row, min(most, (_allowance(size, ranks, options) if size.on_host else 1 << 30) // row + 1))
 
@@ -72,7 +72,7 @@ class ALSEngine(FactorEngine):
             self._items.load(state["item_factors"])
         self._objective = math.inf if state is None else float(state["objective"])
         self._length = 0.0 if state is None else float(state["squared_length"])
-        self._steps = options["cg_steps"] if options["solver"] == "cg" else None
+        self._steps = options["cg_steps"] if options["method"] == "cg" else None
         self._constant = self.rows + options["confidence"] * self.signature[3]
 
     def step(self) -> Progress:

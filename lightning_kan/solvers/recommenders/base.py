@@ -42,7 +42,7 @@ class Recommender(Solver):
         checks.choice(self.hparams, "storage", "float32", "float16")
 
     @abstractmethod
-    def solve_users(self, lists: "Lists") -> Tensor:
+    def _solve_users(self, lists: "Lists") -> Tensor:
         """Return the factors of users with these items, which stay fixed."""
 
     @property
@@ -69,9 +69,9 @@ class Recommender(Solver):
 
         With `interactions`, the users are those in it. Their items there count as seen, and new users are folded in.
         """
-        return pa.concat_tables(self.recommendations(users, k, interactions=interactions, filter_seen=filter_seen))
+        return pa.concat_tables(self._recommendations(users, k, interactions=interactions, filter_seen=filter_seen))
 
-    def recommendations(
+    def _recommendations(
         self, users: Any = None, k: int = 10, *, interactions: Any = None, filter_seen: bool = True
     ) -> Iterator[pa.Table]:
         """As `recommend`, some users at a time."""
@@ -86,7 +86,7 @@ class Recommender(Solver):
                 barred.append(_entries(np.stack([lists.starts[rows], lists.starts[rows + 1]], 1), lists.columns))
             factors = self.user_factors[fitted].float()
             if lists is not None and (new := fitted < 0).any():
-                factors[torch.from_numpy(new)] = self.solve_users(lists.of(rows[new]))
+                factors[torch.from_numpy(new)] = self._solve_users(lists.of(rows[new]))
             pairs = np.concatenate([*barred, self._seen(fitted)] if filter_seen else barred[:1], 1)
             yield self._table("user", names, "item", *self._best(factors, pairs, k))
 
@@ -101,7 +101,7 @@ class Recommender(Solver):
     def fold_in(self, interactions: Any) -> tuple[pa.Array, Tensor]:
         """Return the ids of the users in `interactions`, and factors from those alone. Unknown items are left out."""
         ids, lists = self._lists(interactions)
-        parts = [self.solve_users(lists.take(part)) for part in steps(len(ids), _USERS_AT_A_TIME)]
+        parts = [self._solve_users(lists.take(part)) for part in steps(len(ids), _USERS_AT_A_TIME)]
         return ids.take(slice(None)), torch.cat(parts)
 
     def evaluate(self, interactions: Any, k: int = 10, *, part: str | None = None) -> dict[str, float]:
@@ -124,7 +124,7 @@ class Recommender(Solver):
 
     def predictions(self, data: InteractionsDataModule) -> Iterator[pa.Table]:
         """A pair with an unknown user or item has an empty score."""
-        for chunk in data.open().chunks():
+        for chunk in data._open().chunks():
             users, items = self._ids("user").find(chunk.users), self._ids("item").find(chunk.items)
             scores = [
                 (self.user_factors[users[part]].float() * self.item_factors[items[part]].float()).sum(1)
@@ -134,16 +134,16 @@ class Recommender(Solver):
             yield pa.table({"user": chunk.users, "item": chunk.items, "score": known})
 
     def assess(self, data: InteractionsDataModule, part: str) -> dict[str, float]:
-        return self.evaluate(data, self.hparams["k"], part=part if data.is_split else None)
+        return self.evaluate(data, self.hparams["k"], part=part if data._is_split else None)
 
     def findings(self) -> dict[str, float]:
-        record = self.record
+        record = self._record
         return {} if record.best_step is None else {"best_val_ndcg": record.scores[-1], "best_step": record.steps}
 
-    def problem(self, size: Size) -> Problem:
+    def _problem(self, size: Size) -> Problem:
         if size.entries is None:
             raise ValueError(f"a plan for {type(self).__name__} needs entries, the number of interactions")
-        return super().problem(size)
+        return super()._problem(size)
 
     def results(self) -> dict[str, Any]:
         return {
@@ -157,9 +157,9 @@ class Recommender(Solver):
         from lightning_kan.solvers import figures
 
         pictures = super().pictures()
-        if self.record.best_step is not None:
+        if self._record.best_step is not None:
             pictures["ndcg"] = figures.by_step(
-                self.record.scores, f"validation NDCG at {self.hparams['k']}", type(self).__name__
+                self._record.scores, f"validation NDCG at {self.hparams['k']}", type(self).__name__
             )
         return pictures
 
@@ -193,7 +193,7 @@ class Recommender(Solver):
         """Return the users in some interactions, and their lists of the fitted items."""
         from lightning_kan.solvers.recommenders.lists import sorted_lists
 
-        opened = self.open(interactions).open()
+        opened = self._open(interactions)._open()
         (users, items, _), fitted = opened.ids, self._ids("item")
         if not ((rows := fitted.find(items.take(slice(None)))) >= 0).any():
             raise DataError(

@@ -29,7 +29,7 @@ class ALS(Recommender):
         factors: The length of each user's and each item's vector.
         regularization: The strength of the penalty.
         confidence: What a unit of weight adds to a pair's confidence.
-        solver: "cg" takes a few conjugate-gradient steps on each row, and "exact" solves for it.
+        method: "cg" takes a few conjugate-gradient steps on each row, and "exact" solves for it.
         cg_steps: How many.
         storage: The type in which the factors are kept. The arithmetic is float32.
         k: The length of the lists that are validated.
@@ -48,7 +48,7 @@ class ALS(Recommender):
         *,
         regularization: float = 3.0,
         confidence: float = 1.0,
-        solver: Literal["cg", "exact"] = "cg",
+        method: Literal["cg", "exact"] = "cg",
         cg_steps: int = 3,
         storage: Literal["float32", "float16"] = "float32",
         k: int = 10,
@@ -60,7 +60,7 @@ class ALS(Recommender):
     ) -> None:
         super().__init__()
         checks.amounts(self.hparams, "confidence")
-        checks.choice(self.hparams, "solver", "cg", "exact")
+        checks.choice(self.hparams, "method", "cg", "exact")
         checks.whole_numbers(self.hparams, "cg_steps")
 
     @staticmethod
@@ -69,7 +69,7 @@ class ALS(Recommender):
 
         return ALSEngine
 
-    def solve_users(self, lists: "Lists") -> Tensor:
+    def _solve_users(self, lists: "Lists") -> Tensor:
         items, options = self.item_factors, self.hparams
         gram = options["regularization"] * torch.eye(items.shape[1], dtype=torch.float64)
         for block in items.split(1 << 14):
@@ -129,7 +129,7 @@ class BPR(Recommender):
 
         return BPREngine
 
-    def solve_users(self, lists: "Lists") -> Tensor:
+    def _solve_users(self, lists: "Lists") -> Tensor:
         from lightning_kan.solvers.recommenders import bpr_kernels, indexing
         from lightning_kan.solvers.recommenders.bpr import unseen_items
 

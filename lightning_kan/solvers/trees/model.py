@@ -39,9 +39,9 @@ class BoostedTrees(SupervisedSolver):
     """
 
     budget = 2000
-    steps_between_scores = 25
-    plans_on_host = True
-    free_on_resume = SupervisedSolver.free_on_resume | {
+    _steps_between_scores = 25
+    _plans_on_host = True
+    _free_on_resume = SupervisedSolver._free_on_resume | {
         "num_iterations",
         "early_stopping_round",
         "num_threads",
@@ -80,12 +80,12 @@ class BoostedTrees(SupervisedSolver):
     def engine_class() -> type[Engine]:
         return TreesEngine
 
-    def wanted_task(self) -> Task | None:
+    def _wanted_task(self) -> Task | None:
         if (objective := parameters_in(self.hparams).get("objective")) is None:
             return None
         return "classification" if _FOR_CLASSES.fullmatch(objective) else "regression"
 
-    def stopping(self) -> Stopping:
+    def _stopping(self) -> Stopping:
         planned, trainer = self.hparams.get("num_iterations"), self.trainer
         has_end = has_limit(trainer) or planned or trainer.early_stopping_callbacks
         return Stopping(
@@ -95,7 +95,7 @@ class BoostedTrees(SupervisedSolver):
     @property
     def rounds(self) -> int:
         """The number of rounds with which it predicts."""
-        record = self.record
+        record = self._record
         # DART rescales its earlier trees, so that they no longer make the model that they once did.
         can_go_back = record.stops_early and self.hparams.get("boosting") != "dart"
         return (record.best_step if can_go_back else None) or record.steps
@@ -110,7 +110,7 @@ class BoostedTrees(SupervisedSolver):
             booster.best_iteration = grown
         return self._parsed[1]
 
-    def outputs(self, x: Tensor) -> Tensor:
+    def _outputs(self, x: Tensor) -> Tensor:
         assert self.preprocessing is not None
         rows, count = x.detach().cpu().numpy(), len(self.preprocessing.output_names)
         columns = [booster.predict(rows, num_threads=torch.get_num_threads()) for booster in self.boosters if len(rows)]
