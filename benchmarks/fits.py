@@ -16,7 +16,8 @@ import torch
 from benchmarks.tables import RANDOM, open_table
 from lightning_kan import KANClassifier
 from lightning_kan.callbacks import ScalingReport
-from lightning_kan.runs.run import SUMMARY, Run
+from lightning_kan.runs.folder import SUMMARY
+from lightning_kan.runs.run import Run
 from lightning_kan.strategies import ParameterServerStrategy
 from lightning_kan.strategies.rules import RULES
 

@@ -20,7 +20,7 @@ from benchmarks.fits import Fit
 from benchmarks.report import hardware, positive
 from benchmarks.tables import GENERATED
 from lightning_kan import KANClassifier
-from lightning_kan.runs.run import SUMMARY
+from lightning_kan.runs.folder import SUMMARY
 
 # Short epochs, so that a checkpoint is being written for much of the time.
 _FIT = Fit(GENERATED, rows=10_000, epochs=80, strategy="running", workers=3)

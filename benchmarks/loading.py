@@ -24,9 +24,8 @@ import torch
 from benchmarks.contenders import Problem
 from benchmarks.report import Row, hardware, positive, print_table
 from benchmarks.whole_trainer import WholeTrainer
-from lightning_kan import KANClassifier, TableDataModule
+from lightning_kan import KANClassifier, TableDataModule, quiet
 from lightning_kan.data import convert
-from lightning_kan.runs.quiet import without_lightning_advice
 from lightning_kan.runs.run import Run
 
 FEATURES, BATCH_SIZE = 768, 512
@@ -74,8 +73,8 @@ def _in_a_fresh_process(work: Callable[..., object], *arguments: Any) -> tuple[f
 def _fit(shards: Path) -> None:
     """What `lightning-kan fit` does for one epoch: preprocessing, training, scoring and the run folder."""
     options = {"accelerator": "cpu", "max_epochs": 1, "enable_progress_bar": False, "enable_model_summary": False}
-    with without_lightning_advice():
-        Run(shards.with_suffix(".run"), options).fit(KANClassifier(), "", datamodule=TableDataModule(shards, "label"))
+    with quiet.for_a_run():
+        Run(KANClassifier(), shards.with_suffix(".run"), options).fit("", datamodule=TableDataModule(shards, "label"))
 
 
 def _rate(loader: Iterable[Any]) -> float:

@@ -2,16 +2,18 @@
 
 | Key in that entry | Written by | Holds |
 |---|---|---|
-| `format`, `class` | both | the format version, and the import path of the module's class |
+| `format`, `class` | both | the format version, and the shortest import path of the module's class |
 | `plan`, `preprocessing` | our modules | what the network was built from, and the fitted preprocessing if any |
 | `solver` | solvers | which solver the state dict is of |
 | `unaveraged` | our modules | where the state dict is a moving average, the weights from which a resume goes on |
 | `val_aupr` or `val_rmse`, `val_loss`, `run` | `BestCheckpoint` | these weights' scores, and the run's id |
 """
 
+import itertools
 import math
 import os
 import pickle
+import sys
 import warnings
 import zipfile
 from pathlib import Path
@@ -22,10 +24,11 @@ import torch
 from lightning_kan.criteria import CRITERIA, Criterion
 from lightning_kan.files import replacing
 
-__all__ = ["CheckpointError", "find_best_checkpoint"]
-
 KEY = "lightning_kan"
 FORMAT = 1
+BEST, LAST = "best.ckpt", "last.ckpt"
+PATTERNS = (BEST, LAST, *(f"{criterion.name}=*.ckpt" for criterion in CRITERIA))
+"""The names of the checkpoints in a run folder."""
 
 
 class CheckpointError(ValueError):
@@ -44,13 +47,19 @@ class ScoredFile(NamedTuple):
     @property
     def rank(self) -> tuple[float, float, int, bool]:
         """Sorts the best first. Of equal scores and losses, the earlier one wins."""
-        return -self.criterion.merit(self.score), self.loss, self.step, self.path.name != "best.ckpt"
+        return -self.criterion.merit(self.score), self.loss, self.step, self.path.name != BEST
+
+
+def class_path(kind: type) -> str:
+    """Return a class's shortest import path. Stored files hold that one, so they outlive a move of its module."""
+    packages = itertools.accumulate(kind.__module__.split("."), "{}.{}".format)
+    exporting = (name for name in packages if getattr(sys.modules.get(name), kind.__qualname__, None) is kind)
+    return f"{next(exporting, kind.__module__)}.{kind.__qualname__}"
 
 
 def stamp(checkpoint: dict[str, Any], module: object, **entries: Any) -> None:
     """Add the format version, the module's class and `entries` to a checkpoint."""
-    class_path = f"{type(module).__module__}.{type(module).__qualname__}"
-    checkpoint.setdefault(KEY, {}).update({"format": FORMAT, "class": class_path, **entries})
+    checkpoint.setdefault(KEY, {}).update({"format": FORMAT, "class": class_path(type(module)), **entries})
 
 
 def our_entry(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -95,13 +104,18 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     return checkpoint
 
 
-def read_score(path: Path) -> ScoredFile | None:
-    """Return what `BestCheckpoint` stored in a file. One that cannot be read gives a warning and None."""
+def read_any_checkpoint(path: Path) -> dict[str, Any]:
+    """As `read_checkpoint`, with a placeholder for each object that is not safe to load."""
     try:
-        checkpoint = _read_without_foreign_objects(path)
-    except (CheckpointError, OSError) as error:
-        warnings.warn(f"skipping {path}: {error}", stacklevel=2)
-        return None
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    except Exception:
+        names = []  # Reading the file then says what is wrong with it.
+    with torch.serialization.safe_globals([(_Placeholder, name) for name in names]):
+        return read_checkpoint(path)
+
+
+def score_in(checkpoint: dict[str, Any], path: Path) -> ScoredFile | None:
+    """Return what `BestCheckpoint` stored in the checkpoint that was read from `path`."""
     entry = our_entry(checkpoint)
     for criterion in CRITERIA:
         if (score := entry.get(f"val_{criterion.name}")) is not None:
@@ -111,10 +125,13 @@ def read_score(path: Path) -> ScoredFile | None:
     return None
 
 
-def read_weights(path: Path) -> dict[str, Any]:
-    """Return the state dict, whatever else the file holds."""
-    weights: dict[str, Any] = _read_without_foreign_objects(path)["state_dict"]
-    return weights
+def read_score(path: Path) -> ScoredFile | None:
+    """Return a file's score. One that cannot be read gives a warning and None."""
+    try:
+        return score_in(read_any_checkpoint(path), path)
+    except (CheckpointError, OSError) as error:
+        warnings.warn(f"skipping {path}: {error}", stacklevel=2)
+        return None
 
 
 def find_best_checkpoint(folder: str | os.PathLike[str]) -> Path:
@@ -127,10 +144,11 @@ def find_best_checkpoint(folder: str | os.PathLike[str]) -> Path:
         FileNotFoundError: No checkpoint there has a score.
         CheckpointError: Some have an AUPR and others an RMSE.
     """
-    files = filter(None, map(read_score, sorted(path for path in Path(folder).rglob("*.ckpt") if path.is_file())))
+    folder = Path(folder).expanduser()
+    files = filter(None, map(read_score, sorted(path for path in folder.rglob("*.ckpt") if path.is_file())))
     scored = [file for file in files if not math.isnan(file.score)]
     if not scored:
-        problem = "holds no checkpoint with a validation score" if Path(folder).is_dir() else "is not a folder"
+        problem = "holds no checkpoint with a validation score" if folder.is_dir() else "is not a folder"
         raise FileNotFoundError(f"'{folder}' {problem}")
     if len({file.criterion for file in scored}) > 1:
         raise CheckpointError(f"'{folder}' holds both classifiers and regressors: name a file, or a folder of one kind")
@@ -152,12 +170,3 @@ class _Placeholder:
 
     def __setstate__(self, state: Any) -> None:
         pass
-
-
-def _read_without_foreign_objects(path: Path) -> dict[str, Any]:
-    try:
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    except Exception:
-        names = []  # Reading the file then says what is wrong with it.
-    with torch.serialization.safe_globals([(_Placeholder, name) for name in names]):
-        return read_checkpoint(path)

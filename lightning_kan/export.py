@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from lightning_kan.data import Preprocessing
 from lightning_kan.data.features import CLIP, Numeric
+from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.data.values import needs_float64
 from lightning_kan.files import replacing
-from lightning_kan.models.base import KANModule
+from lightning_kan.models.training import KANModule
 from lightning_kan.sharded import refuse_split_weights
 
 __all__ = ["Standalone", "export_model"]
@@ -36,16 +36,16 @@ class Standalone(nn.Module):
         if model._plan is None:
             raise ValueError(f"this {type(model).__name__} has no weights yet: fit it, or use load_from_checkpoint")
         refuse_split_weights(model)
-        self.model = copy.deepcopy(model).to("cpu", torch.float32).requires_grad_(False)
-        self.encoder = None if model.preprocessing is None else _Encoder(model.preprocessing)
-        self.inputs = self.encoder.inputs if self.encoder else [f"x{i}" for i in range(model._plan.widths[0])]
-        self.categories = self.encoder.categories if self.encoder else {}
+        self._model = copy.deepcopy(model).to("cpu", torch.float32).requires_grad_(False)
+        self._encoder = None if model.preprocessing is None else _Encoder(model.preprocessing)
+        self.inputs = self._encoder.inputs if self._encoder else [f"x{i}" for i in range(model._plan.widths[0])]
+        self.categories = self._encoder.categories if self._encoder else {}
         self.outputs = model.output_names
-        self.dtype = torch.float64 if self.encoder and self.encoder.needs_float64 else torch.float32
+        self.dtype = torch.float64 if self._encoder and self._encoder.needs_float64 else torch.float32
         self.eval()
 
     def forward(self, rows: Tensor) -> Tensor:
-        return self.model._respond(self.model(rows if self.encoder is None else self.encoder(rows)))
+        return self._model._respond(self._model(rows if self._encoder is None else self._encoder(rows)))
 
     def program(self, dtype: torch.dtype | None = None) -> torch.export.ExportedProgram:
         """Return it through `torch.export`, for any number of rows of type `dtype`."""

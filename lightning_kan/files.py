@@ -1,6 +1,7 @@
 """Writing a file so that a reader, or a crash, meets either the old content or all of the new."""
 
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,6 +28,11 @@ def replacing(path: Path, *, text: bool = False) -> Iterator[IO[Any]]:
     finally:
         if partial.exists():
             partial.unlink()
+
+
+def copy_file(source: Path, target: Path) -> None:
+    with source.open("rb") as old, replacing(target) as new:
+        shutil.copyfileobj(old, new)
 
 
 def set_aside(folder: Path, paths: list[Path]) -> Path | None:

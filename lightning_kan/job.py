@@ -1,4 +1,4 @@
-"""What callbacks may ask of an asynchronous strategy, without importing one."""
+"""What strategies, callbacks and modules may ask of each other, without importing each other."""
 
 import functools
 from collections.abc import Callable
@@ -8,8 +8,6 @@ from typing import Any, Protocol, runtime_checkable
 
 from lightning.pytorch import Trainer
 from torch import Tensor
-
-__all__ = ["AsynchronousStrategy", "JobReport", "WorkerReport"]
 
 
 @dataclass
@@ -68,6 +66,11 @@ def asynchronous_strategy(trainer: Trainer) -> AsynchronousStrategy | None:
     """Return the trainer's strategy if it is asynchronous and has more than one worker."""
     strategy: Any = trainer.strategy
     return strategy if trainer.world_size > 1 and _is_asynchronous(type(strategy)) else None
+
+
+def is_solver(module: object) -> bool:
+    """Tell whether a module shards its own state, so that its ranks must keep in step under any strategy."""
+    return getattr(module, "_keeps_ranks_in_step", False)
 
 
 def ranks_keep_in_step(trainer: Trainer) -> bool:

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-MACHINE_OPTIONS = frozenset({"memory", "memory_slack"})
+from lightning_kan.checkpoints import CheckpointError
+
+MACHINE_OPTIONS = frozenset({"memory", "memory_slack", "backend", "cuda_graph"})
 """These describe where a fit runs, so a resume does not take them from its checkpoint."""
 
 
@@ -29,3 +31,16 @@ def chosen_options(kind: type, options: Mapping[str, Any]) -> dict[str, Any]:
         for name, value in options.items()
         if (value != as_builtins(usual[name].default) if name in usual else takes_any and name[0] != "_")
     }
+
+
+def inherited_options(chosen: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that a model takes from a checkpoint: all but the `chosen` ones and the machine's."""
+    stored = checkpoint.get("hyper_parameters", {})
+    return {name: value for name, value in stored.items() if name not in chosen and name not in MACHINE_OPTIONS}
+
+
+def refuse_other_options(kind: type, options: Mapping[str, Any], stored: Mapping[str, Any]) -> None:
+    """Raise CheckpointError if one of `options` is neither at its default nor what a checkpoint has stored."""
+    for name, value in sorted(chosen_options(kind, options).items()):
+        if stored.get(name) != value:
+            raise CheckpointError(f"the checkpoint has {name}={stored.get(name)!r}, but the model has {value!r}")

@@ -4,6 +4,15 @@ from lightning_kan.callbacks.background import BackgroundAUPR, BackgroundRMSE, R
 from lightning_kan.callbacks.best_checkpoint import BestCheckpoint
 from lightning_kan.callbacks.plots import Plots
 from lightning_kan.callbacks.scaling_report import ScalingReport
-from lightning_kan.callbacks.solver_checkpoint import SolverCheckpoint
+from lightning_kan.job import JobReport, WorkerReport
 
-__all__ = ["BackgroundAUPR", "BackgroundRMSE", "BestCheckpoint", "Plots", "Result", "ScalingReport", "SolverCheckpoint"]
+__all__ = [
+    "BackgroundAUPR",
+    "BackgroundRMSE",
+    "BestCheckpoint",
+    "JobReport",
+    "Plots",
+    "Result",
+    "ScalingReport",
+    "WorkerReport",
+]

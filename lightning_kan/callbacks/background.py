@@ -12,13 +12,14 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_kan import _private, sharded
-from lightning_kan.callbacks.best_checkpoint import BestCheckpoint
 from lightning_kan.callbacks.evaluator import Evaluator
 from lightning_kan.callbacks.monitors import Monitors, other_validation_metric_is_monitored, refuse_stock_checkpoints
+from lightning_kan.callbacks.score_keeper import ScoreKeeper
 from lightning_kan.callbacks.scoring import Scorer, steady_loader
 from lightning_kan.callbacks.snapshot import Snapshot, take_snapshot
 from lightning_kan.criteria import BY_AUPR, BY_RMSE, Criterion, criterion_for
 from lightning_kan.job import asynchronous_strategy, ranks_keep_in_step
+from lightning_kan.trainers import callbacks_of
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +80,7 @@ class BackgroundScore(Callback):
         name = type(self).__name__
         if isinstance(trainer.strategy, FSDPStrategy | ModelParallelStrategy):
             raise ValueError(f"{name} needs whole weights, which {type(trainer.strategy).__name__} splits up")
-        if sum(isinstance(callback, BackgroundScore) for callback in _private.callbacks(trainer)) > 1:
+        if len(callbacks_of(trainer, BackgroundScore)) > 1:
             raise ValueError("two background callbacks would each choose a best checkpoint: keep one")
         task = getattr(pl_module, "task", None)
         if task in ("classification", "regression") and (suited := criterion_for(pl_module)) != self._criterion:
@@ -173,12 +174,8 @@ class BackgroundScore(Callback):
 
     def _work(self, trainer: Trainer) -> Callable[[Snapshot], Result]:
         """Return the work of the background thread, which touches neither the trainer nor the live module."""
-        scorer, criterion, loader, keepers = (
-            self._scorer,
-            self._criterion,
-            self._validation_loader(trainer),
-            _keepers(trainer),
-        )
+        scorer, criterion = self._scorer, self._criterion
+        loader, keepers = self._validation_loader(trainer), _keepers(trainer)
         assert scorer is not None
 
         def score(snapshot: Snapshot) -> Result:
@@ -190,7 +187,7 @@ class BackgroundScore(Callback):
                 for keeper in keepers:
                     assert snapshot.checkpoint is not None
                     snapshot.checkpoint["state_dict"].update(scorer.calibration())
-                    keeper._keep(snapshot.checkpoint, metrics[criterion.monitor], loss)
+                    keeper.keep(snapshot.checkpoint, metrics[criterion.monitor], loss)
             return Result(snapshot.step, snapshot.epoch, snapshot.seconds, metrics)
 
         return score
@@ -274,10 +271,7 @@ class BackgroundRMSE(BackgroundScore):
     _criterion = BY_RMSE
 
 
-def background_score(trainer: Trainer) -> BackgroundScore | None:
-    return next((callback for callback in _private.callbacks(trainer) if isinstance(callback, BackgroundScore)), None)
-
-
-def _keepers(trainer: Trainer) -> list[BestCheckpoint]:
-    callbacks = [] if _private.is_fast_dev_run(trainer) else _private.callbacks(trainer)
-    return [callback for callback in callbacks if isinstance(callback, BestCheckpoint)]
+def _keepers(trainer: Trainer) -> list[ScoreKeeper]:
+    """Return the keeper of each `BestCheckpoint`."""
+    callbacks = [] if _private.is_fast_dev_run(trainer) else trainer.checkpoint_callbacks
+    return [keeper for each in callbacks if isinstance(keeper := getattr(each, "_keeper", None), ScoreKeeper)]

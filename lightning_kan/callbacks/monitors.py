@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from lightning_kan import _private
 from lightning_kan.criteria import Criterion
+from lightning_kan.trainers import monitored
 
 
 def refuse_stock_checkpoints(trainer: Trainer, criterion: Criterion) -> None:
@@ -25,9 +26,8 @@ def refuse_stock_checkpoints(trainer: Trainer, criterion: Criterion) -> None:
 
 
 def other_validation_metric_is_monitored(trainer: Trainer, criterion: Criterion) -> bool:
-    names = [getattr(callback, "monitor", None) for callback in _private.callbacks(trainer)]
-    names += [config.monitor for config in trainer.lr_scheduler_configs]
-    return any(isinstance(name, str) and name.startswith("val/") and not criterion.covers(name) for name in names)
+    names = monitored(trainer) + [config.monitor or "" for config in trainer.lr_scheduler_configs]
+    return any(name.startswith("val/") and not criterion.covers(name) for name in names)
 
 
 class Monitors:

@@ -7,10 +7,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_kan import _private, tracking
 from lightning_kan.callbacks import effects
-from lightning_kan.callbacks.background import background_score
+from lightning_kan.callbacks.background import BackgroundScore
 from lightning_kan.callbacks.best_checkpoint import BestCheckpoint
-from lightning_kan.checkpoints import read_weights
+from lightning_kan.checkpoints import read_any_checkpoint
 from lightning_kan.criteria import BY_AUPR
+from lightning_kan.trainers import callback_of
 
 PLOTS = "plots"
 
@@ -29,17 +30,21 @@ class Plots(Callback):
         self.folder = None if folder is None else Path(folder).expanduser().absolute()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage == "fit" and not _private.is_fast_dev_run(trainer) and _best_checkpoint(trainer) is None:
+        if stage != "fit" or _private.is_fast_dev_run(trainer):
+            return
+        if callback_of(trainer, BestCheckpoint) is None:
             raise ValueError("Plots draws the best checkpoint: add BestCheckpoint() to the callbacks")
+        if callback_of(trainer, BackgroundScore) is None:
+            raise ValueError("Plots draws what a background callback scores: add one, or call a solver's pictures()")
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        best, background = _best_checkpoint(trainer), background_score(trainer)
+        best, background = callback_of(trainer, BestCheckpoint), callback_of(trainer, BackgroundScore)
         if best is None or not best.best_model_path or background is None or background._scorer is None:
             return
         from lightning_kan import figures  # Importing the package must not load matplotlib.
 
         scorer, criterion, path = background._scorer, background._criterion, Path(best.best_model_path)
-        scorer.module.load_state_dict(read_weights(path))
+        scorer.module.load_state_dict(read_any_checkpoint(path)["state_dict"])
         loader = background._validation_loader(trainer)
         outputs, y = scorer.rows(loader)
         if criterion == BY_AUPR:
@@ -58,7 +63,3 @@ class Plots(Callback):
         tracking.upload_pictures(
             trainer, [figures.save(figure, folder / f"{name}.png") for name, figure in pictures.items()]
         )
-
-
-def _best_checkpoint(trainer: Trainer) -> BestCheckpoint | None:
-    return next((callback for callback in _private.callbacks(trainer) if isinstance(callback, BestCheckpoint)), None)

@@ -14,6 +14,7 @@ from lightning_kan.callbacks.background import BackgroundScore
 from lightning_kan.callbacks.verdict import shares_of_time, verdict
 from lightning_kan.cores import usable_cores
 from lightning_kan.job import JobReport, WorkerReport, asynchronous_strategy, count_rows, ranks_keep_in_step
+from lightning_kan.trainers import callbacks_of
 
 _MEASURED = ("total", "step", "data", "evaluation")
 
@@ -69,9 +70,7 @@ class ScalingReport(Callback):
         self._own.rows += count_rows(batch)
         self._own.seconds = {name: self._seconds[name] for name in _MEASURED} | {"total": now - self._started["total"]}
         self._own.seconds["evaluation"] += sum(
-            callback._seconds_in_training_thread
-            for callback in _private.callbacks(trainer)
-            if isinstance(callback, BackgroundScore)
+            callback._seconds_in_training_thread for callback in callbacks_of(trainer, BackgroundScore)
         )
         if (strategy := asynchronous_strategy(trainer)) is not None:
             strategy._share_seconds(self._own.seconds)

@@ -55,7 +55,7 @@ def steady_loader(loader: Any) -> Iterable[Any]:
 class Scorer:
     """A copy of the trainer's module, in evaluation mode, that takes any weights and leaves the original alone.
 
-    A module may offer `calibrate(outputs, y)`, which refits the state under `calibration.` and returns the new outputs.
+    Our classifier has `_calibrate(outputs, y)`, which refits the state under `calibration.` and returns new outputs.
     """
 
     def __init__(self, trainer: Trainer) -> None:

@@ -8,25 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningDataModule, LightningModule
 
 from lightning_kan import solvers
-from lightning_kan.checkpoints import CheckpointError, find_best_checkpoint, our_entry, read_checkpoint
+from lightning_kan.checkpoints import CheckpointError, class_path, find_best_checkpoint, our_entry, read_checkpoint
+from lightning_kan.data import TableDataModule
 from lightning_kan.models import KANClassifier, KANRegressor
+from lightning_kan.runs.warm_start import load_weights
 
-_SOLVERS = (
-    solvers.NMF,
-    solvers.MDS,
-    solvers.PET,
-    solvers.CoxLasso,
-    solvers.Falkon,
-    solvers.ALS,
-    solvers.BPR,
-    solvers.BoostedTrees,
-)
-MODELS: dict[str, Any] = {
-    f"{kind.__module__}.{kind.__name__}": kind for kind in (KANClassifier, KANRegressor, *_SOLVERS)
-}
+_PARSERS_OWN = ("help", "class_path", "dict_kwargs", "init_args")
+_SOLVERS = [kind for kind in vars(solvers).values() if isinstance(kind, type) and hasattr(kind, "data_class")]
+MODELS: dict[str, Any] = {class_path(kind): kind for kind in (KANClassifier, KANRegressor, *_SOLVERS)}
+"""Our own classes, by the path that a checkpoint holds."""
 
 
 @dataclass(frozen=True)
@@ -36,18 +29,22 @@ class Choice:
     kind: type[LightningModule] | None
     checkpoint: dict[str, Any]
 
+    @property
+    def data_class(self) -> type[LightningDataModule]:
+        return getattr(self.kind, "data_class", TableDataModule)
+
 
 def choose(arguments: list[str]) -> Choice:
     """Take the class that is named, or else the checkpoint's, or else the KAN for the task."""
     given = _peek(arguments)
     path = given.get("ckpt_path")
     if path is None and given.get("warm_start") is not None:
-        path = find_best_checkpoint(Path(str(given["warm_start"])).expanduser())
+        path = find_best_checkpoint(str(given["warm_start"]))
     checkpoint = {} if path is None else read_checkpoint(str(path))
     stored = our_entry(checkpoint).get("class", "")
     if (named := given.get("model")) is None:
         kind = MODELS.get(stored) or (KANRegressor if given.get("data.task") == "regression" else KANClassifier)
-    elif (kind := ours(named)) is None:
+    elif (kind := _ours(named)) is None:
         found = pydoc.locate(named) if "." in named else None
         return Choice(found if isinstance(found, type) and issubclass(found, solvers.Solver) else None, checkpoint)
     # Importing whatever class a file names would run code that the user never chose.
@@ -58,7 +55,16 @@ def choose(arguments: list[str]) -> Choice:
     return Choice(kind, checkpoint)
 
 
-def ours(name: str) -> Any:
+def load_model(path: str, kind: type, wanted: str) -> Any:
+    """Return the model in a checkpoint. Unless it is ours and of this `kind`, the error says what is `wanted`."""
+    stored = our_entry(checkpoint := read_checkpoint(path)).get("class", "")
+    if not issubclass(MODELS.get(stored, object), kind):
+        raise CheckpointError(f"'{path}' holds {stored or 'an unknown class'}, not {wanted}")
+    load_weights(model := MODELS[stored](), checkpoint)
+    return model
+
+
+def _ours(name: str) -> Any:
     """Return our class of this name or import path, or None."""
     package, _, last = name.rpartition(".")
     if package.partition(".")[0] not in ("", "lightning_kan"):
@@ -74,13 +80,7 @@ def with_open_options(arguments: list[str], kind: type | None) -> list[str]:
 
     def opened(word: str) -> str:
         name = word.removeprefix("--model.").removeprefix("init_args.")
-        is_known = name.partition("=")[0].partition(".")[0] in (
-            *usual,
-            "help",
-            "class_path",
-            "dict_kwargs",
-            "init_args",
-        )
+        is_known = name.partition("=")[0].partition(".")[0] in (*usual, *_PARSERS_OWN)
         return f"--model.dict_kwargs.{name}" if word.startswith("--model.") and not is_known else word
 
     return [*map(opened, arguments)]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lightning_kan.cli.program import Parser, UsageError
+from lightning_kan.cli.parser import Parser, UsageError
 from lightning_kan.comparison import bootstrap, contenders
 from lightning_kan.comparison.parts import read_parts
 from lightning_kan.comparison.trial import run_trial, truth

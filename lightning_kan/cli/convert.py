@@ -4,7 +4,7 @@ import signal
 import sys
 from typing import Literal
 
-from lightning_kan.cli.program import Parser
+from lightning_kan.cli.parser import Parser
 from lightning_kan.data import CsvOptions, convert
 
 

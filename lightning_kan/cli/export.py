@@ -4,13 +4,11 @@ from typing import Literal
 
 import torch
 
-from lightning_kan.checkpoints import CheckpointError, our_entry, read_checkpoint
-from lightning_kan.cli.choice import MODELS
-from lightning_kan.cli.program import Parser
+from lightning_kan.cli.choice import load_model
+from lightning_kan.cli.parser import Parser, checked_output
 from lightning_kan.data.errors import quoted
 from lightning_kan.export import export_model
-from lightning_kan.models.base import KANModule
-from lightning_kan.runs.warm_start import load_weights
+from lightning_kan.models.training import KANModule
 
 
 def run_export(arguments: list[str]) -> None:
@@ -27,10 +25,10 @@ def run_export(arguments: list[str]) -> None:
         help="The type of the rows. By default float32, unless that would round a column noticeably.",
     )
     options = parser.parse_args(arguments)
-    checkpoint = read_checkpoint(options.ckpt_path)
-    if not issubclass(MODELS.get(stored := our_entry(checkpoint).get("class", ""), object), KANModule):
-        raise CheckpointError(f"'{options.ckpt_path}' holds {stored or 'an unknown class'}, not one of our KANs")
-    load_weights(model := MODELS[stored](), checkpoint)
-    alone = export_model(model, options.out, options.dtype and getattr(torch, options.dtype))
+    out, model = (
+        checked_output(options.out, options.ckpt_path),
+        load_model(options.ckpt_path, KANModule, "one of our KANs"),
+    )
+    alone = export_model(model, out, options.dtype and getattr(torch, options.dtype))
     dtype = options.dtype or str(alone.dtype).removeprefix("torch.")
     print(f"Wrote {options.out}, which takes {dtype} rows of {quoted(alone.inputs)}")

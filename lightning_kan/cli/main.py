@@ -10,21 +10,27 @@ import traceback
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
+from lightning_kan import quiet
 from lightning_kan.cli.choice import choose
 from lightning_kan.cli.compare import run_compare
 from lightning_kan.cli.convert import run_convert
 from lightning_kan.cli.export import run_export
+from lightning_kan.cli.parser import UsageError
 from lightning_kan.cli.plan import run_plan
-from lightning_kan.cli.program import Program, UsageError
+from lightning_kan.cli.program import Program
 from lightning_kan.cli.recommend import run_recommend
 from lightning_kan.cli.solver_program import SolverProgram
+from lightning_kan.data import TableDataModule
 from lightning_kan.matrix import RankLostError
-from lightning_kan.runs.quiet import without_lightning_advice
-from lightning_kan.solvers import Solver
 from lightning_kan.strategies import WorkerError
 
-_OWN_PARSERS = {"compare": run_compare, "convert": run_convert, "export": run_export}
-_OWN_PARSERS |= {"plan": run_plan, "recommend": run_recommend}
+_OWN_PARSERS = {
+    "compare": run_compare,
+    "convert": run_convert,
+    "export": run_export,
+    "plan": run_plan,
+    "recommend": run_recommend,
+}
 
 
 def main() -> None:
@@ -33,12 +39,12 @@ def main() -> None:
     log.addHandler(handler := logging.StreamHandler())
     handler.addFilter(rank_zero_only(lambda record: True, default=False))
     try:
-        with without_lightning_advice():
+        with quiet.for_a_run():
             if sys.argv[1:] and sys.argv[1] in _OWN_PARSERS:
                 _OWN_PARSERS[sys.argv[1]](sys.argv[2:])
             else:
                 choice = choose(sys.argv[1:])
-                (SolverProgram if issubclass(choice.kind or object, Solver) else Program)(choice)
+                (Program if issubclass(choice.data_class, TableDataModule) else SolverProgram)(choice)
     except SIGTERMException:
         sys.exit(128 + signal.SIGTERM)
     except (WorkerError, RankLostError) as error:

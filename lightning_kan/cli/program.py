@@ -1,26 +1,28 @@
 """The LightningCLI behind `lightning-kan`."""
 
-import os
-import re
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from jsonargparse import Namespace
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
 from lightning_kan import _private
-from lightning_kan.checkpoints import CheckpointError, our_entry
+from lightning_kan.checkpoints import CheckpointError, class_path, our_entry
 from lightning_kan.cli.choice import Choice, with_open_options
+from lightning_kan.cli.parser import Parser, UsageError, checked_output
 from lightning_kan.cli.scores_file import ScoresWriter, open_scores
 from lightning_kan.criteria import CRITERIA
-from lightning_kan.data import Preprocessing, TableDataModule
+from lightning_kan.data import TableDataModule
+from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.models import KANClassifier
-from lightning_kan.options import MACHINE_OPTIONS, chosen_options
+from lightning_kan.options import chosen_options, inherited_options
 from lightning_kan.runs.run import Run, with_default_strategy
+from lightning_kan.runs.solver_run import SolverRun
 from lightning_kan.runs.warm_start import load_weights
+from lightning_kan.solvers import Solver
 
 _DESCRIPTIONS = {
     "fit": "Train on a table or a matrix, and write the best checkpoint to a run folder.",
@@ -30,27 +32,13 @@ _DESCRIPTIONS = {
 }
 
 
-class UsageError(ValueError):
-    """The command line or a config file is wrong."""
-
-
-class Parser(LightningArgumentParser):
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        # An option that takes several types gets a complaint for each. The first type is the usual one.
-        if union := re.match(r"(.*?)\s*Does not validate.*?Errors:\s*- (.*?)\n\s*(?:- |Given value)", message, re.S):
-            message = " ".join(union.groups())
-        raise UsageError(message) from ex
-
-
 class Program(LightningCLI):
     """Parse `sys.argv`, of which `choice` was made, and run the subcommand."""
-
-    run_class: type[Run] = Run
 
     def __init__(self, choice: Choice) -> None:
         self._run: Run | None = None
         self._kind, self._checkpoint = choice.kind, choice.checkpoint
-        self._data_class = getattr(choice.kind, "data_class", TableDataModule)
+        self._data_class = choice.data_class
         self._subparsers: dict[str, LightningArgumentParser] = {}
         super().__init__(
             LightningModule,
@@ -97,22 +85,25 @@ class Program(LightningCLI):
             raise UsageError(f"{command} needs --ckpt_path, such as RUN/best.ckpt")
         if self._options["ckpt_path"] is not None and not self._checkpoint:
             raise UsageError("write --ckpt_path out in full, as a flag or in a config file")
+        if self._options.get("warm_start") is not None and issubclass(kind or object, Solver):
+            raise UsageError("--warm_start is for models trained by gradient; a solver resumes with --ckpt_path")
         if self._options.get("model") is None and kind is not None:
-            model = {"class_path": f"{kind.__module__}.{kind.__name__}"}
+            model = {"class_path": class_path(kind)}
             self.config = parser.parse_object({command: {"model": model}}, self.config)
 
     def _parse_ckpt_path(self) -> None:
         """Take the model's options from the checkpoint. LightningCLI's own would forget the class, and undo flags."""
-        options = self._options["model"].get("init_args", Namespace())
-        flags = {} if self._kind is None else chosen_options(self._kind, options.as_dict())
-        stored = self._checkpoint.get("hyper_parameters", {}) if self._options["ckpt_path"] else {}
-        for name in stored.keys() & {*options.keys(branches=True)} - {*flags, *MACHINE_OPTIONS}:
-            options[name] = stored[name]
-        if self._kind is not None:  # Those of a class that takes any keyword.
-            others = {name: x for name, x in chosen_options(self._kind, stored).items() if name not in options}
-            if others:  # Building it turns the flags' aliases into the names that the checkpoint has.
-                given = self._kind(**self._options["model"].get("dict_kwargs", {})).hparams
-                self._options["model"]["dict_kwargs"] = others | chosen_options(self._kind, given)
+        if self._options["ckpt_path"] is None:
+            return
+        model, kind = self._options["model"], self._kind
+        options = model.get("init_args", Namespace())
+        inherited = inherited_options({} if kind is None else chosen_options(kind, options.as_dict()), self._checkpoint)
+        for name in inherited.keys() & {*options.keys(branches=True)}:
+            options[name] = inherited.pop(name)
+        # What is left is for a class that takes any keyword.
+        if kind is not None and (others := chosen_options(kind, inherited)):
+            given = kind(**model.get("dict_kwargs", {})).hparams  # Building it turns aliases into the stored names.
+            model["dict_kwargs"] = others | chosen_options(kind, given)
 
     def before_instantiate_classes(self) -> None:
         loggers = self._options["trainer"]["logger"]
@@ -128,7 +119,9 @@ class Program(LightningCLI):
                     if self._checkpoint:
                         _use_stored_preprocessing(self.datamodule, self._checkpoint)
                     self.datamodule._suit(self.model)
-                self._run = self.run_class(self.model, self._options["out"], options)
+                self._run = (SolverRun if isinstance(self.model, Solver) else Run)(
+                    self.model, self._options["out"], options
+                )
                 return self._run.trainer
             # One process sees every row once and in order, whatever strategy trained the model.
             options |= {"strategy": "auto", "logger": options["logger"] or False, "enable_checkpointing": None}
@@ -136,33 +129,21 @@ class Program(LightningCLI):
         except TypeError as error:  # Which is how Lightning refuses some values of `devices`.
             raise UsageError(f"a --trainer option is wrong: {error}") from error
 
-    def fit(self, model: LightningModule, datamodule: TableDataModule, **arguments: Any) -> None:
+    def fit(self, model: LightningModule, datamodule: Any, **arguments: Any) -> None:
+        assert self._run is not None
         # Resuming comes first, so that a run that was warm-started resumes with its own config.
         if self._checkpoint and arguments["ckpt_path"] is None:
             load_weights(model, self._checkpoint)
-        # A mistake in the data then shows before any worker has started, rather than after the last epoch.
-        datamodule.train_dataloader()
-        datamodule.val_dataloader()
-        if datamodule.test_path is not None:
-            datamodule.test_dataloader()
-        self.run_and_report(datamodule, arguments)
-
-    def run_and_report(self, datamodule: Any, arguments: dict[str, Any]) -> None:
-        assert self._run is not None
+        if isinstance(datamodule, TableDataModule):
+            # A mistake in the data then shows before any worker has started, rather than after the last epoch.
+            datamodule.train_dataloader()
+            datamodule.val_dataloader()
+            if datamodule.test_path is not None:
+                datamodule.test_dataloader()
         repeatable = self._options.clone()
         repeatable["ckpt_path"] = None
-        config = self._subparsers["fit"].dump(repeatable)
-        if not (summary := self._run.fit(config, datamodule=datamodule, **arguments)):
-            return
-        print(f"Rows seen: {summary['rows_seen']:,} in {summary['fit_seconds']:.1f} s, workers: {summary['workers']}")
-        if "objective" in summary:
-            ending = "converged" if summary["converged"] else "not converged"
-            print(f"Objective: {summary['objective']:.8g} after {summary['steps']:,} steps, {ending}")
-        for criterion in CRITERIA:
-            for title, key in (("Best validation", f"best_val_{criterion.name}"), ("Test", f"test_{criterion.name}")):
-                if key in summary:
-                    print(f"{title} {criterion.title}: {criterion.shown(summary[key])}")
-        print(f"Checkpoint: {summary['best_checkpoint']}")
+        if summary := self._run.fit(self._subparsers["fit"].dump(repeatable), datamodule=datamodule, **arguments):
+            _print_summary(summary)
 
     def validate(self, model: LightningModule, datamodule: TableDataModule, ckpt_path: str, **arguments: Any) -> None:
         self._load(model, datamodule)
@@ -174,9 +155,9 @@ class Program(LightningCLI):
 
     def predict(self, model: LightningModule, datamodule: TableDataModule, ckpt_path: str, **arguments: Any) -> None:
         out = checked_output(self._options["out"], self._options["data"]["path"], ckpt_path)
-        print(f"Wrote {self.write_scores(model, datamodule, out):,} rows to {out}")
+        print(f"Wrote {self._write_scores(model, datamodule, out):,} rows to {out}")
 
-    def write_scores(self, model: LightningModule, datamodule: TableDataModule, out: Path) -> int:
+    def _write_scores(self, model: LightningModule, datamodule: TableDataModule, out: Path) -> int:
         self._load(model, datamodule)
         with open_scores(out) as write:
             writer = ScoresWriter(write, datamodule.preprocessing.output_names, datamodule._ids())
@@ -195,13 +176,16 @@ class Program(LightningCLI):
         return options
 
 
-def checked_output(name: str, *inputs: str | None) -> Path:
-    out = Path(name).expanduser()
-    if out.is_dir():
-        raise UsageError(f"--out '{out}' is a folder: name a file, such as scores.csv")
-    if out.exists() and any(source and os.path.exists(source) and out.samefile(source) for source in inputs):
-        raise UsageError(f"--out '{out}' would overwrite an input: choose another file")
-    return out
+def _print_summary(summary: dict[str, Any]) -> None:
+    print(f"Rows seen: {summary['rows_seen']:,} in {summary['fit_seconds']:.1f} s, workers: {summary['workers']}")
+    if "objective" in summary:
+        ending = "converged" if summary["converged"] else "not converged"
+        print(f"Objective: {summary['objective']:.8g} after {summary['steps']:,} steps, {ending}")
+    for criterion in CRITERIA:
+        for title, key in (("Best validation", f"best_val_{criterion.name}"), ("Test", f"test_{criterion.name}")):
+            if key in summary:
+                print(f"{title} {criterion.title}: {criterion.shown(summary[key])}")
+    print(f"Checkpoint: {summary['best_checkpoint']}")
 
 
 def _use_stored_preprocessing(table: TableDataModule, checkpoint: dict[str, Any]) -> None:

@@ -2,12 +2,10 @@
 
 import pyarrow as pa
 
-from lightning_kan.checkpoints import CheckpointError, our_entry, read_checkpoint
-from lightning_kan.cli.choice import MODELS
-from lightning_kan.cli.program import Parser, UsageError, checked_output
-from lightning_kan.cli.scores_file import open_scores
+from lightning_kan.cli.choice import load_model
+from lightning_kan.cli.parser import Parser, UsageError, checked_output
+from lightning_kan.cli.scores_file import write_tables
 from lightning_kan.data import InteractionsDataModule
-from lightning_kan.runs.warm_start import load_weights
 from lightning_kan.solvers.recommenders.base import Recommender
 
 
@@ -27,24 +25,13 @@ def run_recommend(arguments: list[str]) -> None:
     parser.add_class_arguments(InteractionsDataModule, "data", skip=unused, instantiate=False)
     parser.add_argument("--data.path", type=str, help="Interactions whose users to serve. New users are folded in.")
     options = parser.parse_args(arguments)
-    out, checkpoint = (
-        checked_output(options.out, options.ckpt_path, options.data.path),
-        read_checkpoint(options.ckpt_path),
-    )
-    stored = our_entry(checkpoint).get("class")
-    if not issubclass(MODELS.get(stored or "", object), Recommender):
-        raise CheckpointError(f"'{options.ckpt_path}' holds {stored or 'an unknown class'}, not ALS or BPR")
+    out = checked_output(options.out, options.ckpt_path, options.data.path)
     if options.similar_to and (options.users or options.data.path):
         raise UsageError("--similar_to asks about items, so leave --users and --data.path out")
-    load_weights(model := MODELS[stored or ""](), checkpoint)
+    model = load_model(options.ckpt_path, Recommender, "ALS or BPR")
     if options.similar_to:
         tables: list[pa.Table] = [model.similar_items(options.similar_to, options.k)]
     else:
-        data = options.data.path and InteractionsDataModule(**parser.instantiate_classes(options).data)
+        data = options.data.path and InteractionsDataModule(**parser.instantiate(options).data)
         tables = model._recommendations(options.users, options.k, interactions=data, filter_seen=options.filter_seen)
-    rows = 0
-    with open_scores(out) as write:
-        for table in tables:
-            write(table)
-            rows += len(table)
-    print(f"Wrote {rows:,} rows to {out}")
+    print(f"Wrote {write_tables(out, tables):,} rows to {out}")

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
@@ -67,6 +67,16 @@ class ScoresWriter(Callback):
 def open_scores(path: Path) -> AbstractContextManager[Write]:
     """Yield what appends rows to a Parquet, xlsx or CSV file, by its suffix. The file appears only once it is whole."""
     return {".parquet": _parquet, ".pq": _parquet, ".xlsx": _workbook}.get(path.suffix.lower(), _csv)(path)
+
+
+def write_tables(path: Path, tables: Iterable[pa.Table]) -> int:
+    """Write them as one file, and return its number of rows."""
+    rows = 0
+    with open_scores(path) as write:
+        for table in tables:
+            write(table)
+            rows += len(table)
+    return rows
 
 
 def _rows(table: pa.Table, *, header: bool) -> Iterator[Any]:

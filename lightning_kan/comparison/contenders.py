@@ -17,12 +17,12 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 
+from lightning_kan import quiet
 from lightning_kan.callbacks import BackgroundAUPR, BackgroundRMSE, BestCheckpoint
 from lightning_kan.checkpoints import read_checkpoint
 from lightning_kan.comparison.parts import Part, Parts
 from lightning_kan.data import TableDataModule
 from lightning_kan.models import KANClassifier, KANRegressor
-from lightning_kan.runs.quiet import without_lightning_advice
 
 Predict = Callable[[], Tensor]
 Fit = Callable[[TableDataModule, Parts, int, int], Predict]
@@ -50,8 +50,8 @@ def neural(build: Callable[[Parts], LightningModule]) -> Fit:
         with tempfile.TemporaryDirectory() as folder, isolate_rng(include_cuda=False), _on_threads(threads), _silent():
             torch.default_generator.manual_seed(seed)
             model, best = build(parts), BestCheckpoint(folder, save_last=False)
-            quiet: dict[str, Any] = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-            Trainer(accelerator="cpu", devices=1, callbacks=[scoring, best], **quiet).fit(model, table)
+            bare: dict[str, Any] = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+            Trainer(accelerator="cpu", devices=1, callbacks=[scoring, best], **bare).fit(model, table)
             model.load_state_dict(read_checkpoint(best.best_model_path)["state_dict"])
 
         @torch.no_grad()
@@ -146,7 +146,7 @@ def _silent() -> Iterator[None]:
     earlier = log.level
     log.setLevel(logging.WARNING)
     try:
-        with without_lightning_advice():
+        with quiet.for_a_run():
             yield
     finally:
         log.setLevel(earlier)

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_kan.data import Preprocessing, TableDataModule
+from lightning_kan.data import TableDataModule
 from lightning_kan.data.batches import TableRows
+from lightning_kan.data.preprocessing import Preprocessing
 
 
 class Part(NamedTuple):

@@ -4,7 +4,6 @@ from lightning_kan.data.errors import DataError
 from lightning_kan.data.interactions import InteractionsDataModule
 from lightning_kan.data.matrices.module import MatrixDataModule
 from lightning_kan.data.module import TableDataModule
-from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.data.scan import ScanDataModule
 from lightning_kan.data.shards.convert import convert
 from lightning_kan.data.survival import SurvivalDataModule
@@ -15,7 +14,6 @@ __all__ = [
     "DataError",
     "InteractionsDataModule",
     "MatrixDataModule",
-    "Preprocessing",
     "ScanDataModule",
     "SurvivalDataModule",
     "TableDataModule",

@@ -2,6 +2,6 @@
 
 from lightning_kan.matrix.communicator import Communicator, RankLostError
 from lightning_kan.matrix.dist_matrix import DistMatrix
-from lightning_kan.matrix.planner import MemoryPlanError
+from lightning_kan.matrix.planner import MemoryPlan, MemoryPlanError
 
-__all__ = ["Communicator", "DistMatrix", "MemoryPlanError", "RankLostError"]
+__all__ = ["Communicator", "DistMatrix", "MemoryPlan", "MemoryPlanError", "RankLostError"]

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from lightning_kan.data import DataError
 from lightning_kan.data.values import needs_float64
-from lightning_kan.models.base import KANModule
 from lightning_kan.models.loss import squared_loss
 from lightning_kan.models.options import check_options
 from lightning_kan.models.plan import Kind, Plan
+from lightning_kan.models.training import KANModule
 from lightning_kan.options import as_builtins
 
 

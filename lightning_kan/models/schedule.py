@@ -8,18 +8,13 @@ from lightning.pytorch.callbacks import EarlyStopping, Timer
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from lightning_kan import _private
 from lightning_kan.criteria import Criterion
 from lightning_kan.job import epochs_done, ranks_keep_in_step
+from lightning_kan.trainers import callbacks_of
 
 _PATIENCE = 10
 _WARM_UP_STEPS, _LONGEST_WARM_UP = 10, 0.1
 _FINAL_RATE = 0.02
-
-
-def has_no_limit(trainer: Trainer) -> bool:
-    timed = any(isinstance(callback, Timer) for callback in _private.callbacks(trainer))
-    return trainer.max_epochs is None and trainer.max_steps == -1 and not timed
 
 
 class DefaultEarlyStopping(EarlyStopping):
@@ -44,8 +39,8 @@ def rate_factor(trainer: Trainer) -> float:
     if (epochs := trainer.max_epochs or 0) > 0:
         progress = max(progress, epochs_done(trainer) / epochs)
     # Ranks that keep in step must have the same rate, and their clocks differ.
-    for timer in () if ranks_keep_in_step(trainer) else _private.callbacks(trainer):
-        if isinstance(timer, Timer) and (remaining := timer.time_remaining()) is not None:
+    for timer in () if ranks_keep_in_step(trainer) else callbacks_of(trainer, Timer):
+        if (remaining := timer.time_remaining()) is not None:
             progress = max(progress, (elapsed := timer.time_elapsed()) / max(elapsed + remaining, 1e-9))
     cosine = (1 + math.cos(math.pi * min(progress, 1.0))) / 2
     warmth = max((trainer.global_step + 1) / _WARM_UP_STEPS, progress / _LONGEST_WARM_UP)

@@ -8,8 +8,9 @@ from typing import Any
 import yaml
 from lightning.pytorch import LightningModule, Trainer
 
+from lightning_kan import quiet
+from lightning_kan.checkpoints import class_path
 from lightning_kan.models import KANClassifier
-from lightning_kan.runs.quiet import without_lightning_advice
 from lightning_kan.runs.run import Run
 from lightning_kan.runs.warm_start import start_from_best
 
@@ -49,12 +50,12 @@ def fit(
         start_from_best(model, warm_start)
     config = {
         "model": {
-            "class_path": f"{type(model).__module__}.{type(model).__qualname__}",
+            "class_path": class_path(type(model)),
             "init_args": _plain(model.hparams),
         },
         "trainer": _plain(options),
     }
-    with without_lightning_advice():
+    with quiet.for_a_run():
         run = Run(model.train(), out, options)
         run.fit(yaml.safe_dump(config), train_dataloaders=train_loader, val_dataloaders=val_loader, ckpt_path=ckpt_path)
     return run.model.eval()

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -19,10 +18,7 @@ def load_weights(model: LightningModule, checkpoint: dict[str, Any]) -> None:
     model.load_state_dict(checkpoint["state_dict"])
 
 
-def start_from_best(model: LightningModule, folder: str | os.PathLike[str]) -> dict[str, Any]:
-    """Load the best checkpoint in `folder` into `model`, and return it."""
-    path = find_best_checkpoint(Path(folder).expanduser())
-    checkpoint = read_checkpoint(path)
-    load_weights(model, checkpoint)
+def start_from_best(model: LightningModule, folder: str | os.PathLike[str]) -> None:
+    """Load the best checkpoint in `folder` into `model`."""
+    load_weights(model, read_checkpoint(path := find_best_checkpoint(folder)))
     log.info("Starting from the weights of %s.", path)
-    return checkpoint

@@ -15,16 +15,18 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.utils.data import DataLoader
 
-from lightning_kan import _private
+from lightning_kan import _private, quiet
 from lightning_kan.checkpoints import CheckpointError, our_entry, stamp
 from lightning_kan.matrix import Communicator
 from lightning_kan.matrix.memory import own_share, parse_bytes, shared_bytes
 from lightning_kan.matrix.planner import MemoryPlan, Problem, make_plan
-from lightning_kan.options import MACHINE_OPTIONS, as_builtins, chosen_options
+from lightning_kan.options import MACHINE_OPTIONS, as_builtins, chosen_options, inherited_options, refuse_other_options
 from lightning_kan.solvers import checks
 from lightning_kan.solvers.engine import Engine, Job, Size, State
-from lightning_kan.solvers.loop import Effort, Endless, Loop, Stopping, counts_epochs, has_limit
+from lightning_kan.solvers.loop import Effort, Endless, Loop, Stopping, counts_epochs
 from lightning_kan.solvers.record import PREFIX, Record
+from lightning_kan.stored_module import StoredModule
+from lightning_kan.trainers import callbacks_of, has_limit
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -35,7 +37,7 @@ class _Keys(NamedTuple):
     unexpected_keys: list[str]
 
 
-class Solver(LightningModule, ABC):
+class Solver(StoredModule, ABC):
     """A thin module over an `Engine`, which holds each rank's share for the length of a fit.
 
     After a fit, rank 0's module holds the whole result on the host. A fit starts afresh unless it is given `ckpt_path`,
@@ -43,7 +45,6 @@ class Solver(LightningModule, ABC):
     arguments become the `hparams`.
 
     Attributes:
-        effort: What the last fit did.
         memory_plan: This rank's plan in the last fit.
     """
 
@@ -61,6 +62,8 @@ class Solver(LightningModule, ABC):
         super().__init__()
         self.save_hyperparameters()
         self.hparams.update(as_builtins(dict(self.hparams)))
+        if missing := [name for name in ("tolerance", "memory", "memory_slack") if name not in self.hparams]:
+            raise TypeError(f"the constructor of {type(self).__name__} must take {', '.join(missing)}")
         checks.amounts(self.hparams, "tolerance")
         if not 0 < self.hparams["memory_slack"] <= 1:
             raise ValueError(f"memory_slack must be above 0 and at most 1; got {self.hparams['memory_slack']}")
@@ -81,7 +84,7 @@ class Solver(LightningModule, ABC):
     @staticmethod
     @abstractmethod
     def engine_class() -> type[Engine]:
-        """Import and return the engine. Its constructor takes what `open` returns, and a `Job`."""
+        """Import and return the engine. Its constructor takes the data module and a `Job`."""
 
     def _open(self, given: Any) -> Any:
         """Return what the engine reads, given what was passed to `fit`. It is called on every rank."""
@@ -92,9 +95,9 @@ class Solver(LightningModule, ABC):
             raise ValueError(f"{type(self).__name__} takes a {self.data_class.__name__}, but fit was given {got}")
         return self.data_class(given)
 
-    @abstractmethod
     def results(self) -> dict[str, Any]:
-        """Return what a run writes beside the checkpoint, by file name: arrays, Arrow tables or text."""
+        """Return what a run writes beside the checkpoint, by file name: tensors, Arrow tables or text."""
+        return {}
 
     def pictures(self) -> dict[str, "Figure"]:
         """Return the pictures of the result, by name. This loads matplotlib."""
@@ -124,11 +127,14 @@ class Solver(LightningModule, ABC):
         """The whole state. During a fit it is gathered, so every rank must ask, and only rank 0's is whole."""
         if self._loop is not None:
             return self._loop.state()
-        if not self._stored:
+        self._check_is_fitted()
+        return self._stored
+
+    def _check_is_fitted(self) -> None:
+        if self._loop is None and not self._stored:
             raise RuntimeError(
                 f"this {type(self).__name__} has no result: fit it, or use load_from_checkpoint. Only rank 0 keeps one."
             )
-        return self._stored
 
     @property
     def _record(self) -> Record:
@@ -206,13 +212,9 @@ class Solver(LightningModule, ABC):
         if our_entry(checkpoint).get("solver") != self._kind():
             held = our_entry(checkpoint).get("class", "an unknown class").rpartition(".")[2]
             raise CheckpointError(f"the checkpoint holds {held}, not {type(self).__name__}")
-        stored, chosen = checkpoint.get("hyper_parameters", {}), chosen_options(type(self), self.hparams)
-        for name in sorted(chosen.keys() - self._free_on_resume):
-            if stored.get(name) != chosen[name]:
-                raise CheckpointError(
-                    f"the checkpoint has {name}={stored.get(name)!r}, but the solver has {chosen[name]!r}"
-                )
-        self.hparams.update({name: stored[name] for name in stored.keys() - chosen.keys() - MACHINE_OPTIONS})
+        fixed = {name: value for name, value in self.hparams.items() if name not in self._free_on_resume}
+        refuse_other_options(type(self), fixed, checkpoint.get("hyper_parameters", {}))
+        self.hparams.update(inherited_options(chosen_options(type(self), self.hparams), checkpoint))
         checkpoint.pop("loops", None)  # The record has the step, and whether steps are epochs may have changed.
 
     def _kind(self) -> str:
@@ -236,7 +238,7 @@ class Solver(LightningModule, ABC):
             trainer.fit_loop.max_epochs = -1
 
     def configure_callbacks(self) -> list[Callback]:
-        return [] if any(isinstance(each, _LetGo) for each in _private.callbacks(self.trainer)) else [_LetGo()]
+        return [] if callbacks_of(self.trainer, _LetGo) else [_LetGo()]
 
     def configure_optimizers(self) -> Any:
         return []
@@ -247,11 +249,12 @@ class Solver(LightningModule, ABC):
         trainer, self._undo = self.trainer, ExitStack()
         if trainer.precision not in ("32-true", "64-true"):
             raise ValueError(f"a solver computes in float32 or float64, but precision is {trainer.precision!r}")
+        self._undo.enter_context(quiet.ignoring(quiet.FEW_BATCHES))
         given = self._undo.enter_context(
             _private.training_on(trainer, range(1) if counts_epochs(trainer) else Endless())
         )
         callbacks = _private.callbacks(trainer)
-        for summary in [each for each in callbacks if isinstance(each, ModelSummary)]:  # It would be an empty table.
+        for summary in callbacks_of(trainer, ModelSummary):  # It would be an empty table.
             self._undo.callback(callbacks.insert, callbacks.index(summary), summary)
             callbacks.remove(summary)
         # That is after any checkpoint is loaded, and before any callback takes the fit as begun.

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import Timer
 
 from lightning_kan import _private
 from lightning_kan.checkpoints import CheckpointError
 from lightning_kan.matrix.memory import return_freed_memory
 from lightning_kan.solvers.engine import Engine, Job, State
 from lightning_kan.solvers.record import Record
+from lightning_kan.trainers import has_limit, monitored, scores_in_background
 
 log = logging.getLogger(__name__)
 
@@ -60,15 +60,6 @@ class Endless:
         return itertools.count()
 
 
-def has_limit(trainer: Trainer) -> bool:
-    timed = any(isinstance(callback, Timer) for callback in _private.callbacks(trainer))
-    return trainer.max_epochs not in (None, -1) or trainer.max_steps != -1 or timed
-
-
-def monitored(trainer: Trainer) -> list[str]:
-    return [name for each in _private.callbacks(trainer) if isinstance(name := getattr(each, "monitor", None), str)]
-
-
 def counts_epochs(trainer: Trainer) -> bool:
     """Tell whether each step must be an epoch. Otherwise Lightning's own checkpoint would be written at every step."""
     by_epoch = any(
@@ -92,8 +83,7 @@ class Loop:
         self._trainer, self._patience = trainer, patience
         limits = [limit for limit in (trainer.max_steps, trainer.max_epochs) if limit not in (None, -1)]
         self._limit = min(limits, default=math.inf) if has_limit(trainer) else max(budget, trainer.min_steps or 0)
-        in_background = any(hasattr(each, "_scores_in_background") for each in _private.callbacks(trainer))
-        self._logs_scores = not in_background
+        self._logs_scores = not scores_in_background(trainer)
         self._validates = self._logs_scores and any(name.startswith("val/") for name in monitored(trainer))
         self._first_step = self.record.steps
         self._began = self._ended = self._busy = self._waited = 0.0
@@ -181,18 +171,22 @@ class Loop:
         if communicator.size == 1 or not busy:
             return None
         said = verdict(communicator.size, waited / busy)
-        if communicator.rank == 0 and communicator.size * (1 - waited / busy) < 1:
+        if communicator.rank == 0 and _gain(communicator.size, waited / busy) < 1:
             log.warning(said)
         return said
 
 
 def verdict(ranks: int, waiting: float) -> str:
     """Say what the split has gained, given the share of the steps' time that went on collectives."""
-    # One rank would do all ranks' computing, less whatever they each repeat.
-    gain, cause = ranks * (1 - waiting), f"communicate or wait for {waiting:.0%} of each step"
+    gain, cause = _gain(ranks, waiting), f"communicate or wait for {waiting:.0%} of each step"
     if gain >= 1:
         return f"{ranks} ranks are at most {gain:.1f}x as fast as one, and {cause}."
     return (
         f"Splitting this data over {ranks} ranks is slower than one process, which would take at most {gain:.2f} of "
         f"the time: the ranks {cause}. Use devices=1."
     )
+
+
+def _gain(ranks: int, waiting: float) -> float:
+    # One rank would do all ranks' computing, less whatever they each repeat.
+    return ranks * (1 - waiting)

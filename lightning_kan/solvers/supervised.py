@@ -1,7 +1,6 @@
 """What Falkon and BoostedTrees share: reading a table as the KAN does, being scored, and predicting."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,14 +10,13 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from lightning_kan import _private
-from lightning_kan.checkpoints import our_entry, stamp
 from lightning_kan.criteria import criterion_for, one_against_rest
-from lightning_kan.data import DataError, Preprocessing, TableDataModule
+from lightning_kan.data import DataError, TableDataModule
 from lightning_kan.data.batches import TableRows
 from lightning_kan.data.labels import NO_CLASS, Task
-from lightning_kan.evaluation import EvaluationRows, log_on_every_rank
+from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.solvers.base import Solver
+from lightning_kan.table_model import TableModel
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,7 @@ class Examples:
         return [*y.shape, float((places * weights * (1 + y.abs())).sum()), round(float(sample.abs().mean()), 2)]
 
 
-class SupervisedSolver(Solver):
+class SupervisedSolver(Solver, TableModel):
     """Its task follows the target: numbers with fractions or over 20 values are for regression, the rest are classes.
 
     `forward` maps preprocessed rows (n, width) to logits or numbers, in float64: (n) for one output, else (n, outputs).
@@ -71,9 +69,7 @@ class SupervisedSolver(Solver):
 
     def __init__(self) -> None:
         super().__init__()
-        self.task: Task | None = None
-        self.preprocessing: Preprocessing | None = None
-        self._evaluated = EvaluationRows()
+        self.task = None
 
     @abstractmethod
     def _outputs(self, x: Tensor) -> Tensor:
@@ -108,32 +104,22 @@ class SupervisedSolver(Solver):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        stamp(checkpoint, self, preprocessing=self.preprocessing and self.preprocessing.state_dict())
+        self._store_preprocessing(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        self.preprocessing = Preprocessing.from_state_dict(our_entry(checkpoint)["preprocessing"])
+        self._restore_preprocessing(checkpoint)
+        assert self.preprocessing is not None
         self.task = self.preprocessing.task
-        self._give_preprocessing_to_table()
-
-    def _give_preprocessing_to_table(self) -> None:
-        if self.preprocessing is not None and isinstance(table := _private.datamodule(self), TableDataModule):
-            table.preprocessing = self.preprocessing
 
     # Predicting.
-
-    @property
-    def output_names(self) -> list[str] | None:
-        """The targets or classes, in the order of the outputs."""
-        return None if self.preprocessing is None else self.preprocessing.output_names
 
     def forward(self, x: Tensor) -> Tensor:
         if self.preprocessing is not None and (x.ndim != 2 or x.shape[1] != self.preprocessing.width):
             raise DataError(f"x is shaped {tuple(x.shape)}, but the model takes (n, {self.preprocessing.width})")
         return self._outputs(x).squeeze(1)
 
-    def predict_step(self, batch: Tensor | Sequence[Tensor], batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
-        outputs = self(batch if isinstance(batch, Tensor) else batch[0]).cpu()
+    def _respond(self, outputs: Tensor) -> Tensor:
         if self.task == "regression":
             return outputs
         return outputs.softmax(1) if self.preprocessing and self.preprocessing.classes else outputs.sigmoid()
@@ -142,42 +128,16 @@ class SupervisedSolver(Solver):
         """Return the probabilities for a file, frame or array: (n) for one binary target, else (n, outputs)."""
         if self.task == "regression":
             raise ValueError(f"this {type(self).__name__} was fitted for regression: call predict")
-        return self._respond(rows)
+        return self._predict(rows)
 
     def predict(self, rows: Any) -> Tensor:
         """Return the numbers that a regression predicts for a file, frame or array: (n), or (n, targets)."""
         if self.task == "classification":
             raise ValueError(f"this {type(self).__name__} was fitted for classification: call predict_proba")
-        return self._respond(rows)
-
-    @torch.no_grad()
-    def _respond(self, rows: Any) -> Tensor:
-        assert self.fitted
-        assert self.preprocessing is not None
-        chunks = self.preprocessing.transform_chunks(self.preprocessing.open(rows))
-        return torch.cat([self.predict_step(x.to(self.device)) for x in chunks])
+        return self._predict(rows)
 
     def _loss_for_ties(self, outputs: Tensor, y: Tensor) -> float:
         return 0.0 if self.task == "regression" else _log_loss(outputs, y)
-
-    # Evaluation, outside a fit.
-
-    def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
-        self._evaluated.add(*one_against_rest(self(batch[0]), batch[1]))
-
-    def test_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
-        self._evaluated.add(*one_against_rest(self(batch[0]), batch[1]))
-
-    def on_validation_epoch_end(self) -> None:
-        self._log_evaluation("val")
-
-    def on_test_epoch_end(self) -> None:
-        self._log_evaluation("test")
-
-    def _log_evaluation(self, prefix: str) -> None:
-        if (rows := self._evaluated.take(self, None)) is not None:
-            criterion = criterion_for(self)
-            log_on_every_rank(self, criterion.measure(prefix, *rows, self.output_names), f"{prefix}/{criterion.name}")
 
 
 def measure(examples: Examples, outputs: Tensor) -> tuple[dict[str, float], float]:

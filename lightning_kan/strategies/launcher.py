@@ -11,13 +11,15 @@ from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lightning_kan import _private
+from lightning_kan import _private, quiet
+from lightning_kan.job import is_solver
 from lightning_kan.strategies.client import Client, ServerGoneError
 from lightning_kan.strategies.in_step import InStepStrategy
 from lightning_kan.strategies.placement import Placement
 from lightning_kan.strategies.server import Server
 from lightning_kan.strategies.start_up import started
 from lightning_kan.strategies.transport import Link
+from lightning_kan.trainers import callbacks_of, scores_in_background
 
 
 class Launcher:
@@ -45,7 +47,9 @@ class Launcher:
                 self.evaluating = True
                 stack.callback(setattr, self, "evaluating", False)
                 return function(*arguments)
-            if getattr(trainer.lightning_module, "_keeps_ranks_in_step", False):
+            if scores_in_background(trainer):  # Lightning gives this warning before the callback's first hook.
+                stack.enter_context(quiet.ignoring(quiet.NO_VALIDATION_STEP))
+            if is_solver(trainer.lightning_module):
                 strategy = InStepStrategy(trainer.strategy, self.placement, self._timeout)
                 stack.enter_context(_private.under_strategy(trainer, strategy))
                 return strategy.launcher.launch(function, *arguments, trainer=trainer)
@@ -65,7 +69,7 @@ class Launcher:
 
     @contextmanager
     def _in_job(self, trainer: Trainer, fit_arguments: tuple[Any, ...]) -> Iterator[None]:
-        if any(isinstance(callback, LearningRateFinder | BatchSizeFinder) for callback in _private.callbacks(trainer)):
+        if any(callbacks_of(trainer, kind) for kind in (LearningRateFinder, BatchSizeFinder)):
             raise ValueError("Lightning's tuners need workers that keep in step: tune with devices=1, then train")
         with ExitStack() as stack:
             own, to_ranks, children = stack.enter_context(

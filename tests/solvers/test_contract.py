@@ -168,7 +168,7 @@ def test_a_second_fit_starts_afresh_and_a_converged_one_resumes_to_nothing(tmp_p
     assert fit(solvers.NMF(), cases.low_rank(), tmp_path / "done.ckpt").history == solver.history
     assert fit(solvers.NMF(tolerance=1e-7), cases.low_rank(), tmp_path / "done.ckpt").objective < solver.objective
     for other, complaint in (
-        (solvers.NMF(4), "has rank=3, but the solver has 4"),
+        (solvers.NMF(4), "has rank=3, but the model has 4"),
         (solvers.MDS(), "holds NMF, not MDS"),
     ):
         with pytest.raises(CheckpointError, match=complaint):

@@ -102,6 +102,3 @@ class Falkon(SupervisedSolver):
         assert self.preprocessing is not None
         task, classes = self.preprocessing.task, len(self.preprocessing.classes or ())
         return as_outputs(values + offset, logistic=bool(state["is_logistic"]), task=task, classes=classes)
-
-    def results(self) -> dict[str, Any]:
-        return {}

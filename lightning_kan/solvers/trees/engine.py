@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_kan.data import Preprocessing
+from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.matrix import Communicator
 from lightning_kan.matrix.partition import even_part
 from lightning_kan.matrix.planner import Needs

@@ -1,0 +1,106 @@
+"""The files of `BestCheckpoint` for the snapshots that a background callback scores."""
+
+import math
+import uuid
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lightning_kan import _private, tracking
+from lightning_kan.callbacks.keeper import Keeper
+from lightning_kan.callbacks.snapshot import capture_checkpoint
+from lightning_kan.checkpoints import BEST, KEY, LAST, ScoredFile, read_score, write_checkpoint
+from lightning_kan.criteria import BY_AUPR
+from lightning_kan.files import copy_file
+from lightning_kan.job import is_solver, ranks_keep_in_step
+
+
+class ScoreKeeper(Keeper):
+    """`keep` is called from the scoring thread. Each file carries its run's id, by which a resume knows its own."""
+
+    criterion = BY_AUPR
+    _run: str | None = None
+    _training = False
+    _kept: list[ScoredFile]
+
+    def state_dict(self) -> dict[str, Any]:
+        # The scores are read back from the files, since a snapshot is taken before its own score is known.
+        return {"run": self._run}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._run = state_dict["run"]
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run is None or (trainer.ckpt_path is None and trainer.global_step == 0):
+            self._run = uuid.uuid4().hex
+        self._hold([])
+        if not trainer.is_global_zero or _private.is_fast_dev_run(trainer):
+            return
+        self.folder.mkdir(parents=True, exist_ok=True)
+        found = {path: read_score(path) for path in self.checkpoints()}
+        ours = {path: file for path, file in found.items() if file is not None and file.run == self._run}
+        self.set_aside([path for path in found if path not in ours])
+        self._hold(sorted((file for file in ours.values() if file.path.name != LAST), key=lambda file: file.rank))
+        self._training = True
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        interrupted = isinstance(exception, KeyboardInterrupt | SIGTERMException)
+        training, self._training = self._training, False
+        # Under `ddp`, and for a solver, a checkpoint takes all ranks, and they may not all have been interrupted.
+        in_step = ranks_keep_in_step(trainer) or is_solver(pl_module)
+        if interrupted and training and self.options.save_last and not in_step:
+            checkpoint = capture_checkpoint(trainer)
+            assert checkpoint is not None
+            self.keep(checkpoint, math.nan)
+            self.say_interrupted()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._training, least = False, self.options.min_score
+        if not self._kept and not _private.is_fast_dev_run(trainer):
+            why = "every score was NaN" if least is None else f"no score reached min_score={least}"
+            rank_zero_warn(f"There is no {BEST}: {why}.")
+        if self._kept and self.options.upload and trainer.is_global_zero:
+            best = self._kept[0]
+            tracking.upload_model(trainer, best.path, {self.criterion.monitor: best.score, "step": best.step})
+
+    def keep(self, checkpoint: dict[str, Any], score: float, loss: float = 0.0) -> None:
+        """Write a scored checkpoint wherever it has earned a place. Of equal scores, a lower `loss` wins."""
+        assert self._run is not None
+        criterion, top_k = self.criterion, self.options.top_k
+        scores = {f"val_{criterion.name}": score, "val_loss": loss, "run": self._run}
+        checkpoint = checkpoint | {KEY: checkpoint[KEY] | scores}
+        place = sum(file.rank[:2] <= (-criterion.merit(score), loss) for file in self._kept)
+        if place < top_k and not math.isnan(score) and score >= (self.options.min_score or 0):
+            file = ScoredFile(self.folder / BEST, score, checkpoint["global_step"], self._run, criterion, loss)
+            kept = list(self._kept)
+            if place > 0:
+                file = self._as_runner_up(file)
+            elif kept and kept[0].path == file.path:
+                # The old best is copied, not moved, so that there is a whole best.ckpt at every moment.
+                kept[:1] = [self._copy_as_runner_up(kept[0])] if top_k > 1 else []
+            write_checkpoint(checkpoint, file.path)
+            kept.insert(place, file)
+            self._hold(kept[:top_k])
+            for beaten in kept[top_k:]:
+                beaten.path.unlink(missing_ok=True)
+        if self.options.save_last:
+            write_checkpoint(checkpoint, self.folder / LAST)
+
+    def _hold(self, kept: list[ScoredFile]) -> None:
+        self._kept = kept
+        self.best_model_path, self.best_model_score = (str(kept[0].path), kept[0].score) if kept else ("", None)
+
+    def _as_runner_up(self, file: ScoredFile) -> ScoredFile:
+        stem = f"{file.criterion.name}={file.criterion.shown(file.score)}-step={file.step}"
+        path, copies = self.folder / f"{stem}.ckpt", 1
+        while path.exists():
+            copies += 1
+            path = self.folder / f"{stem}-{copies}.ckpt"
+        return file._replace(path=path)
+
+    def _copy_as_runner_up(self, best: ScoredFile) -> ScoredFile:
+        runner_up = self._as_runner_up(best)
+        copy_file(best.path, runner_up.path)
+        return runner_up

@@ -1,0 +1,94 @@
+"""The files of `BestCheckpoint` for a solver that no background callback scores."""
+
+import logging
+import signal
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lightning_kan import _private, tracking
+from lightning_kan.callbacks.keeper import Keeper
+from lightning_kan.callbacks.snapshot import capture_checkpoint
+from lightning_kan.checkpoints import BEST, LAST, read_checkpoint, write_checkpoint
+from lightning_kan.files import copy_file
+
+log = logging.getLogger(__name__)
+
+
+class SolverKeeper(Keeper):
+    """The best is the step with the best validation score, if the solver has one, and otherwise the last.
+
+    Every rank takes part in each write. So Ctrl-C and SIGTERM let the present step end; a second Ctrl-C does not.
+    """
+
+    _due_at = 0.0
+    _interrupted = False
+    _handler: Any = None
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self.best_model_path = ""
+        if not trainer.is_global_zero or _private.is_fast_dev_run(trainer):
+            return
+        source = None if trainer.ckpt_path is None else Path(trainer.ckpt_path)
+        # With no checkpoint, steps that are done already are those of an earlier fit on this Trainer.
+        if not (pl_module._record.steps if source is None else source.parent.resolve() == self.folder.resolve()):
+            self.set_aside(self.checkpoints())
+            if source is not None:
+                self._bring_along(source.with_name(BEST), pl_module._record)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._due_at, self._interrupted = time.monotonic() + self.options.every_n_seconds, False
+        if threading.current_thread() is threading.main_thread() and callable(signal.getsignal(signal.SIGINT)):
+            self._handler = signal.signal(signal.SIGINT, self._note_interrupt)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        own = time.monotonic() > self._due_at, self._interrupted, trainer.received_sigterm
+        due, interrupted, terminated = map(any, zip(*pl_module.communicator.gather_objects(own), strict=True))
+        if pl_module._record.best_step == pl_module._record.steps:
+            self._write(trainer, BEST)
+        if self.options.save_last and (due or interrupted or terminated):
+            began = time.monotonic()
+            self._write(trainer, LAST)
+            self._due_at = time.monotonic() + max(self.options.every_n_seconds, 10 * (time.monotonic() - began))
+        if interrupted or terminated:
+            if self.options.save_last and trainer.is_global_zero:
+                self.say_interrupted()
+            trainer.strategy.barrier()
+            raise SIGTERMException if terminated else KeyboardInterrupt
+
+    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._restore_handler()
+        has_best = pl_module._record.best_step is not None and (self.folder / BEST).exists()
+        self._write(trainer, *[LAST] * self.options.save_last, *[BEST] * (not has_best))
+        if trainer.is_global_zero and not _private.is_fast_dev_run(trainer):
+            self.best_model_path = str(self.folder / BEST)
+            if self.options.upload:
+                tracking.upload_model(trainer, self.folder / BEST, {"objective": pl_module.objective})
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._restore_handler()
+
+    def _bring_along(self, best: Path, record: Any) -> None:
+        """A run that resumes in another folder keeps its best step."""
+        if record.best_step is not None and best.is_file():
+            scores = read_checkpoint(best)["state_dict"].get("record.scores")
+            if scores is not None and scores.tolist() == record.scores[: record.best_step]:
+                copy_file(best, self.folder / BEST)
+
+    def _write(self, trainer: Trainer, *names: str) -> None:
+        if not _private.is_fast_dev_run(trainer) and (checkpoint := capture_checkpoint(trainer)) is not None:
+            for name in names:
+                write_checkpoint(checkpoint, self.folder / name)
+
+    def _note_interrupt(self, *_: object) -> None:
+        self._interrupted = True
+        self._restore_handler()
+
+    def _restore_handler(self) -> None:
+        if self._handler is not None:
+            signal.signal(signal.SIGINT, self._handler)
+        self._handler = None

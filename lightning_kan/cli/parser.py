@@ -1,0 +1,30 @@
+"""What every subcommand's parsing shares."""
+
+import os
+import re
+from pathlib import Path
+from typing import NoReturn
+
+from lightning.pytorch.cli import LightningArgumentParser
+
+
+class UsageError(ValueError):
+    """The command line or a config file is wrong."""
+
+
+class Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        # An option that takes several types gets a complaint for each. The first type is the usual one.
+        if union := re.match(r"(.*?)\s*Does not validate.*?Errors:\s*- (.*?)\n\s*(?:- |Given value)", message, re.S):
+            message = " ".join(union.groups())
+        raise UsageError(message) from ex
+
+
+def checked_output(name: str, *inputs: str | None) -> Path:
+    """Return the path of the file that `--out` names, unless it is a folder or one of the inputs."""
+    out = Path(name).expanduser()
+    if out.is_dir():
+        raise UsageError(f"--out '{out}' is a folder: name a file, such as scores.csv")
+    if out.exists() and any(source and os.path.exists(source) and out.samefile(source) for source in inputs):
+        raise UsageError(f"--out '{out}' would overwrite an input: choose another file")
+    return out

@@ -1,0 +1,61 @@
+"""Leaving out the remarks of Lightning's that do not apply."""
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Iterator
+
+# Each of these is sound advice elsewhere, so it is hidden only while the part that it is wrong about is in use.
+FEW_LOADER_WORKERS = r".*does not have many workers"
+"""A table's batches are gathered whole, which is faster than sending them from loader processes."""
+FEW_BATCHES = r"The number of training batches .* is smaller than the logging interval"
+"""Our models log by the steps of the whole fit."""
+NO_VALIDATION_STEP = r"You passed in a `val_dataloader` but have no `validation_step`"
+"""A background callback needs none."""
+OWN_EARLY_STOPPING = r"Be aware that when using `ckpt_path`.*\[\"DefaultEarlyStopping\{[^}]*\}\"\]"
+"""A resumed model does not add its own early stopping once it is given a limit."""
+
+_PARSER_DEPRECATIONS = r"(?s).*(instantiate_classes.* was deprecated|only one JsonargparseDeprecationWarning)"
+_BANNERS = ("💡 Tip", "TPU available: False", "HPU available: False")
+
+
+def hide_banners() -> None:
+    """For good, hide the lines that ask nothing of a user. A Trainer prints most before any hook of ours can run."""
+    for package in ("pytorch", "fabric"):
+        logging.getLogger(f"lightning.{package}.utilities.rank_zero").addFilter(_is_no_banner)
+    # Appended, so that the user's own filters come first.
+    for pattern in (r"`isinstance\(treespec, LeafSpec\)` is deprecated", r"Starting from v1\.9\.0, `tensorboardX`"):
+        warnings.filterwarnings("ignore", pattern, module=r"lightning\.", append=True)
+
+
+@contextlib.contextmanager
+def ignoring(*patterns: str) -> Iterator[None]:
+    """Unlike `warnings.catch_warnings`, this may span hooks: it leaves alone what others change meanwhile."""
+    earlier = list(warnings.filters)
+    for pattern in patterns:
+        warnings.filterwarnings("ignore", pattern)
+    added = [entry for entry in warnings.filters if entry not in earlier]
+    try:
+        yield
+    finally:
+        warnings.filters[:] = [entry for entry in warnings.filters if entry not in added]  # type: ignore[index]
+
+
+@contextlib.contextmanager
+def for_a_run() -> Iterator[None]:
+    """Where we build the Trainer ourselves, nothing in it is the user's to mend."""
+    seeds = logging.getLogger("lightning.fabric.utilities.seed")
+    seeds.addFilter(_is_a_warning)
+    try:
+        with ignoring(FEW_LOADER_WORKERS, FEW_BATCHES, NO_VALIDATION_STEP, OWN_EARLY_STOPPING, _PARSER_DEPRECATIONS):
+            yield
+    finally:
+        seeds.removeFilter(_is_a_warning)
+
+
+def _is_no_banner(record: logging.LogRecord) -> bool:
+    return not record.getMessage().startswith(_BANNERS)
+
+
+def _is_a_warning(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.WARNING

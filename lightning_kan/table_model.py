@@ -1,0 +1,129 @@
+"""What all models of a table share: the KANs, Falkon and BoostedTrees."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_kan import _private
+from lightning_kan.checkpoints import our_entry, stamp
+from lightning_kan.criteria import criterion_for, one_against_rest
+from lightning_kan.data import DataError, TableDataModule
+from lightning_kan.data.labels import Task
+from lightning_kan.data.preprocessing import Preprocessing
+from lightning_kan.evaluation import EvaluationRows, log_on_every_rank
+from lightning_kan.rows import Rows
+from lightning_kan.stored_module import StoredModule
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+_PREDICTION_ROWS = 4096
+
+
+def _replaced_by_background_score(validation_step: Method) -> Method:
+    """Tell the background callback that, with it, a fit need not run this method."""
+    vars(validation_step)["_replaced_by_background_score"] = True
+    return validation_step
+
+
+class TableModel(StoredModule, ABC):
+    """It carries its table's preprocessing, predicts from raw rows, and is scored on every row exactly once.
+
+    Attributes:
+        task: "classification" or "regression".
+        preprocessing: How a table's columns become `x`, if the model was fitted to a `TableDataModule`.
+    """
+
+    task: Task | None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.preprocessing: Preprocessing | None = None
+        self._evaluated = EvaluationRows()
+
+    @abstractmethod
+    def _respond(self, outputs: Tensor) -> Tensor:
+        """Turn what `forward` returns into what the user gets: probabilities, or numbers."""
+
+    @abstractmethod
+    def _check_is_fitted(self) -> None:
+        """Raise RuntimeError if there is nothing to predict with yet."""
+
+    # The preprocessing.
+
+    @property
+    def output_names(self) -> list[str] | None:
+        """The targets or classes, in the order of the outputs, if the model was fitted to a table."""
+        return None if self.preprocessing is None else self.preprocessing.output_names
+
+    def _table(self) -> TableDataModule | None:
+        table = _private.datamodule(self)
+        return table if isinstance(table, TableDataModule) else None
+
+    def _give_preprocessing_to_table(self) -> None:
+        if self.preprocessing is not None and (table := self._table()) is not None:
+            table.preprocessing = self.preprocessing
+
+    def _store_preprocessing(self, checkpoint: dict[str, Any]) -> None:
+        stamp(checkpoint, self, preprocessing=None if self.preprocessing is None else self.preprocessing.state_dict())
+
+    def _restore_preprocessing(self, checkpoint: dict[str, Any]) -> None:
+        state = our_entry(checkpoint)["preprocessing"]
+        self.preprocessing = None if state is None else Preprocessing.from_state_dict(state)
+        self._give_preprocessing_to_table()
+
+    # Predicting.
+
+    def predict_step(self, batch: Tensor | Sequence[Tensor], batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
+        """Respond to `x` or `(x, y)`, in float64 so that confident probabilities do not round into ties."""
+        return self._respond(self(batch if isinstance(batch, Tensor) else batch[0]).cpu().double())
+
+    @torch.no_grad()
+    def _predict(self, rows: Any) -> Tensor:
+        self._check_is_fitted()
+        fitted, training = self.preprocessing, self.training
+        chunks = [_as_matrix(rows)] if fitted is None else fitted.transform_chunks(fitted.open(rows))
+        try:
+            scores = Rows()
+            for part in (part for x in chunks for part in x.split(_PREDICTION_ROWS)):
+                scores.add(self.eval().predict_step(part.to(self.device, self.dtype)))
+            return scores.all().clone()
+        finally:
+            self.train(training)
+
+    # The blocking evaluation pass.
+
+    @_replaced_by_background_score
+    def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
+        self._evaluated.add(*one_against_rest(self(batch[0]), batch[1]))
+
+    def test_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
+        self._evaluated.add(*one_against_rest(self(batch[0]), batch[1]))
+
+    def on_validation_epoch_start(self) -> None:
+        self._evaluated = EvaluationRows()
+
+    def on_test_epoch_start(self) -> None:
+        self._evaluated = EvaluationRows()
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_evaluation("val", self.trainer.val_dataloaders)
+
+    def on_test_epoch_end(self) -> None:
+        self._log_evaluation("test", self.trainer.test_dataloaders)
+
+    def _measure(self, prefix: str, outputs: Tensor, y: Tensor) -> dict[str, float]:
+        return criterion_for(self).measure(prefix, outputs, y, self.output_names)
+
+    def _log_evaluation(self, prefix: str, loader: Any) -> None:
+        if (rows := self._evaluated.take(self, loader)) is not None:
+            log_on_every_rank(self, self._measure(prefix, *rows), on_the_bar=f"{prefix}/{criterion_for(self).name}")
+
+
+def _as_matrix(rows: Any) -> Tensor:
+    if isinstance(rows, str | os.PathLike):
+        raise DataError(f"this model was trained on a loader's own tensors, so it cannot read '{rows}': give a tensor")
+    return torch.atleast_2d(rows if isinstance(rows, Tensor) else torch.tensor(np.asarray(rows)))
