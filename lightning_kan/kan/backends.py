@@ -19,6 +19,8 @@ NAMES = ("auto", "plain", "cpu", "triton")
 _FEW_ROWS = 8
 _MANY_WEIGHTS = 100_000
 
+_AUTOCAST_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+
 
 def check_name(name: str) -> None:
     if name not in NAMES:
@@ -32,12 +34,9 @@ def is_silu(activation: Callable[[Tensor], Tensor]) -> bool:
 
 def normalise(name: str, module: nn.LayerNorm, x: Tensor) -> Tensor:
     """Return ``module(x)``, from a kernel where backend ``name`` has a faster one."""
-    on_triton = name in ("auto", "triton") if x.is_cuda else name == "triton" and _is_interpreting()
-    if on_triton and norm.suits(module, x) and not torch.jit.is_tracing():
+    if _goes_to_triton(name, x.device) and norm.suits(module, x) and not torch.jit.is_tracing():
         parts = x, module.weight, module.bias
-        types = triton_ops.TYPES if torch.is_autocast_enabled(x.device.type) else {x.dtype} & {*triton_ops.TYPES}
-        ordinary = all(part.dtype in types and part.device == x.device and _is_ordinary(part) for part in parts)
-        if ordinary and choice.use_norm(x.device, x.shape[-1]):
+        if _kernel_takes(triton_ops.TYPES, *parts) and choice.use_norm(x.device, x.shape[-1]):
             return norm.layer_norm(*parts, module.eps)
     z: Tensor = module(x)
     return z
@@ -58,16 +57,13 @@ def run_kernel(
     if name == "plain" or is_exporting() or grid.requires_grad:
         return None
     device = z.device
-    if device.type not in ("cpu", "cuda") or (device.type == "cuda" and name == "cpu"):
+    on_triton = _goes_to_triton(name, device)
+    if not (on_triton or device.type == "cpu"):
         return None
-    on_triton = device.type == "cuda" or (name == "triton" and _is_interpreting())
-    autocast = torch.is_autocast_enabled(device.type)
-    types = (
-        triton_ops.TYPES if autocast else (z.dtype,) if on_triton and z.dtype in triton_ops.TYPES else (torch.float32,)
-    )
-    for tensor in (z, x, grid, spline_weight, base_weight, base_bias):
-        if tensor is not None and not (tensor.dtype in types and _is_ordinary(tensor) and tensor.device == device):
-            return None
+    if not _kernel_takes(
+        triton_ops.TYPES if on_triton else cpu_ops.TYPES, z, x, grid, spline_weight, base_weight, base_bias
+    ):
+        return None
     if spline_weight.dim() != 2:  # A sharded model keeps an empty placeholder until the submodule itself is called.
         return None
 
@@ -75,12 +71,15 @@ def run_kernel(
     rows = z if is_matrix else z.reshape(-1, z.shape[-1])
     base_rows = None if base_weight is None or x is z else x if is_matrix else x.reshape(rows.shape)
     layer = rows, base_rows, grid, spacing, spline_weight, base_weight, base_bias
-    dtype = torch.get_autocast_dtype(device.type) if autocast else z.dtype
+    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else z.dtype
     if on_triton:
         base = "none" if base_weight is None else "shared" if base_rows is None else "apart"
         training = torch.is_grad_enabled() and (z.requires_grad or spline_weight.requires_grad)
-        sizes = choice.trial_rows(rows.shape[0]), *map(_fixed, (rows.shape[1], spline_weight.shape[0], grid.shape[0]))
-        if not choice.use_kernels(name == "auto", device, dtype, *sizes, base, training):
+        # Under torch.compile, operator.index makes a constant of a size that is symbolic.
+        sizes = map(operator.index, (rows.shape[1], spline_weight.shape[0], grid.shape[0]))
+        if not choice.use_kernels(
+            name == "auto", device, dtype, choice.trial_rows(rows.shape[0]), *sizes, base, training
+        ):
             return None
         y: Tensor = triton_ops.layer(*layer, dtype)
     elif name != "cpu" and spline_weight.numel() >= _MANY_WEIGHTS and rows.shape[0] < _FEW_ROWS:
@@ -90,14 +89,28 @@ def run_kernel(
     return y if is_matrix else y.view(*z.shape[:-1], y.shape[1])
 
 
+def _goes_to_triton(name: str, device: torch.device) -> bool:
+    if device.type == "cuda":
+        return name in ("auto", "triton")
+    return device.type == "cpu" and name == "triton" and _is_interpreting()
+
+
 @torch.compiler.assume_constant_result
 def _is_interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def _fixed(size: int) -> int:
-    """Under ``torch.compile``, make a size that is symbolic a constant."""
-    return operator.index(size)
+def _kernel_takes(types: tuple[torch.dtype, ...], first: Tensor, *others: Tensor | None) -> bool:
+    """Whether the tensors are ordinary, on one device, and all of one of ``types``. Autocast may mix the precisions."""
+    device = first.device
+    if torch.is_autocast_enabled(device.type):
+        types = _AUTOCAST_TYPES
+    elif first.dtype in types:
+        types = (first.dtype,)
+    for tensor in (first, *others):
+        if tensor is not None and not (tensor.dtype in types and _is_ordinary(tensor) and tensor.device == device):
+            return False
+    return True
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_kan.kan import operators
 from lightning_kan.kan.operators import Gradients
 
-_TYPES = (torch.float32,)
+TYPES = (torch.float32,)
 
 
 @functools.cache
@@ -40,7 +40,7 @@ def _layer(
 ) -> Tensor:
     """Return the layer's output (samples, outputs)."""
     arrays = operators.checked(
-        _TYPES, z=z, x=x, grid=grid, spline_weight=spline_weight, base_weight=base_weight, bias=base_bias
+        TYPES, z=z, x=x, grid=grid, spline_weight=spline_weight, base_weight=base_weight, bias=base_bias
     )
     if len(z) == 0 or (kernels := _kernels()) is None:
         return operators.plain_output(z, x, grid, spacing, spline_weight, base_weight, base_bias)
@@ -60,7 +60,7 @@ def _layer_backward(
     wanted: Sequence[bool],
 ) -> Gradients:
     arrays = operators.checked(
-        _TYPES, y_grad=y_grad, z=z, x=x, grid=grid, spline_weight=spline_weight, base_weight=base_weight
+        TYPES, y_grad=y_grad, z=z, x=x, grid=grid, spline_weight=spline_weight, base_weight=base_weight
     )
     gradients = operators.empty_gradients(y_grad, z, x, grid, spacing, spline_weight, base_weight, wanted)
     if len(z) == 0 or (kernels := _kernels()) is None:
