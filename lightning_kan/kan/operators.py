@@ -26,13 +26,15 @@ def register(
     forward: Callable[..., Tensor],
     backward: Callable[..., Gradients],
     devices: Sequence[str],
-    more: str = "",
+    *,
+    takes_dtype: bool = False,
 ) -> tuple[Any, Any]:
     """Define and return the operators ``name`` and ``name_backward``.
 
-    ``more`` may declare a last argument of the first, which is the type of its output. ``backward`` takes ``y_grad``,
-    the layer without its bias, and ``wanted``, and returns what :func:`empty_gradients` does, filled.
+    With ``takes_dtype``, the first has the type of its output as a last argument. ``backward`` takes ``y_grad``, the
+    layer without its bias, and ``wanted``, and returns what :func:`empty_gradients` does, filled.
     """
+    more = ", ScalarType dtype" if takes_dtype else ""
     tags = [torch.Tag.pt2_compliant_tag]
     library.define(f"{name}({_LAYER}, Tensor? base_bias{more}) -> Tensor", tags=tags)
     library.define(
@@ -98,8 +100,18 @@ def cast(values: Sequence[Any], dtype: torch.dtype) -> list[Any]:
     return [value.to(dtype) if isinstance(value, Tensor) else value for value in values]
 
 
-def empty_output(z: Tensor, x: Any, grid: Tensor, spacing: float, spline_weight: Tensor, *rest: Any) -> Tensor:
-    return z.new_empty((z.shape[0], spline_weight.shape[0]), dtype=rest[2] if len(rest) > 2 else z.dtype)
+def empty_output(
+    z: Tensor,
+    x: Tensor | None,
+    grid: Tensor,
+    spacing: float,
+    spline_weight: Tensor,
+    base_weight: Tensor | None,
+    base_bias: Tensor | None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Return room for the output (samples, outputs), by default in the type of ``z``."""
+    return z.new_empty((z.shape[0], spline_weight.shape[0]), dtype=dtype)
 
 
 def empty_gradients(

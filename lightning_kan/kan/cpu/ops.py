@@ -44,7 +44,7 @@ def _layer(
     )
     if len(z) == 0 or (kernels := _kernels()) is None:
         return operators.plain_output(z, x, grid, spacing, spline_weight, base_weight, base_bias)
-    arrays["y"] = y = operators.empty_output(z, x, grid, spacing, spline_weight)
+    arrays["y"] = y = operators.empty_output(z, x, grid, spacing, spline_weight, base_weight, base_bias)
     kernels.forward(arrays, *z.shape, y.shape[1], grid.numel(), spacing)
     return y
 

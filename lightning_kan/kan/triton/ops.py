@@ -104,6 +104,4 @@ def _layer_backward(
     )
 
 
-layer, layer_backward = operators.register(
-    "triton_layer", _layer, _layer_backward, ["CUDA", "CPU"], ", ScalarType dtype"
-)
+layer, layer_backward = operators.register("triton_layer", _layer, _layer_backward, ["CUDA", "CPU"], takes_dtype=True)
