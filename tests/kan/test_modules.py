@@ -172,3 +172,14 @@ def test_a_copy_gives_the_same_result_on_the_kernel(duplicate, kernel_calls):
 def test_a_bad_option_is_named(options, error, message):
     with pytest.raises(error, match=message):
         FastKAN(**{"layers_hidden": [5, 2], **options})
+
+
+def test_the_public_attributes_are_the_published_ones_and_the_backend():
+    def public(module):
+        return {name for name in set(dir(module)) - set(dir(nn.Module())) if not name.startswith("_")}
+
+    assert public(FastKAN([3, 2])) == {"layers"}
+    assert public(FastKANLayer(3, 2)) == {
+        *("input_dim", "output_dim", "layernorm", "rbf", "spline_linear", "plot_curve"),
+        *("use_base_update", "base_activation", "base_linear", "backend"),
+    }
