@@ -232,3 +232,12 @@ def test_a_missing_genotype_is_never_taken_for_a_number():
     torch.testing.assert_close(solver.predict(gaps), solver.predict(genotypes))
     with pytest.raises(ValueError, match="no mask"):
         CoxLasso(unpenalized=np.array([False, True]))
+
+
+def test_resuming_a_finished_fit_keeps_its_survival_curves(tmp_path):
+    x, time, event = survival(columns=200)
+    data = SurvivalDataModule(x := x + np.arange(200), (time, event))
+    done = fit(CoxLasso(0.05), data)
+    done.trainer.save_checkpoint(tmp_path / "done.ckpt")
+    resumed = fit(CoxLasso(0.05), data, tmp_path / "done.ckpt")
+    torch.testing.assert_close(resumed.survival(x), done.survival(x))

@@ -101,8 +101,11 @@ class CoxEngine(Engine):
             self._chosen = {name: value for name, value in state.items() if name.startswith("chosen.")}
             self._plan = state["planned"].tolist()
             self._admit(np.sort(self._now.positions[self._now.positions < self._width]))
+            # The members are now sorted, and the present solution must list its features in their order.
+            positions = self._set_positions()
+            self._now = replace(self._now, positions=positions, values=self._now.values_at(positions))
             if self._communicator.rank == 0:
-                values, scales = self._now.values_at(self._set_positions()), self._set.scales
+                values, scales = self._now.values, self._set.scales
                 self._set.standardised = np.divide(values, scales, out=np.zeros_like(values), where=scales > 0)
             self._solve(None)
 
