@@ -34,6 +34,7 @@ _FEWEST_NEWCOMERS, _PLANNED_MEMBERS = 64, 500
 class CoxEngine(Engine):
     calm_steps = 1
     _now: Point
+    _evaluation: Evaluation
 
     @staticmethod
     def needs(size: Size, ranks: int, options: Options) -> Needs:
@@ -63,9 +64,8 @@ class CoxEngine(Engine):
                     "regularization='auto' needs held-out rows with an event before another's time; hold out more"
                 )
         is_small = (data.dtype or source.dtype) == "int8" and source.entries is None
-        dtype = (
-            torch.int8 if is_small else job.float_type(None if data.dtype == "int8" else data.dtype, source.float_type)
-        )
+        asked = None if data.dtype == "int8" else data.dtype
+        dtype = torch.int8 if is_small else job.float_type(asked, source.float_type)
         plan = job.make_plan(Size(*source.shape, source.entries, dtype.itemsize, on_host=job.kernels))
         self._features = Features(source, dtype, np.isin(np.arange(source.shape[0]), fitted), job)
         self._rows = rows = fitted[np.argsort(-cohort.time[fitted], kind="stable")]
@@ -74,14 +74,24 @@ class CoxEngine(Engine):
         self._set = WorkingSet(
             likelihood, order, len(rows), cohort.covariates, kind, plan.spare, job.communicator.device
         )
-        named = source.column_names() is not None
-        self._fixed = {"feature_names": texts.pack([names, named, cohort.covariate_names])}
-        self._fixed |= {"alleles": texts.pack(source.alleles()), "fills_gaps": torch.tensor(is_small)}
+        self._fixed = {
+            "feature_names": texts.pack([names, source.column_names() is not None, cohort.covariate_names]),
+            "alleles": texts.pack(source.alleles()),
+            "fills_gaps": torch.tensor(is_small),
+        }
+        self.rows, self.signature = len(rows), self._signature()
+
+    def _signature(self) -> list[float]:
+        cohort = self._cohort
         probe = signatures.probe(range(len(cohort.time)))
         own = signatures.of_vector(self._features.products(probe - probe.mean()), self._features.part.start)
         marked = cohort.time, cohort.event, cohort.weight, cohort.parts, cohort.covariates.ravel()
-        self.rows, self.signature = len(rows), [*source.shape, *map(signatures.of_vector, marked)]
-        self.signature += [*job.communicator.reduce_numbers([own]), signatures.of_names(self._fixed["feature_names"])]
+        return [
+            *cohort.features.shape,
+            *map(signatures.of_vector, marked),
+            *self._communicator.reduce_numbers([own]),
+            signatures.of_names(self._fixed["feature_names"]),
+        ]
 
     def start(self, state: State | None) -> None:
         self._members = np.empty(0, np.int64)
@@ -114,16 +124,11 @@ class CoxEngine(Engine):
             penalty, before = self._plan[len(self._path)], self._now.regularization
             self._screen(penalty, max(0.0, 2 * penalty - before))
             solved = self._solve(penalty, guess=penalty != before)
-            if (
-                settled := self._communicator.reduce_numbers([not solved or bool(self._violations(penalty).any())])[0]
-                == 0
-            ):
-                used = self._now.values != 0
-                self._path.append(
-                    replace(self._now, positions=self._now.positions[used], values=self._now.values[used])
-                )
-            if settled and self._chooses and self._best() == len(self._path) - 1:
-                self._choose()
+            unsettled = not solved or bool(self._violations(penalty).any())
+            if not self._communicator.reduce_numbers([unsettled])[0]:
+                self._path.append(self._now.without_zeros())
+                if self._chooses and self._best() == len(self._path) - 1:
+                    self._choose()
         now = self._now
         metrics = {"regularization": now.regularization, "nonzero": float(np.count_nonzero(now.values))}
         metrics |= {} if math.isnan(now.concordance) else {"val/concordance": now.concordance}
@@ -176,7 +181,8 @@ class CoxEngine(Engine):
         first, steep = self._features.part.start, abs(self._slopes) >= threshold
         values = self._now.values[len(self._cohort.covariates) :]
         most = max(_FEWEST_NEWCOMERS, np.count_nonzero(values))
-        outside = np.flatnonzero(steep & (outsiders := self._outsiders()))
+        outsiders = self._outsiders()
+        outside = np.flatnonzero(steep & outsiders)
         outside = outside[np.argsort(-abs(self._slopes[outside]), kind="stable")[:most]]
         own = first + np.flatnonzero(steep & ~outsiders), first + outside, abs(self._slopes[outside])
         staying, newcomers, slopes = map(np.concatenate, zip(*self._communicator.gather_objects(own), strict=True))
@@ -192,16 +198,18 @@ class CoxEngine(Engine):
             lines, moments = self._features.to_first_rank(positions)
             self._members = np.append(self._members, positions)
             if self._communicator.rank == 0:
-                self._set.add(positions, lines, moments)
+                self._set.add(lines, moments)
 
     def _solve(self, penalty: float | None, *, guess: bool = False) -> bool:
         """Solve on rank 0, or with no penalty only evaluate. Then find every feature's slope."""
         positions, n = self._set_positions(), len(self._cohort.time)
         penalised = (positions < self._width) & ~_among(positions, self._free)
+        # One message: each row's slope, the coefficients, the loss, the concordance, and whether it was solved.
         news = np.zeros(n + len(positions) + 3)
         if self._communicator.rank == 0:
             if penalty is None:
-                self._evaluation, solved = self._set.evaluate(scores := self._set.scores(self._set.standardised)), True
+                scores = self._set.scores(self._set.standardised)
+                self._evaluation, solved = self._set.evaluate(scores), True
             else:
                 ahead = self._guess(penalty, positions) if guess else None
                 self._evaluation, scores, solved = self._set.solve(
@@ -235,10 +243,10 @@ class CoxEngine(Engine):
         """Make the present solution the result."""
         self._chosen = path.stored([self._now], "chosen")
         if self._communicator.rank == 0:
-            evaluation: Evaluation = self._evaluation
             events = np.flatnonzero(self._cohort.event[self._rows])
             times, first = np.unique(self._cohort.time[self._rows[events]], return_index=True)
-            arrays = {"means": self._set.means, "times": times, "log_hazards": evaluation.log_hazards[events[first]]}
+            log_hazards = self._evaluation.log_hazards[events[first]]
+            arrays = {"means": self._set.means, "times": times, "log_hazards": log_hazards}
             self._chosen |= {f"chosen.{name}": torch.from_numpy(array) for name, array in arrays.items()}
 
 

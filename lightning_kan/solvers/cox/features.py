@@ -24,7 +24,8 @@ class Features:
             self._fused = job.kernels and not sparse.is_sparse(self._lines)
             self.means, self.spreads = self._moments(fitted.astype(np.float64))
             if (wrong := ~np.isfinite(self.spreads)).any():
-                line = sparse.dense(sparse.take_rows(self._lines, slice(column := int(wrong.argmax()), column + 1)))[0]
+                column = int(wrong.argmax())
+                line = sparse.dense(sparse.take_rows(self._lines, slice(column, column + 1)))[0]
                 row = int(line.abs().nan_to_num(torch.inf, torch.inf).argmax())
                 held = "a missing value" if line[row].isnan() else f"{float(line[row]):g}"
                 raise DataError(

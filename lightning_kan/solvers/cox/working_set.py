@@ -5,6 +5,7 @@ carries the input's units in the penalties.
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -26,7 +27,7 @@ def allowed_slack(penalties: np.ndarray, tolerance: float) -> np.ndarray:
 
 
 class WorkingSet:
-    """Its members are the covariates, which are never penalised, and then the features at `positions`.
+    """Its members are the covariates, which are never penalised, and then the features in the order added.
 
     `order` lists the fitted rows as the likelihood has them, and then the held-out ones. `room` is the bytes to spare.
     """
@@ -45,7 +46,6 @@ class WorkingSet:
         self._covariates = np.ascontiguousarray(covariates[:, order])
         self._lines, self._slots = np.empty((0, len(order)), dtype), np.empty(0, np.int64)
         self._blocks = Blocks(fitted)
-        self.positions = np.empty(0, np.int64)
         own = self._covariates[:, :fitted]
         self.means, spreads = own.mean(1), (own - own[:, :1]).std(1)
         self.scales = np.divide(1, spreads, out=np.zeros_like(spreads), where=spreads > 0)
@@ -58,11 +58,11 @@ class WorkingSet:
 
     def keep(self, kept: np.ndarray) -> None:
         """Drop the features for which `kept` is False. Their coefficients must be 0."""
-        self.positions, self._slots = self.positions[kept], self._slots[kept]
+        self._slots = self._slots[kept]
         kept = np.concatenate([np.ones(len(self._covariates), bool), kept])
         self.means, self.scales, self.standardised = self.means[kept], self.scales[kept], self.standardised[kept]
 
-    def add(self, positions: np.ndarray, lines: np.ndarray, moments: np.ndarray) -> None:
+    def add(self, lines: np.ndarray, moments: np.ndarray) -> None:
         if (needed := len(self._slots) + len(lines)) > len(self._lines):
             larger = np.empty((needed * 3 // 2, len(self._order)), self._lines.dtype)
             larger[: len(self._lines)], self._lines = self._lines, larger
@@ -71,7 +71,7 @@ class WorkingSet:
         slots = np.flatnonzero(free)[: len(lines)]
         self._lines[slots] = lines.take(self._order, 1)
         scales = np.divide(1, moments[:, 1], out=np.zeros(len(lines)), where=moments[:, 1] > 0)
-        self.positions, self._slots = np.append(self.positions, positions), np.append(self._slots, slots)
+        self._slots = np.append(self._slots, slots)
         self.means, self.scales = np.append(self.means, moments[:, 0]), np.append(self.scales, scales)
         self.standardised = np.append(self.standardised, np.zeros(len(lines)))
 
@@ -127,7 +127,7 @@ class WorkingSet:
         out = np.empty(len(self.means))
         for lines, slots, own in self._groups():
             arrays = lines, slots, self.means[own], now.slopes, out[own]
-            threads.spread(len(slots) * self._fitted, lambda *share: kernels.products(*arrays, *share))  # noqa: B023
+            threads.spread(len(slots) * self._fitted, partial(kernels.products, *arrays))
         return out * self.scales
 
     def _hessian(self, now: Evaluation) -> tuple[np.ndarray, bool]:
@@ -154,16 +154,7 @@ class WorkingSet:
     def _root(self, now: Evaluation, part: slice, running: np.ndarray, dtype: type) -> np.ndarray:
         out, roots = np.empty((len(running), part.stop - part.start), dtype), np.sqrt(now.curvatures[part].clip(min=0))
         for lines, slots, own in self._groups():
-            arrays = (
-                lines,
-                slots,
-                self.means[own],
-                self.scales[own],
-                part.start,
-                now.shares[part],
-                roots,
-                running[own],
-                out[own],
-            )
-            threads.spread(4 * out[own].size, lambda *share: kernels.hessian_root(*arrays, *share))  # noqa: B023
+            features = lines, slots, self.means[own], self.scales[own]
+            rows = part.start, now.shares[part], roots
+            threads.spread(4 * out[own].size, partial(kernels.hessian_root, *features, *rows, running[own], out[own]))
         return out
