@@ -15,7 +15,7 @@ from lightning_kan.matrix import Communicator
 from lightning_kan.matrix.partition import even_part
 from lightning_kan.matrix.planner import Needs
 from lightning_kan.solvers import texts
-from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State, relative_fall
+from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State, number, relative_fall
 from lightning_kan.solvers.supervised import Examples, measure
 from lightning_kan.solvers.trees.library import lightgbm, rows_for_bins
 from lightning_kan.solvers.trees.network import Network
@@ -43,8 +43,6 @@ class TreesEngine(Engine):
     """There is a booster for each target. With fewer rows than ranks, every rank fits all of them alone."""
 
     calm_steps = 2
-    _loss: float
-    _loss_round: int
 
     @staticmethod
     def needs(size: Size, ranks: int, options: Options) -> Needs:
@@ -64,72 +62,21 @@ class TreesEngine(Engine):
         self._communicator = communicator = job.communicator if self.rows >= job.communicator.size else Communicator()
         fitted = examples.preprocessing
         job.make_plan(Size(self.rows, fitted.width, targets=len(fitted.targets)), host=True)
-        usual = "regression" if fitted.task == "regression" else "multiclass" if examples.classes else "binary"
-        given = parameters_in(job.options)
-        self._samples = any(map(_SAMPLING.fullmatch, given))
-        for name in ("num_iterations", "early_stopping_round", "metric"):
-            given.pop(name, None)
-        self._parameters = {
-            "objective": usual,
-            "seed": job.seed,
-            "num_threads": torch.get_num_threads(),
-            "verbosity": -1,
-        }
-        self._parameters |= given | ({"num_class": examples.classes} if examples.classes else {})
-        if communicator.size > 1:
-            self._parameters |= {"num_machines": communicator.size, "pre_partition": True}
-            self._parameters["tree_learner"] = "voting" if "voting" in str(given.get("tree_learner")) else "data"
-            if str(given.get("linear_tree")).lower() in ("true", "1"):
-                raise ValueError("LightGBM grows linear trees on one process only: use devices=1")
-        if given.get("device_type") in ("cuda", "gpu"):
-            self._parameters.setdefault("gpu_device_id", job.communicator.device.index or 0)
+        self._samples = any(map(_SAMPLING.fullmatch, parameters_in(job.options)))
+        self._parameters = self._parameters_for_lightgbm()
         self._network, self.signature = Network(communicator), examples.signature()
+        self._validates_alone = len(examples.val) < communicator.size
 
     def start(self, state: State | None) -> None:
-        lgb, examples, communicator = lightgbm(), self._examples, self._communicator
-        self._models: list[str | None] = (
-            [None] * len(examples.preprocessing.targets) if state is None else texts.unpack(state["models"])
-        )
-        self._loss, self._loss_round = (math.inf, 0) if state is None else texts.unpack(state["loss"])
+        targets = len(self._examples.preprocessing.targets)
+        self._models: list[str | None] = [None] * targets if state is None else texts.unpack(state["models"])
+        self._loss = math.inf if state is None else float(state["loss"])
+        self._loss_round = 0 if state is None else int(state["loss_round"])
         self._grown: list[list[int]] = [] if state is None else state["grown"].tolist()
         """After each round, the rounds that have added trees to each booster."""
         self._boosters: list[Any] = []
-        self._sets, self._masses = [], []
-        part, held = (
-            even_part(len(rows), communicator.size, communicator.rank) for rows in (examples.train, examples.val)
-        )
-        self._validates_alone = len(examples.val) < communicator.size
-        held = slice(None) if self._validates_alone else held
         with self._job.communicator.together():
-            alone = {
-                name: value for name, value in self._parameters.items() if name not in ("num_machines", "tree_learner")
-            }
-            names, reference = _feature_names(examples.preprocessing.feature_names), None
-            if communicator.size > 1:
-                # Left to itself each rank would bin by its own rows, and the trees would depend on the rank count.
-                sample = examples.features(examples.train, torch.from_numpy(rows_for_bins(self.rows, alone))).numpy()
-                reference = lgb.Dataset(sample, np.zeros(len(sample)), feature_name=names, params=alone).construct()
-            x, x_held = examples.features(examples.train, part).numpy(), examples.features(examples.val, held).numpy()
-            for y, weights, y_held in zip(
-                *(
-                    each.T.numpy()
-                    for each in (*examples.labels(examples.train, part), examples.labels(examples.val, held)[0])
-                ),
-                strict=True,
-            ):
-                train = lgb.Dataset(
-                    x,
-                    y.copy(),
-                    reference=reference,
-                    weight=None if (weights == 1).all() else weights.copy(),
-                    feature_name=names,
-                    params=alone,
-                )
-                self._sets.append((train, lgb.Dataset(x_held, y_held.copy(), reference=train, params=alone)))
-                if communicator.size > 1:  # An objective's complaint about one rank's labels must reach all.
-                    with _as_value_error():
-                        lgb.Booster(alone, lgb.Dataset(np.zeros((len(y), 1), np.float32), y.copy(), params=alone))
-                self._masses.append(float(weights.sum()))
+            self._sets, self._masses = self._datasets()
 
     def step(self) -> Progress:
         with _as_value_error(), self._network.connected():
@@ -154,7 +101,59 @@ class TreesEngine(Engine):
     def state(self) -> State:
         models = [booster.model_to_string(num_iteration=-1) for booster in self._boosters] or self._models
         grown = torch.from_numpy(np.array(self._grown, np.int64))
-        return {"models": texts.pack(models), "grown": grown, "loss": texts.pack([self._loss, self._loss_round])}
+        return {
+            "models": texts.pack(models),
+            "grown": grown,
+            "loss": number(self._loss),
+            "loss_round": number(self._loss_round),
+        }
+
+    def _parameters_for_lightgbm(self) -> dict[str, Any]:
+        job, classes, ranks = self._job, self._examples.classes, self._communicator.size
+        is_regression = self._examples.preprocessing.task == "regression"
+        usual = "regression" if is_regression else "multiclass" if classes else "binary"
+        given = parameters_in(job.options)
+        for name in ("num_iterations", "early_stopping_round", "metric"):
+            given.pop(name, None)
+        parameters = {"objective": usual, "seed": job.seed, "num_threads": torch.get_num_threads(), "verbosity": -1}
+        parameters |= given | ({"num_class": classes} if classes else {})
+        if ranks > 1:
+            if str(given.get("linear_tree")).lower() in ("true", "1"):
+                raise ValueError("LightGBM grows linear trees on one process only: use devices=1")
+            learner = "voting" if "voting" in str(given.get("tree_learner")) else "data"
+            parameters |= {"num_machines": ranks, "pre_partition": True, "tree_learner": learner}
+        if given.get("device_type") in ("cuda", "gpu"):
+            parameters.setdefault("gpu_device_id", job.communicator.device.index or 0)
+        return parameters
+
+    def _datasets(self) -> tuple[list[tuple[Any, Any]], list[float]]:
+        """Return for each target this rank's training and validation `Dataset`, and the first's total weight."""
+        lgb, examples, ranks, rank = lightgbm(), self._examples, self._communicator.size, self._communicator.rank
+        alone = {
+            name: value for name, value in self._parameters.items() if name not in ("num_machines", "tree_learner")
+        }
+        names = _feature_names(examples.preprocessing.feature_names)
+        bins = self._common_bins(names, alone) if ranks > 1 else None
+        part = even_part(len(examples.train), ranks, rank)
+        held = slice(None) if self._validates_alone else even_part(len(examples.val), ranks, rank)
+        x, x_held = examples.features(examples.train, part).numpy(), examples.features(examples.val, held).numpy()
+        columns = *examples.labels(examples.train, part), examples.labels(examples.val, held)[0]
+        sets, masses = [], []
+        for y, weights, y_held in zip(*(each.T.numpy() for each in columns), strict=True):
+            weight = None if (weights == 1).all() else weights.copy()
+            train = lgb.Dataset(x, y.copy(), reference=bins, weight=weight, feature_name=names, params=alone)
+            sets.append((train, lgb.Dataset(x_held, y_held.copy(), reference=train, params=alone)))
+            masses.append(float(weights.sum()))
+            if ranks > 1:  # An objective's complaint about one rank's labels must reach all.
+                with _as_value_error():
+                    lgb.Booster(alone, lgb.Dataset(np.zeros((len(y), 1), np.float32), y.copy(), params=alone))
+        return sets, masses
+
+    def _common_bins(self, names: list[str], parameters: dict[str, Any]) -> Any:
+        """Left to itself each rank would bin by its own rows, and the trees would depend on the rank count."""
+        rows = torch.from_numpy(rows_for_bins(self.rows, parameters))
+        sample = self._examples.features(self._examples.train, rows).numpy()
+        return lightgbm().Dataset(sample, np.zeros(len(sample)), feature_name=names, params=parameters).construct()
 
     def _first_round(self) -> None:
         lgb = lightgbm()
@@ -173,7 +172,7 @@ class TreesEngine(Engine):
         sums, masses = np.reshape(self._communicator.reduce_numbers([*own, *self._masses]), (2, -1))
         return float((sums / masses).sum())
 
-    def _validation_outputs(self) -> torch.Tensor:
+    def _validation_outputs(self) -> Tensor:
         """LightGBM keeps these up to date tree by tree, but shows them only to a metric."""
         found: list[np.ndarray] = []
 
