@@ -27,7 +27,10 @@ _SOLVED_SHARE, _HALVINGS = 0.02, 12
 
 @dataclass
 class _Iterate:
-    """Each is (centres, targets): the result; where the Newton system was set up; and the state of its solution."""
+    """Each is (centres, targets): the result; where the Newton system was set up; and the state of its solution.
+
+    A checkpoint holds them under these names.
+    """
 
     beta: Tensor
     anchor: Tensor
@@ -88,20 +91,10 @@ class FalkonEngine(Engine):
         self.signature = examples.signature()
 
     def start(self, state: State | None) -> None:
-        options, device, examples = self._job.options, self._communicator.device, self._examples
-        if state is None:
-            order = torch.from_numpy(np.argsort(seeded.hashed(self._job.seed, np.arange(self.rows))))
-            centres = self._given_centres
-            if centres is None:
-                centres = examples.features(examples.train, order[: options["centers"]].sort().values)
-            sample = examples.features(examples.train, order[:_ROWS_FOR_SIGMA])
-            sigma = options["sigma"] or self._communicator.agree(default_sigma(options["kernel"], sample))
-        else:
-            centres, sigma = state["centers"], float(state["sigma"])
-        self._centres, self._function = (
-            centres.to(device),
-            Kernel(options["kernel"], sigma, options["nu"], options["degree"]),
-        )
+        options, device = self._job.options, self._communicator.device
+        centres, sigma = self._first_centres() if state is None else (state["centers"], float(state["sigma"]))
+        self._centres = centres.to(device)
+        self._function = Kernel(options["kernel"], sigma, options["nu"], options["degree"])
         with self._communicator.together():
             self._preconditioner = Preconditioner(self._function, self._centres, torch.finfo(self._dtype).eps)
         self._products = KernelProducts(
@@ -119,13 +112,13 @@ class FalkonEngine(Engine):
             self._objective = self._objectives(self._values, self._now.beta).sum().item()
             self._set_up()
         else:
-            self._now = now = _Iterate(*(state[each.name].to(device) for each in fields(_Iterate)))
+            self._now = now = _Iterate(**{each.name: state[each.name].to(device) for each in fields(_Iterate)})
             self._values, anchored, self._moved_values = (
                 self._products(self._preconditioner.coefficients(each))[0] for each in (now.beta, now.anchor, now.moved)
             )
             self._weigh(anchored)
-            self._objective, self._first_size, self._size = float(state["objective"]), *state["sizes"].to(device)
-            self._is_stale = bool(state["is_stale"])
+            self._first_size, self._size = state["first_residual_size"].to(device), state["residual_size"].to(device)
+            self._objective, self._is_stale = float(state["objective"]), bool(state["is_stale"])
 
     def step(self) -> Progress:
         if is_fresh := self._is_stale:
@@ -173,11 +166,22 @@ class FalkonEngine(Engine):
             "alpha": self._preconditioner.coefficients(self._now.beta),
             "centers": self._centres,
             "offset": self._offset,
-            "sizes": torch.stack([self._first_size, self._size]),
+            "first_residual_size": self._first_size,
+            "residual_size": self._size,
         }
         figures = {"sigma": self._function.sigma, "objective": self._objective, "is_stale": self._is_stale}
         figures |= {"is_logistic": self._logistic, "is_double": self._dtype == torch.float64}
         return {name: value.cpu() for name, value in state.items()} | {name: number(x) for name, x in figures.items()}
+
+    def _first_centres(self) -> tuple[Tensor, float]:
+        """Return the centres and sigma: the user's own, or else from rows that the seed picks."""
+        options, examples = self._job.options, self._examples
+        order = torch.from_numpy(np.argsort(seeded.hashed(self._job.seed, np.arange(self.rows))))
+        centres = self._given_centres
+        if centres is None:
+            centres = examples.features(examples.train, order[: options["centers"]].sort().values)
+        sample = examples.features(examples.train, order[:_ROWS_FOR_SIGMA])
+        return centres, options["sigma"] or self._communicator.agree(default_sigma(options["kernel"], sample))
 
     def _objectives(self, values: Tensor, beta: Tensor) -> Tensor:
         if self._logistic:
