@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -36,6 +37,14 @@ def penalised(gram: Tensor, cross: Tensor, ridge: float, l1: float) -> tuple[Ten
     return gram, cross - l1 / 2 if l1 else cross
 
 
+def _update_for(job: Job) -> Callable[..., Tensor]:
+    if job.kernels and job.options["method"] == "hals":
+        from lightning_kan.solvers.nmf import kernels
+
+        return kernels.hals
+    return updates.METHODS[job.options["method"]]
+
+
 class NMFEngine(Engine):
     @staticmethod
     def needs(size: Size, ranks: int, options: Options) -> Needs:
@@ -55,49 +64,34 @@ class NMFEngine(Engine):
 
     def __init__(self, data: MatrixDataModule, job: Job) -> None:
         self._job, self._communicator, options = job, job.communicator, job.options
-        communicator, device = job.communicator, job.communicator.device
+        communicator = job.communicator
         with communicator.together():
             source = data._open()
             weighing = data._open_weights(source.shape, source)
-        dtype, part = (
-            job.float_type(data.dtype, source.float_type),
-            source.row_shares(communicator.size)[communicator.rank],
-        )
+        dtype = job.float_type(data.dtype, source.float_type)
+        part = source.row_shares(communicator.size)[communicator.rank]
         stored = source.entries if weighing is None or weighing.entries is not None else None
-        job.make_plan(size := Size(*source.shape, stored, dtype.itemsize, 1, weighing is not None, job.kernels))
+        size = Size(*source.shape, stored, dtype.itemsize, weighted=weighing is not None, on_host=job.kernels)
+        job.make_plan(size)
         with communicator.together():
-            values = sparse.as_matrix(source.read(part, 0, dtype)).to(device)
-            weights = None if weighing is None else sparse.as_matrix(weighing.read(part, 0, dtype)).to(device)
-            if weights is not None and weighing is not None:
-                checks.refuse_entries(weights, part.start, weighing, checks.is_no_weight, "give a weight of 0 or more")
-            own = entries.checked(values, weights, part.start, source)
-            del values, weights
+            own = entries.read(source, weighing, part, dtype, communicator.device)
         weighted, greatest = communicator.reduce_numbers(
             [own.weights is not None, checks.extremes(own.weighted)[1]], "max"
         )
         if weighted and not size.weighted:  # Missing entries show only now.
-            job.make_plan(
-                Size(*source.shape, stored, dtype.itemsize, 1, True, job.kernels), held=size.share(communicator.size)
-            )
-            if own.weights is None:
-                own = own._replace(weights=torch.ones(1, 1, dtype=torch.bool, device=device).expand(own.weighted.shape))
+            job.make_plan(replace(size, weighted=True), held=size.share(communicator.size))
+            own = own.with_weights()
         # Squares of squares must stay in range. A power of 4 changes no digit of X, W or H.
         self._unit = 2.0 ** round(math.log2(greatest) / 2) if greatest and not 1e-5 < greatest < 1e5 else 1.0
         if self._unit != 1:
-            own = own._replace(
-                weighted=sparse.with_values(own.weighted, sparse.stored(own.weighted) / self._unit / self._unit)
-            )
+            scaled = sparse.stored(own.weighted) / self._unit / self._unit
+            own = own._replace(weighted=sparse.with_values(own.weighted, scaled))
         self._entries, self._matrix = own, DistMatrix(own.weighted, "rows", communicator)
         self._penalties = options["regularization"] / self._unit**2, options["l1"] / self._unit**3
-        self._norm = communicator.reduce_numbers(
-            [sum(job.blocks.map(self._own_rows, lambda part: own.take(part).squared_norm()))]
-        )[0]
+        own_norm = sum(job.blocks.map(self._own_rows, lambda block: own.take(block).squared_norm()))
+        self._norm = communicator.reduce_numbers([own_norm])[0]
         self._names = texts.pack(source.column_names())
-        self._update: Callable[..., Tensor] = updates.METHODS[options["method"]]
-        if job.kernels and options["method"] == "hals":
-            from lightning_kan.solvers.nmf import kernels
-
-            self._update = kernels.hals
+        self._update = _update_for(job)
         # Sweeps are repeated while they cost little beside the product that precedes them (Gillis and Glineur, 2012).
         count, most = stored or math.prod(source.shape), 10 if self._update is not updates.hals and not weighted else 2
         self._sweeps = [min(most, 2 + count // (lines * options["rank"] * 16)) for lines in source.shape]
@@ -120,8 +114,9 @@ class NMFEngine(Engine):
         left, right, behind, ahead = (
             (each / self._unit).to(matrix.device, matrix.dtype).contiguous() for each in tensors
         )
-        objective, self._momentum, self._ceiling, precise = state["momentum"].tolist()
-        self._iterate, self._precise = _Iterate(left, right, behind, ahead, objective), bool(precise)
+        self._iterate = _Iterate(left, right, behind, ahead, float(state["scaled_objective"]))
+        self._momentum, self._ceiling = float(state["momentum"]), float(state["momentum_ceiling"])
+        self._precise = bool(state["is_precise"])
 
     def step(self) -> Progress:
         before = self._iterate
@@ -157,7 +152,10 @@ class NMFEngine(Engine):
             "H": (now.right * unit).cpu(),
             "W_behind": collect((now.left_behind.T * unit).contiguous(), self._communicator),
             "H_ahead": (now.right_ahead * unit).cpu(),
-            "momentum": torch.stack([*map(number, (now.objective, self._momentum, self._ceiling, self._precise))]),
+            "scaled_objective": number(now.objective),
+            "momentum": number(self._momentum),
+            "momentum_ceiling": number(self._ceiling),
+            "is_precise": number(self._precise),
             "column_names": self._names,
         }
 

@@ -27,6 +27,13 @@ class Entries(NamedTuple):
         weights = None if self.weights is None else sparse.take_rows(self.weights, part)
         return Entries(sparse.take_rows(self.weighted, part), weights)
 
+    def with_weights(self) -> "Entries":
+        """Return the same dense rows with weights, if only ones that take no memory."""
+        if self.weights is not None:
+            return self
+        one = torch.ones(1, 1, dtype=torch.bool, device=self.weighted.device)
+        return Entries(self.weighted, one.expand(self.weighted.shape))
+
     def in_float64(self) -> Iterator[tuple[slice, "Entries"]]:
         """Yield pieces whose copies stay in cache."""
         rows, stored = self.weighted.shape[0], sparse.stored(self.weighted)
@@ -56,6 +63,17 @@ class Entries(NamedTuple):
         if self.weights is None:
             return (precise := left.double()) @ precise.T, cross
         return sparse.transposed_times(self.weights.to(left.dtype), _pairs(left)).unflatten(1, (len(left), -1)), cross
+
+
+def read(
+    source: MatrixSource, weighing: MatrixSource | None, part: slice, dtype: torch.dtype, device: torch.device
+) -> Entries:
+    """Return some rows of a matrix and of its weights. Raises DataError for a negative entry in either."""
+    values, weights = sparse.as_matrix(source.read(part, 0, dtype)).to(device), None
+    if weighing is not None:
+        weights = sparse.as_matrix(weighing.read(part, 0, dtype)).to(device)
+        checks.refuse_entries(weights, part.start, weighing, checks.is_no_weight, "give a weight of 0 or more")
+    return checked(values, weights, part.start, source)
 
 
 def checked(values: Tensor, weights: Tensor | None, first: int, source: MatrixSource) -> Entries:

@@ -23,10 +23,8 @@ class Filled:
     def __init__(self, weighted: DistMatrix, weights: Tensor | None, blocks: Blocks) -> None:
         self.weighted, self._weights, self._blocks = weighted, weights, blocks
         if weights is not None:
-            communicator, ones = (
-                weighted.shards.communicator,
-                sparse.stored(weighted.local).new_ones(weighted.shape[1], 1),
-            )
+            communicator = weighted.shards.communicator
+            ones = sparse.stored(weighted.local).new_ones(weighted.shape[1], 1)
             total = communicator.reduce_numbers([float(self._weights_times(ones).sum())])[0]
             self._mean = float(weighted.sum()) / (total or 1)
             self._greatest = communicator.reduce_numbers([checks.extremes(weights)[1]], "max")[0] or 1
@@ -73,15 +71,13 @@ def first_factors(filled: Filled, rank: int, seed: int) -> tuple[Tensor, Tensor]
     left_norms, right_norms = communicator.all_reduce(lefts.square().sum(2)).sqrt(), rights.norm(dim=2)
     chosen = (left_norms * right_norms).argmax(0), torch.arange(len(left), device=x.device)
     balance = (right_norms[chosen] / left_norms[chosen]).sqrt().nan_to_num(1, 1).clamp(min=1e-150)[:, None]
-    factors = []
-    for number, (factor, own) in enumerate(
-        ((lefts[chosen] * balance, x.part), (rights[chosen] / balance, slice(0, columns)))
-    ):
-        # No value starts at 0, and components beyond the matrix's own rank start apart.
-        typical = (left_norms[chosen][0] * right_norms[chosen][0] / x.shape[number]).sqrt()
-        floor = (
-            _FLOOR * typical * seeded.draw(seed + 1 + number, range(own.start, own.stop), range(rank)).T.to(x.device)
-        )
+    norms = left_norms[chosen][0] * right_norms[chosen][0]
+
+    def floored(factor: Tensor, own: slice, axis: int) -> Tensor:
+        """No value starts at 0, and components beyond the matrix's own rank start apart."""
+        draws = seeded.draw(seed + 1 + axis, range(own.start, own.stop), range(rank)).T.to(x.device)
         padded = torch.nn.functional.pad(factor, (0, 0, 0, rank - len(factor)))
-        factors.append(padded.maximum(floor).to(x.dtype).contiguous())
-    return factors[0], communicator.broadcast(factors[1])
+        return padded.maximum(_FLOOR * (norms / x.shape[axis]).sqrt() * draws).to(x.dtype).contiguous()
+
+    left, right = floored(lefts[chosen] * balance, x.part, 0), floored(rights[chosen] / balance, slice(0, columns), 1)
+    return left, communicator.broadcast(right)
