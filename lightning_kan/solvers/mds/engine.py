@@ -10,7 +10,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lightning_kan.data import DataError, MatrixDataModule
+from lightning_kan.data import MatrixDataModule
+from lightning_kan.matrix import DistMatrix
 from lightning_kan.matrix.partition import even_part, shifted
 from lightning_kan.matrix.planner import Needs
 from lightning_kan.solvers import signatures, texts
@@ -43,7 +44,7 @@ class MDSEngine(Engine):
             self.rows = n = source.shape[0]
             weighing = data._open_weights((n, n), source)
         dtype = job.float_type(data.dtype, source.float_type)
-        job.make_plan(Size(*source.shape, None, dtype.itemsize, 1, weighing is not None, job.kernels))
+        job.make_plan(Size(*source.shape, itemsize=dtype.itemsize, weighted=weighing is not None, on_host=job.kernels))
         self._part = even_part(n, communicator.size, communicator.rank)
         self._fixed = {"row_names": texts.pack(source.row_names()), "column_names": texts.pack(source.column_names())}
         given, weights = inputs.read_pairs(source, weighing, dtype, communicator, points=from_points)
@@ -56,48 +57,32 @@ class MDSEngine(Engine):
             self._scale = n * float(points.double().square().sum())
         else:
             self._given, self._unit = given.local, 1.0
-            self._scale = sum(
-                job.blocks.map(len(given.local), lambda part: float(given.local[part].double().square().sum()))
-            )
-            self._scale = communicator.reduce_numbers([self._scale / 2])[0]
+            own = job.blocks.map(len(given.local), lambda part: float(given.local[part].double().square().sum()))
+            self._scale = communicator.reduce_numbers([sum(own) / 2])[0]
         # Twice a row's weight bounds the curvature. With equal weights n is exact, and the step is Guttman's transform.
-        self._curvature: Tensor | float = float(n)
+        self._curvature: Tensor | float = float(n) if weights is None else 2 * inputs.row_weights(weights, source)
+        self._known: float = n * (n - 1)
+        typical_weight = 1.0
         if weights is not None:
-            self._curvature = 2 * weights.sum(1).double()[:, None]
-            if n > 1 and (alone := self._curvature <= 0).any():
-                row = int(alone.byte().argmax())
-                raise DataError(
-                    f"row {row} of {source.origin}, counted from 0, has no pair with a value and a weight; remove it"
-                )
-        self._known = (
-            n * (n - 1) if weights is None else communicator.reduce_numbers([int(weights.local.count_nonzero())])[0]
-        )
-        self._lacks_pairs = not from_points and self._known < n * (n - 1)
-        self._rounding = 0.0 if weights is None else float(weights.mean())
-        self._rounding = (self._rounding or 1.0) * self._scale * (1e-14 if dtype == torch.float32 else 1e-22)
-        self.signature = [
-            *source.shape,
+            self._known = communicator.reduce_numbers([int(weights.local.count_nonzero())])[0]
+            typical_weight = float(weights.mean()) or 1.0
+        self._rounding = typical_weight * self._scale * (1e-14 if dtype == torch.float32 else 1e-22)
+        self.signature = [*source.shape, *self._marks(given, weights)]
+
+    def _marks(self, given: DistMatrix | None, weights: DistMatrix | None) -> list[float]:
+        """Return the part of the signature that tells the values from others of the same shape."""
+        own = [0.0 if each is None else signatures.of_rows(each.local, self._part.start) for each in (given, weights)]
+        return [
             math.sqrt(self._scale) * self._unit,
             0.0 if weights is None else float(weights.sum()),
+            *self._communicator.reduce_numbers(own),
+            signatures.of_rows(self._given.T.abs()) if self._from_points else 0.0,
         ]
-        own = [0.0 if each is None else signatures.of_rows(each.local, self._part.start) for each in (given, weights)]
-        self.signature += communicator.reduce_numbers(own)
-        self.signature.append(signatures.of_rows(self._given.T.abs()) if from_points else 0.0)
 
     def start(self, state: State | None) -> None:
-        device, dim = self._communicator.device, self._job.options["dim"]
+        device = self._communicator.device
         if state is None:
-            starts = [classical(self._inner_products(), self.rows, dim, self._job.seed, device)]
-            if self._lacks_pairs:
-                found, apart = by_shortest_paths(self._given, self._weights, dim, self._job)  # type: ignore[arg-type]
-                if apart is not None:
-                    raise DataError(
-                        f"the points fall into groups with no known pair between them, one of which has row {apart}, "
-                        "counted from 0; fit each group alone"
-                    )
-                starts += [] if found is None else [found]
-            starts = [*map(self._communicator.broadcast, starts)]
-            self._x = min(starts, key=lambda x: self._evaluate(x)[0]) if len(starts) > 1 else starts[0]
+            self._x = self._first_embedding()
             self._history: list[tuple[Tensor, Tensor]] = []
         else:
             self._x = state["embedding"].to(device) / self._unit
@@ -130,6 +115,16 @@ class MDSEngine(Engine):
             else self._x.new_empty(0, 2, *self._x.shape)
         )
         return self._fixed | {"embedding": (self._x * self._unit).cpu(), "history": history.cpu()}
+
+    def _first_embedding(self) -> Tensor:
+        """Return classical scaling's, or where pairs are unknown, the better of that and one by shortest paths."""
+        communicator, n, dim = self._communicator, self.rows, self._job.options["dim"]
+        starts = [classical(self._inner_products(), n, dim, self._job.seed, communicator.device)]
+        if self._weights is not None and not self._from_points and self._known < n * (n - 1):
+            found = by_shortest_paths(self._given, self._weights, dim, self._job)
+            starts += [] if found is None else [found]
+        starts = [*map(communicator.broadcast, starts)]
+        return min(starts, key=lambda x: self._evaluate(x)[0]) if len(starts) > 1 else starts[0]
 
     def _direction(self) -> Tensor:
         direction, shares = -self._gradient, []

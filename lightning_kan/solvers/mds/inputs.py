@@ -41,8 +41,10 @@ def read_pairs(
 
     with communicator.together():
         if weighing is not None:
-            if (weights := read(weighing)).diagonal(part.start).any():
-                (weights := weights.clone()).diagonal(part.start).zero_()  # Inverse distances are infinite there.
+            weights = read(weighing)
+            if weights.diagonal(part.start).any():  # Inverse distances are infinite there.
+                weights = weights.clone()
+                weights.diagonal(part.start).zero_()
             checks.refuse_entries(weights, part.start, weighing, checks.is_no_weight, "give a weight of 0 or more")
         if not points:
             values = read(source) if weights is None else read(source).masked_fill(weights == 0, 0)
@@ -57,19 +59,25 @@ def read_pairs(
         weights = (~values.isnan()).to(dtype) if weights is None else weights.masked_fill(values.isnan(), 0)
         weights.diagonal(part.start).zero_()
         values = values.nan_to_num(0)
-    matrices = [None if rows is None else DistMatrix(rows, "rows", communicator) for rows in (values, weights)]
-    for matrix, origin in zip(matrices, (source, weighing or source), strict=True):
-        if matrix is not None:
-            _check_symmetry(matrix, origin)
-    if matrices[0] is not None:
-        diagonal = matrices[0].diagonal()
-        if (wrong := diagonal > 1e-3 * matrices[0].amax()).any():
-            row = int(wrong.byte().argmax())
-            raise DataError(
-                f"there is {float(diagonal[row]):g} in {source.place(row, row)}, but a point's dissimilarity to itself "
-                "is 0; turn similarities into dissimilarities first"
-            )
-    return matrices[0], matrices[1]
+    given, weighed = (None if rows is None else DistMatrix(rows, "rows", communicator) for rows in (values, weights))
+    if given is not None:
+        _check_symmetry(given, source)
+    if weighed is not None:
+        _check_symmetry(weighed, weighing or source)
+    if given is not None:
+        _check_diagonal(given, source)
+    return given, weighed
+
+
+def row_weights(weights: DistMatrix, source: MatrixSource) -> Tensor:
+    """Return each point's total weight, as float64 (n, 1). Raises DataError for a point that has none."""
+    totals = weights.sum(1).double()[:, None]
+    if len(totals) > 1 and (alone := totals <= 0).any():
+        row = int(alone.byte().argmax())
+        raise DataError(
+            f"row {row} of {source.origin}, counted from 0, has no pair with a value and a weight; remove it"
+        )
+    return totals
 
 
 def check_square(source: MatrixSource) -> None:
@@ -84,6 +92,16 @@ def check_square(source: MatrixSource) -> None:
     if in_another_order(source.row_names(), source.column_names()):
         raise DataError(
             f"the rows and columns of {source.origin} have the same names in different orders; sort them alike"
+        )
+
+
+def _check_diagonal(given: DistMatrix, source: MatrixSource) -> None:
+    diagonal = given.diagonal()
+    if (wrong := diagonal > 1e-3 * given.amax()).any():
+        row = int(wrong.byte().argmax())
+        raise DataError(
+            f"there is {float(diagonal[row]):g} in {source.place(row, row)}, but a point's dissimilarity to itself "
+            "is 0; turn similarities into dissimilarities first"
         )
 
 
@@ -102,7 +120,8 @@ def _check_symmetry(matrix: DistMatrix, source: MatrixSource) -> None:
     if matrix.part.start <= row < matrix.part.stop:
         both[0] = rows[row - matrix.part.start]
     across, down = communicator.all_reduce(both)
-    if (across - down).abs()[column := int((across - down).abs().argmax())] > _ASYMMETRY * both.max():
+    column = int((across - down).abs().argmax())
+    if abs(across[column] - down[column]) > _ASYMMETRY * both.max():
         raise DataError(
             f"{source.place(row, column)}, differs from row {column}, column {row}; MDS needs a symmetric matrix, "
             "so fill in both triangles alike"

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_kan.data import DataError
 from lightning_kan.matrix import seeded
 from lightning_kan.solvers.engine import Job
 
@@ -27,16 +28,17 @@ def classical(times: Callable[[Tensor], Tensor], n: int, dim: int, seed: int, de
         for _ in range(_DEPTH):
             # A QR of all of it gives orthogonal columns even once the space has run out.
             block = torch.linalg.qr(torch.cat([basis, block], 1)).Q[:, -width:]
-            basis, images = torch.cat([basis, block], 1), torch.cat([images, block := times(block)], 1)
+            basis, block = torch.cat([basis, block], 1), times(block)
+            images = torch.cat([images, block], 1)
     values, vectors = torch.linalg.eigh(basis.T @ images)
     return _finished((basis @ vectors * values.clamp(min=0).sqrt()).flip(1), dim, seed)
 
 
-def by_shortest_paths(gaps: Tensor, weights: Tensor, dim: int, job: Job) -> tuple[Tensor | None, int | None]:
+def by_shortest_paths(gaps: Tensor, weights: Tensor, dim: int, job: Job) -> Tensor | None:
     """Place the points by their shortest paths to a few landmarks, after de Silva and Tenenbaum (2003).
 
-    `gaps` and `weights` are this rank's rows. Returns the coordinates, or None if the paths are too long to find; and a
-    row that no path joins to the rest, if there is one.
+    `gaps` and `weights` are this rank's rows. Returns the coordinates, or None if the paths are too long to find.
+    Raises DataError if no path joins some points to the rest.
     """
     n, communicator = gaps.shape[1], job.communicator
     marks = torch.from_numpy(seeded.hashed(job.seed, np.arange(n)).argsort()[: _LANDMARKS + dim]).to(gaps.device)
@@ -53,16 +55,19 @@ def by_shortest_paths(gaps: Tensor, weights: Tensor, dim: int, job: Job) -> tupl
         # The last small gains of many more passes would not change where the stress ends.
         if (paths >= 0.98 * before).all():
             break
-    if (apart := paths[:, 0].isinf()).any():
-        return None, int(apart.byte().argmax()) if torch.equal(paths.isinf(), before.isinf()) else None
+    if (apart := paths[:, 0].isinf()).any() and torch.equal(paths.isinf(), before.isinf()):
+        raise DataError(
+            "the points fall into groups with no known pair between them, one of which has row "
+            f"{int(apart.byte().argmax())}, counted from 0; fit each group alone"
+        )
     if paths.isinf().any():
-        return None, None
+        return None
     squares = paths.double().square()
     squares = squares - squares[marks].mean(0)
     squares -= squares.mean(1, keepdim=True)
     values, vectors = torch.linalg.eigh(-squares[marks] / 2)
     scales = torch.where(values > 1e-9 * values[-1], values.rsqrt(), 0)
-    return _finished((-squares @ (vectors * scales) / 2).flip(1), dim, job.seed), None
+    return _finished((-squares @ (vectors * scales) / 2).flip(1), dim, job.seed)
 
 
 def _finished(found: Tensor, dim: int, seed: int) -> Tensor:
