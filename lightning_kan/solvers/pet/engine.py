@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from lightning_kan.data import DataError, ScanDataModule
+from lightning_kan.data.matrices import MatrixSource
 from lightning_kan.matrix import sparse
 from lightning_kan.matrix.planner import Needs
 from lightning_kan.solvers import checks, signatures
@@ -49,59 +50,57 @@ class PETEngine(Engine):
             self._shape = shape = _shape_of_image(
                 job.options["size"], len(counts), None if source is None else source.shape[1]
             )
-        stored: int | None
-        if source is None:
-            # Dealt in turn, since a detector's lines to its neighbours miss the image.
-            part, dtype, stored = (
-                slice(communicator.rank, None, communicator.size),
-                torch.float32,
-                len(counts) * sum(shape) // 4,
-            )
-        else:
-            part = source.row_shares(communicator.size)[communicator.rank]
-            dtype, stored = job.float_type(None, source.float_type), source.entries
-        job.make_plan(Size(len(counts), math.prod(shape), stored, dtype.itemsize, on_host=job.kernels))
-        with communicator.together():
-            rows = (
-                ring_system(shape, detectors_for(len(counts)) or 0, part)
-                if source is None
-                else source.read(part, 0, dtype)
-            )
-            self._system = sparse.as_matrix(rows).to(communicator.device)
-            least, greatest = checks.extremes(self._system)
-            if source is not None and not 0 <= least <= greatest < math.inf:
-                checks.refuse_entries(
-                    self._system,
-                    part.start,
-                    source,
-                    checks.is_no_weight,
-                    "a system matrix holds finite values of 0 or more",
-                )
+        part, self._system = self._own_ring(len(counts)) if source is None else self._own_rows(source)
         self._counts, self._background = (
             torch.tensor(each[part], device=communicator.device) for each in (counts, background)
         )
-        self._sensitivity = self._counts.new_zeros(math.prod(shape))
-        blind = torch.zeros_like(self._counts, dtype=torch.bool)
-
-        for part, (along_bins, along_pixels) in self._blockwise(lambda form, part, rows: (part, form.sums(rows))):
-            blind[part] = along_bins + self._background[part] == 0
-            self._sensitivity += along_pixels
-        self._sensitivity = communicator.all_reduce(self._sensitivity).view(shape)
-        if not self._sensitivity.any():
-            raise DataError(
-                "no bin sees any pixel, as the system matrix is all 0; give one with entries, or more detectors"
-            )
+        self._sensitivity, blind = self._survey()
         lost, y = float(self._counts[blind].sum()), self._counts.masked_fill_(blind, 0)
-        own: Any = lost, y.sum(), (self._background - y).sum(), (y - torch.xlogy(y, y) + torch.lgamma(y + 1)).sum()
-        lost, self._total, self._offset, self._saturated = communicator.reduce_numbers([*map(float, own)])
+        own = y.sum(), (self._background - y).sum(), (y - torch.xlogy(y, y) + torch.lgamma(y + 1)).sum()
+        lost, self._total, self._offset, self._saturated = communicator.reduce_numbers([lost, *map(float, own)])
         if lost and communicator.rank == 0:
             log.warning("%g counts are left out, as their bins see no pixel and have no background", lost)
         self._level = self._total / float(self._sensitivity.sum())
-        self._penalty = Penalty(
-            job.options["penalty"], job.options["regularization"] * (job.options["penalty"] != "none")
-        )
+        penalty = job.options["penalty"]
+        self._penalty = Penalty(penalty, 0.0 if penalty == "none" else job.options["regularization"])
         marked = counts, background, self._sensitivity.flatten().cpu().numpy()
         self.rows, self.signature = len(counts), [len(counts), *shape, *map(signatures.of_vector, marked)]
+
+    def _own_ring(self, bins: int) -> tuple[slice, Tensor]:
+        """Plan the memory, and return this rank's bins of a ring with their rows of its system matrix."""
+        communicator, shape = self._communicator, self._shape
+        # Dealt in turn, since a detector's lines to its neighbours miss the image.
+        part = slice(communicator.rank, None, communicator.size)
+        self._job.make_plan(Size(bins, math.prod(shape), bins * sum(shape) // 4, on_host=self._job.kernels))
+        with communicator.together():
+            return part, sparse.as_matrix(ring_system(shape, detectors_for(bins) or 0, part)).to(communicator.device)
+
+    def _own_rows(self, source: MatrixSource) -> tuple[slice, Tensor]:
+        """As `_own_ring`, for the user's own system matrix."""
+        communicator, job = self._communicator, self._job
+        part, dtype = source.row_shares(communicator.size)[communicator.rank], job.float_type(None, source.float_type)
+        job.make_plan(Size(*source.shape, source.entries, dtype.itemsize, on_host=job.kernels))
+        with communicator.together():
+            rows = sparse.as_matrix(source.read(part, 0, dtype)).to(communicator.device)
+            least, greatest = checks.extremes(rows)
+            if not 0 <= least <= greatest < math.inf:
+                advice = "a system matrix holds finite values of 0 or more"
+                checks.refuse_entries(rows, part.start, source, checks.is_no_weight, advice)
+        return part, rows
+
+    def _survey(self) -> tuple[Tensor, Tensor]:
+        """Return each pixel's sum over all bins, and which of this rank's bins see no pixel and have no background."""
+        sensitivity = self._counts.new_zeros(math.prod(self._shape))
+        blind = torch.zeros_like(self._counts, dtype=torch.bool)
+        for part, (along_bins, along_pixels) in self._blockwise(lambda form, part, rows: (part, form.sums(rows))):
+            blind[part] = along_bins + self._background[part] == 0
+            sensitivity += along_pixels
+        sensitivity = self._communicator.all_reduce(sensitivity).view(self._shape)
+        if not sensitivity.any():
+            raise DataError(
+                "no bin sees any pixel, as the system matrix is all 0; give one with entries, or more detectors"
+            )
+        return sensitivity, blind
 
     def start(self, state: State | None) -> None:
         if state is None:

@@ -31,7 +31,7 @@ def adjoint(flows: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Penalty:
-    """ "quadratic" is half the sum of squared differences, and "tv" the sum over pixels of their Euclidean norm."""
+    """Half the sum of squared differences for "quadratic", and the sum of their norms at each pixel for "tv"."""
 
     kind: str
     strength: float
