@@ -73,7 +73,7 @@ class ALSEngine(FactorEngine):
         self._objective = math.inf if state is None else float(state["objective"])
         self._length = 0.0 if state is None else float(state["squared_length"])
         self._steps = options["cg_steps"] if options["method"] == "cg" else None
-        self._constant = self.rows + options["confidence"] * self.signature[3]
+        self._constant = self.rows + options["confidence"] * self._total_weight
 
     def step(self) -> Progress:
         ridge = self._job.options["regularization"]

@@ -43,17 +43,12 @@ def solve(rows: int, gram: Tensor, owners: Tensor, factors: Tensor, extra: Tenso
     """Solve exactly. Each row's entries are cut into padded segments, so that one batched product serves all."""
     counts = owners.bincount(minlength=rows)
     segments = -(-counts // _SEGMENT)
-    places = (
-        torch.arange(len(owners), device=owners.device)
-        + ((segments * _SEGMENT - counts).cumsum(0) - (segments * _SEGMENT - counts))[owners]
-    )
-    padded = factors.new_zeros(int(segments.sum()) * _SEGMENT, len(gram)).index_put_(
-        (places,), factors * extra.sqrt()[:, None]
-    )
-    padded = padded.view(-1, _SEGMENT, len(gram))
-    systems = (
-        gram.double().repeat(rows, 1, 1).index_add_(0, torch.repeat_interleave(segments), (padded.mT @ padded).double())
-    )
+    gaps = segments * _SEGMENT - counts
+    places = torch.arange(len(owners), device=owners.device) + (gaps.cumsum(0) - gaps)[owners]
+    padded = factors.new_zeros(int(segments.sum()) * _SEGMENT, len(gram))
+    padded = padded.index_put_((places,), factors * extra.sqrt()[:, None]).view(-1, _SEGMENT, len(gram))
+    systems = gram.double().repeat(rows, 1, 1)
+    systems.index_add_(0, torch.repeat_interleave(segments), (padded.mT @ padded).double())
     targets = factors.new_zeros(rows, len(gram)).index_add_(0, owners, (1 + extra)[:, None] * factors).double()
     # What float32 has rounded could otherwise leave a system indefinite.
     diagonals = systems.diagonal(dim1=1, dim2=2)

@@ -1,6 +1,5 @@
 """What ALS and BPR share: the sharded interactions and factors, and the validation of their rankings."""
 
-import logging
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,17 +9,14 @@ import torch
 from lightning_kan.data import DataError, InteractionsDataModule
 from lightning_kan.data.interactions import ROWS_IN_A_CHUNK
 from lightning_kan.data.splits import TRAIN, VAL
-from lightning_kan.matrix import memory, seeded
+from lightning_kan.matrix import memory
 from lightning_kan.matrix.spill import collect
 from lightning_kan.solvers import signatures
 from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State
-from lightning_kan.solvers.recommenders import ranking
 from lightning_kan.solvers.recommenders.factors import Factors
 from lightning_kan.solvers.recommenders.lists import Lists, Triples, sorted_lists
+from lightning_kan.solvers.recommenders.validation import Validation
 
-log = logging.getLogger(__name__)
-
-_VALIDATED_USERS = 5000
 _BYTES_KEPT_BETWEEN_PASSES = 128 << 20
 
 
@@ -58,7 +54,8 @@ class FactorEngine(Engine):
             def lists_of(part: int, shapes: list[tuple[int, int]]) -> list[Lists]:
                 def chunks() -> Iterator[Triples]:
                     for chunk in interactions.numbered() if kept is None else kept:
-                        yield tuple(np.ascontiguousarray(each[chunk.parts == part]) for each in chunk[:3])  # type: ignore[misc]
+                        chosen = chunk.parts == part
+                        yield chunk.users[chosen], chunk.items[chosen], chunk.weights[chosen]
 
                 return sorted_lists(chunks, shapes, communicator.rank, communicator.size, on_disk=on_disk)
 
@@ -71,17 +68,17 @@ class FactorEngine(Engine):
                 Factors(count, job.options["factors"], dtype, communicator) for count in (users, items)
             )
         own = self._lists[0]
-        sums = communicator.reduce_numbers(
+        pairs, self._total_weight, item_sum = communicator.reduce_numbers(
             [len(own.columns), own.weights.sum(dtype=float), own.columns.sum(dtype=float)]
         )
-        if not sums[0]:
+        if not pairs:
             raise DataError(
                 f"{interactions.origin} has no interaction to fit; give training rows with a weight above 0"
             )
-        self.rows, self.signature = int(sums[0]), [users, items, *sums]
+        self.rows, self.signature = int(pairs), [users, items, pairs, self._total_weight, item_sum]
         self.signature += [signatures.of_names(ids.to_tensor()) for ids in self._ids]
         self._seen: State | None = None
-        self._validation = None if held is None else self._choose_validation(held)
+        self._validation = None if held is None else Validation.draw(own, held, communicator, job.seed)
 
     def _needs_lists_by_item(self) -> bool:
         return False
@@ -102,44 +99,5 @@ class FactorEngine(Engine):
     def _progress(self, objective: float, change: float) -> Progress:
         if self._validation is None:
             return Progress(objective, change)
-        communicator, (own_rows, barred, relevant), k = (
-            self._communicator,
-            self._validation,
-            min(self._job.options["k"], self._items.total),
-        )
-        users = communicator.all_gather(self._users.own[own_rows])
-        with communicator.together():
-            scores, rows = ranking.best_items(users, self._items.own, barred, k)
-        rows = rows * communicator.size + communicator.rank
-        all_scores, all_rows = ([*communicator.all_gather(each[None])] for each in (scores, rows))
-        figures = ranking.quality(ranking.merged(all_scores, all_rows, k)[1].cpu().numpy(), *relevant)
+        figures = self._validation.quality(self._users, self._items, self._job.options["k"])
         return Progress(objective, change, {f"val/{name}": x for name, x in figures.items()}, figures["ndcg"])
-
-    def _choose_validation(
-        self, held: Lists
-    ) -> tuple[torch.Tensor, tuple[torch.Tensor, torch.Tensor], tuple[np.ndarray, np.ndarray]] | None:
-        """Draw users with held-out items. Return this rank's; and for all, the seen pairs here and the relevant."""
-        communicator, seen = self._communicator, self._lists[0]
-        rows = np.flatnonzero((np.diff(held.starts) > 0) & (np.diff(seen.starts) > 0))
-        draws = seeded.as_share(seeded.hashed(self._job.seed, rows * communicator.size + communicator.rank))
-        lowest = np.sort(np.concatenate(communicator.gather_objects(np.sort(draws)[:_VALIDATED_USERS])))[
-            :_VALIDATED_USERS
-        ]
-        rows = rows[draws <= lowest.max(initial=0)]
-        own = [[lists.columns[lists.starts[row] : lists.starts[row + 1]] for lists in (seen, held)] for row in rows]
-        everyones = [
-            (known, np.setdiff1d(new, known)) for part in communicator.gather_objects(own) for known, new in part
-        ]
-        if not any(len(new) for _, new in everyones):
-            if communicator.rank == 0:
-                log.warning("no user has both training and validation items, so nothing is validated")
-            return None
-        (who, what), relevant = (
-            (np.repeat(np.arange(len(side)), [*map(len, side)]), np.concatenate(side).astype(np.int64))
-            for side in zip(*everyones, strict=True)
-        )
-        here = what % communicator.size == communicator.rank
-        barred = (
-            torch.from_numpy(each).to(communicator.device) for each in (who[here], what[here] // communicator.size)
-        )
-        return torch.from_numpy(rows).to(communicator.device), (next(barred), next(barred)), relevant
