@@ -7,6 +7,7 @@ import torch
 from implicit.cpu._als import calculate_loss
 from sklearn.metrics import ndcg_score
 
+from lightning_kan.checkpoints import CheckpointError
 from lightning_kan.data import DataError, InteractionsDataModule
 from lightning_kan.solvers import ALS, BPR
 from lightning_kan.solvers.recommenders import als, indexing, ranking
@@ -231,3 +232,11 @@ def test_a_user_with_only_held_out_pairs_is_folded_in():
     model = fit(ALS(3, regularization=1.0), InteractionsDataModule(marked, split_column="part"))
     served = model.recommend(interactions=PAIRS.filter(PAIRS["user"].to_numpy() == 1), k=2)
     assert all(row["item"] % 3 == 1 and row["score"] > 0.3 for row in served.to_pylist())
+
+
+def test_a_resume_refuses_the_same_items_dealt_to_other_users(tmp_path):
+    fit(made(ALS), PAIRS, max_steps=1).trainer.save_checkpoint(tmp_path / "one.ckpt")
+    others = PAIRS.set_column(0, "user", [(PAIRS["user"].to_numpy() + 1) % MATRIX.shape[0]])
+    with pytest.raises(CheckpointError, match="other data"):
+        fit(made(ALS), others, tmp_path / "one.ckpt")
+    assert len(fit(made(ALS), PAIRS[::-1], tmp_path / "one.ckpt", max_steps=2).history) == 2

@@ -9,7 +9,7 @@ import torch
 from lightning_kan.data import DataError, InteractionsDataModule
 from lightning_kan.data.interactions import ROWS_IN_A_CHUNK
 from lightning_kan.data.splits import TRAIN, VAL
-from lightning_kan.matrix import memory
+from lightning_kan.matrix import memory, seeded
 from lightning_kan.matrix.spill import collect
 from lightning_kan.solvers import signatures
 from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State
@@ -32,6 +32,16 @@ def shared_needs(size: Size, ranks: int, options: Options) -> dict[str, int]:
         "the ids and the starts of their lists": (size.rows + size.columns) * (8 + 16 // ranks) * size.on_host,
         "a chunk of the table": min(size.entries or 0, ROWS_IN_A_CHUNK) * 100 * size.on_host,
     }
+
+
+def _mark(lists: Lists, users: range) -> float:
+    """Return a sum over the entries that changes with who has which item, and with what weight."""
+    numbers, total = np.arange(users.start, users.stop, users.step), 0.0
+    for rows in lists.pieces():
+        block = lists.take(rows)
+        shares = seeded.as_share(seeded.hashed(0, numbers[rows][block.entry_rows()], block.columns))
+        total += float((shares * block.weights).sum())
+    return total
 
 
 class FactorEngine(Engine):
@@ -68,14 +78,14 @@ class FactorEngine(Engine):
                 Factors(count, job.options["factors"], dtype, communicator) for count in (users, items)
             )
         own = self._lists[0]
-        pairs, self._total_weight, item_sum = communicator.reduce_numbers(
-            [len(own.columns), own.weights.sum(dtype=float), own.columns.sum(dtype=float)]
+        pairs, self._total_weight, mark = communicator.reduce_numbers(
+            [len(own.columns), own.weights.sum(dtype=float), _mark(own, self._users.numbers)]
         )
         if not pairs:
             raise DataError(
                 f"{interactions.origin} has no interaction to fit; give training rows with a weight above 0"
             )
-        self.rows, self.signature = int(pairs), [users, items, pairs, self._total_weight, item_sum]
+        self.rows, self.signature = int(pairs), [users, items, pairs, self._total_weight, mark]
         self.signature += [signatures.of_names(ids.to_tensor()) for ids in self._ids]
         self._seen: State | None = None
         self._validation = None if held is None else Validation.draw(own, held, communicator, job.seed)

@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 import torch
 
+from lightning_kan.matrix.partition import steps
 from lightning_kan.matrix.spill import host_zeros
 from lightning_kan.solvers.recommenders import indexing
 
@@ -55,6 +56,10 @@ class Lists:
         )
         return slice(*ends)
 
+    def pieces(self) -> list[slice]:
+        """Return runs of rows whose entries are few enough to work on at once."""
+        return [self.rows_at(cost) for cost in steps(self.cost, _ENTRIES_AT_A_TIME)]
+
 
 def sorted_lists(
     chunks: Callable[[], Iterable[Triples]], shapes: list[tuple[int, int]], rank: int, ranks: int, *, on_disk: bool
@@ -82,8 +87,8 @@ def sorted_lists(
 def _merged(lists: Lists, width: int) -> Lists:
     """Sort each row, and add up its repeats, in place."""
     starts, filled = np.zeros_like(lists.starts), 0
-    for first in range(0, lists.cost, _ENTRIES_AT_A_TIME):
-        block = lists.take(rows := lists.rows_at(slice(first, first + _ENTRIES_AT_A_TIME)))
+    for rows in lists.pieces():
+        block = lists.take(rows)
         keys = block.entry_rows() * width + block.columns
         keys = keys[order := keys.argsort()]
         firsts = np.flatnonzero(np.diff(keys, prepend=-1))
