@@ -11,7 +11,8 @@ import torch
 from lightning.pytorch.cli import LightningCLI
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
-from lightning_kan.data import DataError, Preprocessing, TableDataModule
+from lightning_kan.data import DataError, TableDataModule
+from lightning_kan.data.preprocessing import Preprocessing
 
 N = 400
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}

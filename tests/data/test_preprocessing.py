@@ -8,7 +8,8 @@ import pytest
 import torch
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from lightning_kan.data import DataError, Preprocessing, TableDataModule
+from lightning_kan.data import DataError, TableDataModule
+from lightning_kan.data.preprocessing import Preprocessing
 
 N = 200
 
