@@ -8,24 +8,16 @@ from typing import Any, Literal, NoReturn, Self
 import torch
 from torch import Tensor
 
-from lightning_kan.matrix import elementwise, products, reductions, seeded, sparse
+from lightning_kan.matrix import dispatch, elementwise, products, reductions, seeded, sparse
 from lightning_kan.matrix.communicator import Communicator
-from lightning_kan.matrix.partition import checked_counts, even_counts, parts
+from lightning_kan.matrix.partition import checked_counts, parts
 from lightning_kan.matrix.shards import Shards
-
-Split = Literal["rows", "columns"]
-
-_FUNCTIONS = frozenset(
-    "abs ceil clamp cos exp expm1 floor log log1p log2 log10 nan_to_num neg reciprocal relu round rsqrt sigmoid sign "  # noqa: SIM905
-    "sin sqrt square tan tanh".split()
-)
-_OPERATORS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
-_OPERATORS |= {"pow": operator.pow, "maximum": torch.maximum, "minimum": torch.minimum}
+from lightning_kan.matrix.views import Split, View, axis_of, oriented
 
 
-def _operator(operation: Callable[[Any, Any], Tensor], *, reflected: bool = False) -> Callable[..., "DistMatrix"]:
+def _operator(operation: dispatch.Operation, *, reflected: bool = False) -> Callable[..., "DistMatrix"]:
     def method(self: "DistMatrix", other: Any) -> "DistMatrix":
-        return _combine(operation, other, self) if reflected else _combine(operation, self, other)
+        return _combined(operation, other, self) if reflected else _combined(operation, self, other)
 
     return method
 
@@ -47,22 +39,13 @@ class DistMatrix:
     def __init__(self, local: Any, split: Split = "rows", communicator: Communicator | None = None) -> None:
         communicator = communicator or Communicator.world()
         with communicator.together():
-            rows = _oriented(_checked(local), split)
+            rows = oriented(_checked(local), split)
         found = communicator.gather_objects((rows.shape[0], (rows.shape[1], str(rows.dtype), str(rows.layout), split)))
         if len(kinds := {kind for _, kind in found}) > 1:
             raise ValueError(f"the ranks' shares must agree in width, type, layout and split; got {sorted(kinds)}")
-        self.shards = Shards(rows, [count for count, _ in found], communicator)
-        """The matrix, or for a split by columns its transpose."""
-        self.split = split
+        self._view = View(Shards(rows, [count for count, _ in found], communicator), split)
 
     # Making one.
-
-    @classmethod
-    def of(cls, shards: Shards, split: Split = "rows") -> Self:
-        """Wrap shards, with no communication."""
-        matrix = object.__new__(cls)
-        matrix.shards, matrix.split = shards, _checked_split(split)
-        return matrix
 
     @classmethod
     def scatter(
@@ -79,14 +62,16 @@ class DistMatrix:
         with ranks.together():
             if not 0 <= source < ranks.size:
                 raise ValueError(f"source is {source}, but the ranks are 0 to {ranks.size - 1}")
-            rows = _oriented(_checked(whole), split).to(ranks.device) if ranks.rank == source else None
+            rows = oriented(_checked(whole), split).to(ranks.device) if ranks.rank == source else None
         about: Any = None if rows is None else (*rows.shape, rows.dtype, sparse.is_sparse(rows))
         total, width, dtype, is_sparse = ranks.gather_objects(about)[source]
         if rows is None:
             rows = torch.empty(0, width, dtype=dtype, device=ranks.device)
-            rows = sparse.from_entries(none := rows.flatten(), none, none, rows.shape) if is_sparse else rows
+            if is_sparse:
+                nothing = rows.flatten()
+                rows = sparse.from_entries(nothing, nothing, nothing, rows.shape)
         held = [total * (rank == source) for rank in range(ranks.size)]
-        return cls.of(Shards(rows, held, ranks).redivided(checked_counts(counts, total, ranks.size)), split)
+        return cls._of(View(Shards(rows, held, ranks), split).resplit(split, counts))
 
     @classmethod
     def load(
@@ -104,10 +89,10 @@ class DistMatrix:
         ranks = communicator or Communicator.world()
         with ranks.together():
             source = open_matrix(path)
-            axis = _checked_split(split) == "columns"
+            axis = axis_of(split)
             shares = checked_counts(counts, source.shape[axis], ranks.size)
             rows = sparse.as_matrix(source.read(parts(shares)[ranks.rank], axis, dtype)).to(ranks.device)
-        return cls.of(Shards(rows, shares, ranks), split)
+        return cls._of(View(Shards(rows, shares, ranks), split))
 
     @classmethod
     def random(
@@ -124,11 +109,12 @@ class DistMatrix:
         """Draw a matrix that depends on the seed alone: not on the ranks, the split or the device."""
         if distribution not in ("uniform", "normal"):
             raise ValueError(f"distribution must be 'uniform' or 'normal'; got {distribution!r}")
-        ranks, axis, ranges = communicator or Communicator.world(), split == "columns", [*map(range, shape)]
+        ranks, axis = communicator or Communicator.world(), axis_of(split)
         shares = checked_counts(counts, shape[axis], ranks.size)
+        ranges = [range(size) for size in shape]
         ranges[axis] = ranges[axis][parts(shares)[ranks.rank]]
         local = seeded.draw(seed, *ranges, normal=distribution == "normal", dtype=dtype).to(ranks.device)
-        return cls.of(Shards(_oriented(local, split), shares, ranks), split)
+        return cls._of(View(Shards(oriented(local, split), shares, ranks), split))
 
     @classmethod
     def from_dtensor(cls, tensor: Any) -> Self:
@@ -141,34 +127,43 @@ class DistMatrix:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self._turned(self.shards.shape)
+        return self._view.shape
+
+    @property
+    def split(self) -> Split:
+        return self._view.split
+
+    @property
+    def communicator(self) -> Communicator:
+        """The ranks that hold it."""
+        return self._shards.communicator
 
     @property
     def local(self) -> Tensor:
         """This rank's share, as a view. If sparse it is CSR for rows and CSC for columns."""
-        return self.shards.rows if self.split == "rows" else self.shards.rows.t()
+        return self._shards.rows if self.split == "rows" else self._shards.rows.t()
 
     @property
     def part(self) -> slice:
         """Which rows or columns this rank holds."""
-        return self.shards.part
+        return self._shards.part
 
     @property
     def counts(self) -> list[int]:
         """How many each rank holds."""
-        return list(self.shards.counts)
+        return list(self._shards.counts)
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.shards.rows.dtype
+        return self._shards.rows.dtype
 
     @property
     def device(self) -> torch.device:
-        return self.shards.rows.device
+        return self._shards.rows.device
 
     @property
     def is_sparse(self) -> bool:
-        return sparse.is_sparse(self.shards.rows)
+        return sparse.is_sparse(self._shards.rows)
 
     def __repr__(self) -> str:
         layout = "sparse" if self.is_sparse else "dense"
@@ -190,30 +185,28 @@ class DistMatrix:
     @property
     def T(self) -> Self:
         """The transpose. Nothing moves: rows become columns."""
-        return self.of(self.shards, "columns" if self.split == "rows" else "rows")
+        return self._of(View(self._shards, "columns" if self.split == "rows" else "rows"))
 
     def to(self, *arguments: Any, **keywords: Any) -> Self:
         """Change the type or device, as `Tensor.to` does."""
-        return self._holding(self.shards.rows.to(*arguments, **keywords))
+        return self._holding(self._shards.rows.to(*arguments, **keywords))
 
     def to_dense(self) -> Self:
-        return self._holding(sparse.dense(self.shards.rows))
+        return self._holding(sparse.dense(self._shards.rows))
 
     def resplit(self, split: Split, counts: Sequence[int] | None = None) -> Self:
         """Return the same matrix in other shares, by default even ones."""
-        total = self.shape[_checked_split(split) == "columns"]
-        shares = checked_counts(counts, total, self.shards.communicator.size)
-        return self.of(self.shards.redivided(shares) if split == self.split else self.shards.transposed(shares), split)
+        return self._of(self._view.resplit(split, counts))
 
     def gather(self, to: int | None = None) -> Tensor | None:
         """Return the whole matrix on every rank, or on rank `to` and None elsewhere."""
-        ranks = self.shards.communicator
+        ranks = self.communicator
         if to is None:
-            return _oriented(self.shards.gathered(), self.split)
+            return self._view.gathered()
         if not 0 <= to < ranks.size:
             raise ValueError(f"to is {to}, but the ranks are 0 to {ranks.size - 1}")
-        rows = self.shards.redivided([self.shards.shape[0] * (rank == to) for rank in range(ranks.size)]).rows
-        return _oriented(rows, self.split) if ranks.rank == to else None
+        rows = self._shards.redivided([self._shards.shape[0] * (rank == to) for rank in range(ranks.size)]).rows
+        return oriented(rows, self.split) if ranks.rank == to else None
 
     def to_dtensor(self, mesh: Any) -> Any:
         """Return a dense matrix as a `DTensor` on a 1-D device mesh of the same ranks."""
@@ -221,17 +214,17 @@ class DistMatrix:
 
         if self.is_sparse:
             raise ValueError("a DTensor cannot be sparse: call to_dense() first")
-        total, ranks = self.shards.shape[0], len(self.counts)
+        total, ranks = self._shards.shape[0], len(self.counts)
         chunk = -(-total // ranks)
         local = self.resplit(self.split, [max(0, min(chunk, total - rank * chunk)) for rank in range(ranks)]).local
-        placement, shape = Shard(int(self.split == "columns")), torch.Size(self.shape)
+        placement, shape = Shard(self._view.axis), torch.Size(self.shape)
         return DTensor.from_local(local.contiguous(), mesh, [placement], shape=shape, stride=(shape[1], 1))
 
     # Element by element.
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Self:
         """Apply an element-wise function. For a sparse matrix it must keep zero at zero."""
-        return self._holding(elementwise.apply(function, self.shards.rows))
+        return self._holding(elementwise.apply(function, self._shards.rows))
 
     __add__, __radd__ = _operator(operator.add), _operator(operator.add, reflected=True)
     __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, reflected=True)
@@ -250,57 +243,57 @@ class DistMatrix:
         """Serve `torch.exp(matrix)`, `tensor + matrix` and their like."""
         name, keywords = function.__name__.strip("_"), keywords or {}
         rest = [*arguments[1:], *keywords.values()]
-        if name in _FUNCTIONS and all(each is None or isinstance(each, int | float) for each in rest):
+        if name in dispatch.FUNCTIONS and all(each is None or isinstance(each, int | float) for each in rest):
             return arguments[0].map(lambda values: function(values, *arguments[1:], **keywords))
-        if name in _OPERATORS and len(arguments) == 2 and not keywords:
-            return _combine(_OPERATORS[name], *arguments)
-        if name in ("matmul", "mm") and not keywords:
-            return (
-                arguments[0] @ arguments[1] if isinstance(arguments[0], cls) else arguments[1].__rmatmul__(arguments[0])
-            )
+        if len(arguments) == 2 and not keywords:
+            left, right = arguments
+            if name in dispatch.OPERATIONS:
+                return _combined(dispatch.OPERATIONS[name], left, right)
+            if name in ("matmul", "mm"):
+                return left @ right if isinstance(left, cls) else right.__rmatmul__(left)
         raise TypeError(f"torch.{name} does not take a DistMatrix in this way: use its methods, map(), or gather() it")
 
     # Reductions. Each returns a plain tensor, the same on every rank.
 
     def sum(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
-        return self._reduced(reductions.total(self.shards, self._axis(dim)), dim, keepdim)
+        return self._reduced(reductions.total(self._shards, self._axis(dim)), dim, keepdim)
 
     def mean(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
         axis = self._axis(dim)
-        return self._reduced(reductions.total(self.shards, axis) / reductions.count(self.shards, axis), dim, keepdim)
+        return self._reduced(reductions.total(self._shards, axis) / reductions.count(self._shards, axis), dim, keepdim)
 
     def var(self, dim: int | None = None, keepdim: bool = False, *, correction: int = 1) -> Tensor:
         axis = self._axis(dim)
-        freedom = max(0, reductions.count(self.shards, axis) - correction)
-        return self._reduced(reductions.squared_deviations(self.shards, axis) / freedom, dim, keepdim)
+        freedom = max(0, reductions.count(self._shards, axis) - correction)
+        return self._reduced(reductions.squared_deviations(self._shards, axis) / freedom, dim, keepdim)
 
     def std(self, dim: int | None = None, keepdim: bool = False, *, correction: int = 1) -> Tensor:
         return self.var(dim, keepdim, correction=correction).sqrt()
 
     def norm(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
         """Return the Frobenius norm, or the Euclidean norms along `dim`."""
-        return self._reduced(reductions.total((self * self).shards, self._axis(dim)).sqrt(), dim, keepdim)
+        return self._reduced(reductions.total((self * self)._shards, self._axis(dim)).sqrt(), dim, keepdim)
 
     def amax(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
-        return self._reduced(reductions.extreme(self.shards, self._axis(dim), "max"), dim, keepdim)
+        return self._reduced(reductions.extreme(self._shards, self._axis(dim), "max"), dim, keepdim)
 
     def amin(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
-        return self._reduced(reductions.extreme(self.shards, self._axis(dim), "min"), dim, keepdim)
+        return self._reduced(reductions.extreme(self._shards, self._axis(dim), "min"), dim, keepdim)
 
     def diagonal(self, offset: int = 0) -> Tensor:
-        return reductions.diagonal(self.shards, offset if self.split == "rows" else -offset)
+        return reductions.diagonal(self._shards, offset if self.split == "rows" else -offset)
 
     def fill_diagonal_(self, values: Tensor | float) -> Self:
         """Write a number, or one for each place, on the diagonal of a dense matrix."""
         if self.is_sparse:
             raise ValueError("a sparse matrix cannot be written in place: call to_dense() first")
         whole = torch.as_tensor(values, dtype=self.dtype, device=self.device).expand(min(self.shape))
-        self.shards.rows.diagonal(self.part.start).copy_(whole[self.part])
+        self._shards.rows.diagonal(self.part.start).copy_(whole[self.part])
         return self
 
     def cumsum(self, dim: int) -> Self:
         """Return the running sums, which are dense."""
-        return self.of(reductions.running_sums(self.shards, self._axis(dim) or 0), self.split)
+        return self._of(View(reductions.running_sums(self._shards, self._axis(dim) or 0), self.split))
 
     # Products. They are dense.
 
@@ -310,30 +303,9 @@ class DistMatrix:
         The product keeps this matrix's split by rows, or else the other's split by columns. With neither it is a sum
         over the ranks, and comes back replicated. `split` asks for a split result in any case. A vector is replicated.
         """
-        ranks, ours = self.shards.communicator, self.shards
-        if not isinstance(other, DistMatrix):
-            other = sparse.as_matrix(other).to(self.device)
-        if len(other.shape) not in (1, 2) or other.shape[0] != self.shape[1]:
-            raise ValueError(f"cannot multiply a matrix shaped {self.shape} by one shaped {tuple(other.shape)}")
-        if other.dtype != self.dtype:
-            raise ValueError(f"cannot multiply {self.dtype} by {other.dtype}: convert one with to()")
-        if isinstance(other, Tensor) and other.ndim == 1:
-            column = self.matmul(other[:, None])
-            return (column.shards.gathered() if isinstance(column, DistMatrix) else column)[:, 0]
-        if isinstance(other, Tensor) and self.split == "rows":
-            product = self._holding(products.local(ours.rows, other))
-        elif self.split == "rows":
-            multiply = products.rows_by_rows if other.split == "rows" else products.outer
-            product = self.of(multiply(ours, other.shards))
-        elif isinstance(other, DistMatrix) and other.split == "columns":
-            product = self.of(products.rows_by_rows(other.shards, ours), "columns")
-        else:
-            theirs = other.shards if isinstance(other, DistMatrix) else ours.holding(sparse.take_rows(other, self.part))
-            if split is None:
-                return products.inner(ours, theirs)
-            left, right = (ours, theirs) if _checked_split(split) == "rows" else (theirs, ours)
-            return self.of(products.inner_split(left, right, even_counts(left.shape[1], ranks.size)), split)
-        return product if split in (None, product.split) else product.resplit(split or product.split)
+        right = other._view if isinstance(other, DistMatrix) else sparse.as_matrix(other).to(self.device)
+        product = dispatch.multiply(self._view, right, split)
+        return self._of(product) if isinstance(product, View) else product
 
     def __matmul__(self, other: Any) -> Any:
         return self.matmul(other)
@@ -348,62 +320,50 @@ class DistMatrix:
         """Return the distance from each row to each row of `other`, by default this matrix. It is split by rows."""
         if other is not None and not isinstance(other, DistMatrix):
             other = DistMatrix(_checked(other).to(self.device), "rows", Communicator())
-        ours = self if self.split == "rows" else self.resplit("rows")
-        theirs = ours if other is None else other if other.split == "rows" else other.resplit("rows")
+        ours = self._view.split_by("rows")
+        theirs = ours if other is None else other._view.split_by("rows")
         if theirs.shape[1] != self.shape[1]:
             raise ValueError(f"the points have {self.shape[1]} and {theirs.shape[1]} coordinates; give them the same")
-        return self.of(products.distances(ours.shards, theirs.to(self.dtype).shards, p))
+        points = theirs.shards.holding(theirs.shards.rows.to(self.dtype))
+        return self._of(View(products.distances(ours.shards, points, p), "rows"))
+
+    @classmethod
+    def _of(cls, view: View) -> Self:
+        """Wrap a view, with no communication."""
+        matrix = object.__new__(cls)
+        matrix._view = view
+        return matrix
+
+    @property
+    def _shards(self) -> Shards:
+        return self._view.shards
+
+    shards = _shards
 
     def _holding(self, rows: Tensor) -> Self:
-        return self.of(self.shards.holding(rows), self.split)
-
-    def _turned(self, pair: Sequence[int]) -> tuple[int, int]:
-        return (pair[0], pair[1]) if self.split == "rows" else (pair[1], pair[0])
+        return self._of(self._view.holding(rows))
 
     def _axis(self, dim: int | None) -> int | None:
+        """Return the axis of the shards that `dim` stands for."""
         if dim not in (None, -2, -1, 0, 1):
             raise ValueError(f"dim is {dim}, but a matrix has only 0 and 1")
-        return None if dim is None else self._turned((0, 1))[dim]
+        return None if dim is None else (dim + self._view.axis) % 2
 
     def _reduced(self, result: Tensor, dim: int | None, keepdim: bool) -> Tensor:
         result = result.to(self.dtype)
-        return result if not keepdim else result.reshape(1, 1) if dim is None else result.unsqueeze(dim)
+        if not keepdim:
+            return result
+        return result.reshape(1, 1) if dim is None else result.unsqueeze(dim)
 
 
-def _combine(operation: Callable[[Any, Any], Tensor], *given: Any) -> DistMatrix:
-    operands = [each if isinstance(each, DistMatrix | int | float) else sparse.as_matrix(each) for each in given]
-    shapes = [tuple(getattr(each, "shape", ())) for each in operands]
-    if max(map(len, shapes)) > 2 or any(
-        a != b and 1 not in (a, b) for a, b in zip(*map(reversed, shapes), strict=False)
-    ):
-        raise ValueError(f"the shapes {shapes[0]} and {shapes[1]} do not broadcast to a matrix")
-    shape = torch.broadcast_shapes(*shapes)
-    matrices = [each for each in operands if isinstance(each, DistMatrix)]
-    leader = next((each for each in matrices if each.shards.shape[0] == shape[each.split == "columns"]), None)
-    if leader is None:
-        raise ValueError(f"this would repeat the one split row or column of {matrices[0]}: resplit() or gather() it")
-    total = leader.shards.shape[0]
+def _combined(operation: dispatch.Operation, left: Any, right: Any) -> DistMatrix:
+    return DistMatrix._of(dispatch.combine(operation, _operand(left), _operand(right)))
 
-    def share(operand: Any) -> Any:
-        if isinstance(operand, DistMatrix):
-            if operand.shape[leader.split == "columns"] == total:
-                return operand.resplit(leader.split, leader.counts).shards.rows
-            operand = operand.gather()  # One row or column.
-        if not isinstance(operand, Tensor) or operand.ndim == 0:
-            return operand.item() if isinstance(operand, Tensor) else operand
-        rows = _oriented(operand if operand.ndim == 2 else operand[None], leader.split).to(leader.device)
-        return sparse.take_rows(rows, leader.part) if rows.shape[0] == total else rows
 
-    shares = [*map(share, operands)]
-    if operation in (torch.maximum, torch.minimum):  # These take no plain number.
-        function, dtype = operation, leader.dtype
-
-        def operation(*pair: Any) -> Tensor:
-            return function(*(each if isinstance(each, Tensor) else torch.tensor(each, dtype=dtype) for each in pair))
-
-    # A dense result costs nothing new where an operand is as large.
-    rows = elementwise.combine(operation, *shares, fills=shapes[0] == shapes[1])
-    return DistMatrix.of(leader.shards.holding(rows), leader.split)
+def _operand(given: Any) -> dispatch.Operand:
+    if isinstance(given, DistMatrix):
+        return given._view
+    return given if isinstance(given, int | float) else sparse.as_matrix(given)
 
 
 def _checked(given: Any) -> Tensor:
@@ -411,13 +371,3 @@ def _checked(given: Any) -> Tensor:
     if matrix.ndim != 2 or matrix.dtype not in (torch.float32, torch.float64):
         raise ValueError(f"give a matrix of float32 or float64; got {matrix.dtype} shaped {tuple(matrix.shape)}")
     return matrix
-
-
-def _checked_split(split: Split) -> Split:
-    if split not in ("rows", "columns"):
-        raise ValueError(f"split must be 'rows' or 'columns'; got {split!r}")
-    return split
-
-
-def _oriented(matrix: Tensor, split: Split) -> Tensor:
-    return matrix if _checked_split(split) == "rows" else sparse.transposed(matrix)

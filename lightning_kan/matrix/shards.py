@@ -1,4 +1,4 @@
-"""A matrix whose rows are split over ranks, and the ways in which they move. `DistMatrix` is a view of one."""
+"""A matrix whose rows are split over ranks, and the ways in which they move."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

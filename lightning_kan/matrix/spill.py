@@ -24,7 +24,10 @@ def host_zeros(shape: Sequence[int], dtype: torch.dtype, *, on_disk: bool) -> Te
     with tempfile.TemporaryFile() as file:
         try:
             # Without the space in hand, a full disk would end the process by a signal at some later write.
-            os.posix_fallocate(file.fileno(), 0, size) if hasattr(os, "posix_fallocate") else file.truncate(size)
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(file.fileno(), 0, size)
+            else:
+                file.truncate(size)
         except OSError as error:
             where = f"{show_bytes(size)} in {tempfile.gettempdir()} ({error.strerror})"
             raise OSError(error.errno, f"could not reserve {where}: set TMPDIR to a larger disk") from error

@@ -65,6 +65,7 @@ def test_it_moves_without_changing(ranks):
         for (split, sparse), other in itertools.product(KINDS, SPLITS):
             whole, matrix = draws.matrix(draws.sizes(2), split, sparse)
             assert (matrix.shape, matrix.is_sparse) == (whole.shape, sparse)
+            assert matrix.communicator is draws.communicator
             own = whole[matrix.part] if split == "rows" else whole[:, matrix.part]
             same(matrix.to_dense().local, own)
             same(DistMatrix(matrix.local, split, draws.communicator), whole)
