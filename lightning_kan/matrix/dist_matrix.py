@@ -14,6 +14,8 @@ from lightning_kan.matrix.partition import checked_counts, parts
 from lightning_kan.matrix.shards import Shards
 from lightning_kan.matrix.views import Split, View, axis_of, oriented
 
+_FLOATS = (torch.float32, torch.float64)
+
 
 def _operator(operation: dispatch.Operation, *, reflected: bool = False) -> Callable[..., "DistMatrix"]:
     def method(self: "DistMatrix", other: Any) -> "DistMatrix":
@@ -87,6 +89,8 @@ class DistMatrix:
         from lightning_kan.data.matrices import open_matrix
 
         ranks = communicator or Communicator.world()
+        if dtype not in (None, *_FLOATS):
+            raise ValueError(f"dtype is {dtype}; give torch.float32 or torch.float64")
         with ranks.together():
             source = open_matrix(path)
             axis = axis_of(split)
@@ -245,13 +249,16 @@ class DistMatrix:
         rest = [*arguments[1:], *keywords.values()]
         if name in dispatch.FUNCTIONS and all(each is None or isinstance(each, int | float) for each in rest):
             return arguments[0].map(lambda values: function(values, *arguments[1:], **keywords))
-        if len(arguments) == 2 and not keywords:
+        in_place = function.__name__ == f"{name}_"  # A plain tensor cannot take a split result.
+        if len(arguments) == 2 and not keywords and not in_place:
             left, right = arguments
             if name in dispatch.OPERATIONS:
                 return _combined(dispatch.OPERATIONS[name], left, right)
             if name in ("matmul", "mm"):
                 return left @ right if isinstance(left, cls) else right.__rmatmul__(left)
-        raise TypeError(f"torch.{name} does not take a DistMatrix in this way: use its methods, map(), or gather() it")
+        raise TypeError(
+            f"torch.{function.__name__} does not take a DistMatrix in this way: use its methods, map(), or gather() it"
+        )
 
     # Reductions. Each returns a plain tensor, the same on every rank.
 
@@ -368,6 +375,6 @@ def _operand(given: Any) -> dispatch.Operand:
 
 def _checked(given: Any) -> Tensor:
     matrix = sparse.as_matrix(given)
-    if matrix.ndim != 2 or matrix.dtype not in (torch.float32, torch.float64):
+    if matrix.ndim != 2 or matrix.dtype not in _FLOATS:
         raise ValueError(f"give a matrix of float32 or float64; got {matrix.dtype} shaped {tuple(matrix.shape)}")
     return matrix

@@ -99,6 +99,9 @@ def test_arithmetic_broadcasts(ranks):
             same(operation(whole.numpy(), matrix), operation(whole, whole))
         same(2**matrix - abs(-matrix) ** 1.5, 2**whole - whole.abs() ** 1.5)
         same(torch.clamp(torch.exp(matrix), max=2), whole.exp().clamp(max=2))
+        total = whole.clone()
+        total += matrix
+        same(total, 2 * whole)
         same(torch.maximum(matrix, torch.tensor(0.1)), whole.clamp(min=0.1))
 
     for_seeds(ranks, check, 3)
@@ -222,6 +225,8 @@ def test_each_rank_loads_its_own_part(ranks, tmp_path):
     [
         (np.asarray, "never gathered silently"),
         (torch.sort, "torch.sort does not take"),
+        (lambda m: torch.ones(4, 3).add_(m), "torch.add_ does not take"),
+        (lambda m: DistMatrix.load("x.npy", dtype=torch.int8), "give torch.float32"),
         (lambda m: m @ m, r"shaped \(4, 3\) by one shaped \(4, 3\)"),
         (lambda m: m + torch.ones(4), r"\(4, 3\) and \(4,\) do not broadcast"),
         (lambda m: m @ torch.ones(3, dtype=torch.float64), "convert one"),
