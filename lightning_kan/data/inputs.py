@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,10 @@ from lightning_kan.data.cells import as_text
 from lightning_kan.data.choices import Choices
 from lightning_kan.data.columns import (
     copies_of_labels,
-    find_column,
+    find_id_column,
+    find_split_column,
     find_targets,
+    find_weight_column,
     labels_of_rows,
     reading_hints,
     warn_of_giveaways,
@@ -163,7 +166,7 @@ class Input:
     @property
     def streams(self) -> bool:
         """Whether the table is one not to hold whole."""
-        return not self.is_encoded and (self._open_source().converted or self._needs_converting())
+        return not self.is_encoded and (self._open_source().converted or self._needs_converting)
 
     def feature_chunks(self) -> Iterator[Tensor]:
         return self._preprocessing.transform_chunks(self._open_source())
@@ -202,6 +205,7 @@ class Input:
             self._source = open_source(self._given, self._choices.csv, reading_hints(self._choices, self.fitted))
         return self._source
 
+    @cached_property
     def _needs_converting(self) -> bool:
         source, stream = self._open_source(), self._choices.stream
         return bool(source.files) and (is_large(source, self._choices.max_categories) if stream is None else stream)
@@ -209,7 +213,7 @@ class Input:
     def _open(self) -> Table:
         if self._table is None:
             source = self._open_source()
-            if self._needs_converting():
+            if self._needs_converting:
                 apart = self._given_labels is not None
                 source = open_source(cached_shards(source, self._choices, self.fitted, labels_apart=apart))
             table = source.whole()
@@ -228,20 +232,13 @@ class Input:
         return labels, names
 
     def _split_column(self) -> str | None:
-        known = self.fitted.split.column if self.fitted and self.fitted.split else None
-        return find_column(self._open(), self._choices.split_column, known, "split_column")
+        return find_split_column(self._open(), self._choices, self.fitted)
 
     def _id_column(self, table: Table) -> str | None:
-        known = self.fitted.id_column if self.fitted else None
-        found = find_column(table, self._choices.id_column, known, "id_column")
-        if found is None and isinstance(table, StoredTable):
-            return next((name for name in table.names if table.stored(name).kind == "id"), None)
-        return found
+        return find_id_column(table, self._choices, self.fitted)
 
     def _weight_column(self) -> str | None:
-        choices = self._choices
-        known = self.fitted.weight_column if self.fitted and choices.sample_weight is None else None
-        return find_column(self._open(), choices.weight_column, known, "sample_weight")
+        return find_weight_column(self._open(), self._choices, self.fitted)
 
     def _weight_table(self) -> Table | None:
         """The weights as they were given, as a table of one column that refers to nothing else."""

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 
-from lightning_kan.data import DataError, TableDataModule, convert
+from lightning_kan.data import DataError, TableDataModule, convert, inputs
 from lightning_kan.data.readers import open_source
 from lightning_kan.data.shards import cache
 
@@ -106,3 +106,10 @@ def test_the_size_at_which_a_file_streams_counts_its_one_hot_columns(monkeypatch
     for limit, large in ((N * 4 * 25, True), (N * 4 * 60, False)):
         monkeypatch.setattr(cache, "LARGE_BYTES", limit)
         assert cache.is_large(open_source(name), 64) == large
+
+
+def test_a_files_size_is_judged_once(monkeypatch):
+    fitted, judged = TableDataModule(saved(PLAIN), "label").preprocessing, []
+    monkeypatch.setattr(inputs, "is_large", lambda source, _: bool(judged.append(source)))
+    under(fitted, "t.csv").predict_dataloader()
+    assert len(judged) == 1

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from lightning_kan.data.cells import as_text
 from lightning_kan.data.choices import Choices
-from lightning_kan.data.columns import find_column
+from lightning_kan.data.columns import find_id_column, find_split_column, find_weight_column
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.features import Feature, OneHot
 from lightning_kan.data.preprocessing import Preprocessing
@@ -30,15 +30,19 @@ _ROWS_TO_JUDGE_BY = 4096
 
 def is_large(source: Source, max_categories: int) -> bool:
     """Whether a source would take too much memory, with its text as the one-hot columns that its first rows suggest."""
-    if not source.size <= LARGE_BYTES < source.size * max_categories:
-        return source.size > LARGE_BYTES
+    if source.size > LARGE_BYTES:
+        return True
+    if source.size * max_categories <= LARGE_BYTES:
+        return False
     chunk = next(source.chunks())
     head = replace(chunk, read=lambda position: chunk.read(position)[:_ROWS_TO_JUDGE_BY])
     one_hots = characters = 0
     for name in head.names:
         with suppress(DataError):  # Reading the table will say what is wrong, unless the column is ignored.
             column = head.column(name)
-            characters += column.nbytes // len(column) - 7 if pa.types.is_large_string(column.type) else 0
+            if pa.types.is_large_string(column.type):
+                # Arrow keeps an offset of 8 bytes for a cell, where the file has a separator of 1.
+                characters += column.nbytes // len(column) - 7
             if interpret(head, name, max_categories) is None:
                 one_hots += min(pc.count_distinct(as_text(column)).as_py(), max_categories)
     rows = source.rows or source.size // 2 // max(characters, 1)
@@ -67,6 +71,7 @@ def cached_shards(source: Source, choices: Choices, fitted: Preprocessing | None
 
 
 def _kinds(table: Table, choices: Choices, fitted: Preprocessing | None, labels_apart: bool) -> dict[str, Column]:
+    """How the columns must be stored, for those that the options or the training table say anything about."""
     if fitted is None:
         kinds = chosen_kinds(table, choices.text_columns, choices.ignore_columns, choices.id_column)
     else:
@@ -75,15 +80,14 @@ def _kinds(table: Table, choices: Choices, fitted: Preprocessing | None, labels_
     targets = [*map(table.find, fitted.target_names)] if fitted else []
     if choices.target is not None and not labels_apart:
         targets += table.select(choices.target, "target")
-    split = fitted.split.column if fitted and fitted.split else None
     regression = (fitted.task if fitted else choices.task) == "regression"
     for name in filter(None, targets):
         kinds[name] = Column(name, "number", offset=[0.0]) if regression else Column(name, "text")
-    if marks := find_column(table, choices.split_column, split, "split_column"):
+    if marks := find_split_column(table, choices, fitted):
         kinds[marks] = Column(marks, "text")
-    if key := find_column(table, choices.id_column, fitted.id_column if fitted else None, "id_column"):
+    if key := find_id_column(table, choices, fitted):
         kinds[key] = Column(key, "id")
-    if weight := find_column(table, choices.weight_column, fitted.weight_column if fitted else None, "sample_weight"):
+    if weight := find_weight_column(table, choices, fitted):
         kinds[weight] = Column(weight, "number", offset=[0.0])
     return kinds
 
