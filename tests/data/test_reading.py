@@ -201,6 +201,7 @@ BROKEN = {
     "damaged Parquet": (parquet_bytes()[:4] + b"\xff" * 60 + parquet_bytes()[64:], "damaged"),
     "workbook": (b"PK\x03\x04" + bytes(50), "Excel"),
     "binary": (np.random.default_rng(0).bytes(3000), "CSV or Parquet"),
+    "binary that is mostly zeros": (np.arange(500).tobytes(), "binary file.*CSV or Parquet"),
     "repeated name": (text(header=["age", "age", "city", "joined", "label"]), "more than one column named 'age'"),
     "stray word": (text().replace("51", "old"), "'age'.*row 4 has 'old'.*text_columns"),
     "stray date": (text().replace("2022-07-04", "2022-13-45"), "'joined'.*row 4 has '2022-13-45'"),

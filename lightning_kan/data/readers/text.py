@@ -23,6 +23,7 @@ BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x19]")
 
 
 def read_lines(file: Path | bytes, origin: str, encoding: str | None, fallback: str) -> Iterator[str]:
@@ -31,11 +32,13 @@ def read_lines(file: Path | bytes, origin: str, encoding: str | None, fallback: 
     Raises DataError for a file that is binary, damaged or not in that encoding.
     """
     try:
-        encoding = _find_encoding(file, origin, encoding, fallback)
+        with _open(file) as stream:
+            head = stream.read(4096)
+        encoding = encoding or _wide_encoding(head)
+        _refuse_binary(head, encoding or "latin-1", origin)
+        encoding = encoding or _narrow_encoding(file, origin, fallback)
         with io.TextIOWrapper(_open(file), encoding, newline="") as text:
             line = text.readline(limits.LINE_CHARACTERS).removeprefix("\ufeff")
-            if len(re.findall("[\x00-\x08\x0e-\x19]", head := line[:4096])) > len(head) / 20:
-                raise DataError(f"{origin} is a binary file that starts with {head[:8]!r}; give a CSV or Parquet file")
             while line:
                 if len(line) >= limits.LINE_CHARACTERS:
                     raise DataError(
@@ -60,22 +63,28 @@ def _open(file: Path | bytes) -> IO[bytes]:
     return cast(IO[bytes], gzip.open(file)) if zipped else file.open("rb")
 
 
-def _find_encoding(file: Path | bytes, origin: str, given: str | None, fallback: str) -> str:
-    if given is not None:
-        return given
+def _wide_encoding(head: bytes) -> str | None:
+    """UTF-16 or UTF-32, if a file's first bytes show either."""
+    if marked := next((name for mark, name in BYTE_ORDER_MARKS.items() if head.startswith(mark)), None):
+        return marked
+    if head.count(0) > len(head) / 3:
+        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+    return None
+
+
+def _refuse_binary(head: bytes, encoding: str, origin: str) -> None:
+    text = head.decode(encoding, errors="replace")
+    if len(_CONTROL_CHARACTER.findall(text)) > len(text) / 20:
+        raise DataError(f"{origin} is a binary file that starts with {head[:8]!r}; give a CSV or Parquet file")
+
+
+def _narrow_encoding(file: Path | bytes, origin: str, fallback: str) -> str:
+    """UTF-8 if the whole file is valid as that, and otherwise `fallback`."""
+    decoder = codecs.getincrementaldecoder("utf-8")()
     with _open(file) as stream:
-        head = block = stream.read(4096)
-        if marked := next((name for mark, name in BYTE_ORDER_MARKS.items() if head.startswith(mark)), None):
-            return marked
-        if head.count(0) > len(head) / 3:
-            return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-        if len(re.findall(rb"[\x00-\x08\x0e-\x19]", head)) > len(head) / 20:
-            raise DataError(f"{origin} is a binary file that starts with {head[:8]!r}; give a CSV or Parquet file")
-        decoder = codecs.getincrementaldecoder("utf-8")()
         try:
-            while block:
+            while block := stream.read(1 << 20):
                 decoder.decode(block)
-                block = stream.read(1 << 20)
             decoder.decode(b"", final=True)
         except UnicodeDecodeError:
             log.info("%s is not UTF-8, so it is read as %s; set csv.encoding to change that", origin, fallback)
