@@ -24,7 +24,14 @@ from lightning_kan.explanations import Origin
 log = logging.getLogger(__name__)
 
 STATE_VERSION = 1
-ENCODERS: dict[str, Any] = {kind.__name__: kind for kind in (Numeric, OneHot, BinaryTarget, ClassTarget, NumericTarget)}
+# A saved state holds these keys and the classes' field names, so a change to either needs a new version.
+_ENCODERS: dict[str, Any] = {
+    "Numeric": Numeric,
+    "OneHot": OneHot,
+    "BinaryTarget": BinaryTarget,
+    "ClassTarget": ClassTarget,
+    "NumericTarget": NumericTarget,
+}
 # What pandas and R leave when they save a frame's row numbers. In a sorted file those give the label away.
 ROW_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 
@@ -232,21 +239,33 @@ class Preprocessing:
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> Self:
-        """The inverse of `state_dict`. Raises DataError for a state of another version."""
-        if state.get("version") != STATE_VERSION:
+        """The inverse of `state_dict`. Raises DataError for anything else, and for a state of a newer version."""
+        if not isinstance(version := state.get("version"), int):
             raise DataError(
-                f"the saved preprocessing has version {state.get('version')!r}, not {STATE_VERSION}; "
-                "load it with the release of lightning-kan that wrote it"
+                f"this is no saved preprocessing, as it has no version among [{quoted(list(state))}]; "
+                "give what Preprocessing.state_dict returned"
             )
-        split = SplitRecord(**state["split"]) if state["split"] else None
-        features, targets = _load(state["features"]), _load(state["targets"])
-        special = split, state["id_column"], state["weight_column"]
-        return cls(features, targets, list(state["columns"]), state["named"], CsvOptions(**state["csv"]), *special)
+        if version > STATE_VERSION:
+            raise DataError(
+                f"the saved preprocessing has version {version}, but this release reads up to {STATE_VERSION}; "
+                "upgrade lightning-kan"
+            )
+        return cls(
+            features=_load(state["features"]),
+            targets=_load(state["targets"]),
+            columns=list(state["columns"]),
+            named=state["named"],
+            csv=CsvOptions(**state["csv"]),
+            split=SplitRecord(**state["split"]) if state["split"] else None,
+            id_column=state["id_column"],
+            weight_column=state["weight_column"],
+        )
 
 
 def _dump(encoders: Sequence[Feature | Target]) -> list[dict[str, Any]]:
-    return [{"type": type(encoder).__name__, "fields": dict(vars(encoder))} for encoder in encoders]
+    keys = {kind: key for key, kind in _ENCODERS.items()}
+    return [{"type": keys[type(encoder)], "fields": dict(vars(encoder))} for encoder in encoders]
 
 
 def _load(states: list[dict[str, Any]]) -> list[Any]:
-    return [ENCODERS[state["type"]](**state["fields"]) for state in states]
+    return [_ENCODERS[state["type"]](**state["fields"]) for state in states]

@@ -134,7 +134,7 @@ def check_validation(y: np.ndarray, targets: list[Target]) -> None:
 
 def identify(sample: np.ndarray, y: np.ndarray, parts: np.ndarray | None) -> tuple[str, list[float]]:
     """The fingerprint and sketch of an encoded table, from its labels, its split and a sample of its rows."""
-    digest = hashlib.blake2b(y.tobytes(), digest_size=16)
+    digest = hashlib.blake2b(y.astype(y.dtype.newbyteorder("<"), copy=False).tobytes(), digest_size=16)
     digest.update(b"" if parts is None else parts.tobytes())
     rows = np.tanh(sample[:: 1 + len(sample) // 64].astype(np.float64))
     return digest.hexdigest(), (rows.sum(1) / np.sqrt(rows.shape[1])).tolist()

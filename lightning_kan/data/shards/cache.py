@@ -1,10 +1,11 @@
 """Converts a table that is too large for memory, once, into the user's cache folder."""
 
 import hashlib
+import json
 import logging
 import os
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -58,10 +59,11 @@ def cached_shards(source: Source, choices: Choices, fitted: Preprocessing | None
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lightning-kan"
     stem = _digest(FORMAT, states, first.names, first.options)
     # A resumed fit, or a test of its own table, finds the fit's shards although it is not given the same options.
-    for manifest in sorted(home.glob(f"{stem}-*/{MANIFEST}")) if fitted else ():
-        if all(map(_serves, Manifest.read(manifest.parent).columns, kinds)):
-            return manifest.parent
-    folder = home / f"{stem}-{_digest(kinds, choices.max_categories)}"
+    if fitted:
+        for manifest in sorted(home.glob(f"{stem}-*/{MANIFEST}")):
+            if all(map(_serves, Manifest.read(manifest.parent).columns, kinds)):
+                return manifest.parent
+    folder = home / f"{stem}-{_digest(kinds, int(choices.max_categories))}"
     if not (folder / MANIFEST).exists():
         with locked(folder):
             if not (folder / MANIFEST).exists():
@@ -101,7 +103,7 @@ def _like(feature: Feature) -> Column:
 
 
 def _digest(*values: object) -> str:
-    return hashlib.sha256(repr(values).encode()).hexdigest()[:12]
+    return hashlib.sha256(json.dumps(values, default=asdict, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def _serves(stored: Column, wanted: Column | None) -> bool:

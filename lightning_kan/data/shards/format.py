@@ -5,6 +5,8 @@
 | `shards.json` | a `Manifest`, and the format version |
 | `rows-00000.npy`, ... | a record for each row: `values` for its numbers, and int32 `codes` for its categories |
 | `verbatim.parquet` | as text, the columns that a record cannot hold exactly, such as ids |
+
+The field names of `Manifest`, `Column` and `CsvOptions` are the keys of `shards.json`.
 """
 
 import json

@@ -22,11 +22,9 @@ class BlockOrder:
         blocks = math.ceil(rows / self._block)
         self._windows = math.ceil(blocks / BLOCKS_IN_A_WINDOW)
         stretches = math.ceil(blocks / self._windows)
-        generator = np.random.default_rng(seed)
-        self._turns, self._picks = (
-            generator.integers(self._windows, size=stretches),
-            generator.permutation(self._windows),
-        )
+        generator = _generator(*seed)
+        self._turns = generator.randint(self._windows, size=stretches, dtype=np.int64)
+        self._picks = generator.permutation(self._windows)
         # Only the last stretch can be short.
         from_last = ((stretches - 1) * self._windows + (self._picks + self._turns[-1]) % self._windows) * self._block
         sizes = (stretches - 1) * self._block + np.clip(rows - from_last, 0, self._block)
@@ -64,6 +62,12 @@ class BlockOrder:
     def _rows_of(self, window: int) -> np.ndarray:
         if window not in self._shuffled:
             rows = (self._blocks_of(window, 0, len(self._turns))[:, None] + np.arange(self._block)).ravel()
-            shuffled = np.random.default_rng((*self._seed, window + 1)).permutation(rows[rows < self._rows])
+            shuffled = _generator(*self._seed, window + 1).permutation(rows[rows < self._rows])
+            # The window before is kept, since a batch can span two.
             self._shuffled = {**dict(list(self._shuffled.items())[-1:]), window: shuffled}
         return self._shuffled[window]
+
+
+def _generator(*seed: int) -> np.random.RandomState:
+    """NumPy promises this stream for all its versions, and a checkpoint's place in an epoch must mean the same rows."""
+    return np.random.RandomState(seed)

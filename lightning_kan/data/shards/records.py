@@ -1,6 +1,7 @@
 """The mapped records of a folder of shards."""
 
 import mmap
+import sys
 import zlib
 from collections.abc import Iterator
 from functools import cached_property
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_kan.data.errors import DataError
 from lightning_kan.data.shards.format import Manifest, damaged, shard_name
 from lightning_kan.data.table import rows_in_a_chunk
 
@@ -18,6 +20,8 @@ class Records:
     """Pickles as the folder's path. A shard that is missing or of the wrong size raises DataError at first use."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
+        if sys.byteorder != "little":  # The kernels take the records' bytes as they lie.
+            raise DataError("shards cannot be read on a big-endian machine; give their source, with stream=False")
         self.folder = folder.absolute()
         self.rows = manifest.rows
         self.dtype = manifest.record
