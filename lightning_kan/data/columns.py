@@ -1,6 +1,5 @@
 """Finds the target and other special columns that a user's options, or a fitted preprocessing, stand for."""
 
-import logging
 import os
 from dataclasses import replace
 from typing import Any, Protocol
@@ -8,14 +7,12 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow.compute as pc
 
-from lightning_kan.data.cells import as_text, categories
+from lightning_kan.data.cells import as_text
 from lightning_kan.data.choices import Choices
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.data.shards.store import StoredTable
 from lightning_kan.data.table import Hints, Table, fold
-
-log = logging.getLogger(__name__)
 
 
 class Labels(Protocol):
@@ -100,31 +97,6 @@ def find_targets(table: Table, target: Any, fitted: Preprocessing | None, *, apa
     by_name = {fold(name): name for name in names}
     trained = [fold(name) for name in fitted.target_names]
     return [by_name[name] for name in trained] if sorted(by_name) == sorted(trained) else names
-
-
-def copies_of_labels(table: Table, labels: Table, names: list[str]) -> list[str]:
-    """The columns that the labels were cut from and that are still in the table, where they would give them away."""
-
-    def is_copy(name: str, column: str) -> bool:
-        if labels.column(name).equals(table.column(column)):  # A regression's may be too many for categories.
-            return True
-        (ours, codes), (theirs, other_codes) = (
-            categories(labels.column(name), name),
-            categories(table.column(column), column),
-        )
-        return len(ours) == len(theirs) == len(np.unique(codes.astype(np.int64) * len(theirs) + other_codes))
-
-    return [column for name in names if (column := table.find(name)) is not None and is_copy(name, column)]
-
-
-def warn_of_giveaways(x: np.ndarray, y: np.ndarray, names: list[str]) -> None:
-    """Warns of a feature that, in these rows, is a label under another name. x is (n, width) and y (n, labels)."""
-    for label in y.T:
-        positives, negatives = x[label == 1], x[label == 0]
-        if min(len(positives), len(negatives)) >= 10:
-            steady = (positives == positives[0]).all(0) & (negatives == negatives[0]).all(0)
-            if found := [names[i] for i in np.flatnonzero(steady & (positives[0] != negatives[0]))]:
-                log.warning("the feature %s equals a label; if it is one, list it in ignore_columns", quoted(found))
 
 
 def find_split_column(table: Table, choices: Choices, fitted: Preprocessing | None) -> str | None:

@@ -13,16 +13,15 @@ from torch import Tensor
 from lightning_kan.data.cells import as_text
 from lightning_kan.data.choices import Choices
 from lightning_kan.data.columns import (
-    copies_of_labels,
     find_id_column,
     find_split_column,
     find_targets,
     find_weight_column,
     labels_of_rows,
     reading_hints,
-    warn_of_giveaways,
 )
 from lightning_kan.data.errors import DataError
+from lightning_kan.data.giveaways import copies_of_labels, warn_of_giveaways
 from lightning_kan.data.labels import BinaryTarget, Target, Task, fit_targets, infer_task
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.data.readers import Source, open_labels, open_source

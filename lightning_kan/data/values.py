@@ -8,8 +8,9 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from lightning_kan.data import limits
-from lightning_kan.data.cells import Parsed, looks_like_dates, parse_dates, parse_numbers, typed_numbers
+from lightning_kan.data.cells import typed_numbers
 from lightning_kan.data.errors import DataError, quoted
+from lightning_kan.data.parsing import Parsed, looks_like_dates, parse_dates, parse_numbers
 from lightning_kan.data.table import Table
 
 CATEGORY_TYPES = (types.is_dictionary, types.is_boolean, types.is_time, types.is_binary, types.is_large_binary)

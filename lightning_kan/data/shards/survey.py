@@ -7,8 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_kan.data import limits
-from lightning_kan.data.cells import as_text, dictionary_encoded, parse_dates, parse_numbers
+from lightning_kan.data.cells import as_text, dictionary_encoded
 from lightning_kan.data.errors import DataError, quoted
+from lightning_kan.data.parsing import parse_dates, parse_numbers
 from lightning_kan.data.shards.format import Column
 from lightning_kan.data.table import Table
 from lightning_kan.data.values import interpret, read_values, words_are_strays
