@@ -12,7 +12,7 @@ from lightning_kan.data.choices import Choices
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.data.shards.store import StoredTable
-from lightning_kan.data.table import Hints, Table, fold
+from lightning_kan.data.table import Hints, Table, fold, names_among
 
 
 class Labels(Protocol):
@@ -36,10 +36,9 @@ def names_columns(target: Any, source: Any) -> bool:
 
 def reading_hints(choices: Choices, fitted: Preprocessing | None) -> Hints:
     """What the options and the training table say about the file that is about to be read."""
-    targets = choices.target if isinstance(choices.target, list | tuple) else [choices.target]
-    asked = [*targets, choices.split_column, choices.id_column, choices.weight_column]
+    asked = names_among([choices.target, choices.split_column, choices.id_column, choices.weight_column])
     known = fitted.hints if fitted else Hints()
-    return Hints([*known.names, *(name for name in asked if isinstance(name, str))], known.fallback)
+    return Hints([*known.names, *asked], known.fallback)
 
 
 def labels_of_rows(labels: Table, table: Table, id_column: str | None) -> Table:

@@ -14,7 +14,7 @@ from lightning_kan.data.matrices.opening import open_array
 from lightning_kan.data.matrices.sparse import SparseSource
 from lightning_kan.data.readers import open_source
 from lightning_kan.data.splits import TRAIN, VAL, read_parts
-from lightning_kan.data.table import CsvOptions, Hints, Table
+from lightning_kan.data.table import CsvOptions, Hints, Table, names_among
 from lightning_kan.data.values import read_values
 from lightning_kan.matrix.seeded import as_share, hashed
 
@@ -84,8 +84,7 @@ class Interactions:
         matrix = None if isinstance(data.path, np.ndarray | list) else open_array(data.path)
         self._matrix = matrix if isinstance(matrix, SparseSource) else None
         if self._matrix is None:
-            hints = Hints([name for name in data.columns.values() if isinstance(name, str)])
-            self._source = open_source(data.path, data.csv, hints)
+            self._source = open_source(data.path, data.csv, Hints(names_among(data.columns.values())))
         elif data.columns["split_column"] is not None:
             raise DataError("a sparse matrix has no split column; use val_fraction")
         self.origin = self._source.origin if self._matrix is None else self._matrix.origin

@@ -1,7 +1,6 @@
 """Everything that is fitted on the training rows, and that a checkpoint must carry to read another table."""
 
 import logging
-import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
@@ -18,7 +17,7 @@ from lightning_kan.data.readers.arrays import SLAB, copy_slab
 from lightning_kan.data.shards.encoding import EncodedShards, feature_fitter
 from lightning_kan.data.shards.store import StoredTable
 from lightning_kan.data.splits import SPELLINGS, SplitRecord
-from lightning_kan.data.table import CsvOptions, Hints, Table
+from lightning_kan.data.table import ROW_INDEX, CsvOptions, Hints, Table
 from lightning_kan.explanations import Origin
 
 log = logging.getLogger(__name__)
@@ -32,8 +31,6 @@ _ENCODERS: dict[str, Any] = {
     "ClassTarget": ClassTarget,
     "NumericTarget": NumericTarget,
 }
-# What pandas and R leave when they save a frame's row numbers. In a sorted file those give the label away.
-ROW_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 
 
 @dataclass

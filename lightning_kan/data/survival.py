@@ -16,7 +16,7 @@ from lightning_kan.data.matrices.tabular import COPIES, TableSource
 from lightning_kan.data.readers import open_labels
 from lightning_kan.data.readers.arrays import as_array, open_memory
 from lightning_kan.data.splits import TRAIN, VAL, read_parts
-from lightning_kan.data.table import CsvOptions, Hints, Table
+from lightning_kan.data.table import CsvOptions, Hints, Table, names_among
 from lightning_kan.data.values import interpret, read_values
 from lightning_kan.matrix.seeded import hashed
 
@@ -152,10 +152,7 @@ class SurvivalDataModule(LightningDataModule):
                 return features, open_memory(np.empty((0, 0))), {}
             chosen = {option: features.chosen[option] for option in special}
             return features, features.columns([*{name: 0 for names in chosen.values() for name in names}]), chosen
-        asked = [
-            each for wanted in special.values() for each in ([wanted] if isinstance(wanted, str | int) else wanted)
-        ]
-        table = open_labels(self.labels, self.csv, Hints([name for name in asked if isinstance(name, str)]))
+        table = open_labels(self.labels, self.csv, Hints(names_among(special.values())))
         chosen = {option: table.select(wanted, option) for option, wanted in special.items()}
         taken = [name for option, names in chosen.items() if option != "covariates" for name in names]
         if "covariates" in chosen:

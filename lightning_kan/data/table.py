@@ -5,7 +5,7 @@ import fnmatch
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,6 +18,8 @@ from lightning_kan.data.errors import DataError, quoted
 
 YAML_WORDS = {True: ("yes", "true", "on"), False: ("no", "false", "off")}
 CHUNK_VALUES = 1 << 23
+# What pandas and R leave when they save a frame's row numbers. In a sorted file those give the label away.
+ROW_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,12 @@ class Hints:
 
     names: Sequence[str] = ()
     fallback: CsvOptions = CsvOptions()
+
+
+def names_among(options: Iterable[object]) -> list[str]:
+    """The names, for `Hints`, in options that each give a column or a list of columns."""
+    items = (item for option in options for item in (option if isinstance(option, list | tuple) else [option]))
+    return [item for item in items if isinstance(item, str)]
 
 
 def fold(text: str) -> str:

@@ -18,7 +18,7 @@ from lightning_kan.data.matrices.sparse import NpzSource, SparseSource
 from lightning_kan.data.matrices.tabular import COPIES, TableSource
 from lightning_kan.data.readers import open_source
 from lightning_kan.data.readers.arrays import as_array
-from lightning_kan.data.table import CsvOptions, Hints
+from lightning_kan.data.table import CsvOptions, Hints, names_among
 
 
 def open_matrix(
@@ -37,8 +37,7 @@ def open_matrix(
         return source
     if isinstance(source, SparseSource | BedSource):
         raise DataError(f"{next(iter(aside))} names columns of a table, which {source.origin} is not; leave it out")
-    asked = [each for wanted in aside.values() for each in (wanted if isinstance(wanted, list | tuple) else [wanted])]
-    hints = Hints([*(only or ()), *(name for name in asked if isinstance(name, str))])
+    hints = Hints(names_among([only, *aside.values()]))
     return TableSource(open_source(given, csv, hints), aside, only)
 
 

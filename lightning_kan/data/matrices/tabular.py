@@ -11,9 +11,8 @@ import pyarrow as pa
 from lightning_kan.data.cells import as_text
 from lightning_kan.data.errors import DataError, after_rows, quoted
 from lightning_kan.data.matrices.source import Columns, MatrixSource, assign
-from lightning_kan.data.preprocessing import ROW_INDEX
 from lightning_kan.data.readers import Source
-from lightning_kan.data.table import Table, rows_in_a_chunk
+from lightning_kan.data.table import ROW_INDEX, Table, rows_in_a_chunk
 from lightning_kan.data.values import interpret, read_values
 
 log = logging.getLogger(__name__)
