@@ -108,9 +108,8 @@ class Input:
         targets = fit_targets(labels, names, slice(None), choices.task or "classification", choices.positive_label)
         parts = np.full(labels.rows, TRAIN, np.int8) if parts is None else parts
         candidates = np.where(parts == TRAIN, TRAIN, TEST)
-        parts[split_rows(_encode_labels(targets, labels, names), targets, candidates, fraction, choices.seed).val] = (
-            TEST
-        )
+        held = split_rows(_encode_labels(targets, labels, names), targets, candidates, fraction, choices.seed).val
+        parts[held] = TEST
         self._marks = column, parts
 
     def marks(self) -> tuple[str | None, np.ndarray | None]:
@@ -156,10 +155,8 @@ class Input:
     def split_by(self, record: SplitRecord) -> Split:
         if self._split is None or self._split[0] != record:
             y = self.encoded()[1].numpy()
-            self._split = (
-                record,
-                split_rows(y, self._preprocessing.targets, self.marks()[1], record.val_fraction, record.seed),
-            )
+            split = split_rows(y, self._preprocessing.targets, self.marks()[1], record.val_fraction, record.seed)
+            self._split = record, split
         return self._split[1]
 
     @property
@@ -172,13 +169,9 @@ class Input:
 
     def ids(self) -> tuple[str, Iterator[str | None]] | None:
         """The id column's name, and its cells as text, which are read as they are taken. None where there is none."""
-        if (
-            self._choices.id_column is None
-            and self._preprocessing.id_column is None
-            and not self._open_source().converted
-        ):
-            return None
         source = self._open_source()
+        if self._choices.id_column is None and self._preprocessing.id_column is None and not source.converted:
+            return None
         table = self._preprocessing.align(source.whole() if source.converted else next(source.chunks()))
         if (name := self._id_column(table)) is None:
             return None
@@ -251,6 +244,7 @@ class Input:
                     f"sample_weight is shaped {table.rows, len(table.names)}; give one for each of {rows} rows"
                 )
         column = table.column(name or table.names[0])
+        # Unlike a lambda, this reader can be pickled.
         return Table(table.origin, [name or "weights"], table.rows, [column].__getitem__, options=table.options)
 
 

@@ -212,7 +212,8 @@ def _fit_target(table: Table, name: str, rows: np.ndarray | slice, positive_labe
                 f"positive_label {positive_label!r} is not a class of target {name!r}; "
                 f"give one of {quoted(_as_written(table, name, classes))}"
             )
-    return BinaryTarget(name, classes[classes[0] == positive], positive)
+    (negative,) = set(classes) - {positive}
+    return BinaryTarget(name, negative, positive)
 
 
 def _as_written(table: Table, name: str, labels: Sequence[str]) -> list[str]:

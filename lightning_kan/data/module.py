@@ -156,9 +156,9 @@ class TableDataModule(LightningDataModule):
 
         A module with `_take_task` can do either, and is told what this table's target calls for.
         """
-        if (_take_task := getattr(module, "_take_task", None)) is not None:
+        if (take_task := getattr(module, "_take_task", None)) is not None:
             known = self._task or (self._preprocessing and self._preprocessing.task) or self._choices.task
-            _take_task(known or self._input().infer_task())
+            take_task(known or self._input().infer_task())
         task = getattr(module, "task", None)
         if task not in get_args(Task):
             return

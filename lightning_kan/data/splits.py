@@ -108,7 +108,9 @@ def check_split(y: np.ndarray, split: Split, targets: list[Target]) -> None:
     """Raises DataError unless training has both classes of each binary target, and any validation can be scored."""
     train = y[split.train]
     for column, target in zip(train.T, targets, strict=True):
-        for value, kind in ((1, "positive"), (0, "negative")) if isinstance(target, BinaryTarget) else ():
+        if not isinstance(target, BinaryTarget):
+            continue
+        for value, kind in ((1, "positive"), (0, "negative")):
             if not (column == value).any():
                 raise DataError(
                     f"target {target.column!r} has no {kind} among the {len(train)} training rows; "
@@ -120,7 +122,8 @@ def check_split(y: np.ndarray, split: Split, targets: list[Target]) -> None:
 
 def check_validation(y: np.ndarray, targets: list[Target]) -> None:
     binary = isinstance(targets[0], BinaryTarget)
-    needed, score = "positives" if binary else "values", "RMSE" if isinstance(targets[0], NumericTarget) else "AUPR"
+    needed = "positives" if binary else "values"
+    score = "RMSE" if isinstance(targets[0], NumericTarget) else "AUPR"
     present = (y == 1 if binary else ~np.isnan(y)).any(axis=0)
     lacking = [target.column for target, any_ in zip(targets, present, strict=True) if not any_]
     if len(lacking) == len(targets):

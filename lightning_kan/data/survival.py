@@ -1,5 +1,6 @@
 """The LightningDataModule for times to an event."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -20,6 +21,7 @@ from lightning_kan.data.table import CsvOptions, Hints, Table, names_among
 from lightning_kan.data.values import interpret, read_values
 from lightning_kan.matrix.seeded import hashed
 
+_USUAL_VAL_FRACTION = 0.2
 _EVENTS = dict.fromkeys(("1", "true", "yes", "y", "t", "event", "dead", "deceased"), True)
 _EVENTS |= dict.fromkeys(("0", "false", "no", "n", "f", "censored", "alive", "living"), False)
 
@@ -105,22 +107,13 @@ class SurvivalDataModule(LightningDataModule):
         if len(chosen["target"]) != 2:
             raise DataError(f"target gives {quoted(chosen['target'])}; name two columns, the time and then the event")
         time, event = _numbers(table, chosen["target"][0]), _events(table, chosen["target"][1])
-        if "sample_weight" in chosen:
-            weight = _numbers(table, chosen["sample_weight"][0])
-        else:
-            weight = np.ones(len(time)) if self._weights is None else as_array(self._weights).astype(np.float64)
-        if weight.shape != time.shape:
-            raise DataError(f"sample_weight is shaped {weight.shape}; give one for each of {len(time)} rows")
-        if (wrong := ~(np.isfinite(weight) & (weight >= 0))).any():
-            row = int(wrong.argmax())
-            raise DataError(f"sample_weight is {weight[row]:g} in data row {row + 1}; give a weight of 0 or more")
+        weight = self._read_weights(table, chosen.get("sample_weight"), len(time))
         parts = np.full(len(time), TRAIN, np.int8)
         if "split_column" in chosen:
             parts = read_parts(table, chosen["split_column"][0])
-        share = 0.2 * hold_out if self.val_fraction is None else self.val_fraction
-        for stratum in () if (parts == VAL).any() else (event, ~event):
-            rows = np.flatnonzero(stratum & (parts == TRAIN))
-            parts[rows[hashed(self.seed, rows).argsort()[: round(share * len(rows))]]] = VAL
+        if not (parts == VAL).any():
+            usual = _USUAL_VAL_FRACTION if hold_out else 0.0
+            _mark_validation(parts, event, usual if self.val_fraction is None else self.val_fraction, self.seed)
         if fitting and not (event & (parts == TRAIN) & (weight > 0)).any():
             raise DataError(
                 f"column {chosen['target'][1]!r} has no event among the rows to fit, so there is nothing to estimate; "
@@ -129,6 +122,18 @@ class SurvivalDataModule(LightningDataModule):
         names = chosen.get("covariates", [])
         covariates = np.array([_numbers(table, name) for name in names]).reshape(len(names), len(time))
         return Cohort(features, time, event, weight, parts, covariates, names)
+
+    def _read_weights(self, table: Table, columns: list[str] | None, rows: int) -> np.ndarray:
+        if columns is not None:
+            weight = _numbers(table, columns[0])
+        else:
+            weight = np.ones(rows) if self._weights is None else as_array(self._weights).astype(np.float64)
+        if weight.shape != (rows,):
+            raise DataError(f"sample_weight is shaped {weight.shape}; give one for each of {rows} rows")
+        if (wrong := ~(np.isfinite(weight) & (weight >= 0))).any():
+            row = int(wrong.argmax())
+            raise DataError(f"sample_weight is {weight[row]:g} in data row {row + 1}; give a weight of 0 or more")
+        return weight
 
     def _open_features(self, only: list[str] | None, covariates: list[str]) -> tuple[MatrixSource, np.ndarray]:
         """Open the features for prediction, and read the named covariates (k, n), from `labels` or else from `path`."""
@@ -143,7 +148,7 @@ class SurvivalDataModule(LightningDataModule):
     ) -> tuple[MatrixSource, Table, dict[str, list[str]]]:
         special = {option: wanted for option, wanted in special.items() if wanted is not None}
         aside: dict[str, Any] = {"ignore_columns": self._ignored, "id_column": self._id_column}
-        is_bed = str(self.path if isinstance(self.path, str) else getattr(self.path, "suffix", "")).endswith(".bed")
+        is_bed = isinstance(self.path, str | os.PathLike) and os.fspath(self.path).lower().endswith(".bed")
         if self.labels is None:
             if is_bed and special:
                 raise DataError(f"a bed file holds no {next(iter(special))}; give a table that does as labels")
@@ -151,7 +156,8 @@ class SurvivalDataModule(LightningDataModule):
             if not isinstance(features, TableSource) or not special:
                 return features, open_memory(np.empty((0, 0))), {}
             chosen = {option: features.chosen[option] for option in special}
-            return features, features.columns([*{name: 0 for names in chosen.values() for name in names}]), chosen
+            distinct = dict.fromkeys(name for names in chosen.values() for name in names)
+            return features, features.columns(list(distinct)), chosen
         table = open_labels(self.labels, self.csv, Hints(names_among(special.values())))
         chosen = {option: table.select(wanted, option) for option, wanted in special.items()}
         taken = [name for option, names in chosen.items() if option != "covariates" for name in names]
@@ -164,6 +170,13 @@ class SurvivalDataModule(LightningDataModule):
         ids = pa.array(features.row_names() or ()) if key else pa.nulls(0)
         rows = Table(features.origin, [key or "id"], features.shape[0], lambda _: ids)
         return features, labels_of_rows(table, rows, key), chosen
+
+
+def _mark_validation(parts: np.ndarray, event: np.ndarray, share: float, seed: int) -> None:
+    """Mark `share` of the training events, and of the censored training rows, as VAL."""
+    for stratum in (event, ~event):
+        rows = np.flatnonzero(stratum & (parts == TRAIN))
+        parts[rows[hashed(seed, rows).argsort()[: round(share * len(rows))]]] = VAL
 
 
 def _names_columns(target: Any) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from lightning_kan.data.errors import DataError
-from lightning_kan.data.matrices.source import Columns, MatrixSource, assign, numpy_type
+from lightning_kan.data.matrices.source import MatrixSource, Positions, assign, numpy_type
 
 _BLOCK_BYTES = 8 << 20
 
@@ -26,7 +26,7 @@ class ArraySource(MatrixSource):
             view if usable and view.dtype == numpy_type(dtype or self.float_type) else super().read(part, axis, dtype)
         )
 
-    def fill(self, out: np.ndarray, rows: slice, columns: Columns) -> None:
+    def fill(self, out: np.ndarray, rows: slice, columns: Positions) -> None:
         array = self._array
         if array.flags.f_contiguous and isinstance(columns, slice):
             step = max(1, _BLOCK_BYTES // array.strides[1])
@@ -86,7 +86,7 @@ class BedSource(MatrixSource):
         with self._reading():
             return [self._bed.allele_1.tolist(), self._bed.allele_2.tolist()]
 
-    def fill(self, out: np.ndarray, rows: slice, columns: Columns) -> None:
+    def fill(self, out: np.ndarray, rows: slice, columns: Positions) -> None:
         variants, step = np.arange(self.shape[1])[columns], max(1, _BLOCK_BYTES // len(out))
         for start in range(0, len(variants), step):
             with self._reading():

@@ -13,7 +13,7 @@ from lightning_kan.matrix.partition import even_counts, parts
 MISSING_GENOTYPE = -127
 """What stands for a missing value in int8, as in bed-reader."""
 
-Columns = slice | np.ndarray
+Positions = slice | np.ndarray
 
 
 class MatrixSource:
@@ -51,7 +51,7 @@ class MatrixSource:
         """Return a run of rows for each rank, of about equal memory."""
         return parts(even_counts(self.shape[0], ranks))
 
-    def fill(self, out: np.ndarray, rows: slice, columns: Columns) -> None:
+    def fill(self, out: np.ndarray, rows: slice, columns: Positions) -> None:
         """Write those rows and columns into `out`, through `assign`."""
         raise NotImplementedError
 
@@ -63,7 +63,10 @@ class MatrixSource:
         out = np.empty((part.stop - part.start, self.shape[1 - axis]), numpy_type(dtype or self.float_type))
         if len(out):
             everything = slice(0, self.shape[1 - axis])
-            self.fill(out.T, everything, part) if axis else self.fill(out, part, everything)
+            if axis:
+                self.fill(out.T, everything, part)
+            else:
+                self.fill(out, part, everything)
         return out
 
     def blocks(self, columns: np.ndarray | None = None) -> Iterator[Any]:

@@ -1,6 +1,7 @@
 """Sparse matrices: SciPy's, in memory or as `save_npz` writes them."""
 
 import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -88,7 +89,7 @@ class NpzSource(SparseSource):
                     )
                     lines.check_format(full_check=True)
                     yield lines
-        except (ValueError, EOFError, KeyError, zipfile.BadZipFile, zipfile.zlib.error) as error:  # type: ignore[attr-defined]
+        except (ValueError, EOFError, KeyError, zipfile.BadZipFile, zlib.error) as error:
             raise DataError(f"{self.origin} is truncated or damaged ({error}); save it again") from error
 
 

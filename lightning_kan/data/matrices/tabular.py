@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from lightning_kan.data.cells import as_text
 from lightning_kan.data.errors import DataError, after_rows, quoted
-from lightning_kan.data.matrices.source import Columns, MatrixSource, assign
+from lightning_kan.data.matrices.source import MatrixSource, Positions, assign
 from lightning_kan.data.readers import Source
 from lightning_kan.data.table import ROW_INDEX, Table, rows_in_a_chunk
 from lightning_kan.data.values import interpret, read_values
@@ -76,7 +76,7 @@ class TableSource(MatrixSource):
 
         return replace(self._first, names=names, rows=self.shape[0], read=read)
 
-    def fill(self, out: np.ndarray, rows: slice, columns: Columns) -> None:
+    def fill(self, out: np.ndarray, rows: slice, columns: Positions) -> None:
         positions = np.arange(self.shape[1])[columns]
         for start, chunk in self._chunks(rows, self._holding(positions)):
             first, last = max(start, rows.start), min(start + chunk.rows, rows.stop)

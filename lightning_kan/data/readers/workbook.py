@@ -6,7 +6,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -56,17 +56,16 @@ def _choose_sheet(sheets: list[Any], origin: str, wanted: str | None) -> Any:
 
 def _widest_two_rows(sheet: Any) -> int:
     """How many cells the second fullest of the first rows has, or 1 for a sheet with a lone row."""
-    counts = sorted(
-        sum(cell is not None for cell in row) for row in islice(sheet.iter_rows(values_only=True), SAMPLE_LINES)
-    )
-    return max([0, *counts][-2:][0], int(any(counts)))
+    rows = islice(sheet.iter_rows(values_only=True), SAMPLE_LINES)
+    counts = sorted(sum(cell is not None for cell in row) for row in rows)
+    second = counts[-2] if len(counts) > 1 else 0
+    return second or int(any(counts))
 
 
 def _lines(rows: Iterator[tuple[Any, ...]]) -> Iterator[str]:
     # A workbook leaves out the empty cells at the end of a row.
     first = list(islice(rows, SAMPLE_LINES))
     width = max(map(len, first))
-    for part in (first, rows):
-        for row in part:
-            csv.writer(line := io.StringIO()).writerow([*row, *[None] * (width - len(row))])
-            yield line.getvalue()
+    for row in chain(first, rows):
+        csv.writer(line := io.StringIO()).writerow([*row, *[None] * (width - len(row))])
+        yield line.getvalue()

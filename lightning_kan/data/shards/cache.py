@@ -97,9 +97,8 @@ def _kinds(table: Table, choices: Choices, fitted: Preprocessing | None, labels_
 def _like(feature: Feature) -> Column:
     if isinstance(feature, OneHot):
         return Column(feature.column, "text")
-    return Column(
-        feature.column, feature.kind, 0, [0.0] * len(feature.mean), single=feature.single, style=feature.style
-    )
+    offset = [0.0] * len(feature.mean)
+    return Column(feature.column, feature.kind, offset=offset, single=feature.single, style=feature.style)
 
 
 def _digest(*values: object) -> str:

@@ -24,10 +24,10 @@ from lightning_kan.data.shards.survey import ColumnSurvey
 from lightning_kan.data.table import CsvOptions, Table
 
 SHARD_BYTES = 1 << 32
+_LOCK, _PARTIAL = ".lock", ".partial"
 
 Kinds = Callable[[Table], Sequence[Column | None]]
 """Given the first chunk, says what is known of each column: its kind, and for numbers their count and style."""
-_LOCK, _PARTIAL = ".lock", ".partial"
 
 
 def convert(

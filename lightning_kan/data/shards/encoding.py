@@ -37,6 +37,26 @@ def _not_stored_as(name: str, column: Column, wanted: str) -> DataError:
     return DataError(f"column {name!r} was converted as {held}, but is needed as {wanted}; {fix}")
 
 
+def _checked_numeric(feature: Feature, name: str, column: Column) -> Numeric:
+    """Raises DataError unless the feature is of the kind and size in which this column of numbers is stored."""
+    if isinstance(feature, OneHot):
+        raise _not_stored_as(name, column, "categories")
+    size = len(feature.mean)
+    if (column.kind, len(column.offset)) != (feature.kind, size):
+        raise _not_stored_as(name, column, f"vectors of {size}" if feature.kind == "vector" else f"{feature.kind}s")
+    return feature
+
+
+def _add_run(runs: list[list[int]], value: int, column: int, length: int) -> None:
+    """Adds a run for `kernels.encode_values`, or lengthens the last one if this follows on from it."""
+    if runs:
+        last_value, last_column, last_length = runs[-1]
+        if (value, column) == (last_value + last_length, last_column + last_length):
+            runs[-1][2] += length
+            return
+    runs.append([value, column, length])
+
+
 def feature_fitter(table: StoredTable, rows: np.ndarray, max_categories: int) -> Callable[[str, bool], Feature]:
     """Reads `rows`, and returns what fits a column, given its name and whether to take it as text."""
     from lightning_kan.data.shards import kernels
@@ -94,19 +114,12 @@ class EncodedShards:
             if column.kind == "text":
                 self._add_text(feature, column, at, table)
                 continue
-            if isinstance(feature, OneHot):
-                raise _not_stored_as(name, column, "categories")
+            feature = _checked_numeric(feature, name, column)
             size = len(feature.mean)
-            if (column.kind, len(column.offset)) != (feature.kind, size):
-                wanted = f"vectors of {size}" if feature.kind == "vector" else f"{feature.kind}s"
-                raise _not_stored_as(name, column, wanted)
             with np.errstate(over="ignore"):
                 shifts[column.span] = np.subtract(feature.mean, column.offset) / column.scale
                 factors[column.span] = column.scale / np.where(feature.scale, feature.scale, math.inf)
-            if runs and (runs[-1][0] + runs[-1][2], runs[-1][1] + runs[-1][2]) == (column.start, at):
-                runs[-1][2] += size
-            else:
-                runs.append([column.start, at, size])
+            _add_run(runs, column.start, at, size)
             gaps += [(column.start + value, at + size + place) for place, value in enumerate(feature.gaps)]
         shifts, factors = np.clip([shifts, factors], -_LARGEST, _LARGEST)
         self._scaling = np.array([shifts, shifts - shifts.astype(np.float32), factors], np.float32)

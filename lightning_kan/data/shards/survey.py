@@ -29,7 +29,12 @@ class ColumnSurvey:
         self._column = Column(name, "number", offset=[0.0])
         if known is not None:
             self._column = Column(
-                name, known.kind, 0, known.offset, [], known.single, known.style, [], known.kind == "id"
+                name,
+                known.kind,
+                offset=known.offset,
+                single=known.single,
+                style=known.style,
+                verbatim=known.kind == "id",
             )
         self._decided = known is not None
         self._dtype = dtype
