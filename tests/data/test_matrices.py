@@ -129,3 +129,8 @@ def test_bad_interactions_are_named(text, complaint, tmp_path):
     (tmp_path / "i.csv").write_text(text)
     with pytest.raises(DataError, match=complaint):
         [*InteractionsDataModule(tmp_path / "i.csv")._open().numbered()]
+
+
+def test_a_list_column_of_one_number_is_one_column():
+    source = open_matrix(pd.DataFrame({"a": [[1.0], [2.0]], "b": [3, 4]}))
+    assert source.read(slice(0, 2), 0).tolist() == [[1, 3], [2, 4]]

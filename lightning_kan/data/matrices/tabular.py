@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,7 @@ from lightning_kan.data.errors import DataError, after_rows, quoted
 from lightning_kan.data.matrices.source import MatrixSource, Positions, assign
 from lightning_kan.data.readers import Source
 from lightning_kan.data.table import ROW_INDEX, Table, rows_in_a_chunk
-from lightning_kan.data.values import interpret, read_values
+from lightning_kan.data.values import Kind, interpret, read_values
 
 log = logging.getLogger(__name__)
 
@@ -47,11 +47,12 @@ class TableSource(MatrixSource):
         if only is not None and first.named:
             kept = {first.find(name) for name in only}
             names = [name for name in names if name in kept] or names
-        kinds = [_kind(first, name) for name in names]
-        types, self._widths = {dtype for dtype, _ in kinds}, [width for _, width in kinds]
+        kinds = [_contents(first, name) for name in names]
+        self._kinds, self._widths = [held.kind for held in kinds], [held.width for held in kinds]
         self._names, self._starts = names, np.cumsum([0, *self._widths])
         self._named = first.named
-        super().__init__(source.origin, (rows, int(self._starts[-1])), np.result_type(np.int8, *types))
+        dtype = np.result_type(np.int8, *{held.dtype for held in kinds})
+        super().__init__(source.origin, (rows, int(self._starts[-1])), dtype)
 
     def row_names(self) -> list[str] | None:
         if ROW_NAMES not in self.chosen:
@@ -104,8 +105,7 @@ class TableSource(MatrixSource):
             zip(positions.tolist(), self._owners(positions).tolist(), strict=True)
         ):
             if index != held:
-                width = self._widths[index]
-                values = read_values(chunk, self._names[index], "number" if width == 1 else "vector", None, width)
+                values = read_values(chunk, self._names[index], self._kinds[index], None, self._widths[index])
                 held = index
             assign(out[:, place], values[rows, position - self._starts[index]], self.origin)
 
@@ -138,11 +138,18 @@ def _row_labels(table: Table, names: list[str]) -> str | None:
     return None
 
 
-def _kind(table: Table, name: str) -> tuple[np.dtype, int]:
-    """Return the type of a column's values, and how many it has in a row."""
+class _Contents(NamedTuple):
+    """`width` is how many values a column has in a row."""
+
+    kind: Kind
+    dtype: np.dtype
+    width: int
+
+
+def _contents(table: Table, name: str) -> _Contents:
     kind = table.read(table.position(name)).type
     if pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind):
-        return np.dtype(kind.to_pandas_dtype()), 1
+        return _Contents("number", np.dtype(kind.to_pandas_dtype()), 1)
     reading = interpret(table, name, 0)
     if reading is None or reading.kind == "date":
         some = as_text(table.column(name)[: rows_in_a_chunk(1 << 13)]).drop_null().unique().to_pylist()
@@ -150,4 +157,4 @@ def _kind(table: Table, name: str) -> tuple[np.dtype, int]:
             f"column {name!r} of {table.origin} holds {quoted(some[:3])}, not numbers; "
             "code it as numbers, or list it in ignore_columns"
         )
-    return np.dtype(np.float32 if reading.single else np.float64), reading.values.shape[1]
+    return _Contents(reading.kind, np.dtype(np.float32 if reading.single else np.float64), reading.values.shape[1])
