@@ -345,8 +345,6 @@ class DistMatrix:
     def _shards(self) -> Shards:
         return self._view.shards
 
-    shards = _shards
-
     def _holding(self, rows: Tensor) -> Self:
         return self._of(self._view.holding(rows))
 
