@@ -1,6 +1,8 @@
 """Small modules, data and probes that tests share. Worker processes import this file by name."""
 
 import json
+import shlex
+import sys
 import time
 from pathlib import Path
 
@@ -21,6 +23,17 @@ def trainer(**options):
     if not any(isinstance(callback, L.pytorch.callbacks.Checkpoint) for callback in options.get("callbacks", ())):
         quiet["enable_checkpointing"] = False
     return L.Trainer(**quiet | options)
+
+
+def program(line):
+    """Run `lightning-kan` in this process."""
+    from lightning_kan.cli import main
+
+    earlier, sys.argv = sys.argv, ["lightning-kan", *shlex.split(line)]
+    try:
+        main()
+    finally:
+        sys.argv = earlier
 
 
 def rows(n=256, features=4, seed=0):

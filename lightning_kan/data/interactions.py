@@ -65,12 +65,12 @@ class InteractionsDataModule(LightningDataModule):
         if not 0 <= val_fraction < 1:
             raise DataError(f"val_fraction is {val_fraction}; give a share from 0 to below 1, such as 0.1")
         self.path, self.csv, self.stream = path, csv, stream
-        self.columns = {"user": user, "item": item, "weight": weight, "split_column": split_column}
+        self._columns = {"user": user, "item": item, "weight": weight, "split_column": split_column}
         self.val_fraction, self.seed = val_fraction, seed
 
     @property
     def _is_split(self) -> bool:
-        return self.val_fraction > 0 or self.columns["split_column"] is not None
+        return self.val_fraction > 0 or self._columns["split_column"] is not None
 
     def _open(self) -> "Interactions":
         return Interactions(self)
@@ -84,8 +84,8 @@ class Interactions:
         matrix = None if isinstance(data.path, np.ndarray | list) else open_array(data.path)
         self._matrix = matrix if isinstance(matrix, SparseSource) else None
         if self._matrix is None:
-            self._source = open_source(data.path, data.csv, Hints(names_among(data.columns.values())))
-        elif data.columns["split_column"] is not None:
+            self._source = open_source(data.path, data.csv, Hints(names_among(data._columns.values())))
+        elif data._columns["split_column"] is not None:
             raise DataError("a sparse matrix has no split column; use val_fraction")
         self.origin = self._source.origin if self._matrix is None else self._matrix.origin
 
@@ -135,7 +135,7 @@ class Interactions:
             yield Chunk(users[kept], items[kept], chunk.weights[kept], parts[kept])
 
     def _chunk(self, table: Table) -> Chunk:
-        asked = dict(self._data.columns)
+        asked = dict(self._data._columns)
         if asked["weight"] is None:
             asked["weight"] = table.find("weight")
         names = {option: table.select(wanted, option)[0] for option, wanted in asked.items() if wanted is not None}

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -13,6 +14,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_kan import quiet
 from lightning_kan.data.batches import Batch, BatchNumbers, ShuffledBatches, StreamedBatches, TableRows, collate
 from lightning_kan.data.choices import Choices
 from lightning_kan.data.columns import Labels, names_columns
@@ -123,6 +125,7 @@ class TableDataModule(LightningDataModule):
         self._training = False
         self._task = task
         self._test_fraction = 0.0
+        self._undo = ExitStack()
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -173,6 +176,11 @@ class TableDataModule(LightningDataModule):
         self._training = stage == "fit"
         if self.trainer is not None:
             self._suit(self.trainer.lightning_module)
+            self._undo.close()
+            self._undo.enter_context(quiet.ignoring(quiet.FEW_LOADER_WORKERS))
+
+    def teardown(self, stage: str) -> None:
+        self._undo.close()
 
     def train_dataloader(self) -> DataLoader[Batch]:
         """The training rows, shuffled. Records the choice of validation rows in `preprocessing`."""
@@ -262,7 +270,7 @@ class TableDataModule(LightningDataModule):
 
     def __getstate__(self) -> dict[str, Any]:
         """Once a table is encoded, a copy carries the encoded tensors in place of the raw data."""
-        state = {**vars(self), "_labels": dict(self._labels)}
+        state = {**vars(self), "_labels": dict(self._labels), "_undo": ExitStack()}
         for option, table in self._inputs.items():
             if table.is_encoded and not isinstance(state[option], str | os.PathLike):
                 # For the other two, None would say that there is no such table.

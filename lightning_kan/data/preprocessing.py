@@ -22,8 +22,8 @@ from lightning_kan.explanations import Origin
 
 log = logging.getLogger(__name__)
 
-STATE_VERSION = 1
-# A saved state holds these keys and the classes' field names, so a change to either needs a new version.
+FORMAT = 1
+# A saved state holds these keys and the classes' field names, so a change to either needs a new format.
 _ENCODERS: dict[str, Any] = {
     "Numeric": Numeric,
     "OneHot": OneHot,
@@ -223,7 +223,7 @@ class Preprocessing:
     def state_dict(self) -> dict[str, Any]:
         """The fitted state, in builtins only, so that it loads with `torch.load(weights_only=True)`."""
         return {
-            "version": STATE_VERSION,
+            "format": FORMAT,
             "features": _dump(self.features),
             "targets": _dump(self.targets),
             "columns": list(self.columns),
@@ -236,15 +236,15 @@ class Preprocessing:
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> Self:
-        """The inverse of `state_dict`. Raises DataError for anything else, and for a state of a newer version."""
-        if not isinstance(version := state.get("version"), int):
+        """The inverse of `state_dict`. Raises DataError for anything else, and for a state of a newer format."""
+        if not isinstance(version := state.get("format"), int):
             raise DataError(
-                f"this is no saved preprocessing, as it has no version among [{quoted(list(state))}]; "
+                f"this is no saved preprocessing, as it has no format among [{quoted(list(state))}]; "
                 "give what Preprocessing.state_dict returned"
             )
-        if version > STATE_VERSION:
+        if version > FORMAT:
             raise DataError(
-                f"the saved preprocessing has version {version}, but this release reads up to {STATE_VERSION}; "
+                f"the saved preprocessing has format {version}, but this version reads up to {FORMAT}; "
                 "upgrade lightning-kan"
             )
         return cls(

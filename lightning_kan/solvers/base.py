@@ -284,7 +284,8 @@ class Solver(StoredModule, ABC):
         seed = self.hparams.get("seed")
         seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
         on_host = communicator.device.type == "cpu"
-        return Job(communicator, dict(self.hparams), self._problem, int(communicator.agree(seed)), double, on_host)
+        seed, options = int(communicator.agree(seed)), dict(self.hparams)
+        return Job(communicator, options, self._problem, seed, double, on_host, self._plans_on_host)
 
     def training_step(self, batch: Any, batch_idx: int) -> None:
         assert self._loop is not None

@@ -54,6 +54,7 @@ class Job:
         problem: Gives the planner's view of a size.
         double: Whether the Trainer asks for float64, whatever the data's type.
         kernels: Whether to use the compiled CPU kernels. Otherwise their plain torch twins run, as on a GPU.
+        plans_on_host: Whether the solver's memory is the host's on any device.
         plan: Set by `make_plan`.
     """
 
@@ -63,15 +64,16 @@ class Job:
     seed: int = 0
     double: bool = False
     kernels: bool = True
+    plans_on_host: bool = False
     plan: MemoryPlan | None = None
     blocks: Blocks = field(default_factory=lambda: Blocks(1))
 
-    def make_plan(self, size: Size, *, held: int = 0, host: bool = False) -> MemoryPlan:
+    def make_plan(self, size: Size, *, held: int = 0) -> MemoryPlan:
         """Size `blocks`. Call it before any large allocation. Raises `MemoryPlanError` on all ranks. Collective.
 
-        `held` is the bytes of the plan that are allocated already. With `host`, it is for the host whatever the device.
+        `held` is the bytes of the plan that are allocated already.
         """
-        device = torch.device("cpu") if host else self.communicator.device
+        device = torch.device("cpu") if self.plans_on_host else self.communicator.device
         budget = find_budget(self.communicator, device, self.options["memory"], self.options["memory_slack"], held)
         self.plan = plan_together(self.problem(size), self.communicator, budget)
         self.blocks.rows = self.plan.block_rows

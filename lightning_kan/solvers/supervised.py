@@ -54,7 +54,7 @@ class Examples:
         y, weights = self.labels(self.train)
         sample = self.features(self.train, slice(0, None, 1 + len(y) // 256))
         places = torch.arange(1, len(y) + 1, dtype=torch.float64)[:, None]
-        return [*y.shape, float((places * weights * (1 + y.abs())).sum()), round(float(sample.abs().mean()), 2)]
+        return [*y.shape, float((places * weights * (1 + y.abs())).sum()), float(sample.double().abs().mean())]
 
 
 class SupervisedSolver(Solver, TableModel):

@@ -12,11 +12,13 @@ pytestmark = pytest.mark.timeout(240)
 PROGRAM = """
 import json, sys
 from pathlib import Path
+import torch
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning_kan import KANClassifier
 from lightning_kan.callbacks import BackgroundAUPR, BestCheckpoint
 from tests import toys
 
+torch.manual_seed(0)
 folder, seven_rows = Path(sys.argv[1]), toys.loader(7, 2, seed=1)
 callbacks = [BackgroundAUPR(), BestCheckpoint(folder), EarlyStopping("val/aupr", mode="max", patience=2)]
 trainer = toys.trainer(strategy="ddp", devices=3, max_epochs=-1, callbacks=callbacks)

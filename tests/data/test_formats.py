@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 import torch
 
-from lightning_kan.data import DataError, Preprocessing, TableDataModule, convert
+from lightning_kan.data import DataError, TableDataModule, convert
+from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.data.shards.order import BlockOrder
 
 TABLE = pd.DataFrame({"a": [0.0, 2.0] * 4, "b": ["x", "y", None, "x"] * 2, "label": [0, 0, 1, 1] * 2})
@@ -16,7 +17,7 @@ X = torch.tensor([[-2.0, 1, 0], [2 / 3, 0, 1], [-2.0, 0, 0], [2 / 3, 1, 0]] * 2)
 CSV = dict.fromkeys(("header", "delimiter", "encoding", "decimal", "date_format", "sheet"))
 NUMERIC = {"kind": "number", "mean": [1.5], "scale": [0.75**0.5], "gaps": [], "single": False, "style": None}
 STATE = {
-    "version": 1,
+    "format": 1,
     "features": [
         {"type": "Numeric", "fields": {"column": "a", **NUMERIC}},
         {"type": "OneHot", "fields": {"other": False, "categories": ["x", "y"], "column": "b"}},
@@ -56,7 +57,7 @@ RECORDS = np.array(
 )
 
 
-def test_a_preprocessing_of_version_1_encodes_alike_and_finds_its_validation_rows():
+def test_a_preprocessing_of_format_1_encodes_alike_and_finds_its_validation_rows():
     (data := TableDataModule(TABLE, seed=7)).load_state_dict({"preprocessing": STATE})
     assert data.preprocessing.state_dict() == STATE
     torch.testing.assert_close(data.preprocessing.transform(TABLE), X)
@@ -70,7 +71,7 @@ def test_a_preprocessing_of_version_1_encodes_alike_and_finds_its_validation_row
         ("NumericTarget", {"style": None, "double": False}, ["label"]),
     ],
 )
-def test_the_other_targets_of_version_1_load(kind, fields, outputs):
+def test_the_other_targets_of_format_1_load(kind, fields, outputs):
     state = STATE | {"targets": [{"type": kind, "fields": {"column": "label", **fields}}]}
     loaded = Preprocessing.from_state_dict(state)
     assert (loaded.output_names, loaded.state_dict()) == (outputs, state)

@@ -168,9 +168,9 @@ def test_state_loads_with_weights_only(frame, tmp_path):
     loaded = Preprocessing.from_state_dict(state)
     assert (loaded, loaded.split) == (preprocessing, preprocessing.split)
     assert torch.equal(loaded.transform(frame), preprocessing.transform(frame))
-    with pytest.raises(DataError, match=r"version 99.*upgrade"):
-        Preprocessing.from_state_dict(state | {"version": 99})
-    with pytest.raises(DataError, match=r"no version among \['preprocessing'\]"):
+    with pytest.raises(DataError, match=r"format 99.*upgrade"):
+        Preprocessing.from_state_dict(state | {"format": 99})
+    with pytest.raises(DataError, match=r"no format among \['preprocessing'\]"):
         Preprocessing.from_state_dict({"preprocessing": state})
 
 

@@ -148,7 +148,12 @@ def test_an_easy_target_is_not_left_at_one_tree():
 
 
 @pytest.mark.parametrize(
-    ("options", "complaint"), [({"linear_tree": True}, "on one process only"), ({"objective": "poisson"}, "negative")]
+    ("options", "complaint"),
+    [
+        ({"linear_tree": True}, "on one process only"),
+        ({"objective": "poisson"}, "negative"),
+        ({"tree_learner": "feature"}, "split the rows"),
+    ],
 )
 def test_what_one_rank_or_the_parallel_learner_cannot_do_is_refused_on_all(options, complaint):
     solver = BoostedTrees(**options)

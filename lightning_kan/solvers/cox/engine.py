@@ -75,7 +75,9 @@ class CoxEngine(Engine):
             likelihood, order, len(rows), cohort.covariates, kind, plan.spare, job.communicator.device
         )
         self._fixed = {
-            "feature_names": texts.pack([names, source.column_names() is not None, cohort.covariate_names]),
+            "feature_names": texts.pack(
+                {"columns": names, "named": source.column_names() is not None, "covariates": cohort.covariate_names}
+            ),
             "alleles": texts.pack(source.alleles()),
             "fills_gaps": torch.tensor(is_small),
         }

@@ -85,8 +85,8 @@ class CoxLasso(Solver):
     @property
     def feature_names(self) -> list[str]:
         """The matrix's columns, and then any covariates."""
-        names, _, covariates = texts.unpack(self.fitted["feature_names"])
-        return [*names, *covariates]
+        names = texts.unpack(self.fitted["feature_names"])
+        return [*names["columns"], *names["covariates"]]
 
     @property
     def coef(self) -> Tensor:
@@ -177,18 +177,16 @@ class CoxLasso(Solver):
 
     def _scores(self, data: SurvivalDataModule) -> tuple[MatrixSource, Iterator[Tensor]]:
         """Return the features, and blocks (m, 1) of centred scores. Only the features that count are read."""
-        (names, named, covariate_names), chosen = texts.unpack(self.fitted["feature_names"]), self._chosen
+        stored, chosen = texts.unpack(self.fitted["feature_names"]), self._chosen
+        names, known = stored["columns"], stored["columns"] if stored["named"] else None
         used = np.flatnonzero(chosen.values)
         used = used[np.argsort(chosen.positions[used])]
-        positions, values, means = (
-            chosen.positions[used],
-            chosen.values[used],
-            self.fitted["chosen.means"].numpy()[used],
-        )
+        positions, values = chosen.positions[used], chosen.values[used]
+        means = self.fitted["chosen.means"].numpy()[used]
         count = int(np.searchsorted(positions, len(names)))
-        wanted = [covariate_names[position - len(names)] for position in positions[count:]]
-        source, covariates = data._open_features(names if named else None, wanted)
-        columns = source.find_columns(names if named else None, len(names), positions[:count])
+        wanted = [stored["covariates"][position - len(names)] for position in positions[count:]]
+        source, covariates = data._open_features(known, wanted)
+        columns = source.find_columns(known, len(names), positions[:count])
         assert columns is not None
         swapped = _swapped(texts.unpack(self.fitted["alleles"]), source, positions[:count], columns)
         fills_gaps = bool(self.fitted["fills_gaps"])

@@ -107,7 +107,7 @@ def _check_diagonal(given: DistMatrix, source: MatrixSource) -> None:
 
 def _check_symmetry(matrix: DistMatrix, source: MatrixSource) -> None:
     """Compare its products with a random vector from either side, which needs no transpose to be sent."""
-    communicator, n, rows = matrix.shards.communicator, matrix.shape[0], matrix.local
+    communicator, n, rows = matrix.communicator, matrix.shape[0], matrix.local
     probe = seeded.draw(0, range(n), range(1), normal=True)[:, 0].to(matrix.device)
     gaps = torch.zeros_like(probe)
     for part in steps(len(rows), max(1, (1 << 18) // n)):

@@ -23,7 +23,7 @@ class Filled:
     def __init__(self, weighted: DistMatrix, weights: Tensor | None, blocks: Blocks) -> None:
         self.weighted, self._weights, self._blocks = weighted, weights, blocks
         if weights is not None:
-            communicator = weighted.shards.communicator
+            communicator = weighted.communicator
             ones = sparse.stored(weighted.local).new_ones(weighted.shape[1], 1)
             total = communicator.reduce_numbers([float(self._weights_times(ones).sum())])[0]
             self._mean = float(weighted.sum()) / (total or 1)
@@ -45,7 +45,7 @@ class Filled:
             return sparse.transposed_times(sparse.take_rows(weights, part).to(images.dtype), images.local[part])
 
         covered = sum(self._blocks.map(weights.shape[0], work), torch.zeros_like(product))
-        covered = self.weighted.shards.communicator.all_reduce(covered)
+        covered = self.weighted.communicator.all_reduce(covered)
         return (product - self._mean * covered) / self._greatest + self._mean * images.sum(0)
 
     def _weights_times(self, basis: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ class Filled:
 def first_factors(filled: Filled, rank: int, seed: int) -> tuple[Tensor, Tensor]:
     """Return this rank's part of W's transpose (rank, rows), and H (rank, columns). Both grow as the root of X."""
     x = filled.weighted
-    communicator, (_, columns) = x.shards.communicator, x.shape
+    communicator, (_, columns) = x.communicator, x.shape
     basis = seeded.draw(seed, range(columns), range(min(rank + _SPARE_VECTORS, columns)), normal=True).to(x.device)
     for _ in range(_POWERS):
         basis = torch.linalg.qr(filled.transposed_times(filled.times(basis.to(x.dtype))).double()).Q

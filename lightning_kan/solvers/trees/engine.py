@@ -61,7 +61,7 @@ class TreesEngine(Engine):
         self._examples, self._job, self.rows = examples, job, len(examples.train)
         self._communicator = communicator = job.communicator if self.rows >= job.communicator.size else Communicator()
         fitted = examples.preprocessing
-        job.make_plan(Size(self.rows, fitted.width, targets=len(fitted.targets)), host=True)
+        job.make_plan(Size(self.rows, fitted.width, targets=len(fitted.targets)))
         self._samples = any(map(_SAMPLING.fullmatch, parameters_in(job.options)))
         self._parameters = self._parameters_for_lightgbm()
         self._network, self.signature = Network(communicator), examples.signature()
@@ -120,6 +120,8 @@ class TreesEngine(Engine):
         if ranks > 1:
             if str(given.get("linear_tree")).lower() in ("true", "1"):
                 raise ValueError("LightGBM grows linear trees on one process only: use devices=1")
+            if "feature" in str(given.get("tree_learner")):
+                raise ValueError("the ranks split the rows, not the features: make tree_learner 'data' or 'voting'")
             learner = "voting" if "voting" in str(given.get("tree_learner")) else "data"
             parameters |= {"num_machines": ranks, "pre_partition": True, "tree_learner": learner}
         if given.get("device_type") in ("cuda", "gpu"):

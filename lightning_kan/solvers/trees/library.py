@@ -58,8 +58,11 @@ def by_main_names(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """Return parameters under their main names. Raises ValueError for one that is unknown, or is ours to set."""
     known, found = _main_names(), {}
     for given, value in parameters.items():
+        if given == "class_weight":
+            raise ValueError("class_weight is scikit-learn's: give scale_pos_weight, or the table's sample_weight")
         if (name := known.get(given)) is None:
-            close = difflib.get_close_matches(given, known, n=1)
+            usable = [alias for alias, main in known.items() if main not in (*_FROM_THE_TRAINER, *_FROM_THE_TABLE)]
+            close = difflib.get_close_matches(given, usable, n=1, cutoff=0.8)
             raise ValueError(
                 f"LightGBM has no parameter {given!r}" + (f"; did you mean {close[0]!r}?" if close else "")
             )
