@@ -11,10 +11,8 @@ def show(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -
 
 
 def duration(seconds: float) -> str:
-    """Two or three digits, in the largest unit of which there are at least two."""
-    units = ("h", 3600), ("min", 60), ("s", 1)
-    name, unit = next(((name, unit) for name, unit in units if seconds >= 2 * unit), ("ms", 1e-3))
-    if 1 <= seconds < 2:
-        name, unit = "s", 1
+    """Two or three digits, and a unit."""
+    units = ("h", 3600, 7200), ("min", 60, 120), ("s", 1, 1)
+    name, unit = next(((name, unit) for name, unit, least in units if seconds >= least), ("ms", 1e-3))
     value = seconds / unit
     return f"{value:,.{2 if value < 1 else 1 if value < 10 else 0}f} {name}"

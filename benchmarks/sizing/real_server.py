@@ -70,13 +70,13 @@ def _module(weights: int) -> torch.nn.Module:
     return torch.nn.ParameterList([torch.ones(weights)])
 
 
-def _in_turn(mode: str, weights: int, workers: int, rounds: int) -> list[float]:
+def _in_turn(mode: str, weights: int, workers: int, turns: int) -> list[float]:
     """Return the median seconds under the lock, on the connection and on the training thread, with no contention."""
     module, times = _module(weights), []
     with _serving(mode, weights, workers) as (server, clients):
         exchanges = [Exchange(client, module, [], RULES[mode], sync_every=1) for client in clients]
-        # The first two turns fill the ensemble and the allocator's free lists.
-        for turn in range(2 * workers + rounds * MANY):
+        # Each worker's first turn only fills the ensemble.
+        for turn in range(workers + turns):
             exchange, client = exchanges[turn % workers], clients[turn % workers]
             exchange.steps += 1
             began, busy = time.perf_counter(), time.thread_time()
@@ -86,11 +86,12 @@ def _in_turn(mode: str, weights: int, workers: int, rounds: int) -> list[float]:
             exchange.between_steps()
             whole, own = time.perf_counter() - began, time.thread_time() - busy
             times.append((server.locked, max(0.0, whole - own - server.locked), own))
-    return [statistics.median(column) for column in zip(*times[2 * workers :], strict=True)]
+    return [statistics.median(column) for column in zip(*times[workers:], strict=True)]
 
 
-def measure(mode: str, weights: int, rounds: int) -> Cost:
-    few, many = (_in_turn(mode, weights, workers, rounds) for workers in (FEW, MANY))
+def measure(mode: str, weights: int, turns: int) -> Cost:
+    """Time that many exchanges, one at a time."""
+    few, many = (_in_turn(mode, weights, workers, turns) for workers in (FEW, MANY))
     return Cost(mode, 4 * weights * (1 + RULES[mode].shares_gradients), few[0], *many)
 
 

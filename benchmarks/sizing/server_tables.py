@@ -27,12 +27,9 @@ def job_of(cost: Cost, step: float, bits_per_second: float | None, sync_every: i
 
 
 def measure_costs(networks: list[Network], rounds: int) -> Costs:
-    # The larger a network, the less its times vary and the longer they take.
-    smallest = min(network.weights for network in networks)
+    """The last network is the large one, whose exchanges are too long to time many of."""
     costs = {
-        (network, mode): real_server.measure(
-            mode, network.weights, rounds * (4 if network.weights < 2 * smallest else 1)
-        )
+        (network, mode): real_server.measure(mode, network.weights, rounds * (3 if network is networks[-1] else 20))
         for network in networks
         for mode in RULES
     }
@@ -60,7 +57,7 @@ def show_check(network: Network, costs: Costs, inputs: Inputs, rounds: int, shri
         for workers in counts:
             job = job_of(cost, _CHECKED_STEP, None, inputs.sync_every, workers)
             job = replace(job, own=cost.own, cores=os.cpu_count())
-            real = real_server.run_threads(mode, network.weights, job, max(0.1, rounds / shrink))
+            real = real_server.run_threads(mode, network.weights, job, max(0.05, rounds / shrink))
             pairs = zip(_figures(job, real), _figures(job, simulate(job, _EXCHANGES // shrink)), strict=True)
             rows.append([f"{mode}, {workers} workers", *map(" / ".join, pairs)])
     show("Measured / simulated", ["Exchanges a second", "Steps between exchanges", "Pace"], rows)
