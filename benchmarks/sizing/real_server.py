@@ -45,10 +45,14 @@ class Cost(NamedTuple):
 class _TimedServer(Server):
     locked = 0.0
     """The seconds for which the last exchange held the lock."""
+    pause = 0.0
+    """Seconds to sleep under the lock, which stand for work and need no core."""
 
     def _exchange(self, rank: int, request: Message) -> Message:
         began = time.perf_counter()
         reply = super()._exchange(rank, request)
+        if self.pause:
+            time.sleep(self.pause)
         self.locked = time.perf_counter() - began
         return reply
 
@@ -95,7 +99,7 @@ def measure(mode: str, weights: int, turns: int) -> Cost:
     return Cost(mode, 4 * weights * (1 + RULES[mode].shares_gradients), few[0], *many)
 
 
-def run_threads(mode: str, weights: int, job: Job, seconds: float) -> Rates:
+def run_threads(mode: str, weights: int, job: Job, seconds: float, pause: float = 0.0) -> Rates:
     """Run the real `Exchange` and `Claims` on threads that sleep for their steps. A third as long goes to settling."""
     opens = time.perf_counter() + seconds / 3
     closes = opens + seconds
@@ -119,6 +123,7 @@ def run_threads(mode: str, weights: int, job: Job, seconds: float) -> Rates:
             exchange.steps += 1
         return steps, sent
 
-    with _serving(mode, weights, job.workers) as (_, clients), ThreadPoolExecutor(job.workers) as pool:
+    with _serving(mode, weights, job.workers) as (server, clients), ThreadPoolExecutor(job.workers) as pool:
+        server.pause = pause
         counts = list(pool.map(train, clients))
     return Rates(*(sum(column) / seconds for column in zip(*counts, strict=True)))

@@ -18,7 +18,7 @@ BARE_BATCH = 65_536
 _LINKS = {"One machine": None, "100 Gbit/s": 100e9, "10 Gbit/s": 10e9}
 _EXCHANGES = 1000
 _CHECKED = {"running": (4, 16, 48), "ensemble": (2, 8, 16)}
-_CHECKED_STEP = 0.01
+_CHECKED_STEP, _PAUSE = 0.01, 0.005
 
 
 def job_of(cost: Cost, step: float, bits_per_second: float | None, sync_every: int, workers: int) -> Job:
@@ -51,15 +51,23 @@ def _figures(job: Job, rates: Rates) -> list[str]:
 
 
 def show_check(network: Network, costs: Costs, inputs: Inputs, rounds: int, shrink: int) -> None:
-    rows = []
+    """The first rows test the queueing alone, whatever the cores. The rest test the measured costs too."""
+    seconds, rows = max(0.05, rounds / shrink), []
+
+    def compare(name: str, job: Job, real: Rates) -> None:
+        pairs = zip(_figures(job, real), _figures(job, simulate(job, _EXCHANGES // shrink)), strict=True)
+        rows.append([name, *map(" / ".join, pairs)])
+
+    for workers, claims in ((4, True), (12, True), (24, True), (24, False)):
+        job = Job(workers, inputs.sync_every, _CHECKED_STEP, _PAUSE, claims=claims)
+        name = f"A lock of {duration(_PAUSE)}, {workers} workers{'' if claims else ', no claims'}"
+        compare(name, job, real_server.run_threads("running", 1, job, seconds, _PAUSE))
     for mode, counts in _CHECKED.items():
         cost = costs[network, mode]
         for workers in counts:
             job = job_of(cost, _CHECKED_STEP, None, inputs.sync_every, workers)
             job = replace(job, own=cost.own, cores=os.cpu_count())
-            real = real_server.run_threads(mode, network.weights, job, max(0.05, rounds / shrink))
-            pairs = zip(_figures(job, real), _figures(job, simulate(job, _EXCHANGES // shrink)), strict=True)
-            rows.append([f"{mode}, {workers} workers", *map(" / ".join, pairs)])
+            compare(f"`{mode}`, {workers} workers", job, real_server.run_threads(mode, network.weights, job, seconds))
     show("Measured / simulated", ["Exchanges a second", "Steps between exchanges", "Pace"], rows)
 
 
