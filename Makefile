@@ -1,22 +1,29 @@
 PYTHON ?= python3
+# A folder of public data sets, for the benchmarks that use them: docs/benchmarks.md says what it holds.
+DATA ?=
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+WITH_DATA := $(if $(DATA),--data $(DATA))
 
-.PHONY: demo test test-gpu lint bench bench-gpu
+.PHONY: demo lint test test-install test-gpu bench bench-gpu
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/digits.py
-
-test: .venv/dev.installed
-	$(BIN)/python -m pytest
-
-test-gpu: .venv/dev.installed
-	$(BIN)/python -m pytest tests/gpu
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The tests' processes outnumber the cores, so an idle OpenMP thread must sleep, not spin.
+test: .venv/dev.installed
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+test-install: .venv/dev.installed
+	$(BIN)/python -m pytest -m install tests/test_install.py
+
+test-gpu: .venv/dev.installed
+	$(BIN)/python -m pytest tests/gpu
 
 bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks.speed
@@ -24,8 +31,13 @@ bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks.loading
 	$(BIN)/python -m benchmarks.aupr
 	$(BIN)/python -m benchmarks.kills
-	$(BIN)/python -m benchmarks.quality
-	$(BIN)/python -m benchmarks.solvers
+	$(BIN)/python -m benchmarks.sizing
+	$(BIN)/python -m benchmarks.solvers $(WITH_DATA)
+	$(BIN)/python -m benchmarks.quality --seeds 1 --workers 10
+ifneq ($(DATA),)
+	$(BIN)/python -m benchmarks.quality --seeds 1 $(WITH_DATA)
+	$(BIN)/python -m benchmarks.accuracy $(WITH_DATA)
+endif
 
 bench-gpu: .venv/dev.installed
 	$(BIN)/python -m benchmarks.gpu

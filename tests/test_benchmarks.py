@@ -1,12 +1,15 @@
 """The benchmark runs and counts honestly. Nothing here asserts a time."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import benchmarks.speed
-from benchmarks import aupr, gpu, tables
+from benchmarks import aupr, gpu, loading, tables
 from benchmarks.fits import Fit
 from benchmarks.solvers import on_device
 from benchmarks.solvers.__main__ import main as compare_solvers
@@ -77,6 +80,22 @@ def test_exact_aupr_takes_at_most_sixteen_extra_bytes_a_row():
 def test_a_fit_in_its_own_process_reports_its_summary():
     summary = Fit(tables.GENERATED, rows=3000, epochs=2, strategy="running").run()
     assert summary["rows_seen"] == 6000
+
+
+@pytest.mark.timeout(240)
+def test_the_shards_benchmark_runs_when_shrunk(capsys):
+    loading.main(["--rows", "4000"])
+    printed = capsys.readouterr().out
+    assert all(measure in printed for measure in ("One epoch's fit", "The loader alone", "against from memory"))
+
+
+def test_every_benchmark_is_in_the_makefile_and_the_manual():
+    root = Path(benchmarks.__file__).parents[1]
+    mains = [path for path in (root / "benchmarks").rglob("*.py") if "argparse.ArgumentParser(" in path.read_text()]
+    names = {path.relative_to(root).parts[1].removesuffix(".py") for path in mains}
+    assert len(names) > 5
+    for text in ((root / "Makefile").read_text(), "".join(page.read_text() for page in root.glob("docs/*.md"))):
+        assert set(re.findall(r"-m benchmarks\.(\w+)", text)) == names
 
 
 def test_the_solvers_benchmarks_run_when_shrunk(capsys):

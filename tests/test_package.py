@@ -8,36 +8,48 @@ import pytest
 import lightning_kan
 
 ROOT = Path(lightning_kan.__file__).parent
-SHARED = {path.stem for path in ROOT.glob("*.py")} - {"__init__", "__main__", "export"}
-MAY_IMPORT = {
-    "kan": set(),
-    "matrix": {"data"},  # For `DistMatrix.load`.
-    "data": {"compiling", "explanations", "matrix"},
-    "solvers": SHARED | {"kan", "data", "matrix"},
-    "strategies": SHARED | {"matrix"},
-    "callbacks": SHARED,
-    "models": SHARED | {"kan", "data"},
+# From the bottom up. A part may import only from the layers below its own, and within a layer only along `ALSO`.
+LAYERS = (
+    {"_private", "compiling", "cores", "explanations", "files", "generators", "job", "metrics", "rows", "quiet"}
+    | {"tracking"},
+    {"criteria", "evaluation", "sharded", "trainers"},
+    {"checkpoints", "figures"},
+    {"options", "stored_module"},
+    {"kan", "matrix", "data"},
+    {"table_model"},
+    {"models", "solvers", "callbacks", "strategies"},
+    {"runs", "export", "comparison"},
+    {"cli"},
+)
+ALSO = {"matrix": {"data"}, "data": {"matrix"}}  # `DistMatrix.load` reads files, and the readers split rows.
+NEVER = {
+    "kan": set().union(*LAYERS),
+    "callbacks": {"kan", "matrix", "data", "table_model"},
+    "strategies": {"kan", "data", "table_model"},
 }
+PARTS = sorted({path.stem for path in ROOT.iterdir() if path.suffix == ".py" or (path / "__init__.py").exists()})
 
 
-def imports(folder):
-    for path in (ROOT / folder).rglob("*.py"):
+def imports(part):
+    for path in [*ROOT.glob(f"{part}.py"), *ROOT.glob(f"{part}/**/*.py")]:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
+                assert node.level == 0, f"{path} has a relative import"
                 yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("folder", MAY_IMPORT)
-def test_imports_point_one_way(folder):
-    ours = {name.split(".")[1] for name in imports(folder) if name.startswith("lightning_kan.")}
-    assert ours - {folder} <= MAY_IMPORT[folder]
+@pytest.mark.parametrize("part", [part for part in PARTS if not part.startswith("__")])
+def test_imports_point_one_way(part):
+    (height,) = [height for height, layer in enumerate(LAYERS) if part in layer]
+    allowed = ALSO.get(part, set()).union(*LAYERS[:height]) - NEVER.get(part, set())
+    assert {name.split(".")[1] for name in imports(part) if name.startswith("lightning_kan.")} - {part} <= allowed
 
 
-@pytest.mark.parametrize("folder", ["kan", "matrix"])
-def test_the_network_and_the_matrix_know_nothing_of_lightning(folder):
-    assert "lightning" not in {name.split(".")[0] for name in imports(folder)}
+@pytest.mark.parametrize("part", ["kan", "matrix"])
+def test_the_network_and_the_matrix_know_nothing_of_lightning(part):
+    assert "lightning" not in {name.split(".")[0] for name in imports(part)}
 
 
 @pytest.mark.timeout(120)

@@ -6,6 +6,11 @@ import signal
 import sys
 import sysconfig
 import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
@@ -39,7 +44,7 @@ def main() -> None:
     log.addHandler(handler := logging.StreamHandler())
     handler.addFilter(rank_zero_only(lambda record: True, default=False))
     try:
-        with quiet.for_a_run():
+        with quiet.for_a_run(), _warnings_as_lines():
             if sys.argv[1:] and sys.argv[1] in _OWN_PARSERS:
                 _OWN_PARSERS[sys.argv[1]](sys.argv[2:])
             else:
@@ -59,12 +64,28 @@ def main() -> None:
         log.removeHandler(handler)
 
 
+@contextmanager
+def _warnings_as_lines() -> Iterator[None]:
+    """Where in an installed package a warning arose is of no use to the program's user."""
+    usual = warnings.formatwarning
+
+    def formatted(message: Any, category: type[Warning], filename: str, lineno: int, line: str | None = None) -> str:
+        if _is_the_users(filename):
+            return usual(message, category, filename, lineno, line)
+        return f"lightning-kan: warning: {message}\n"
+
+    warnings.formatwarning = formatted
+    try:
+        yield
+    finally:
+        warnings.formatwarning = usual
+
+
+def _is_the_users(filename: str) -> bool:
+    installed = (sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    return os.path.isabs(filename) and not filename.startswith((*installed, f"{Path(__file__).parents[1]}{os.sep}"))
+
+
 def _passed_through_the_users_code(error: BaseException) -> bool:
     """A fault in the user's own module or callback needs its traceback."""
-    installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-    return any(
-        not frame.f_globals.get("__name__", "").startswith("lightning_kan")
-        and not frame.f_code.co_filename.startswith((*installed, "<"))
-        and os.path.isabs(frame.f_code.co_filename)
-        for frame, _ in traceback.walk_tb(error.__traceback__)
-    )
+    return any(_is_the_users(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(error.__traceback__))

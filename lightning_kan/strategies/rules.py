@@ -69,35 +69,58 @@ class EnsembleAverage:
 
     def __init__(self, weights: Vector, workers: int) -> None:
         self.weights = weights
-        self._weights: dict[int, Vector] = {}
-        self._gradients: dict[int, Vector] = {}
+        self._weights, self._gradients = _Latest(), _Latest()
         self._arrivals = 0
         self._arrived_at: dict[int, int] = {}
 
     def merge(self, rank: int, weights: Vector, gradient: Vector | None) -> Vector | None:
         self._arrivals += 1
-        self._weights[rank], self._arrived_at[rank] = weights, self._arrivals
-        oldest = self._arrivals - _ROUNDS_KEPT * (len(self._weights) - 1)
-        for silent in [other for other in self._weights if self._arrived_at[other] < oldest]:
+        self._weights.put(rank, weights)
+        self._arrived_at[rank] = self._arrivals
+        oldest = self._arrivals - _ROUNDS_KEPT * (len(self._weights.by_rank) - 1)
+        for silent in [other for other in self._weights.by_rank if self._arrived_at[other] < oldest]:
             self._forget(silent)
-        self.weights = _mean(self._weights.values())
-        if gradient is None:
-            self._gradients.pop(rank, None)
-        else:
-            self._gradients[rank] = gradient
-        return _mean(self._gradients.values()) if self._gradients.keys() - {rank} else None
+        self.weights = self._weights.mean()
+        self._gradients.put(rank, gradient)
+        return self._gradients.mean() if self._gradients.by_rank.keys() - {rank} else None
 
     def finish(self, rank: int) -> None:
-        self._gradients.pop(rank, None)
+        self._gradients.put(rank, None)
 
     def lose(self, rank: int) -> None:
         self._forget(rank)
-        if self._weights:
-            self.weights = _mean(self._weights.values())
+        if self._weights.by_rank:
+            self.weights = self._weights.mean()
 
     def _forget(self, rank: int) -> None:
-        self._gradients.pop(rank, None)
-        self._weights.pop(rank, None)
+        self._gradients.put(rank, None)
+        self._weights.put(rank, None)
+
+
+class _Latest:
+    """Each worker's latest vector, and their mean, whose cost for an arrival does not grow with the workers."""
+
+    def __init__(self) -> None:
+        self.by_rank: dict[int, Vector] = {}
+        self._mean: Vector | None = None
+        self._corrections = 0
+
+    def put(self, rank: int, vector: Vector | None) -> None:
+        """Replace a worker's vector, or with None leave the worker out."""
+        earlier = self.by_rank.pop(rank, None)
+        if vector is not None:
+            self.by_rank[rank] = vector
+        count = len(self.by_rank)
+        # Each correction leaves its rounding behind, so the mean is made afresh every other round.
+        if self._mean is None or earlier is None or vector is None or count < 3 or self._corrections >= 2 * count:
+            self._mean = None
+        else:
+            self._mean, self._corrections = _moved(self._mean, earlier, vector, 1 / count), self._corrections + 1
+
+    def mean(self) -> Vector:
+        if self._mean is None:
+            self._mean, self._corrections = _mean(self.by_rank.values()), 0
+        return self._mean
 
 
 RULES: dict[str, type[Rule]] = {"running": RunningAverage, "ensemble": EnsembleAverage}
@@ -113,11 +136,15 @@ def faded(weights: Vector, server: Vector, missed: int, workers: int) -> Vector 
 
 
 def _mean(vectors: Iterable[Vector]) -> Vector:
-    # Unlike sum / n, this cannot overflow, and returns a value that all agree on (a frozen weight) exactly.
     mean, *others = vectors
     for count, vector in enumerate(others, start=2):
-        step = vector * (1 / count)
-        step -= mean * (1 / count)
-        step += mean
-        mean = step
+        mean = _moved(mean, mean, vector, 1 / count)
     return mean
+
+
+def _moved(mean: Vector, old: Vector, new: Vector, share: float) -> Vector:
+    # Unlike sum / n, this cannot overflow, and returns a value that all agree on (a frozen weight) exactly.
+    step = new * share
+    step -= old * share
+    step += mean
+    return step

@@ -13,6 +13,8 @@ import numpy as np
 import pandas as pd
 
 from lightning_kan import checkpoints
+from lightning_kan.cli.choice import load_model
+from lightning_kan.runs.folder import RunFolder
 from lightning_kan.solvers.pet import phantom, simulate
 from tests import toys
 from tests.solvers import cases
@@ -69,8 +71,9 @@ def _write_sample(name, flags):
         Path(name).mkdir()
         shutil.copy(f"{run}/last.ckpt", name)
         Path(name, "config.yaml").write_text(Path(run, "config.yaml").read_text().replace(run, "run"))
-        for result in (*Path(run).glob("*.npy"), *Path(run).glob("coef.csv")):
-            shutil.copy(result, name)
+    model = load_model(f"{name}/last.ckpt", object, "a model")
+    results = model.results() if hasattr(model, "results") else {}
+    RunFolder(name).write_results({file: result for file, result in results.items() if file.endswith((".npy", ".csv"))})
     if name != "PET":
         source = flags.split("--data.path ")[1].split()[0]
         toys.program(f"predict --ckpt_path {name}/last.ckpt --data.path {source} --out {name}/scores.csv")

@@ -49,6 +49,18 @@ def test_ensemble_averages_the_latest_of_each_live_worker():
     assert rule.weights.tolist() == [4]
 
 
+def test_the_ensemble_keeps_to_the_exact_mean_and_soon_forgets_a_huge_gradient():
+    random, rule, latest = np.random.default_rng(0), EnsembleAverage(vector(0), workers=5), {}
+    for arrival in range(500):
+        weights, gradient = (vector(*random.normal(size=20)) for _ in range(2))
+        latest[rank := (arrival + (random.random() < 0.3)) % 5] = weights, gradient
+        reply = rule.merge(rank, weights, gradient * np.float32(1e20 if arrival == 100 else 1))
+        expected = np.mean([*latest.values()], 0, np.float64)
+        np.testing.assert_allclose(rule.weights, expected[0], atol=1e-6)
+        if len(latest) > 1 and not 100 <= arrival < 125:
+            np.testing.assert_allclose(reply, expected[1], atol=1e-6)
+
+
 def test_a_silent_worker_does_not_hold_the_ensemble_at_its_old_weights():
     rule = EnsembleAverage(vector(0), workers=2)
     rule.merge(1, vector(0), vector(0))
@@ -65,6 +77,6 @@ def test_a_silent_worker_does_not_hold_the_ensemble_at_its_old_weights():
 def test_a_weight_that_no_worker_changed_stays_exact(kind):
     frozen = vector(*np.random.default_rng(0).normal(size=1000), 3e38)
     rule = kind(frozen, workers=7)
-    for rank in range(7):
-        rule.merge(rank, frozen, None)
+    for arrival in range(30):
+        rule.merge(arrival % 7, frozen, None)
     assert np.array_equal(rule.weights, frozen)

@@ -29,7 +29,7 @@ def shared_needs(size: Size, ranks: int, options: Options) -> dict[str, int]:
     return {
         "the user factors": table_bytes(-(-size.rows // ranks), options),
         "the item factors": table_bytes(-(-size.columns // ranks), options),
-        "the ids and the starts of their lists": (size.rows + size.columns) * (8 + 16 // ranks) * size.on_host,
+        "the ids and the starts of their lists": (size.rows + size.columns) * (8 * ranks + 16) // ranks * size.on_host,
         "a chunk of the table": min(size.entries or 0, ROWS_IN_A_CHUNK) * 100 * size.on_host,
     }
 
