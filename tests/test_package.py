@@ -8,20 +8,18 @@ import pytest
 import lightning_kan
 
 ROOT = Path(lightning_kan.__file__).parent
-# From the bottom up. A part may import only from the layers below its own, and within a layer only along `ALSO`.
+# From the bottom up. A part may import only from the layers below its own.
 LAYERS = (
-    {"_private", "compiling", "cores", "explanations", "files", "generators", "job", "metrics", "rows", "quiet"}
-    | {"tracking"},
-    {"criteria", "evaluation", "sharded", "trainers"},
-    {"checkpoints", "figures"},
+    {"_private", "compiling", "cores", "explanations", "files", "generators", "job", "metrics", "partition", "quiet"},
+    {"criteria", "rows", "seeded", "sharded", "tracking", "trainers"},
+    {"checkpoints", "evaluation", "figures"},
     {"options", "stored_module"},
-    {"kan", "matrix", "data"},
-    {"table_model"},
+    {"kan", "data"},
+    {"matrix", "table_model"},
     {"models", "solvers", "callbacks", "strategies"},
     {"runs", "export", "comparison"},
     {"cli"},
 )
-ALSO = {"matrix": {"data"}, "data": {"matrix"}}  # `DistMatrix.load` reads files, and the readers split rows.
 NEVER = {
     "kan": set().union(*LAYERS),
     "callbacks": {"kan", "matrix", "data", "table_model"},
@@ -43,7 +41,7 @@ def imports(part):
 @pytest.mark.parametrize("part", [part for part in PARTS if not part.startswith("__")])
 def test_imports_point_one_way(part):
     (height,) = [height for height, layer in enumerate(LAYERS) if part in layer]
-    allowed = ALSO.get(part, set()).union(*LAYERS[:height]) - NEVER.get(part, set())
+    allowed = set().union(*LAYERS[:height]) - NEVER.get(part, set())
     assert {name.split(".")[1] for name in imports(part) if name.startswith("lightning_kan.")} - {part} <= allowed
 
 

@@ -16,7 +16,7 @@ from lightning_kan.data.readers import open_source
 from lightning_kan.data.splits import TRAIN, VAL, read_parts
 from lightning_kan.data.table import CsvOptions, Hints, Table, names_among
 from lightning_kan.data.values import read_values
-from lightning_kan.matrix.seeded import as_share, hashed
+from lightning_kan.seeded import as_share, hashed
 
 ROWS_IN_A_CHUNK = 1 << 19
 

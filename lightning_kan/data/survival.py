@@ -19,7 +19,7 @@ from lightning_kan.data.readers.arrays import as_array, open_memory
 from lightning_kan.data.splits import TRAIN, VAL, read_parts
 from lightning_kan.data.table import CsvOptions, Hints, Table, names_among
 from lightning_kan.data.values import interpret, read_values
-from lightning_kan.matrix.seeded import hashed
+from lightning_kan.seeded import hashed
 
 _USUAL_VAL_FRACTION = 0.2
 _EVENTS = dict.fromkeys(("1", "true", "yes", "y", "t", "event", "dead", "deceased"), True)

@@ -8,11 +8,12 @@ from typing import Any, Literal, NoReturn, Self
 import torch
 from torch import Tensor
 
-from lightning_kan.matrix import dispatch, elementwise, products, reductions, seeded, sparse
+from lightning_kan import seeded
+from lightning_kan.matrix import dispatch, elementwise, products, reductions, sparse
 from lightning_kan.matrix.communicator import Communicator
-from lightning_kan.matrix.partition import checked_counts, parts
 from lightning_kan.matrix.shards import Shards
 from lightning_kan.matrix.views import Split, View, axis_of, oriented
+from lightning_kan.partition import checked_counts, parts
 
 _FLOATS = (torch.float32, torch.float64)
 

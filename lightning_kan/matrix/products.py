@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from lightning_kan.matrix import sparse
-from lightning_kan.matrix.partition import parts, steps
 from lightning_kan.matrix.shards import BLOCK_VALUES, Shards
+from lightning_kan.partition import parts, steps
 
 
 def local(left: Tensor, right: Tensor) -> Tensor:

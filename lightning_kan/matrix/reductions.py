@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from lightning_kan.matrix import sparse
-from lightning_kan.matrix.partition import steps
 from lightning_kan.matrix.shards import BLOCK_VALUES, Shards
+from lightning_kan.partition import steps
 
 
 def count(shards: Shards, axis: int | None) -> int:

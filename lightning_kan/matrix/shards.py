@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_kan.matrix import sparse
 from lightning_kan.matrix.communicator import Communicator
-from lightning_kan.matrix.partition import overlaps, parts, shifted, steps
+from lightning_kan.partition import overlaps, parts, shifted, steps
 
 BLOCK_VALUES = 1 << 22
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_kan.matrix.communicator import Communicator
 from lightning_kan.matrix.memory import show_bytes
-from lightning_kan.matrix.partition import steps
+from lightning_kan.partition import steps
 
 _SPILLED_FROM_BYTES, _PIECE_BYTES = 32 << 20, 4 << 20
 

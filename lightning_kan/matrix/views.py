@@ -7,8 +7,8 @@ from typing import Literal
 from torch import Tensor
 
 from lightning_kan.matrix import sparse
-from lightning_kan.matrix.partition import checked_counts
 from lightning_kan.matrix.shards import Shards
+from lightning_kan.partition import checked_counts
 
 Split = Literal["rows", "columns"]
 

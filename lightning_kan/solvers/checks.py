@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_kan.data import DataError
 from lightning_kan.data.matrices import MatrixSource
 from lightning_kan.matrix import sparse
-from lightning_kan.matrix.partition import steps
+from lightning_kan.partition import steps
 from lightning_kan.solvers.engine import Options
 
 

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_kan.matrix import seeded, sparse
+from lightning_kan import seeded
+from lightning_kan.matrix import sparse
 
 
 def probe(places: range, seed: int = 0) -> np.ndarray:

@@ -10,9 +10,8 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from lightning_kan import TableDataModule, solvers
+from lightning_kan import TableDataModule, seeded, solvers
 from lightning_kan.data import InteractionsDataModule, MatrixDataModule, ScanDataModule, SurvivalDataModule
-from lightning_kan.matrix import seeded
 from tests.ranks import on_ranks
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}

@@ -7,7 +7,7 @@ from torch import Tensor
 from lightning_kan.data import DataError
 from lightning_kan.data.matrices import MISSING_GENOTYPE, MatrixSource
 from lightning_kan.matrix import sparse
-from lightning_kan.matrix.partition import even_counts, parts
+from lightning_kan.partition import even_counts, parts
 from lightning_kan.solvers import threads
 from lightning_kan.solvers.engine import Job
 

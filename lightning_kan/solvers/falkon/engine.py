@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_kan.matrix import seeded
-from lightning_kan.matrix.partition import even_part
+from lightning_kan import seeded
 from lightning_kan.matrix.planner import Needs
+from lightning_kan.partition import even_part
 from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State, number, relative_fall
 from lightning_kan.solvers.falkon.formulas import Kernel, default_sigma
 from lightning_kan.solvers.falkon.preconditioner import Preconditioner

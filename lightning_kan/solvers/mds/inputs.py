@@ -5,11 +5,12 @@ import math
 import torch
 from torch import Tensor
 
+from lightning_kan import seeded
 from lightning_kan.data import DataError
 from lightning_kan.data.matrices import MatrixSource
 from lightning_kan.data.matrices.source import in_another_order
-from lightning_kan.matrix import Communicator, DistMatrix, seeded, sparse
-from lightning_kan.matrix.partition import even_part, steps
+from lightning_kan.matrix import Communicator, DistMatrix, sparse
+from lightning_kan.partition import even_part, steps
 from lightning_kan.solvers import checks
 
 _ASYMMETRY = 1e-5

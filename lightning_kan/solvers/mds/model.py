@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_kan.data import DataError, MatrixDataModule
 from lightning_kan.data.matrices import MatrixSource
 from lightning_kan.matrix import sparse
-from lightning_kan.matrix.partition import shifted, steps
+from lightning_kan.partition import shifted, steps
 from lightning_kan.solvers import checks, texts
 from lightning_kan.solvers.base import Solver
 from lightning_kan.solvers.engine import Engine

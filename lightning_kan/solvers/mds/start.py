@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_kan import seeded
 from lightning_kan.data import DataError
-from lightning_kan.matrix import seeded
 from lightning_kan.solvers.engine import Job
 
 _SPARE_VECTORS, _DEPTH = 4, 6

@@ -6,7 +6,8 @@ The vectors come from a randomised range finder (Halko, Martinsson and Tropp, 20
 import torch
 from torch import Tensor
 
-from lightning_kan.matrix import DistMatrix, seeded, sparse
+from lightning_kan import seeded
+from lightning_kan.matrix import DistMatrix, sparse
 from lightning_kan.matrix.blocks import Blocks
 from lightning_kan.solvers import checks
 

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_kan.matrix import seeded
-from lightning_kan.matrix.partition import shifted
+from lightning_kan import seeded
 from lightning_kan.matrix.planner import Needs
 from lightning_kan.matrix.spill import collect
+from lightning_kan.partition import shifted
 from lightning_kan.solvers import threads
 from lightning_kan.solvers.engine import Options, Progress, Size, State
 from lightning_kan.solvers.recommenders import bpr_steps, indexing

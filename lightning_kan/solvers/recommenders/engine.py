@@ -6,10 +6,11 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from lightning_kan import seeded
 from lightning_kan.data import DataError, InteractionsDataModule
 from lightning_kan.data.interactions import ROWS_IN_A_CHUNK
 from lightning_kan.data.splits import TRAIN, VAL
-from lightning_kan.matrix import memory, seeded
+from lightning_kan.matrix import memory
 from lightning_kan.matrix.spill import collect
 from lightning_kan.solvers import signatures
 from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_kan.matrix import Communicator, seeded
-from lightning_kan.matrix.partition import even_counts, steps
+from lightning_kan import seeded
+from lightning_kan.matrix import Communicator
 from lightning_kan.matrix.spill import collect
+from lightning_kan.partition import even_counts, steps
 from lightning_kan.solvers.recommenders import indexing
 
 _VALUES_AT_A_TIME = 1 << 19

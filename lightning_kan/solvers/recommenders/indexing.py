@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from lightning_kan import seeded
 from lightning_kan.compiling import compiled
-from lightning_kan.matrix import seeded
 
 _mixed = compiled(seeded.mixed)
 

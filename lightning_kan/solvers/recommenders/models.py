@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_kan.matrix import seeded
-from lightning_kan.matrix.partition import steps
+from lightning_kan import seeded
+from lightning_kan.partition import steps
 from lightning_kan.solvers import checks
 from lightning_kan.solvers.engine import Engine
 from lightning_kan.solvers.recommenders import als_plain, bpr_steps

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_kan.matrix import Communicator, seeded
+from lightning_kan import seeded
+from lightning_kan.matrix import Communicator
 from lightning_kan.solvers.recommenders import ranking
 from lightning_kan.solvers.recommenders.factors import Factors
 from lightning_kan.solvers.recommenders.lists import Lists

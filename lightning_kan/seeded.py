@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_kan.matrix.partition import steps
+from lightning_kan.partition import steps
 
 _NUMBERS_AT_A_TIME = 1 << 16
 
