@@ -1,5 +1,5 @@
 # Keep the three best checkpoints in the run folder. Raise min_score to keep none below it.
-#   lightning-kan fit --config callbacks/best_checkpoint.yaml --data.path T.parquet --data.target label
+#   lightning-kan fit --config callbacks/best_checkpoint.yaml --data.path table.csv --data.target label
 trainer:
   callbacks+:
     - class_path: lightning_kan.callbacks.BestCheckpoint

@@ -1,5 +1,5 @@
 # The parameter server's default mode: each arriving worker is averaged half and half with the server.
-#   lightning-kan fit --config strategies/running.yaml --trainer.devices 4 --data.path T.parquet --data.target label
+#   lightning-kan fit --config strategies/running.yaml --trainer.devices 4 --data.path table.csv --data.target label
 trainer:
   strategy:
     class_path: lightning_kan.strategies.ParameterServerStrategy

@@ -1,5 +1,6 @@
 """The benchmark runs and counts honestly. Nothing here asserts a time."""
 
+import json
 import re
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from benchmarks import aupr, gpu, loading, tables
 from benchmarks.fits import Fit
 from benchmarks.solvers import on_device
 from benchmarks.solvers.__main__ import main as compare_solvers
+from lightning_kan.data import convert
 
 
 def test_the_quick_mode_prints_a_table_for_each_shape_and_thread_count(capsys):
@@ -82,11 +84,12 @@ def test_a_fit_in_its_own_process_reports_its_summary():
     assert summary["rows_seen"] == 6000
 
 
-@pytest.mark.timeout(240)
-def test_the_shards_benchmark_runs_when_shrunk(capsys):
-    loading.main(["--rows", "4000"])
-    printed = capsys.readouterr().out
-    assert all(measure in printed for measure in ("One epoch's fit", "The loader alone", "against from memory"))
+@pytest.mark.timeout(120)
+def test_the_shards_benchmark_fits_what_it_writes(tmp_path):
+    loading.write_table(tmp_path / "t.parquet", 1000)
+    convert(tmp_path / "t.parquet", tmp_path / "shards")
+    loading._fit(tmp_path / "shards")
+    assert json.loads((tmp_path / "shards.run/summary.json").read_text())["rows_seen"] == 850
 
 
 def test_every_benchmark_is_in_the_makefile_and_the_manual():

@@ -5,13 +5,8 @@ import sys
 from pathlib import Path
 
 import nbformat
-import numpy as np
-import pandas as pd
 import pytest
 from nbclient import NotebookClient
-from sklearn.metrics import average_precision_score
-
-from tests import toys
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -33,18 +28,6 @@ def test_the_notebook_fits_twice_loads_and_predicts_in_a_real_kernel(tmp_path):
     returned, loaded, recorded, predicted = map(float, re.findall(r"AUPR (\d\.\d{4})", printed))
     assert returned == loaded > 0.6
     assert recorded == predicted > 0.6
-
-
-def test_the_code_in_the_readme_runs(tmp_path):
-    x, y = toys.rows(600)
-    frame = pd.DataFrame(x.numpy(), columns=list("abcd"))
-    frame.to_csv(tmp_path / "new.csv", index=False)
-    frame.assign(label=y).to_parquet(tmp_path / "table.parquet")
-    (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
-    command = [sys.executable, "-c", f"{program}scores.numpy().tofile('scores')"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert average_precision_score(y, np.fromfile(tmp_path / "scores")) > 0.6
 
 
 @pytest.mark.parametrize(

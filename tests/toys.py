@@ -48,9 +48,9 @@ def loader(n=256, batch_size=32, seed=0, **options):
 
 
 class Logistic(L.LightningModule):
-    def __init__(self, lr=0.1):
+    def __init__(self, learning_rate=0.1):
         super().__init__()
-        self.lr = lr
+        self.learning_rate = learning_rate
         self.linear = nn.Linear(4, 1)
 
     def forward(self, x):
@@ -60,7 +60,7 @@ class Logistic(L.LightningModule):
         return binary_cross_entropy_with_logits(self(batch[0]), batch[1])
 
     def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters(), lr=self.lr)
+        return torch.optim.Adam(self.parameters(), lr=self.learning_rate)
 
 
 def sklearn_aupr(model, x, y):

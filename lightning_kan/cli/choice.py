@@ -3,6 +3,7 @@
 import inspect
 import os
 import pydoc
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,8 @@ def choose(arguments: list[str]) -> Choice:
     if (named := given.get("model")) is None:
         kind = MODELS.get(stored) or (KANRegressor if given.get("data.task") == "regression" else KANClassifier)
     elif (kind := _ours(named)) is None:
+        # As `python -m` would allow, but last, so that nothing here can stand in for an installed package.
+        sys.path += [os.getcwd()] * (os.getcwd() not in sys.path)
         found = pydoc.locate(named) if "." in named else None
         return Choice(found if isinstance(found, type) and issubclass(found, solvers.Solver) else None, checkpoint)
     # Importing whatever class a file names would run code that the user never chose.

@@ -14,6 +14,8 @@ class UsageError(ValueError):
 
 class Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        # For somebody else's module, that it is not our default class says nothing.
+        message = re.sub(r"- Import path \S+ does not correspond to .* KANClassifier\n\s*(?=- )", "", message)
         # An option that takes several types gets a complaint for each. The first type is the usual one.
         if union := re.match(r"(.*?)\s*Does not validate.*?Errors:\s*- (.*?)\n\s*(?:- |Given value)", message, re.S):
             message = " ".join(union.groups())

@@ -109,7 +109,7 @@ def test_late_results_reach_stock_monitors_once_each():
 def test_early_stopping_ends_an_endless_fit():
     stopping = EarlyStopping("val/aupr", mode="max", patience=2)
     trainer = toys.trainer(max_epochs=-1, callbacks=[BackgroundAUPR(), stopping])
-    trainer.fit(toys.Logistic(lr=0), toys.loader(), toys.loader())
+    trainer.fit(toys.Logistic(learning_rate=0), toys.loader(), toys.loader())
     assert stopping.wait_count >= 2
 
 

@@ -36,7 +36,7 @@ def test_the_curves_are_in_the_users_own_units_and_names(tmp_path):
 def test_among_many_features_of_any_module_the_leading_ones_and_their_sizes_are_found():
     class Wide(toys.Logistic):
         def __init__(self):
-            super().__init__(lr=0)
+            super().__init__(learning_rate=0)
             self.linear = nn.Linear(300, 1)
             self.linear.weight.data.fill_(0.01)[0, [250, 7]] = torch.tensor([-3.0, 1.0])
 

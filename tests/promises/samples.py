@@ -1,11 +1,10 @@
 """Writes a sample of each stored format into `stored/format-N`: `python -m tests.promises.samples`.
 
-Run it once for each new format. A folder that has been released is never changed or removed.
+It writes only those that are missing. A sample that has been released is never changed or removed.
 """
 
 import contextlib
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
@@ -80,12 +79,13 @@ def _write_sample(name, flags):
 
 
 if __name__ == "__main__":
-    if (folder := STORED / f"format-{checkpoints.FORMAT}").exists():
-        sys.exit(f"{folder} exists, and must stay as it is: raise the format first")
-    folder.mkdir(parents=True)
+    is_new = not (folder := STORED / f"format-{checkpoints.FORMAT}").exists()
+    folder.mkdir(parents=True, exist_ok=True)
     with contextlib.chdir(folder):
-        _write_inputs()
-        for dtype in ("float32", "float16"):
-            toys.program(f"convert table.csv shards-{dtype} --dtype {dtype} {_SHARDS}")
+        if is_new:
+            _write_inputs()
+            for dtype in ("float32", "float16"):
+                toys.program(f"convert table.csv shards-{dtype} --dtype {dtype} {_SHARDS}")
         for name, flags in FITS.items():
-            _write_sample(name, flags)
+            if not Path(name).exists():
+                _write_sample(name, flags)

@@ -130,6 +130,8 @@ def test_each_ready_strategy_config_trains_on_two_workers(config, cli, table):
         (f"{FIT} --trainer.strategy kanps", "kanps"),
         (f"{FIT} --out t.parquet", "is a file"),
         (f"{FIT} --config absent.yaml", "absent.yaml"),
+        (f"fit --model tests.toys.Logistic {TABLE} --model.rate 1", "rate"),
+        (f"fit --model absent.Model {TABLE}", "absent"),
         ("fit --data.target label", "path"),
         ("fit --data.path t.parquet", "target"),
         ("predict --data.path t.parquet", "needs --ckpt_path"),

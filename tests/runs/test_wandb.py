@@ -16,22 +16,10 @@ from lightning_kan import fit
 from lightning_kan.callbacks import BackgroundAUPR
 from tests import toys
 
-pytestmark = pytest.mark.timeout(240)
+pytestmark = [pytest.mark.timeout(240), pytest.mark.usefixtures("_wandb_offline")]
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 _BLOCK, _HEADER = 32768, 7
-
-
-@pytest.fixture(autouse=True)
-def _offline(tmp_path, monkeypatch):
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    monkeypatch.setenv("WANDB_CONSOLE", "off")
-    for name in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
-        monkeypatch.setenv(name, str(tmp_path))
-    yield
-    wandb.finish()
-    wandb.teardown()
 
 
 def records(kind):

@@ -69,7 +69,7 @@ def test_sys_exit_on_a_worker_is_an_error_and_not_a_loss():
 def test_a_tuner_runs_on_one_worker_and_is_refused_on_several(tmp_path):
     options = {"strategy": "kan_ps", "max_epochs": 2, "default_root_dir": tmp_path}
     (trainer := toys.trainer(**options, callbacks=[LearningRateFinder()])).fit(model := toys.Logistic(), toys.loader())
-    assert model.lr != 0.1
+    assert model.learning_rate != 0.1
     assert trainer.global_step == 16
     with pytest.raises(ValueError, match="tune with devices=1"):
         toys.trainer(**options, devices=2, callbacks=[LearningRateFinder()]).fit(toys.Logistic(), toys.loader())
