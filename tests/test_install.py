@@ -87,9 +87,9 @@ def user(environment, tmp_path):
     return run
 
 
-def test_the_wheel_holds_the_package_alone_and_it_is_read_only(environment, user):
+def test_the_wheel_holds_the_package_alone_and_it_is_read_only(project, environment, user):
     package = environment[1]
-    assert sources(package) == sources(ROOT / "lightning_kan")
+    assert sources(package) == sources(project / "lightning_kan")
     assert next(package.parent.glob("lightning_kan-*/top_level.txt")).read_text().split() == ["lightning_kan"]
     assert "PermissionError" in user("python", "-c", f"open('{package}/kan/new', 'w')", failing=True).stderr
 
@@ -101,7 +101,7 @@ def test_a_git_url_installs_the_same(project, environment, tmp_path):
     call(
         environment[0] / "venv/bin/pip", "install", "--no-deps", "--target", tmp_path / "site", f"git+{source.as_uri()}"
     )
-    assert sources(tmp_path / "site/lightning_kan") == sources(ROOT / "lightning_kan")
+    assert sources(tmp_path / "site/lightning_kan") == sources(project / "lightning_kan")
 
 
 def test_a_messy_csv_trains_on_two_workers_and_predicts(user, environment, tmp_path):

@@ -47,6 +47,10 @@ def refuse_entries(
             raise DataError(f"there is {held} in {source.place(first + part.start + row, column)}; {advice}")
 
 
+def refuse_weights(weights: Tensor, first: int, source: MatrixSource) -> None:
+    refuse_entries(weights, first, source, is_no_weight, "give a weight of 0 or more")
+
+
 def is_negative_or_infinite(values: Tensor) -> Tensor:
     return (values < 0) | (values == math.inf)
 

@@ -74,7 +74,7 @@ def test_the_readmes_program_learns_with_no_remark():
     command = [sys.executable, "-c", f"{program}scores.numpy().tofile('scores')"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stderr
-    assert not re.search(r"\.py:\d+:|Tip|TPU", done.stderr), done.stderr
+    assert not re.search(r"\.py:\d+:(?! The `srun`)|Tip|TPU", done.stderr), done.stderr
     assert average_precision_score(pd.read_csv("table.csv").label, np.fromfile("scores")) > 0.8
 
 

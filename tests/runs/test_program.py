@@ -243,3 +243,10 @@ def test_a_regressor_fits_on_two_workers_and_needs_naming_only_once(cli, capsys,
     with pytest.raises(SystemExit):
         cli(f"fit --model KANClassifier {TABLE} --warm_start run")
     assert "holds a KANRegressor, but --model is KANClassifier" in capsys.readouterr().err
+
+
+def test_a_resume_leaves_the_first_machines_options_behind(cli):
+    cli(f"{FIT} --model.backend plain --model.cuda_graph true --model.dropout 0.25")
+    cli(f"fit {TABLE} --trainer.max_epochs 4 --ckpt_path run/last.ckpt")
+    options = yaml.safe_load(Path("run/config.yaml").read_text())["model"]["init_args"]
+    assert [options[name] for name in ("backend", "cuda_graph", "dropout")] == ["auto", False, 0.25]

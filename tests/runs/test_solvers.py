@@ -212,3 +212,12 @@ def test_labels_and_weights_come_from_text_files(cli, table):
     table[["label"]].to_csv("labels.csv", index=False)
     cli(f"fit --model Falkon --model.centers 20 --data.path features.parquet --data.labels labels.csv {QUIET}")
     assert solvers.Falkon.load_from_checkpoint("run/best.ckpt").output_names == ["label"]
+
+
+def test_results_are_set_aside_with_their_run_and_a_users_own_file_is_never_overwritten(cli):
+    Path("run").mkdir()
+    np.save("run/W.npy", x := cases.low_rank())
+    cli(f"fit --model NMF --model.rank 3 --data.path run/W.npy {QUIET}")
+    np.testing.assert_array_equal(np.load("run/earlier-1/W.npy"), x)
+    cli(f"fit --data.path t.parquet --data.target label --data.split_column split --trainer.max_steps 1 {QUIET}")
+    assert [path.as_posix() for path in Path("run").rglob("H.npy")] == ["run/earlier-2/H.npy"]

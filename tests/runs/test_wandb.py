@@ -5,6 +5,7 @@ import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 import wandb
 import yaml
@@ -15,6 +16,7 @@ from wandb.sdk.lib.hashutil import md5_file_b64
 from lightning_kan import fit
 from lightning_kan.callbacks import BackgroundAUPR
 from tests import toys
+from tests.solvers import cases
 
 pytestmark = [pytest.mark.timeout(240), pytest.mark.usefixtures("_wandb_offline")]
 
@@ -70,6 +72,20 @@ def test_three_workers_make_one_run_with_everything_in_it(cli):
     (artifact,) = records("artifact")
     (file,) = artifact.manifest.contents
     assert (artifact.type, file.path, file.digest) == ("model", "model.ckpt", md5_file_b64("run/best.ckpt"))
+
+
+def test_a_solvers_run_has_its_objective_pictures_and_model(cli):
+    np.save("x.npy", cases.low_rank())
+    cli(f"fit --config {EXAMPLES / 'wandb.yaml'} --model NMF --model.rank 3 --data.path x.npy")
+    summary, history = (
+        json.loads(Path("run/summary.json").read_text()),
+        [values(row.item) for row in records("history")],
+    )
+    objectives = [row["objective"] for row in history if "objective" in row]
+    assert (len(objectives), objectives[-1]) == (summary["steps"], pytest.approx(summary["objective"]))
+    assert any(name.startswith("plots/components") for row in history for name in row)
+    (artifact,) = records("artifact")
+    assert artifact.manifest.contents[0].digest == md5_file_b64("run/best.ckpt")
 
 
 def test_late_scores_stand_at_their_own_steps_and_no_training_row_is_lost():

@@ -101,6 +101,7 @@ def test_a_slower_split_is_reported():
     ("parameters", "complaint"),
     [
         ({"max_dept": 3}, "did you mean 'max_depth'"),
+        ({"class_weight": "balanced"}, "the table's sample_weight"),
         ({"eta": 0.3, "shrinkage_rate": 0.2}, "both stand for 'learning_rate'"),
         ({"num_machines": 2}, "follows from the Trainer"),
         ({"objective": len}, "name of one of LightGBM's own"),

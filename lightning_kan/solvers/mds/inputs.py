@@ -46,7 +46,7 @@ def read_pairs(
             if weights.diagonal(part.start).any():  # Inverse distances are infinite there.
                 weights = weights.clone()
                 weights.diagonal(part.start).zero_()
-            checks.refuse_entries(weights, part.start, weighing, checks.is_no_weight, "give a weight of 0 or more")
+            checks.refuse_weights(weights, part.start, weighing)
         if not points:
             values = read(source) if weights is None else read(source).masked_fill(weights == 0, 0)
             checks.refuse_entries(

@@ -96,7 +96,7 @@ class MDS(Solver):
             weights = (~wanted.isnan()).double()
             if weighing is not None:
                 weights *= sparse.dense(sparse.as_matrix(weighing.read(rows, 0, torch.float64)))
-                checks.refuse_entries(weights, rows.start, weighing, checks.is_no_weight, "give a weight of 0 or more")
+                checks.refuse_weights(weights, rows.start, weighing)
             if (alone := weights.sum(1) == 0).any():
                 row = rows.start + int(alone.byte().argmax())
                 raise DataError(f"row {row} of {source.origin}, counted from 0, has no known dissimilarity; remove it")

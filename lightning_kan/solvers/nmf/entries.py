@@ -72,7 +72,7 @@ def read(
     values, weights = sparse.as_matrix(source.read(part, 0, dtype)).to(device), None
     if weighing is not None:
         weights = sparse.as_matrix(weighing.read(part, 0, dtype)).to(device)
-        checks.refuse_entries(weights, part.start, weighing, checks.is_no_weight, "give a weight of 0 or more")
+        checks.refuse_weights(weights, part.start, weighing)
     return checked(values, weights, part.start, source)
 
 

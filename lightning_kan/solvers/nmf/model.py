@@ -97,7 +97,7 @@ class NMF(Solver):
                 if weighing is not None:
                     weights = weighing.read(slice(first, first + block.shape[0]), 0, torch.float64)
                     weights = sparse.as_matrix(weights if columns is None else weights[:, columns])
-                    checks.refuse_entries(weights, first, weighing, checks.is_no_weight, "give a weight of 0 or more")
+                    checks.refuse_weights(weights, first, weighing)
                 checked = entries.checked(block, weights, first, source)
                 for part in steps(block.shape[0], max(1, (1 << 22) // len(self.H) ** 2)):
                     yield self._solve(checked.take(part))
