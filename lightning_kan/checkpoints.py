@@ -6,7 +6,8 @@
 | `plan`, `preprocessing` | our modules | what the network was built from, and the fitted preprocessing if any |
 | `solver` | solvers | which solver the state dict is of |
 | `unaveraged` | our modules | where the state dict is a moving average, the weights from which a resume goes on |
-| `val_aupr` or `val_rmse`, `val_loss`, `run` | `BestCheckpoint` | these weights' scores, and the run's id |
+| `run` | `BestCheckpoint` | the run's id, which a resume keeps |
+| `val_aupr` or `val_rmse`, `val_loss` | `BestCheckpoint` | these weights' scores |
 """
 
 import itertools
@@ -84,13 +85,14 @@ def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
             raise
 
 
-def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_checkpoint(path: str | os.PathLike[str], *, checksums: bool = True) -> dict[str, Any]:
     """Load onto the CPU without running any code from the file."""
     if not os.path.isfile(path):
         hint = "; it is a folder, so name a file in it, such as best.ckpt" if os.path.isdir(path) else ""
         raise FileNotFoundError(f"checkpoint '{path}' not found{hint}")
     try:
-        _check_sums(path)
+        if checksums:
+            _check_sums(path)
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         raise CheckpointError(f"'{path}' holds Python objects that are not safe to load, or is damaged") from error
@@ -104,14 +106,14 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     return checkpoint
 
 
-def read_any_checkpoint(path: Path) -> dict[str, Any]:
+def read_any_checkpoint(path: Path, *, checksums: bool = True) -> dict[str, Any]:
     """As `read_checkpoint`, with a placeholder for each object that is not safe to load."""
     try:
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     except Exception:
         names = []  # Reading the file then says what is wrong with it.
     with torch.serialization.safe_globals([(_Placeholder, name) for name in names]):
-        return read_checkpoint(path)
+        return read_checkpoint(path, checksums=checksums)
 
 
 def score_in(checkpoint: dict[str, Any], path: Path) -> ScoredFile | None:
@@ -132,6 +134,22 @@ def read_score(path: Path) -> ScoredFile | None:
     except (CheckpointError, OSError) as error:
         warnings.warn(f"skipping {path}: {error}", stacklevel=2)
         return None
+
+
+def run_of(path: Path) -> str | None:
+    """Return the id of the run that wrote a file, if it can be told. No tensor is read."""
+    try:
+        return our_entry(read_any_checkpoint(path, checksums=False)).get("run")
+    except (CheckpointError, OSError):
+        return None
+
+
+def resumes_in_place(folder: Path, ckpt_path: str | os.PathLike[str] | None) -> bool:
+    """Tell whether a fit resumes from a file in `folder`, of the run whose checkpoints are there."""
+    if ckpt_path is None or Path(ckpt_path).parent.resolve() != folder.resolve():
+        return False
+    runs = {run_of(path) for path in (Path(ckpt_path), folder / BEST, folder / LAST) if path.exists()}
+    return len(runs) == 1 and None not in runs
 
 
 def find_best_checkpoint(folder: str | os.PathLike[str]) -> Path:

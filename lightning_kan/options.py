@@ -24,8 +24,14 @@ def as_builtins(value: Any) -> Any:
 
 def chosen_options(kind: type, options: Mapping[str, Any]) -> dict[str, Any]:
     """Return those of a class's options that are not at their defaults."""
-    usual = inspect.signature(kind).parameters
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in usual.values())
+    usual: dict[str, inspect.Parameter] = {}
+    takes_any = False
+    for part in kind.__mro__:  # A subclass may pass its keywords on.
+        own = inspect.signature(part).parameters
+        usual = {**own, **usual}
+        if all(each.kind is not each.VAR_KEYWORD for each in own.values()):
+            break
+        takes_any = True
     return {
         name: value
         for name, value in options.items()

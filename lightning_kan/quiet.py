@@ -25,7 +25,7 @@ def hide_banners() -> None:
         logging.getLogger(f"lightning.{package}.utilities.rank_zero").addFilter(_is_no_banner)
     # Appended, so that the user's own filters come first.
     for pattern in (r"`isinstance\(treespec, LeafSpec\)` is deprecated", r"Starting from v1\.9\.0, `tensorboardX`"):
-        warnings.filterwarnings("ignore", pattern, module=r"lightning\.", append=True)
+        warnings.filterwarnings("ignore", pattern, append=True)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 import warnings
 
 import pytest
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.trainer.connectors import data_connector
 
 from lightning_kan import KANClassifier, TableDataModule, quiet, solvers
@@ -47,3 +48,10 @@ def test_what_others_filter_meanwhile_stays(remarks):
     for text in ("theirs", "ours"):
         warnings.warn(text, stacklevel=1)
     assert remarks() == ["ours"]
+
+
+def test_a_failed_fit_leaves_no_filter(remarks):
+    before, model, table = list(warnings.filters), KANClassifier([2]), TableDataModule(*toys.rows())
+    with pytest.raises(ZeroDivisionError):
+        toys.trainer(callbacks=[LambdaCallback(on_train_batch_end=lambda *_: 1 / 0)]).fit(model, table)
+    assert [entry for entry in warnings.filters if entry not in before and entry[2] is Warning] == []

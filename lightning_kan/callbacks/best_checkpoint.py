@@ -1,6 +1,7 @@
 """Keeping a fit's best and latest checkpoints."""
 
 import os
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -63,8 +64,8 @@ class BestCheckpoint(Checkpoint):
         self.save_last = save_last
         self.upload = upload
         self.every_n_seconds = every_n_seconds
-        self._scored = ScoreKeeper(self)
-        self._keeper: Keeper = self._scored
+        self._keeper: Keeper = ScoreKeeper(self, BY_AUPR)
+        self._run: str | None = None
 
     @property
     def best_model_path(self) -> str:
@@ -80,8 +81,10 @@ class BestCheckpoint(Checkpoint):
         self.folder = self.folder or Path(trainer.default_root_dir).absolute()
         if stage != "fit":
             return
+        if self._run is None or trainer.global_step == 0:  # A resume then loads its checkpoint's.
+            self._run = uuid.uuid4().hex
         if (background := callback_of(trainer, BackgroundScore)) is not None:
-            self._keeper, self._scored.criterion = self._scored, background._criterion
+            self._keeper = ScoreKeeper(self, background._criterion)
             if self.min_score is not None and background._criterion != BY_AUPR:
                 title = background._criterion.title
                 raise ValueError(f"min_score is an AUPR, but this fit is scored by {title}: leave it out")
@@ -93,13 +96,14 @@ class BestCheckpoint(Checkpoint):
             self._keeper = SolverKeeper(self)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        stamp(checkpoint, pl_module)
+        stamp(checkpoint, pl_module, run=self._run)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._keeper.state_dict()
+        # The scores are read back from the files, since a snapshot is taken before its own score is known.
+        return {"run": self._run}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._keeper.load_state_dict(state_dict)
+        self._run = state_dict["run"]
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._keeper.on_fit_start(trainer, pl_module)

@@ -28,6 +28,11 @@ class Keeper(Callback):
         assert self.options.folder is not None
         return self.options.folder
 
+    @property
+    def run(self) -> str:
+        assert self.options._run is not None
+        return self.options._run
+
     def checkpoints(self) -> list[Path]:
         """Return the files in the folder that have the names which a keeper gives."""
         return [path for pattern in PATTERNS for path in self.folder.glob(pattern)]

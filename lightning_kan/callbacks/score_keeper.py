@@ -1,8 +1,7 @@
 """The files of `BestCheckpoint` for the snapshots that a background callback scores."""
 
 import math
-import uuid
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
@@ -12,35 +11,29 @@ from lightning_kan import _private, tracking
 from lightning_kan.callbacks.keeper import Keeper
 from lightning_kan.callbacks.snapshot import capture_checkpoint
 from lightning_kan.checkpoints import BEST, KEY, LAST, ScoredFile, read_score, write_checkpoint
-from lightning_kan.criteria import BY_AUPR
+from lightning_kan.criteria import Criterion
 from lightning_kan.files import copy_file
 from lightning_kan.job import is_solver, ranks_keep_in_step
+
+if TYPE_CHECKING:
+    from lightning_kan.callbacks.best_checkpoint import BestCheckpoint
 
 
 class ScoreKeeper(Keeper):
     """`keep` is called from the scoring thread. Each file carries its run's id, by which a resume knows its own."""
 
-    criterion = BY_AUPR
-    _run: str | None = None
-    _training = False
-    _kept: list[ScoredFile]
-
-    def state_dict(self) -> dict[str, Any]:
-        # The scores are read back from the files, since a snapshot is taken before its own score is known.
-        return {"run": self._run}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._run = state_dict["run"]
+    def __init__(self, options: "BestCheckpoint", criterion: Criterion) -> None:
+        super().__init__(options)
+        self.criterion = criterion
+        self._kept: list[ScoredFile] = []
+        self._training = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._run is None or (trainer.ckpt_path is None and trainer.global_step == 0):
-            self._run = uuid.uuid4().hex
-        self._hold([])
         if not trainer.is_global_zero or _private.is_fast_dev_run(trainer):
             return
         self.folder.mkdir(parents=True, exist_ok=True)
         found = {path: read_score(path) for path in self.checkpoints()}
-        ours = {path: file for path, file in found.items() if file is not None and file.run == self._run}
+        ours = {path: file for path, file in found.items() if file is not None and file.run == self.run}
         self.set_aside([path for path in found if path not in ours])
         self._hold(sorted((file for file in ours.values() if file.path.name != LAST), key=lambda file: file.rank))
         self._training = True
@@ -67,13 +60,12 @@ class ScoreKeeper(Keeper):
 
     def keep(self, checkpoint: dict[str, Any], score: float, loss: float = 0.0) -> None:
         """Write a scored checkpoint wherever it has earned a place. Of equal scores, a lower `loss` wins."""
-        assert self._run is not None
         criterion, top_k = self.criterion, self.options.top_k
-        scores = {f"val_{criterion.name}": score, "val_loss": loss, "run": self._run}
+        scores = {f"val_{criterion.name}": score, "val_loss": loss}
         checkpoint = checkpoint | {KEY: checkpoint[KEY] | scores}
         place = sum(file.rank[:2] <= (-criterion.merit(score), loss) for file in self._kept)
         if place < top_k and not math.isnan(score) and score >= (self.options.min_score or 0):
-            file = ScoredFile(self.folder / BEST, score, checkpoint["global_step"], self._run, criterion, loss)
+            file = ScoredFile(self.folder / BEST, score, checkpoint["global_step"], self.run, criterion, loss)
             kept = list(self._kept)
             if place > 0:
                 file = self._as_runner_up(file)

@@ -7,13 +7,14 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_kan import _private, tracking
 from lightning_kan.callbacks.keeper import Keeper
 from lightning_kan.callbacks.snapshot import capture_checkpoint
-from lightning_kan.checkpoints import BEST, LAST, read_checkpoint, write_checkpoint
+from lightning_kan.checkpoints import BEST, LAST, read_checkpoint, resumes_in_place, run_of, write_checkpoint
 from lightning_kan.files import copy_file
 
 log = logging.getLogger(__name__)
@@ -30,15 +31,23 @@ class SolverKeeper(Keeper):
     _handler: Any = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self.best_model_path = ""
         if not trainer.is_global_zero or _private.is_fast_dev_run(trainer):
             return
-        source = None if trainer.ckpt_path is None else Path(trainer.ckpt_path)
+        record, source, best = pl_module._record, trainer.ckpt_path, self.folder / BEST
         # With no checkpoint, steps that are done already are those of an earlier fit on this Trainer.
-        if not (pl_module._record.steps if source is None else source.parent.resolve() == self.folder.resolve()):
+        if not (record.steps if source is None else resumes_in_place(self.folder, source)):
             self.set_aside(self.checkpoints())
-            if source is not None:
-                self._bring_along(source.with_name(BEST), pl_module._record)
+        if record.best_step is None or self._holds_best_step(best, record):
+            return
+        self.set_aside([best] * best.exists())
+        beside = [] if source is None else [Path(source), Path(source).with_name(BEST)]
+        places = [*beside, *self.folder.glob(f"earlier-*/{BEST}")]
+        if (found := next((path for path in places if self._holds_best_step(path, record)), None)) is not None:
+            copy_file(found, best)
+        else:
+            log.warning(
+                "The best step so far, %d, has no file here, so %s will hold a later one.", record.best_step, BEST
+            )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._due_at, self._interrupted = time.monotonic() + self.options.every_n_seconds, False
@@ -72,12 +81,11 @@ class SolverKeeper(Keeper):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._restore_handler()
 
-    def _bring_along(self, best: Path, record: Any) -> None:
-        """A run that resumes in another folder keeps its best step."""
-        if record.best_step is not None and best.is_file():
-            scores = read_checkpoint(best)["state_dict"].get("record.scores")
-            if scores is not None and scores.tolist() == record.scores[: record.best_step]:
-                copy_file(best, self.folder / BEST)
+    def _holds_best_step(self, path: Path, record: Any) -> bool:
+        if run_of(path) != self.run:
+            return False
+        scores = read_checkpoint(path, checksums=False)["state_dict"]["record.scores"]
+        return np.array_equal(scores, record.scores[: record.best_step], equal_nan=True)
 
     def _write(self, trainer: Trainer, *names: str) -> None:
         if not _private.is_fast_dev_run(trainer) and (checkpoint := capture_checkpoint(trainer)) is not None:

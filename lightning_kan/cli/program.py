@@ -97,7 +97,10 @@ class Program(LightningCLI):
             return
         model, kind = self._options["model"], self._kind
         options = model.get("init_args", Namespace())
-        inherited = inherited_options({} if kind is None else chosen_options(kind, options.as_dict()), self._checkpoint)
+        if kind is None:  # Which of another module's options are flags, or its machine's, is not known.
+            inherited = dict(self._checkpoint.get("hyper_parameters", {}))
+        else:
+            inherited = inherited_options(chosen_options(kind, options.as_dict()), self._checkpoint)
         for name in inherited.keys() & {*options.keys(branches=True)}:
             options[name] = inherited.pop(name)
         # What is left is for a class that takes any keyword.

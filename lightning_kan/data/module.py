@@ -182,6 +182,9 @@ class TableDataModule(LightningDataModule):
     def teardown(self, stage: str) -> None:
         self._undo.close()
 
+    def on_exception(self, exception: BaseException) -> None:
+        self._undo.close()
+
     def train_dataloader(self) -> DataLoader[Batch]:
         """The training rows, shuffled. Records the choice of validation rows in `preprocessing`."""
         rows = self._training_rows()

@@ -63,7 +63,7 @@ class KANModule(KANBase):
             self.trainer.fit_loop.max_epochs = MOST_EPOCHS
 
     def configure_callbacks(self) -> list[Callback]:
-        trainer, added = self.trainer, list[Callback]()
+        trainer, added = self.trainer, super().configure_callbacks()
         if self._sets_own_limit and not trainer.early_stopping_callbacks:
             # At the tabular recipe's high rate, much of the gain comes only as the rate falls.
             share = 0.5 if self.hparams["recipe"] == "tabular" else 0.0

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from lightning_kan.callbacks.plots import PLOTS
-from lightning_kan.checkpoints import PATTERNS
+from lightning_kan.checkpoints import PATTERNS, resumes_in_place
 from lightning_kan.files import replacing, set_aside
 from lightning_kan.runs.logger import METRICS
 
@@ -29,14 +29,16 @@ class RunFolder:
             raise NotADirectoryError(f"the run folder '{path}' is a file: choose another")
 
     def open(self, config: str, ckpt_path: str | os.PathLike[str] | None) -> None:
-        """Set an earlier run aside, unless the fit resumes from a checkpoint in this folder, and write the config."""
+        """Set an earlier run aside, unless the fit resumes it, and write the config."""
         self.path.mkdir(parents=True, exist_ok=True)
-        if ckpt_path is None or Path(ckpt_path).parent.resolve() != self.path.resolve():
-            usual = {
-                path for pattern in (*PATTERNS, CONFIG, METRICS, SUMMARY, PLOTS) for path in self.path.glob(pattern)
-            }
-            if moved_to := set_aside(self.path, [*usual | self._results()]):
-                log.info("Moved an earlier run to %s.", moved_to)
+        if not resumes_in_place(self.path, ckpt_path):
+            earlier = self._matching(*PATTERNS, CONFIG, METRICS, SUMMARY, PLOTS) | self._results()
+        elif (self.path / METRICS).exists():
+            earlier = set()
+        else:  # Only the checkpoints were brought here.
+            earlier = self._matching(CONFIG, SUMMARY, PLOTS)
+        if moved_to := set_aside(self.path, [*earlier]):
+            log.info("Moved an earlier run to %s.", moved_to)
         with replacing(self.path / CONFIG, text=True) as file:
             file.write(config)
 
@@ -69,6 +71,9 @@ class RunFolder:
                     csv.write_csv(result, file, csv.WriteOptions(include_header=False))
                 else:
                     np.save(file, np.asarray(result))
+
+    def _matching(self, *patterns: str) -> set[Path]:
+        return {path for pattern in patterns for path in self.path.glob(pattern)}
 
     def _results(self) -> set[Path]:
         names = self.summary().get("results", ())

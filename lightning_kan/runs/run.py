@@ -123,6 +123,8 @@ class _OpenFolder(Callback):
         self._folder, self._config = folder, config
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.ckpt_path is not None:  # Every rank must have read it before it can be moved.
+            trainer.strategy.barrier()
         if trainer.is_global_zero and not _private.is_fast_dev_run(trainer):
             self._folder.open(self._config, trainer.ckpt_path)
             tracking.record_config(trainer, yaml.safe_load(self._config) or {})

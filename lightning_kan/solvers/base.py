@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import pyarrow as pa
 import torch
-from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelSummary
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.trainer.states import TrainerFn
@@ -237,9 +237,6 @@ class Solver(StoredModule, ABC):
         if trainer.max_epochs is None:
             trainer.fit_loop.max_epochs = -1
 
-    def configure_callbacks(self) -> list[Callback]:
-        return [] if callbacks_of(self.trainer, _LetGo) else [_LetGo()]
-
     def configure_optimizers(self) -> Any:
         return []
 
@@ -303,11 +300,3 @@ class Solver(StoredModule, ABC):
         if self._undo is not None:
             self._undo.close()
         self._loop = self._undo = None
-
-
-class _LetGo(Callback):
-    """A module has no hook of its own for a fit that ends by an exception."""
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if isinstance(pl_module, Solver):
-            pl_module.teardown("fit")

@@ -11,6 +11,8 @@ import torch
 import yaml
 from sklearn.metrics import average_precision_score
 
+from tests import toys
+
 pytestmark = pytest.mark.timeout(240)
 
 ROOT = Path(__file__).parents[2]
@@ -250,3 +252,25 @@ def test_a_resume_leaves_the_first_machines_options_behind(cli):
     cli(f"fit {TABLE} --trainer.max_epochs 4 --ckpt_path run/last.ckpt")
     options = yaml.safe_load(Path("run/config.yaml").read_text())["model"]["init_args"]
     assert [options[name] for name in ("backend", "cuda_graph", "dropout")] == ["auto", False, 0.25]
+
+
+def test_a_resume_among_a_users_own_files_keeps_them(cli):
+    cli(FIT)
+    Path("mine").mkdir()
+    Path("run/last.ckpt").rename("mine/last.ckpt")
+    Path("mine/config.yaml").write_text("my own")
+    cli(f"fit {TABLE} --trainer.max_epochs 4 --ckpt_path mine/last.ckpt --out mine")
+    assert [(path.name, path.read_text()) for path in Path("mine/earlier-1").iterdir()] == [("config.yaml", "my own")]
+
+
+class WithBackend(toys.Logistic):
+    def __init__(self, backend: str = "usual"):
+        super().__init__()
+        self.save_hyperparameters()
+        print("built with", backend)
+
+
+def test_another_modules_options_all_come_from_its_checkpoint(cli):
+    line = f"--model {__name__}.WithBackend --data.path t.parquet"
+    cli(f"fit {line} --model.backend other --data.target label --data.split_column split --trainer.max_steps 1")
+    assert "built with other" in cli(f"predict {line} --ckpt_path run/best.ckpt")

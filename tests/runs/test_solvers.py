@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -221,3 +222,17 @@ def test_results_are_set_aside_with_their_run_and_a_users_own_file_is_never_over
     np.testing.assert_array_equal(np.load("run/earlier-1/W.npy"), x)
     cli(f"fit --data.path t.parquet --data.target label --data.split_column split --trainer.max_steps 1 {QUIET}")
     assert [path.as_posix() for path in Path("run").rglob("H.npy")] == ["run/earlier-2/H.npy"]
+
+
+@pytest.mark.parametrize("copy", ["run/kept.ckpt", "kept.ckpt"])
+def test_a_resume_from_a_copy_finds_its_own_best_step_and_overwrites_no_other_run(cli, copy):
+    pq.write_table(cases.interactions(), "i.parquet")
+    line = f"--data.path i.parquet --data.val_fraction 0.3 {QUIET}"
+    cli(f"fit --model ALS --model.factors 8 --model.regularization 0.01 --model.patience 2 {line}")
+    first, factors = json.loads(Path("run/summary.json").read_text()), np.load("run/item_factors.npy")
+    assert first["best_step"] < first["steps"]
+    shutil.copy("run/last.ckpt", copy)
+    cli(f"fit --model ALS --model.factors 3 {line}")
+    cli(f"fit --ckpt_path {copy} {line}")
+    np.testing.assert_array_equal(np.load("run/item_factors.npy"), factors)
+    assert np.load("run/earlier-2/item_factors.npy").shape[1] == 3
