@@ -12,6 +12,8 @@ from lightning_kan.models import KANClassifier, KANRegressor
 from lightning_kan.quiet import hide_banners as _hide_banners
 from lightning_kan.runs.notebook import fit
 
+__version__ = "0.1.0"
+
 __all__ = [
     "CheckpointError",
     "FastKAN",

@@ -6,6 +6,7 @@
 | `plan`, `preprocessing` | our modules | what the network was built from, and the fitted preprocessing if any |
 | `solver` | solvers | which solver the state dict is of |
 | `unaveraged` | our modules | where the state dict is a moving average, the weights from which a resume goes on |
+| `data_options` | the program | the fit's `--data.*` |
 | `run` | `BestCheckpoint` | the run's id, which a resume keeps |
 | `val_aupr` or `val_rmse`, `val_loss` | `BestCheckpoint` | these weights' scores |
 """
@@ -87,9 +88,10 @@ def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
 
 def read_checkpoint(path: str | os.PathLike[str], *, checksums: bool = True) -> dict[str, Any]:
     """Load onto the CPU without running any code from the file."""
+    if os.path.isdir(path):
+        raise FileNotFoundError(f"checkpoint '{path}' is a folder: name a file in it, such as best.ckpt")
     if not os.path.isfile(path):
-        hint = "; it is a folder, so name a file in it, such as best.ckpt" if os.path.isdir(path) else ""
-        raise FileNotFoundError(f"checkpoint '{path}' not found{hint}")
+        raise FileNotFoundError(f"checkpoint '{path}' not found")
     try:
         if checksums:
             _check_sums(path)
@@ -166,7 +168,7 @@ def find_best_checkpoint(folder: str | os.PathLike[str]) -> Path:
     files = filter(None, map(read_score, sorted(path for path in folder.rglob("*.ckpt") if path.is_file())))
     scored = [file for file in files if not math.isnan(file.score)]
     if not scored:
-        problem = "holds no checkpoint with a validation score" if folder.is_dir() else "is not a folder"
+        problem = "holds no checkpoint with a validation AUPR or RMSE" if folder.is_dir() else "is not a folder"
         raise FileNotFoundError(f"'{folder}' {problem}")
     if len({file.criterion for file in scored}) > 1:
         raise CheckpointError(f"'{folder}' holds both classifiers and regressors: name a file, or a folder of one kind")

@@ -16,6 +16,7 @@ OWN_EARLY_STOPPING = r"Be aware that when using `ckpt_path`.*\[\"DefaultEarlySto
 """A resumed model does not add its own early stopping once it is given a limit."""
 
 _PARSER_DEPRECATIONS = r"(?s).*(instantiate_classes.* was deprecated|only one JsonargparseDeprecationWarning)"
+_SRUN = r"The `srun` command is available"
 _BANNERS = ("💡 Tip", "TPU available: False", "HPU available: False")
 
 
@@ -47,7 +48,9 @@ def for_a_run() -> Iterator[None]:
     seeds = logging.getLogger("lightning.fabric.utilities.seed")
     seeds.addFilter(_is_a_warning)
     try:
-        with ignoring(FEW_LOADER_WORKERS, FEW_BATCHES, NO_VALIDATION_STEP, OWN_EARLY_STOPPING, _PARSER_DEPRECATIONS):
+        with ignoring(
+            FEW_LOADER_WORKERS, FEW_BATCHES, NO_VALIDATION_STEP, OWN_EARLY_STOPPING, _SRUN, _PARSER_DEPRECATIONS
+        ):
             yield
     finally:
         seeds.removeFilter(_is_a_warning)

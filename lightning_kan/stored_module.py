@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,8 +13,12 @@ from lightning_kan.checkpoints import CheckpointError, read_any_checkpoint
 from lightning_kan.trainers import callbacks_of
 
 
-class StoredModule(LightningModule):
+class StoredModule(LightningModule, ABC):
     """It checks a checkpoint before it loads one, and its `teardown` is called however a fit ends."""
+
+    @abstractmethod
+    def _check_is_fitted(self) -> None:
+        """Raise RuntimeError if there is no result to use yet."""
 
     @_private.classmethod_only
     def load_from_checkpoint(cls, checkpoint_path: Any, *arguments: Any, **options: Any) -> Self:

@@ -1,7 +1,7 @@
 """What all models of a table share: the KANs, Falkon and BoostedTrees."""
 
 import os
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -29,7 +29,7 @@ def _replaced_by_background_score(validation_step: Method) -> Method:
     return validation_step
 
 
-class TableModel(StoredModule, ABC):
+class TableModel(StoredModule):
     """It carries its table's preprocessing, predicts from raw rows, and is scored on every row exactly once.
 
     Attributes:
@@ -47,10 +47,6 @@ class TableModel(StoredModule, ABC):
     @abstractmethod
     def _respond(self, outputs: Tensor) -> Tensor:
         """Turn what `forward` returns into what the user gets: probabilities, or numbers."""
-
-    @abstractmethod
-    def _check_is_fitted(self) -> None:
-        """Raise RuntimeError if there is nothing to predict with yet."""
 
     # The preprocessing.
 

@@ -29,7 +29,7 @@ def test_the_best_is_found_by_its_stored_score_alone(tmp_path):
 
 def test_no_scored_checkpoint_is_an_error(tmp_path):
     write_checkpoint(scored(math.nan), tmp_path / "last.ckpt")
-    with pytest.raises(FileNotFoundError, match="no checkpoint with a validation score"):
+    with pytest.raises(FileNotFoundError, match="no checkpoint with a validation AUPR"):
         find_best_checkpoint(tmp_path)
     with pytest.raises(FileNotFoundError, match="is not a folder"):
         find_best_checkpoint(tmp_path / "absent")

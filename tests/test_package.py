@@ -42,7 +42,8 @@ def imports(part):
 def test_imports_point_one_way(part):
     (height,) = [height for height, layer in enumerate(LAYERS) if part in layer]
     allowed = set().union(*LAYERS[:height]) - NEVER.get(part, set())
-    assert {name.split(".")[1] for name in imports(part) if name.startswith("lightning_kan.")} - {part} <= allowed
+    used = {name.split(".")[1] for name in imports(part) if name.startswith("lightning_kan.")}
+    assert used - {part, "__version__"} <= allowed
 
 
 @pytest.mark.parametrize("part", ["kan", "matrix"])

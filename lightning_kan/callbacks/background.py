@@ -4,7 +4,8 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import astuple, dataclass
+from typing import Any, ClassVar
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
@@ -26,7 +27,8 @@ log = logging.getLogger(__name__)
 _SECONDS_TO_END_AFTER_AN_ERROR = 10.0
 
 
-class Result(NamedTuple):
+@dataclass(frozen=True)
+class Result:
     """The scores of one snapshot, with the step, epoch and seconds of training at which it was taken."""
 
     step: int
@@ -236,7 +238,7 @@ class BackgroundScore(Callback):
             results = trainer.strategy.broadcast(results)
         elif trainer.is_global_zero:
             for result in results:
-                strategy._announce(result)
+                strategy._announce(astuple(result))
         else:
             results = [Result(*news) for news in strategy._take_news()]
         for result in results:

@@ -4,9 +4,9 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, Trainer
 
-from lightning_kan.checkpoints import LAST, PATTERNS
+from lightning_kan.checkpoints import BEST, LAST, PATTERNS, run_of
 from lightning_kan.files import set_aside
 
 if TYPE_CHECKING:
@@ -36,6 +36,14 @@ class Keeper(Callback):
     def checkpoints(self) -> list[Path]:
         """Return the files in the folder that have the names which a keeper gives."""
         return [path for pattern in PATTERNS for path in self.folder.glob(pattern)]
+
+    def elsewhere(self, trainer: Trainer) -> list[Path]:
+        """Return this run's files that may hold its best step, for a resume whose folder does not."""
+        if trainer.ckpt_path is None:
+            return []
+        source = Path(trainer.ckpt_path)
+        places = source.with_name(BEST), source, *self.folder.glob(f"earlier-*/{BEST}")
+        return [path for path in places if run_of(path) == self.run]
 
     def set_aside(self, paths: list[Path]) -> None:
         if moved_to := set_aside(self.folder, paths):

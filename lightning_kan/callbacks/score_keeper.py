@@ -36,6 +36,8 @@ class ScoreKeeper(Keeper):
         ours = {path: file for path, file in found.items() if file is not None and file.run == self.run}
         self.set_aside([path for path in found if path not in ours])
         self._hold(sorted((file for file in ours.values() if file.path.name != LAST), key=lambda file: file.rank))
+        if not self._kept:
+            self._bring_best_along(trainer)
         self._training = True
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -64,7 +66,7 @@ class ScoreKeeper(Keeper):
         scores = {f"val_{criterion.name}": score, "val_loss": loss}
         checkpoint = checkpoint | {KEY: checkpoint[KEY] | scores}
         place = sum(file.rank[:2] <= (-criterion.merit(score), loss) for file in self._kept)
-        if place < top_k and not math.isnan(score) and score >= (self.options.min_score or 0):
+        if place < top_k and self._may_be_kept(score):
             file = ScoredFile(self.folder / BEST, score, checkpoint["global_step"], self.run, criterion, loss)
             kept = list(self._kept)
             if place > 0:
@@ -79,6 +81,16 @@ class ScoreKeeper(Keeper):
                 beaten.path.unlink(missing_ok=True)
         if self.options.save_last:
             write_checkpoint(checkpoint, self.folder / LAST)
+
+    def _bring_best_along(self, trainer: Trainer) -> None:
+        files = [file for file in map(read_score, self.elsewhere(trainer)) if file and self._may_be_kept(file.score)]
+        if earlier := [file for file in files if file.step <= trainer.global_step]:
+            best = min(earlier, key=lambda file: file.rank)
+            copy_file(best.path, self.folder / BEST)
+            self._hold([best._replace(path=self.folder / BEST)])
+
+    def _may_be_kept(self, score: float) -> bool:
+        return score >= (self.options.min_score or 0)  # Which NaN never is.
 
     def _hold(self, kept: list[ScoredFile]) -> None:
         self._kept = kept

@@ -40,9 +40,9 @@ class SolverKeeper(Keeper):
         if record.best_step is None or self._holds_best_step(best, record):
             return
         self.set_aside([best] * best.exists())
-        beside = [] if source is None else [Path(source), Path(source).with_name(BEST)]
-        places = [*beside, *self.folder.glob(f"earlier-*/{BEST}")]
-        if (found := next((path for path in places if self._holds_best_step(path, record)), None)) is not None:
+        if (
+            found := next((path for path in self.elsewhere(trainer) if self._holds_best_step(path, record)), None)
+        ) is not None:
             copy_file(found, best)
         else:
             log.warning(

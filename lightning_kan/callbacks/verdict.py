@@ -11,6 +11,7 @@ _BOUNDS = {
     "other": (0.4, "overhead-bound", "in Lightning's loop, callbacks and loggers; raise the batch size"),
 }
 _SLOW = 0.5
+_SHORT = 10.0  # Seconds. Starting a worker takes half of that.
 
 
 def shares_of_time(seconds: dict[str, float]) -> dict[str, float]:
@@ -47,4 +48,5 @@ def _bottleneck(report: JobReport, workers_here: int, cores: int | None) -> str:
     slowest = min(rates, key=rates.__getitem__)
     if rates[slowest] < _SLOW * max(rates.values()):
         return f"uneven: worker {slowest} runs at {rates[slowest] / max(rates.values()):.0%} of the fastest one's rate"
-    return f"compute-bound: {shares['compute']:.0%} of the time is in the steps, so more devices should help"
+    advice = "so more devices should help" if report.seconds >= _SHORT else "but this fit is too short for more devices"
+    return f"compute-bound: {shares['compute']:.0%} of the time is in the steps, {advice}"

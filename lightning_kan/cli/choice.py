@@ -12,9 +12,18 @@ import yaml
 from lightning.pytorch import LightningDataModule, LightningModule
 
 from lightning_kan import solvers
-from lightning_kan.checkpoints import CheckpointError, class_path, find_best_checkpoint, our_entry, read_checkpoint
+from lightning_kan.checkpoints import (
+    CheckpointError,
+    class_path,
+    find_best_checkpoint,
+    our_entry,
+    read_checkpoint,
+    resumes_in_place,
+)
+from lightning_kan.cli.parser import UsageError
 from lightning_kan.data import TableDataModule
 from lightning_kan.models import KANClassifier, KANRegressor
+from lightning_kan.runs.logger import METRICS
 from lightning_kan.runs.warm_start import load_weights
 
 _PARSERS_OWN = ("help", "class_path", "dict_kwargs", "init_args")
@@ -29,33 +38,47 @@ class Choice:
 
     kind: type[LightningModule] | None
     checkpoint: dict[str, Any]
+    resumed: Path | None = None
 
     @property
     def data_class(self) -> type[LightningDataModule]:
         return getattr(self.kind, "data_class", TableDataModule)
 
+    @property
+    def resume_defaults(self) -> dict[str, Any]:
+        """A resume reads its data as the first fit did, and carries on in that run's folder."""
+        if self.resumed is None:
+            return {}
+        stored = our_entry(self.checkpoint).get("data_options", {})
+        known = inspect.signature(self.data_class).parameters
+        defaults = {f"data.{name}": value for name, value in stored.items() if name in known}
+        if ((folder := self.resumed.parent) / METRICS).exists() and resumes_in_place(folder, self.resumed):
+            defaults["out"] = str(folder)
+        return defaults
+
 
 def choose(arguments: list[str]) -> Choice:
     """Take the class that is named, or else the checkpoint's, or else the KAN for the task."""
     given = _peek(arguments)
-    path = given.get("ckpt_path")
+    named, path = given.get("model"), given.get("ckpt_path")
+    kind, resumed = None if named is None else _class_named(named), None if path is None else Path(str(path))
+    if given.get("warm_start") is not None and issubclass(kind or object, solvers.Solver):
+        raise UsageError("--warm_start is for models trained by gradient; a solver resumes with --ckpt_path")
     if path is None and given.get("warm_start") is not None:
         path = find_best_checkpoint(str(given["warm_start"]))
     checkpoint = {} if path is None else read_checkpoint(str(path))
     stored = our_entry(checkpoint).get("class", "")
-    if (named := given.get("model")) is None:
+    if named is None:
         kind = MODELS.get(stored) or (KANRegressor if given.get("data.task") == "regression" else KANClassifier)
-    elif (kind := _ours(named)) is None:
-        # As `python -m` would allow, but last, so that nothing here can stand in for an installed package.
-        sys.path += [os.getcwd()] * (os.getcwd() not in sys.path)
-        found = pydoc.locate(named) if "." in named else None
-        return Choice(found if isinstance(found, type) and issubclass(found, solvers.Solver) else None, checkpoint)
-    # Importing whatever class a file names would run code that the user never chose.
-    if path is not None and stored not in MODELS:
-        raise CheckpointError(f"'{path}' holds {stored or 'an unknown class'}: name that class with --model")
-    if MODELS.get(stored, kind) is not kind:
-        raise CheckpointError(f"'{path}' holds a {MODELS[stored].__name__}, but --model is {kind.__name__}")
-    return Choice(kind, checkpoint)
+        if resumed is None and issubclass(kind, solvers.Solver):
+            raise UsageError(f"--warm_start is for models trained by gradient, but '{path}' holds {kind.__name__}")
+    if kind in MODELS.values():
+        # Importing whatever class a file names would run code that the user never chose.
+        if path is not None and stored not in MODELS:
+            raise CheckpointError(f"'{path}' holds {stored or 'an unknown class'}: name that class with --model")
+        if kind is not None and MODELS.get(stored, kind) is not kind:
+            raise CheckpointError(f"'{path}' holds a {MODELS[stored].__name__}, but --model is {kind.__name__}")
+    return Choice(kind, checkpoint, resumed)
 
 
 def load_model(path: str, kind: type, wanted: str) -> Any:
@@ -67,12 +90,19 @@ def load_model(path: str, kind: type, wanted: str) -> Any:
     return model
 
 
-def _ours(name: str) -> Any:
-    """Return our class of this name or import path, or None."""
+def _class_named(name: str) -> Any:
+    """Return our class or anybody's solver of this name or import path. For another module, return None."""
     package, _, last = name.rpartition(".")
-    if package.partition(".")[0] not in ("", "lightning_kan"):
-        return None
-    return next((kind for kind in MODELS.values() if kind.__name__ == last), None)
+    ours = {kind.__name__: kind for kind in MODELS.values()}
+    if last in ours and package.partition(".")[0] in ("", "lightning_kan"):
+        return ours[last]
+    if not package:
+        raise UsageError(f"--model is {name!r}; give one of {', '.join(ours)}, or your own class's import path")
+    # As `python -m` would allow, but last, so that nothing here can stand in for an installed package.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    found = pydoc.locate(name)
+    return found if isinstance(found, type) and issubclass(found, solvers.Solver) else None
 
 
 def with_open_options(arguments: list[str], kind: type | None) -> list[str]:

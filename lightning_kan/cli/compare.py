@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lightning_kan.cli.parser import Parser, UsageError
+from lightning_kan.cli.parser import Parser, UsageError, parser_of
 from lightning_kan.comparison import bootstrap, contenders
 from lightning_kan.comparison.parts import read_parts
 from lightning_kan.comparison.trial import run_trial, truth
@@ -72,10 +72,7 @@ def run_compare(arguments: list[str]) -> None:
 
 
 def _parser() -> Parser:
-    parser = Parser(
-        prog="lightning-kan compare",
-        description="Fit the KAN, CatBoost and LightGBM on the same rows and CPU threads, and score them on test rows.",
-    )
+    parser = parser_of("compare")
     parser.add_argument("--config", action="config", help="A YAML file of these options.")
     parser.add_class_arguments(TableDataModule, "data")
     parser.add_class_arguments(KANClassifier, "model", instantiate=False)

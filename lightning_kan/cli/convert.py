@@ -4,15 +4,12 @@ import signal
 import sys
 from typing import Literal
 
-from lightning_kan.cli.parser import Parser
+from lightning_kan.cli.parser import parser_of
 from lightning_kan.data import CsvOptions, convert
 
 
 def run_convert(arguments: list[str]) -> None:
-    parser = Parser(
-        prog="lightning-kan convert",
-        description="Write a table as memory-mapped shards, which train at any size. `fit` chooses the target.",
-    )
+    parser = parser_of("convert")
     parser.add_argument("source", type=str, help="A file, a folder of Parquet files, or a glob.")
     parser.add_argument("destination", type=str, help="A folder that is empty or does not exist yet.")
     parser.add_argument(

@@ -5,18 +5,15 @@ from typing import Literal
 import torch
 
 from lightning_kan.cli.choice import load_model
-from lightning_kan.cli.parser import Parser, checked_output
+from lightning_kan.cli.parser import checked_output, parser_of
 from lightning_kan.data.errors import quoted
 from lightning_kan.export import export_model
 from lightning_kan.models.training import KANModule
 
 
 def run_export(arguments: list[str]) -> None:
-    parser = Parser(
-        prog="lightning-kan export",
-        description="Write a checkpoint, with its numeric preprocessing, as a model that runs without this package.",
-    )
-    parser.add_argument("--ckpt_path", type=str, required=True, help="A checkpoint, such as RUN/best.ckpt.")
+    parser = parser_of("export")
+    parser.add_argument("--ckpt_path", type=str, required=True, help="A checkpoint, such as run/best.ckpt.")
     parser.add_argument("--out", type=str, default="model.onnx", help="An .onnx file, or a .pt2 file for torch.export.")
     parser.add_argument(
         "--dtype",

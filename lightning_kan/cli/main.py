@@ -15,7 +15,7 @@ from typing import Any
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from lightning_kan import quiet
+from lightning_kan import __version__, quiet
 from lightning_kan.cli.choice import choose
 from lightning_kan.cli.compare import run_compare
 from lightning_kan.cli.convert import run_convert
@@ -25,6 +25,7 @@ from lightning_kan.cli.plan import run_plan
 from lightning_kan.cli.program import Program
 from lightning_kan.cli.recommend import run_recommend
 from lightning_kan.cli.solver_program import SolverProgram
+from lightning_kan.cli.usage import OVERVIEW
 from lightning_kan.data import TableDataModule
 from lightning_kan.matrix import RankLostError
 from lightning_kan.strategies import WorkerError
@@ -45,7 +46,11 @@ def main() -> None:
     handler.addFilter(rank_zero_only(lambda record: True, default=False))
     try:
         with quiet.for_a_run(), _warnings_as_lines():
-            if sys.argv[1:] and sys.argv[1] in _OWN_PARSERS:
+            if sys.argv[1:] in ([], ["-h"], ["--help"]):
+                print(OVERVIEW)
+            elif sys.argv[1:] == ["--version"]:
+                print(f"lightning-kan {__version__}")
+            elif sys.argv[1] in _OWN_PARSERS:
                 _OWN_PARSERS[sys.argv[1]](sys.argv[2:])
             else:
                 choice = choose(sys.argv[1:])

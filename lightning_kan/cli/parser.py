@@ -7,6 +7,13 @@ from typing import NoReturn
 
 from lightning.pytorch.cli import LightningArgumentParser
 
+from lightning_kan.cli.usage import DESCRIPTIONS
+
+_PLAINER = {
+    r"Expected an? <class '(collections\.abc\.Sequence|list)'>": "Expected a list in brackets, such as [64]",
+    r"\b(fit|validate|test|predict)\.(?=data\.|model\b|ckpt_path)": "--",
+}
+
 
 class UsageError(ValueError):
     """The command line or a config file is wrong."""
@@ -19,7 +26,13 @@ class Parser(LightningArgumentParser):
         # An option that takes several types gets a complaint for each. The first type is the usual one.
         if union := re.match(r"(.*?)\s*Does not validate.*?Errors:\s*- (.*?)\n\s*(?:- |Given value)", message, re.S):
             message = " ".join(union.groups())
+        for pattern, words in _PLAINER.items():
+            message = re.sub(pattern, words, message)
         raise UsageError(message) from ex
+
+
+def parser_of(command: str) -> Parser:
+    return Parser(prog=f"lightning-kan {command}", description=DESCRIPTIONS[command])
 
 
 def checked_output(name: str, *inputs: str | None) -> Path:

@@ -5,15 +5,12 @@ from typing import Literal
 import torch
 
 from lightning_kan.cli.choice import choose, with_open_options
-from lightning_kan.cli.parser import Parser, UsageError
+from lightning_kan.cli.parser import UsageError, parser_of
 from lightning_kan.solvers import Solver
 
 
 def run_plan(arguments: list[str]) -> None:
-    parser = Parser(
-        prog="lightning-kan plan",
-        description="Print a solver's memory plan for each rank, with no data. --model.memory is its budget.",
-    )
+    parser = parser_of("plan")
     parser.add_subclass_arguments(Solver, "model", fail_untyped=False, required=True)
     parser.add_argument(
         "--shape",

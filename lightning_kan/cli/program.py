@@ -1,5 +1,6 @@
 """The LightningCLI behind `lightning-kan`."""
 
+import inspect
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +15,7 @@ from lightning_kan.checkpoints import CheckpointError, class_path, our_entry
 from lightning_kan.cli.choice import Choice, with_open_options
 from lightning_kan.cli.parser import Parser, UsageError, checked_output
 from lightning_kan.cli.scores_file import ScoresWriter, open_scores
+from lightning_kan.cli.usage import DESCRIPTIONS
 from lightning_kan.criteria import CRITERIA
 from lightning_kan.data import TableDataModule
 from lightning_kan.data.preprocessing import Preprocessing
@@ -24,13 +26,6 @@ from lightning_kan.runs.solver_run import SolverRun
 from lightning_kan.runs.warm_start import load_weights
 from lightning_kan.solvers import Solver
 
-_DESCRIPTIONS = {
-    "fit": "Train on a table or a matrix, and write the best checkpoint to a run folder.",
-    "validate": "Score a checkpoint on a table's validation rows.",
-    "test": "Score a checkpoint on a table's test rows, or on all rows if it has no split column.",
-    "predict": "Write a checkpoint's score for every row of a table.",
-}
-
 
 class Program(LightningCLI):
     """Parse `sys.argv`, of which `choice` was made, and run the subcommand."""
@@ -38,7 +33,7 @@ class Program(LightningCLI):
     def __init__(self, choice: Choice) -> None:
         self._run: Run | None = None
         self._kind, self._checkpoint = choice.kind, choice.checkpoint
-        self._data_class = choice.data_class
+        self._data_class, self._resume_defaults = choice.data_class, choice.resume_defaults
         self._subparsers: dict[str, LightningArgumentParser] = {}
         super().__init__(
             LightningModule,
@@ -47,34 +42,39 @@ class Program(LightningCLI):
             save_config_callback=None,
             seed_everything_default=0,
             parser_class=Parser,
-            parser_kwargs={
-                "prog": "lightning-kan",
-                "description": "Train and use models for large, imbalanced tables.",
-                "epilog": "More subcommands: compare (with trees), convert (a table to shards), export, "
-                "plan (a solver's memory) and recommend. A solver's options: fit --model NMF --help.",
-                **{name: {"description": text} for name, text in _DESCRIPTIONS.items()},
-            },
+            parser_kwargs={"prog": "lightning-kan"}
+            | {name: {"description": DESCRIPTIONS[name]} for name in self.subcommands()},
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
         )
 
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        """Leave out the arguments of the Trainer's methods that are ours to set."""
+        ours = {"ckpt_path", "weights_only", "return_predictions"}
+        return {command: skipped | ours for command, skipped in LightningCLI.subcommands().items()}
+
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_lightning_class_args(Trainer, "trainer")
-        # The first class is the one that `--model.hidden` implies. As a default, its options would leak into others.
-        parser.add_subclass_arguments((self._kind or KANClassifier, LightningModule), "model", fail_untyped=False)
         parser.add_lightning_class_args(self._data_class, "data")
+        # The first class is the one that `--model.hidden` implies. As a default, its options would leak into others.
+        kinds = self._kind or KANClassifier, LightningModule
+        parser.add_subclass_arguments(kinds, "model", fail_untyped=False, as_group=False)
+        parser.add_lightning_class_args(Trainer, "trainer")
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        command = next(name for name, text in _DESCRIPTIONS.items() if text == parser.description)
+        command = next(name for name, text in DESCRIPTIONS.items() if text == parser.description)
         self._subparsers[command] = parser
+        which = "resume from, such as run/last.ckpt" if command == "fit" else "use, such as run/best.ckpt"
+        parser.add_argument("--ckpt_path", type=str | None, default=None, help=f"The checkpoint to {which}.")
         if command == "fit":
-            parser.add_argument("--out", type=str, default="run", help="The run folder.")
+            parser.add_argument("--out", type=str, default="run", help="The run folder. For a resume, its own.")
             parser.add_argument(
                 "--warm_start",
                 type=str | None,
                 default=None,
                 help="A folder whose best checkpoint gives the first weights. The optimiser and epochs start afresh.",
             )
+            parser.set_defaults(self._resume_defaults)
         if command == "predict":
             parser.add_argument("--out", type=str, default="scores.csv", help="The CSV, Parquet or xlsx file to write.")
 
@@ -82,11 +82,9 @@ class Program(LightningCLI):
         self.config = parser.parse_args(with_open_options(sys.argv[1:], self._kind))
         command, kind = self.config["subcommand"], self._kind
         if self._options["ckpt_path"] is None and command != "fit":
-            raise UsageError(f"{command} needs --ckpt_path, such as RUN/best.ckpt")
+            raise UsageError(f"{command} needs --ckpt_path, such as run/best.ckpt")
         if self._options["ckpt_path"] is not None and not self._checkpoint:
             raise UsageError("write --ckpt_path out in full, as a flag or in a config file")
-        if self._options.get("warm_start") is not None and issubclass(kind or object, Solver):
-            raise UsageError("--warm_start is for models trained by gradient; a solver resumes with --ckpt_path")
         if self._options.get("model") is None and kind is not None:
             model = {"class_path": class_path(kind)}
             self.config = parser.parse_object({command: {"model": model}}, self.config)
@@ -132,10 +130,10 @@ class Program(LightningCLI):
         except TypeError as error:  # Which is how Lightning refuses some values of `devices`.
             raise UsageError(f"a --trainer option is wrong: {error}") from error
 
-    def fit(self, model: LightningModule, datamodule: Any, **arguments: Any) -> None:
+    def fit(self, model: LightningModule, datamodule: Any) -> None:
         assert self._run is not None
         # Resuming comes first, so that a run that was warm-started resumes with its own config.
-        if self._checkpoint and arguments["ckpt_path"] is None:
+        if (ckpt_path := self._options["ckpt_path"]) is None and self._checkpoint:
             load_weights(model, self._checkpoint)
         if isinstance(datamodule, TableDataModule):
             # A mistake in the data then shows before any worker has started, rather than after the last epoch.
@@ -143,21 +141,28 @@ class Program(LightningCLI):
             datamodule.val_dataloader()
             if datamodule.test_path is not None:
                 datamodule.test_dataloader()
-        repeatable = self._options.clone()
-        repeatable["ckpt_path"] = None
-        if summary := self._run.fit(self._subparsers["fit"].dump(repeatable), datamodule=datamodule, **arguments):
+        if summary := self._run.fit(self._repeatable_config(), datamodule=datamodule, ckpt_path=ckpt_path):
             _print_summary(summary)
 
-    def validate(self, model: LightningModule, datamodule: TableDataModule, ckpt_path: str, **arguments: Any) -> None:
+    def _repeatable_config(self) -> str:
+        options, usual = self._options.clone(), inspect.signature(Trainer).parameters
+        options["ckpt_path"] = None
+        # A later Lightning may lack an option, and the file must still open.
+        for name, value in self._options["trainer"].items(branches=True):
+            if name in usual and type(value) is type(usual[name].default) and value == usual[name].default:
+                del options["trainer"][name]
+        return self._subparsers["fit"].dump(options)
+
+    def validate(self, model: LightningModule, datamodule: TableDataModule, **arguments: Any) -> None:
         self._load(model, datamodule)
         self.trainer.validate(model, datamodule=datamodule, **arguments)
 
-    def test(self, model: LightningModule, datamodule: TableDataModule, ckpt_path: str, **arguments: Any) -> None:
+    def test(self, model: LightningModule, datamodule: TableDataModule, **arguments: Any) -> None:
         self._load(model, datamodule)
         self.trainer.test(model, datamodule=datamodule, **arguments)
 
-    def predict(self, model: LightningModule, datamodule: TableDataModule, ckpt_path: str, **arguments: Any) -> None:
-        out = checked_output(self._options["out"], self._options["data"]["path"], ckpt_path)
+    def predict(self, model: LightningModule, datamodule: TableDataModule, **arguments: Any) -> None:
+        out = checked_output(self._options["out"], self._options["data"].get("path"), self._options["ckpt_path"])
         print(f"Wrote {self._write_scores(model, datamodule, out):,} rows to {out}")
 
     def _write_scores(self, model: LightningModule, datamodule: TableDataModule, out: Path) -> int:
@@ -183,7 +188,10 @@ def _print_summary(summary: dict[str, Any]) -> None:
     print(f"Rows seen: {summary['rows_seen']:,} in {summary['fit_seconds']:.1f} s, workers: {summary['workers']}")
     if "objective" in summary:
         ending = "converged" if summary["converged"] else "not converged"
-        print(f"Objective: {summary['objective']:.8g} after {summary['steps']:,} steps, {ending}")
+        print(f"Stopped after {summary['steps']:,} steps, {ending}")
+        print(f"Objective: {summary['objective']:.8g}")
+    if "best_step" in summary:
+        print(f"Best step: {summary['best_step']:,}")
     for criterion in CRITERIA:
         for title, key in (("Best validation", f"best_val_{criterion.name}"), ("Test", f"test_{criterion.name}")):
             if key in summary:

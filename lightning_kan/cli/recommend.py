@@ -1,19 +1,15 @@
 """`lightning-kan recommend`."""
 
-import pyarrow as pa
-
 from lightning_kan.cli.choice import load_model
-from lightning_kan.cli.parser import Parser, UsageError, checked_output
+from lightning_kan.cli.parser import UsageError, checked_output, parser_of
 from lightning_kan.cli.scores_file import write_tables
 from lightning_kan.data import InteractionsDataModule
 from lightning_kan.solvers.recommenders.base import Recommender
 
 
 def run_recommend(arguments: list[str]) -> None:
-    parser = Parser(
-        prog="lightning-kan recommend", description="Write the best unseen items for users, from ALS or BPR."
-    )
-    parser.add_argument("--ckpt_path", type=str, required=True, help="A checkpoint, such as RUN/best.ckpt.")
+    parser = parser_of("recommend")
+    parser.add_argument("--ckpt_path", type=str, required=True, help="A checkpoint, such as run/best.ckpt.")
     parser.add_argument("--users", type=str, nargs="+", help="The ids of some users. By default, all.")
     parser.add_argument("--similar_to", type=str, nargs="+", help="The ids of items, to write similar items instead.")
     parser.add_argument("--k", type=int, default=10, help="The items for each.")
@@ -30,7 +26,7 @@ def run_recommend(arguments: list[str]) -> None:
         raise UsageError("--similar_to asks about items, so leave --users and --data.path out")
     model = load_model(options.ckpt_path, Recommender, "ALS or BPR")
     if options.similar_to:
-        tables: list[pa.Table] = [model.similar_items(options.similar_to, options.k)]
+        tables = model.similar_items(options.similar_to, options.k)
     else:
         data = options.data.path and InteractionsDataModule(**parser.instantiate(options).data)
         tables = model._recommendations(options.users, options.k, interactions=data, filter_seen=options.filter_seen)

@@ -66,14 +66,17 @@ class ScoresWriter(Callback):
 
 def open_scores(path: Path) -> AbstractContextManager[Write]:
     """Yield what appends rows to a Parquet, xlsx or CSV file, by its suffix. The file appears only once it is whole."""
-    return {".parquet": _parquet, ".pq": _parquet, ".xlsx": _workbook}.get(path.suffix.lower(), _csv)(path)
+    writers = {".csv": _csv, ".parquet": _parquet, ".pq": _parquet, ".xlsx": _workbook}
+    if path.suffix.lower() not in writers:
+        raise ValueError(f"'{path}' must end in .csv, .parquet or .xlsx")
+    return writers[path.suffix.lower()](path)
 
 
-def write_tables(path: Path, tables: Iterable[pa.Table]) -> int:
+def write_tables(path: Path, tables: pa.Table | Iterable[pa.Table]) -> int:
     """Write them as one file, and return its number of rows."""
     rows = 0
     with open_scores(path) as write:
-        for table in tables:
+        for table in [tables] if isinstance(tables, pa.Table) else tables:
             write(table)
             rows += len(table)
     return rows

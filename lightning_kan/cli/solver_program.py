@@ -9,10 +9,10 @@ from lightning_kan.runs.warm_start import load_weights
 
 
 class SolverProgram(Program):
-    def validate(self, model: Any, datamodule: Any, ckpt_path: str, **arguments: Any) -> None:
+    def validate(self, model: Any, datamodule: Any, **arguments: Any) -> None:
         self._assess(model, datamodule, "val")
 
-    def test(self, model: Any, datamodule: Any, ckpt_path: str, **arguments: Any) -> None:
+    def test(self, model: Any, datamodule: Any, **arguments: Any) -> None:
         self._assess(model, datamodule, "test")
 
     def _write_scores(self, model: Any, datamodule: Any, out: Path) -> int:

@@ -232,6 +232,9 @@ class TableDataModule(LightningDataModule):
         column, parts = table.marks()
         if parts is not None and not self.has_test_split:
             raise DataError(f"split column {column!r} marks no row as test; mark some, or remove it to score every row")
+        known = self.preprocessing.split
+        if parts is None and known is not None and known.is_of_the_same_table_as(table.record()):
+            log.warning("This is the table of the fit, and it has no test rows, so the training rows are scored too.")
         return self._in_order(table, None if parts is None else np.flatnonzero(parts == TEST))
 
     def predict_dataloader(self) -> DataLoader[Batch]:

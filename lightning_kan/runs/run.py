@@ -14,7 +14,7 @@ from lightning_kan.callbacks import BackgroundAUPR, BackgroundRMSE, BestCheckpoi
 from lightning_kan.callbacks.background import BackgroundScore
 from lightning_kan.callbacks.plots import PLOTS
 from lightning_kan.callbacks.scoring import Scorer
-from lightning_kan.checkpoints import BEST, read_any_checkpoint, score_in
+from lightning_kan.checkpoints import BEST, read_any_checkpoint, score_in, stamp
 from lightning_kan.criteria import BY_AUPR, criterion_for
 from lightning_kan.data import TableDataModule
 from lightning_kan.runs.folder import RunFolder
@@ -117,17 +117,24 @@ class Run:
 
 
 class _OpenFolder(Callback):
-    """Set an earlier run aside only once this one is ready to train, so that a mistake changes nothing."""
+    """Set an earlier run aside only once this one is ready to train, so that a mistake changes nothing.
+
+    Checkpoints get the config's data options, for a resume to take.
+    """
 
     def __init__(self, folder: RunFolder, config: str) -> None:
-        self._folder, self._config = folder, config
+        self._folder, self._config, self._options = folder, config, yaml.safe_load(config) or {}
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.ckpt_path is not None:  # Every rank must have read it before it can be moved.
             trainer.strategy.barrier()
         if trainer.is_global_zero and not _private.is_fast_dev_run(trainer):
             self._folder.open(self._config, trainer.ckpt_path)
-            tracking.record_config(trainer, yaml.safe_load(self._config) or {})
+            tracking.record_config(trainer, self._options)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if "data" in self._options:
+            stamp(checkpoint, pl_module, data_options=self._options["data"])
 
 
 def rates(rows: int, seconds: float) -> dict[str, Any]:

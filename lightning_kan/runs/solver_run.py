@@ -32,11 +32,13 @@ class SolverRun(Run):
 
         solver, pictures = self.model, self.model.pictures()
         if self._background is not None:
-            summary = {"objective": solver.objective} | super()._assess_best()
+            summary: dict[str, Any] = {"objective": solver.objective} | super()._assess_best()
         else:
             if solver._record.best_step not in (None, solver._record.steps):
                 solver.load_state_dict(read_any_checkpoint(self._best_path)["state_dict"])
             summary = {"objective": solver.objective, "best_checkpoint": str(self._best_path)}
+            if solver._record.best_step is not None:
+                summary["best_step"] = solver._record.steps
         self.folder.write_results(results := solver.results())
         paths = [figures.save(figure, self.folder.path / PLOTS / f"{name}.png") for name, figure in pictures.items()]
         tracking.upload_pictures(self.trainer, paths)

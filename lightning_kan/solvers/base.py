@@ -1,7 +1,7 @@
 """The LightningModule that every solver is."""
 
 import os
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -37,7 +37,7 @@ class _Keys(NamedTuple):
     unexpected_keys: list[str]
 
 
-class Solver(StoredModule, ABC):
+class Solver(StoredModule):
     """A thin module over an `Engine`, which holds each rank's share for the length of a fit.
 
     After a fit, rank 0's module holds the whole result on the host. A fit starts afresh unless it is given `ckpt_path`,
@@ -272,7 +272,7 @@ class Solver(StoredModule, ABC):
                 raise CheckpointError("there is no state to go on from: use a new Trainer, with ckpt_path to resume")
             data = self._open(given)
         job = self._job(communicator, double=trainer.precision == "64-true")
-        engine = self.engine_class()(data, job)  # type: ignore[call-arg]
+        engine = self.engine_class()(data, job)
         self._loop = Loop(trainer, job, engine, self._stored if resuming else None, self._stopping())
         self.memory_plan = job.plan
         self._loop.begin()

@@ -114,6 +114,9 @@ class Engine(ABC):
     rows: int
     signature: list[float]
 
+    @abstractmethod
+    def __init__(self, data: Any, job: Job) -> None: ...
+
     @staticmethod
     @abstractmethod
     def needs(size: Size, ranks: int, options: Options) -> Needs: ...

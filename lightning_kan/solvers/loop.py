@@ -78,7 +78,9 @@ class Loop:
         self.record = Record(signature=engine.signature) if state is None else Record.from_state(state)
         stored, own = self.record.signature, engine.signature
         if len(stored) != len(own) or not np.allclose(stored, own, rtol=1e-5, atol=0):
-            raise CheckpointError("the checkpoint was fitted to other data: resume on that data, or start afresh")
+            raise CheckpointError(
+                "the checkpoint was fitted to other data, or with other data options: give those again"
+            )
         self.record.stops_early = patience is not None or bool(trainer.early_stopping_callbacks)
         self._trainer, self._patience = trainer, patience
         limits = [limit for limit in (trainer.max_steps, trainer.max_epochs) if limit not in (None, -1)]

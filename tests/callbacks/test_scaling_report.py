@@ -76,3 +76,8 @@ def test_a_containers_quota_limits_the_cores(tmp_path, quota, limited):
     unlimited = usable_cores(tmp_path)
     (tmp_path / "cpu.max").write_text(quota)
     assert usable_cores(tmp_path) == (1 if limited else unlimited)
+
+
+@pytest.mark.parametrize(("seconds", "advice"), [(1, "too short for more devices"), (60, "more devices should help")])
+def test_more_devices_are_advised_only_for_a_fit_that_outlasts_their_start(seconds, advice):
+    assert verdict(JobReport([worker()], seconds), 1, 2).endswith(advice)

@@ -4,6 +4,7 @@ It writes only those that are missing. A sample that has been released is never 
 """
 
 import contextlib
+import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -64,11 +65,18 @@ def _write_inputs():
     pairs.assign(item="i" + pairs.item.astype(str)).to_csv("pairs.csv", index=False)
 
 
+def names_in(run):
+    """Return the names by which a program finds things in a run folder."""
+    files = [path.relative_to(run).as_posix() for path in run.rglob("*.*")]
+    return sorted([*files, *json.loads((run / "summary.json").read_text()), *pd.read_csv(run / "metrics.csv")])
+
+
 def _write_sample(name, flags):
     with tempfile.TemporaryDirectory() as run:
         toys.program(f"fit {flags} --trainer.max_steps {STEPS} --trainer.devices 1 --out {run}")
         Path(name).mkdir()
         shutil.copy(f"{run}/last.ckpt", name)
+        Path(name, "names.json").write_text(json.dumps(names_in(Path(run))) + "\n")
         Path(name, "config.yaml").write_text(Path(run, "config.yaml").read_text().replace(run, "run"))
     model = load_model(f"{name}/last.ckpt", object, "a model")
     results = model.results() if hasattr(model, "results") else {}

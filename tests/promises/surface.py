@@ -36,8 +36,10 @@ HANDED_OUT = {
     Blocks: "map rows run",
     CoxPath: "coef concordance objective regularization",
 }
-LIGHTNINGS_FLAGS = re.compile(r"--(trainer.*|verbose|weights_only|return_predictions|.*(?<!model)\.help)")
+LIGHTNINGS_FLAGS = re.compile(r"--(trainer.*|verbose|.*(?<!model)\.help)")
 ASKED_BY_LIGHTNING = {"is_distributed", "num_nodes", "set_world_ranks", "strategy_name"}
+CALLED_BY_USERS = {"forward", "update", "compute"}
+OBLIGES = "obliges a subclass to define"
 OPERATORS = re.compile(r"__(r?(add|sub|mul|truediv|pow|matmul)|neg|abs|call|len|[lg][te])__")
 
 
@@ -49,7 +51,11 @@ def listing():
             if inspect.ismodule(value) or first_names.setdefault(value, path) != path or value in HANDED_OUT:
                 lines.append(path)
             else:
-                lines += _of_class(path, value) if inspect.isclass(value) else [path + _signature(value)]
+                lines += (
+                    _of_class(path, value)
+                    if inspect.isclass(value)
+                    else [path + _signature(value), *_choices(path, value)]
+                )
     for kind, names in HANDED_OUT.items():
         assert set(names.split()) <= _members(kind)
         lines += [f"{kind.__name__}.{name}{_signature(getattr(kind, name, None))}" for name in names.split()]
@@ -61,12 +67,15 @@ def listing():
 
 def breaks(old, new):
     """Return why a program that was written against the `old` lines could fail against the `new` ones."""
-    now, found = dict(map(_parsed, new)), []
+    now, known = dict(map(_parsed, new)), dict(map(_parsed, old))
+    found = [f"now {line}" for line in new if OBLIGES in line and line not in old and line.split()[0] in known]
     for name, before in map(_parsed, old):
+        if name not in now and OBLIGES in name:
+            continue
         if name not in now:
             found.append(f"{name} is gone")
         elif (before is None) != (now[name] is None) or (before and not _takes_every_call_of(now[name], before)):
-            found.append(f"{name} no longer takes every call that it did")
+            found.append(f"{name} no longer takes every call as it did")
     return found
 
 
@@ -86,13 +95,23 @@ def _members(kind):
 
 def _of_class(path, kind):
     theirs = [part for part in kind.__mro__ if not _is_ours(part)]
-    inherited = {name for part in theirs for name in dir(part)} | ASKED_BY_LIGHTNING
+    inherited = {name for part in theirs for name in dir(part)} - CALLED_BY_USERS | ASKED_BY_LIGHTNING
     bases = [part for part in theirs[:1] if part is not object and part.__module__ not in ("abc", "typing")]
     return [
         path + ("" if issubclass(kind, BaseException) else _signature(kind)),
+        *(f"{path} {OBLIGES} {name}" for name in sorted(getattr(kind, "__abstractmethods__", ()))),
+        *_choices(path, kind),
         *(f"{path} is a {base.__name__}" for base in bases),
         *(f"{path}.{name}{_method(kind, name)}" for name in sorted(_members(kind) - inherited)),
     ]
+
+
+def _choices(path, function):
+    """Yield a line for each word that an option takes."""
+    is_error = inspect.isclass(function) and issubclass(function, BaseException)
+    for name, each in () if is_error else inspect.signature(function).parameters.items():
+        for words in re.findall(r"Literal\[(.*?)\]", str(each.annotation)):
+            yield from (f"{path} takes {name}={word}" for word in words.split(", "))
 
 
 def _method(kind, name):
@@ -150,14 +169,18 @@ def _takes_every_call_of(new, old):
     def by_name(arguments):
         return {each.arg for each in (*arguments.args, *arguments.kwonlyargs)}
 
+    def defaults(arguments):
+        last = zip(positional(arguments)[::-1], arguments.defaults[::-1], strict=False)
+        named = zip((each.arg for each in arguments.kwonlyargs), arguments.kw_defaults, strict=True)
+        return {name: ast.unparse(default) for name, default in (*last, *named) if default is not None}
+
     def required(arguments):
-        named = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
-        first = positional(arguments)[: len(positional(arguments)) - len(arguments.defaults)]
-        return {*first, *(each.arg for each, default in named if default is None)}
+        return {*positional(arguments), *by_name(arguments)} - defaults(arguments).keys()
 
     return (
         positional(new)[: len(positional(old))] == positional(old)
         and by_name(new) >= by_name(old)
+        and defaults(new).items() >= defaults(old).items()
         and required(new) <= required(old)
         and bool(new.vararg) >= bool(old.vararg)
         and bool(new.kwarg) >= bool(old.kwarg)

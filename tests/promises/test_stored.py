@@ -16,7 +16,7 @@ from lightning_kan.cli.choice import MODELS
 from lightning_kan.data import DataError, MatrixDataModule
 from lightning_kan.data.shards import format as shards
 from tests import toys
-from tests.promises.samples import STEPS, STORED
+from tests.promises.samples import STEPS, STORED, names_in
 from tests.solvers import cases
 
 pytestmark = [pytest.mark.timeout(240), pytest.mark.filterwarnings("ignore::lightning_kan.solvers.ConvergenceWarning")]
@@ -77,6 +77,7 @@ def test_a_fit_resumes_from_its_checkpoint_and_config(sample, beside):
     toys.program(f"fit --config {name}/config.yaml --ckpt_path {name}/last.ckpt --trainer.max_steps {STEPS + 2}")
     before, after = (torch.load(f"{folder}/last.ckpt", weights_only=True) for folder in (name, "run"))
     assert after["global_step"] == STEPS + 2
+    assert set(json.loads((sample / "names.json").read_text())) <= set(names_in(Path("run")))
     assert before["hyper_parameters"].items() <= after["hyper_parameters"].items()
     if issubclass(kind, solvers.Solver):
         old, new = (kind.load_from_checkpoint(f"{folder}/last.ckpt") for folder in (name, "run"))

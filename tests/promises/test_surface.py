@@ -23,7 +23,8 @@ def test_nothing_is_public_by_accident(listings):
     ("new", "keeps_working"),
     [
         ("f(a, b=1, *, c=2)", True),
-        ("f(a=0, b=5, c=2, *, d=3)", True),
+        ("f(a=0, b=1, c=2, *, d=3)", True),
+        ("f(a, b=5, *, c=2)", False),
         ("f(a, b=1, *, c=2, d)", False),
         ("f(a, b, *, c=2)", False),
         ("f(a, *, b=1, c=2)", False),
@@ -36,3 +37,9 @@ def test_nothing_is_public_by_accident(listings):
 )
 def test_a_break_is_told_from_an_addition(new, keeps_working):
     assert (surface.breaks(["f(a, b=1, *, c=2)"], [new]) == []) == keeps_working
+
+
+def test_a_new_duty_for_a_subclass_is_a_break():
+    old, duty = ["Engine(data)"], f"Engine {surface.OBLIGES} validate"
+    assert surface.breaks(old, [*old, duty]) == [f"now {duty}"]
+    assert surface.breaks([*old, duty], old) == []

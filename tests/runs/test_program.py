@@ -1,4 +1,5 @@
 import csv
+import importlib.metadata
 import json
 import subprocess
 import sys
@@ -134,7 +135,10 @@ def test_each_ready_strategy_config_trains_on_two_workers(config, cli, table):
         (f"{FIT} --config absent.yaml", "absent.yaml"),
         (f"fit --model tests.toys.Logistic {TABLE} --model.rate 1", "rate"),
         (f"fit --model absent.Model {TABLE}", "absent"),
-        ("fit --data.target label", "path"),
+        (f"{FIT} --model nmf", "NMF, "),
+        (f"{FIT} --model.hidden 64", "such as [64]"),
+        ("fit --model NMF --data.path t.parquet --warm_start absent", "a solver resumes with --ckpt_path"),
+        ("fit --data.target label", "--data.path"),
         ("fit --data.path t.parquet", "target"),
         ("predict --data.path t.parquet", "needs --ckpt_path"),
         ("test --data.path t.parquet --ckpt_path absent.ckpt", "'absent.ckpt' not found"),
@@ -156,7 +160,11 @@ def test_predict_destroys_nothing_when_it_fails(cli, capsys, table):
     cli(FIT)
     Path("scores.csv").write_text("earlier")
     table.drop(columns="b").to_csv("new.csv", index=False)
-    for arguments, cause in (("new.csv", "'b'"), ("t.parquet --out t.parquet", "would overwrite an input")):
+    for arguments, cause in (
+        ("new.csv", "'b'"),
+        ("t.parquet --out t.parquet", "would overwrite an input"),
+        ("t.parquet --out s.json", "must end in .csv"),
+    ):
         with pytest.raises(SystemExit):
             cli(f"predict --ckpt_path run/best.ckpt --data.path {arguments}")
         assert cause in capsys.readouterr().err
@@ -274,3 +282,31 @@ def test_another_modules_options_all_come_from_its_checkpoint(cli):
     line = f"--model {__name__}.WithBackend --data.path t.parquet"
     cli(f"fit {line} --model.backend other --data.target label --data.split_column split --trainer.max_steps 1")
     assert "built with other" in cli(f"predict {line} --ckpt_path run/best.ckpt")
+
+
+def test_a_resume_keeps_its_data_options_its_folder_and_its_best(cli):
+    cli(f"{FIT} --data.ignore_columns [colour] --data.csv.decimal . --out first")
+    options, best = yaml.safe_load(Path("first/config.yaml").read_text())["data"], summary("first")["best_val_aupr"]
+    cli("fit --ckpt_path first/last.ckpt --trainer.max_epochs 4")
+    assert (summary("first")["rows_seen"], Path("run").exists()) == (360, False)
+    assert yaml.safe_load(Path("first/config.yaml").read_text())["data"] == options
+    best = max(best, summary("first")["best_val_aupr"])
+    cli(
+        "fit --ckpt_path first/last.ckpt --trainer.max_epochs 6 --model.learning_rate 30 --data.batch_size 99 --out run"
+    )
+    assert yaml.safe_load(Path("run/config.yaml").read_text())["data"] == options | {"batch_size": 99}
+    assert summary()["best_val_aupr"] == best > max(score for _, score in logged("val/aupr"))
+
+
+def test_testing_on_the_training_rows_is_remarked_on(cli, table, caplog):
+    table.drop(columns="split").to_parquet("t.parquet")
+    table[:99].drop(columns="split").to_parquet("other.parquet")
+    cli(f"{FIT} --data.split_column null")
+    for name, remarks in (("other", 0), ("t", 1)):
+        cli(f"test --ckpt_path run/best.ckpt --data.path {name}.parquet")
+        assert caplog.text.count("the training rows are scored too") == remarks
+
+
+def test_the_overview_and_the_version(cli):
+    assert all(f"\n  {command} " in cli("") for command in ("fit", "predict", "convert", "plan"))
+    assert cli("--version") == f"lightning-kan {importlib.metadata.version('lightning-kan')}\n"

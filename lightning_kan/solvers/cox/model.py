@@ -1,7 +1,8 @@
 """The CoxLasso module."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +21,8 @@ from lightning_kan.solvers.loop import Stopping
 from lightning_kan.solvers.outputs import as_tables
 
 
-class CoxPath(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class CoxPath:
     """For each of the k penalties solved: its value, the objective, the held-out concordance, and the coefficients.
 
     `coef` is a SciPy CSR array (k, features).
@@ -107,7 +109,9 @@ class CoxLasso(Solver):
         state, points = self.fitted, Point.read_all(self.fitted, "path")
         arrays = state["path.values"].numpy(), state["path.positions"].numpy(), np.cumsum([0, *state["path.sizes"]])
         coef = csr_array(arrays, shape=(len(points), len(self.feature_names)), copy=True).sorted_indices()
-        figures = ([getattr(point, name) for point in points] for name in CoxPath._fields[:3])
+        figures = (
+            [getattr(point, name) for point in points] for name in ("regularization", "objective", "concordance")
+        )
         return CoxPath(*map(np.array, figures), coef)  # type: ignore[call-arg]
 
     def predict(self, rows: Any) -> Tensor:

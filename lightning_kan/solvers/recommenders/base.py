@@ -138,7 +138,7 @@ class Recommender(Solver):
 
     def findings(self) -> dict[str, float]:
         record = self._record
-        return {} if record.best_step is None else {"best_val_ndcg": record.scores[-1], "best_step": record.steps}
+        return {} if record.best_step is None else {"best_val_ndcg": record.scores[-1]}
 
     def _problem(self, size: Size) -> Problem:
         if size.entries is None:
