@@ -40,14 +40,11 @@ class SolverKeeper(Keeper):
         if record.best_step is None or self._holds_best_step(best, record):
             return
         self.set_aside([best] * best.exists())
-        if (
-            found := next((path for path in self.elsewhere(trainer) if self._holds_best_step(path, record)), None)
-        ) is not None:
+        found = next((path for path in self.elsewhere(trainer) if self._holds_best_step(path, record)), None)
+        if found is not None:
             copy_file(found, best)
         else:
-            log.warning(
-                "The best step so far, %d, has no file here, so %s will hold a later one.", record.best_step, BEST
-            )
+            log.warning("Step %d was the best, but has no file, so %s will hold a later one.", record.best_step, BEST)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._due_at, self._interrupted = time.monotonic() + self.options.every_n_seconds, False
