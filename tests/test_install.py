@@ -4,6 +4,7 @@
 """
 
 import ctypes
+import json
 import os
 import re
 import shutil
@@ -118,6 +119,12 @@ def test_a_messy_csv_trains_on_two_workers_and_predicts(user, environment, tmp_p
     user("lightning-kan", "predict", "--ckpt_path", "run/best.ckpt", "--data.path", "new.csv")
     assert average_precision_score(left, pd.read_csv(tmp_path / "scores.csv").score) > 0.85
     assert [*environment[0].glob(".cache/numba/**/*.nbc")], "the compiled kernels were not kept"
+
+
+def test_the_notebooks_code_runs(user):
+    cells = json.loads((ROOT / "examples/notebook.ipynb").read_text())["cells"]
+    program = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    assert float(user("python", "-c", program).split()[-1]) > 0.6
 
 
 @pytest.mark.parametrize("name", ["cox", "falkon", "mds", "nmf", "pet", "recommenders"])
