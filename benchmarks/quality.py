@@ -16,7 +16,7 @@ from benchmarks.fits import Fit
 from benchmarks.report import hardware, positive
 from benchmarks.tables import GENERATED
 
-_DDP_RATES = (0.01, 0.025, 0.06)  # They span the defaults of ten workers on both tables.
+_DDP_RATES = (0.01, 0.025, 0.06, 0.12)  # They span the defaults of ten workers on both tables.
 _BELOW_ONE_WORKER, _BELOW_DDP = 0.01, 0.005
 _summary = functools.cache(Fit.run)
 

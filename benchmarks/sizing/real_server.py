@@ -27,7 +27,6 @@ _TIMEOUT = 600.0
 class Cost(NamedTuple):
     """An exchange of `size` bytes each way: its seconds under the lock among `FEW` and `MANY` workers, and outside."""
 
-    mode: str
     size: int
     locked_few: float
     locked_many: float
@@ -35,11 +34,8 @@ class Cost(NamedTuple):
     own: float
 
     def locked(self, workers: int) -> float:
-        """The ensemble's mean is made anew over all workers at each arrival. The running average has two terms."""
-        if self.mode == "running":
-            return self.locked_many
-        each = max(0.0, self.locked_many - self.locked_few) / (MANY - FEW)
-        return self.locked_few + each * max(0, workers - FEW)
+        """Beyond a few workers, neither mode's work for an arrival grows with their number."""
+        return self.locked_few if workers <= FEW else self.locked_many
 
 
 class _TimedServer(Server):
@@ -75,7 +71,7 @@ def _module(weights: int) -> torch.nn.Module:
 
 
 def _in_turn(mode: str, weights: int, workers: int, turns: int) -> list[float]:
-    """Return the median seconds under the lock, on the connection and on the training thread, with no contention."""
+    """Return the seconds under the lock, on the connection and on the training thread, with no contention."""
     module, times = _module(weights), []
     with _serving(mode, weights, workers) as (server, clients):
         exchanges = [Exchange(client, module, [], RULES[mode], sync_every=1) for client in clients]
@@ -90,13 +86,15 @@ def _in_turn(mode: str, weights: int, workers: int, turns: int) -> list[float]:
             exchange.between_steps()
             whole, own = time.perf_counter() - began, time.thread_time() - busy
             times.append((server.locked, max(0.0, whole - own - server.locked), own))
-    return [statistics.median(column) for column in zip(*times[workers:], strict=True)]
+    locked, *others = zip(*times[workers:], strict=True)
+    # A median would miss the arrivals at which the ensemble makes its mean afresh.
+    return [statistics.mean(locked), *map(statistics.median, others)]
 
 
 def measure(mode: str, weights: int, turns: int) -> Cost:
     """Time that many exchanges, one at a time."""
     few, many = (_in_turn(mode, weights, workers, turns) for workers in (FEW, MANY))
-    return Cost(mode, 4 * weights * (1 + RULES[mode].shares_gradients), few[0], *many)
+    return Cost(4 * weights * (1 + RULES[mode].shares_gradients), few[0], *many)
 
 
 def run_threads(mode: str, weights: int, job: Job, seconds: float, pause: float = 0.0) -> Rates:
