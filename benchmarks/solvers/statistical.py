@@ -125,10 +125,8 @@ def _cox(setting: Setting, name: str, x: np.ndarray, time: np.ndarray, event: np
     what = f"Cox, {name}, 30 penalties down to {end:g} of the first"
     is_short = faster == "Coxnet" and theirs < ours and its_excess > 1e-6
     yield race(what, ours, theirs, f"{faster}, {its_excess:.0e} above", None if is_short else 1, valid=excess <= 1e-6)
-    if is_short:
-        tolerance = next(
-            tol for tol in np.geomspace(1e-7, 1e-14, 22) if (objectives(coxnet(tol)) / best - 1).max() <= 1e-6
-        )
+    enough = (tol for tol in np.geomspace(1e-7, 1e-14, 22) if (objectives(coxnet(tol)) / best - 1).max() <= 1e-6)
+    if is_short and (tolerance := next(enough, None)) is not None:
         (ours, _), (theirs, _) = side_by_side(
             setting.rounds, lambda: fit(CoxLasso(last), data), lambda: coxnet(tolerance)
         )
