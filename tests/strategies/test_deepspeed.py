@@ -74,6 +74,12 @@ def test_a_module_that_was_never_whole_is_scored_and_saved_whole(fits):
     assert read_score(path).score > 0.6
 
 
+def test_anybodys_module_is_kept_under_lightnings_own_strategy(fits):
+    path = fits / "foreign/best.ckpt"
+    score = toys.sklearn_aupr(toys.loaded(toys.Logistic(), path), *toys.rows(seed=1))
+    assert read_score(path).score == pytest.approx(score)
+
+
 @pytest.mark.parametrize("options", [{"stage": 0}, {"offload_parameters": True}])
 def test_a_bad_option_is_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
