@@ -1,11 +1,12 @@
 """What a Trainer has been set up with."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Timer
 
 from lightning_kan import _private
+from lightning_kan.job import is_solver
 
 C = TypeVar("C")
 
@@ -24,9 +25,23 @@ def monitored(trainer: Trainer) -> list[str]:
 
 
 def scores_in_background(trainer: Trainer) -> bool:
-    return any(hasattr(callback, "_scores_in_background") for callback in _private.callbacks(trainer))
+    return bool(_background_callbacks(trainer))
+
+
+def solver_answers_monitors(trainer: Trainer) -> bool:
+    """Tell whether a solver must score its validation rows at each step, for a callback that watches them.
+
+    Its steps can outrun a background thread many times over, so by late scores it would stop wherever chance had it.
+    Only a background callback with a loader of its own has scores that the solver cannot give.
+    """
+    watched = is_solver(trainer.lightning_module) and any(name.startswith("val/") for name in monitored(trainer))
+    return watched and all(callback.loader is None for callback in _background_callbacks(trainer))
 
 
 def has_limit(trainer: Trainer) -> bool:
     """Tell whether epochs, steps or a time will end its fit."""
     return trainer.max_epochs not in (None, -1) or trainer.max_steps != -1 or bool(callbacks_of(trainer, Timer))
+
+
+def _background_callbacks(trainer: Trainer) -> list[Any]:
+    return [callback for callback in _private.callbacks(trainer) if hasattr(callback, "_scores_in_background")]

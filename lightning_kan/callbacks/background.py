@@ -20,7 +20,7 @@ from lightning_kan.callbacks.scoring import Scorer, steady_loader
 from lightning_kan.callbacks.snapshot import Snapshot, take_snapshot
 from lightning_kan.criteria import BY_AUPR, BY_RMSE, Criterion, criterion_for
 from lightning_kan.job import asynchronous_strategy, ranks_keep_in_step
-from lightning_kan.trainers import callbacks_of
+from lightning_kan.trainers import callbacks_of, solver_answers_monitors
 
 log = logging.getLogger(__name__)
 
@@ -109,7 +109,7 @@ class BackgroundScore(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self._undo is not None
-        self._monitors = Monitors(trainer, self._criterion, self._undo)
+        self._monitors = None if solver_answers_monitors(trainer) else Monitors(trainer, self._criterion, self._undo)
         self._scored_version, self._batches, self._began = None, 0, time.perf_counter()
         self._due_at = self._began
         if trainer.is_global_zero:
@@ -200,7 +200,8 @@ class BackgroundScore(Callback):
         if (usual := getattr(trainer.lightning_module, "_steps_between_scores", None)) is None:
             return None
         # Early stopping counts scores, and its patience is meant in steps.
-        return self._batches_between_snapshots(trainer) or (1 if trainer.early_stopping_callbacks else usual)
+        is_counted = self._monitors is not None and trainer.early_stopping_callbacks
+        return self._batches_between_snapshots(trainer) or (1 if is_counted else usual)
 
     def _batches_between_snapshots(self, trainer: Trainer) -> int | None:
         interval = trainer.val_check_interval
@@ -232,7 +233,6 @@ class BackgroundScore(Callback):
             self._evaluator.submit(snapshot)
 
     def _deliver(self, trainer: Trainer) -> None:
-        assert self._monitors is not None
         results = [] if self._evaluator is None else self._evaluator.take()
         if (strategy := asynchronous_strategy(trainer)) is None:
             results = trainer.strategy.broadcast(results)
@@ -246,7 +246,8 @@ class BackgroundScore(Callback):
             for logger in trainer.loggers if trainer.is_global_zero else ():
                 logger.log_metrics({**result.metrics, "epoch": result.epoch}, step=result.step)
                 logger.save()
-            self._monitors.deliver(result.metrics)
+            if self._monitors is not None:
+                self._monitors.deliver(result.metrics)
 
     def _clean_up(self) -> None:
         if self._evaluator is not None:

@@ -17,7 +17,7 @@ from lightning_kan.checkpoints import CheckpointError
 from lightning_kan.matrix.memory import return_freed_memory
 from lightning_kan.solvers.engine import Engine, Job, State
 from lightning_kan.solvers.record import Record
-from lightning_kan.trainers import has_limit, monitored, scores_in_background
+from lightning_kan.trainers import has_limit, monitored, scores_in_background, solver_answers_monitors
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ class Loop:
         limits = [limit for limit in (trainer.max_steps, trainer.max_epochs) if limit not in (None, -1)]
         self._limit = min(limits, default=math.inf) if has_limit(trainer) else max(budget, trainer.min_steps or 0)
         self._logs_scores = not scores_in_background(trainer)
-        self._validates = self._logs_scores and any(name.startswith("val/") for name in monitored(trainer))
+        self._validates = solver_answers_monitors(trainer)
         self._first_step = self.record.steps
         self._began = self._ended = self._busy = self._waited = 0.0
         self._tidied_at = time.perf_counter()
@@ -117,8 +117,7 @@ class Loop:
         self.record.add(progress)
         _private.count_step(trainer)
         self._decide()
-        metrics = {} if progress.objective is None else {"objective": progress.objective}
-        metrics |= {name: x for name, x in progress.metrics.items() if self._logs_scores or not name.startswith("val/")}
+        metrics = ({} if progress.objective is None else {"objective": progress.objective}) | progress.metrics
         if is_last := trainer.should_stop or self.record.steps >= self._limit:
             self._settle()
         if self._validates or (self._logs_scores and is_last):
@@ -162,10 +161,12 @@ class Loop:
     def _log(self, metrics: dict[str, float]) -> None:
         """Log every step in full precision, where `self.log` would keep one in 50, in float32."""
         trainer = self._trainer
-        trainer.callback_metrics.update({name: torch.tensor(x, dtype=torch.float64) for name, x in metrics.items()})
-        trainer.progress_bar_metrics.update(itertools.islice(metrics.items(), 2))
-        for logger in trainer.loggers if metrics and trainer.is_global_zero else ():
-            logger.log_metrics(metrics, step=trainer.global_step)
+        logged = {name: x for name, x in metrics.items() if self._logs_scores or not name.startswith("val/")}
+        shown = metrics if self._validates else logged
+        trainer.callback_metrics.update({name: torch.tensor(x, dtype=torch.float64) for name, x in shown.items()})
+        trainer.progress_bar_metrics.update(itertools.islice(shown.items(), 2))
+        for logger in trainer.loggers if logged and trainer.is_global_zero else ():
+            logger.log_metrics(logged, step=trainer.global_step)
 
     def _verdict(self) -> str | None:
         communicator = self.job.communicator

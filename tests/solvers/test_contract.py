@@ -1,6 +1,7 @@
 """What every solver promises."""
 
 import math
+import threading
 import warnings
 
 import numpy as np
@@ -9,12 +10,14 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
-from lightning_kan import solvers
+from lightning_kan import TableDataModule, solvers
+from lightning_kan.callbacks import BackgroundAUPR
 from lightning_kan.checkpoints import CheckpointError, read_score
 from lightning_kan.data import MatrixDataModule, ScanDataModule, SurvivalDataModule
 from lightning_kan.matrix import MemoryPlanError
 from lightning_kan.matrix.blocks import Blocks
 from lightning_kan.strategies import WorkerError
+from tests import toys
 from tests.solvers import cases, contract
 from tests.solvers.cases import CASES, assert_same, fit, stepped
 from tests.solvers.job import Ending
@@ -132,8 +135,32 @@ def test_early_stopping_ends_every_rank_and_keeps_the_best_round(job):
         solvers.BoostedTrees.load_from_checkpoint(folder / name) for name in ("early.ckpt", "early/best.ckpt")
     )
     assert [own["early"] for own in notes] == [last._record.steps] * len(notes)
-    assert best.rounds == last.rounds < last._record.steps < 500
+    assert best.rounds == last.rounds == last._record.steps - 3
     assert read_score(folder / "early/best.ckpt").score == pytest.approx(max(last._record.scores))
+
+
+@pytest.mark.parametrize("name", ["BoostedTrees", "Falkon"])
+def test_a_background_thread_that_is_far_behind_does_not_move_the_step_at_which_it_stops(name):
+    gate = threading.Event()
+
+    class Behind(BackgroundAUPR):
+        def _work(self, trainer):
+            score = super()._work(trainer)
+            return lambda snapshot: gate.wait(toys.PATIENCE) and score(snapshot)
+
+        def on_train_end(self, trainer, pl_module):
+            gate.set()
+            super().on_train_end(trainer, pl_module)
+
+    def stopped(*callbacks):
+        x, y = cases.table(300)
+        stopping = EarlyStopping("val/aupr", min_delta=0.02, patience=2, mode="max")
+        solver = fit(CASES[name].solver(), TableDataModule(x, y > 0.8), max_steps=60, callbacks=[*callbacks, stopping])
+        assert stopping.wait_count == 2
+        return solver.trainer.global_step, solver.predict_proba(x).tolist()
+
+    assert stopped(behind := Behind()) == stopped()
+    assert behind.results
 
 
 def test_a_killed_or_frozen_rank_ends_the_others_with_its_name(job):

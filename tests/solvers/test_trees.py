@@ -2,10 +2,12 @@ import lightgbm
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from lightning.pytorch.callbacks import EarlyStopping
 from sklearn.metrics import average_precision_score, log_loss
 
 from lightning_kan import TableDataModule
+from lightning_kan.callbacks import BackgroundAUPR
 from lightning_kan.solvers import BoostedTrees
 from lightning_kan.solvers.loop import verdict
 from tests.ranks import outcomes
@@ -76,6 +78,14 @@ def test_early_stopping_keeps_the_best_round(how):
     assert solver._record.steps == solver.rounds + (100 if how == "its own" else 7)
     assert average_precision_score(NEW_Y > 0.8, responses(solver)) == pytest.approx(max(solver._record.scores))
     assert lightgbm.Booster(model_str=solver.results()["model.txt"]).num_trees() == solver.rounds
+
+
+def test_a_loader_of_the_background_callbacks_own_decides_when_it_stops():
+    flat = [(torch.zeros(4, 4), torch.tensor([1.0, 0, 0, 0]))]
+    stopping = EarlyStopping("val/aupr", patience=2, mode="max")
+    fit(BoostedTrees(tolerance=0), data(TARGETS["binary"]), callbacks=[BackgroundAUPR(flat), stopping])
+    assert float(stopping.best_score) == 0.25
+    assert stopping.wait_count >= 2
 
 
 def test_a_rank_that_leaves_mid_round_ends_the_other():
