@@ -6,7 +6,7 @@
 | `plan`, `preprocessing` | our modules | what the network was built from, and the fitted preprocessing if any |
 | `solver` | solvers | which solver the state dict is of |
 | `unaveraged` | our modules | where the state dict is a moving average, the weights from which a resume goes on |
-| `data_options` | the program | the fit's `--data.*` |
+| `data_options`, `model_options` | the program | the fit's `--data.*` and `--model.*`, as they were given |
 | `run` | `BestCheckpoint` | the run's id, which a resume keeps |
 | `val_aupr` or `val_rmse`, `val_loss` | `BestCheckpoint` | these weights' scores |
 """
@@ -29,8 +29,6 @@ from lightning_kan.files import replacing
 KEY = "lightning_kan"
 FORMAT = 1
 BEST, LAST = "best.ckpt", "last.ckpt"
-PATTERNS = (BEST, LAST, *(f"{criterion.name}=*.ckpt" for criterion in CRITERIA))
-"""The names of the checkpoints in a run folder."""
 
 
 class CheckpointError(ValueError):
@@ -146,12 +144,10 @@ def run_of(path: Path) -> str | None:
         return None
 
 
-def resumes_in_place(folder: Path, ckpt_path: str | os.PathLike[str] | None) -> bool:
-    """Tell whether a fit resumes from a file in `folder`, of the run whose checkpoints are there."""
-    if ckpt_path is None or Path(ckpt_path).parent.resolve() != folder.resolve():
-        return False
-    runs = {run_of(path) for path in (Path(ckpt_path), folder / BEST, folder / LAST) if path.exists()}
-    return len(runs) == 1 and None not in runs
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Return the files that have the names which `BestCheckpoint` gives."""
+    patterns = BEST, LAST, *(f"{criterion.name}=*.ckpt" for criterion in CRITERIA)
+    return [path for pattern in patterns for path in folder.glob(pattern)]
 
 
 def find_best_checkpoint(folder: str | os.PathLike[str]) -> Path:

@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning_kan.callbacks.background import BackgroundScore
 from lightning_kan.callbacks.keeper import Keeper
 from lightning_kan.callbacks.score_keeper import ScoreKeeper
+from lightning_kan.callbacks.snapshot import Stamper
 from lightning_kan.callbacks.solver_keeper import SolverKeeper
 from lightning_kan.checkpoints import stamp
 from lightning_kan.criteria import BY_AUPR
@@ -18,7 +19,7 @@ from lightning_kan.job import is_solver
 from lightning_kan.trainers import callback_of
 
 
-class BestCheckpoint(Checkpoint):
+class BestCheckpoint(Stamper, Checkpoint):
     """Write `best.ckpt` and `last.ckpt`, atomically. Both resume with `ckpt_path`.
 
     Beside `BackgroundAUPR` or `BackgroundRMSE` it saves the snapshots that score best, from their thread. Each file

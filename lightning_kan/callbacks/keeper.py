@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from lightning.pytorch import Callback, Trainer
 
-from lightning_kan.checkpoints import BEST, LAST, PATTERNS, run_of
+from lightning_kan.checkpoints import BEST, LAST, checkpoints_in, run_of
 from lightning_kan.files import set_aside
 
 if TYPE_CHECKING:
@@ -33,9 +33,11 @@ class Keeper(Callback):
         assert self.options._run is not None
         return self.options._run
 
-    def checkpoints(self) -> list[Path]:
-        """Return the files in the folder that have the names which a keeper gives."""
-        return [path for pattern in PATTERNS for path in self.folder.glob(pattern)]
+    def take_folder(self) -> list[Path]:
+        """Set other runs' checkpoints aside, and return this run's. Each file carries the id of its run."""
+        is_own = {path: run_of(path) == self.run for path in checkpoints_in(self.folder)}
+        self.set_aside([path for path, own in is_own.items() if not own])
+        return [path for path, own in is_own.items() if own]
 
     def elsewhere(self, trainer: Trainer) -> list[Path]:
         """Return this run's files that may hold its best step, for a resume whose folder does not."""

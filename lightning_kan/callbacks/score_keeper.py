@@ -10,7 +10,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning_kan import _private, tracking
 from lightning_kan.callbacks.keeper import Keeper
 from lightning_kan.callbacks.snapshot import capture_checkpoint
-from lightning_kan.checkpoints import BEST, KEY, LAST, ScoredFile, read_score, stamp, write_checkpoint
+from lightning_kan.checkpoints import BEST, KEY, LAST, ScoredFile, read_score, write_checkpoint
 from lightning_kan.criteria import Criterion
 from lightning_kan.files import copy_file
 from lightning_kan.job import is_solver, ranks_keep_in_step
@@ -20,25 +20,22 @@ if TYPE_CHECKING:
 
 
 class ScoreKeeper(Keeper):
-    """`keep` is called from the scoring thread. Each file carries its run's id, by which a resume knows its own."""
+    """`keep` is called from the scoring thread."""
 
     def __init__(self, options: "BestCheckpoint", criterion: Criterion) -> None:
         super().__init__(options)
         self.criterion = criterion
         self._kept: list[ScoredFile] = []
         self._training = False
-        self._stamped: dict[str, Any] = {}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # A checkpoint of weights alone, as Lightning's own DeepSpeed strategies give, passes no callback's hook.
-        stamp(self._stamped, pl_module, run=self.run)
         if not trainer.is_global_zero or _private.is_fast_dev_run(trainer):
             return
         self.folder.mkdir(parents=True, exist_ok=True)
-        found = {path: read_score(path) for path in self.checkpoints()}
-        ours = {path: file for path, file in found.items() if file is not None and file.run == self.run}
-        self.set_aside([path for path in found if path not in ours])
-        self._hold(sorted((file for file in ours.values() if file.path.name != LAST), key=lambda file: file.rank))
+        found = {path: read_score(path) for path in self.take_folder()}
+        self.set_aside([path for path, file in found.items() if file is None])
+        scored = (file for file in found.values() if file is not None and file.path.name != LAST)
+        self._hold(sorted(scored, key=lambda file: file.rank))
         if not self._kept:
             self._bring_best_along(trainer)
         self._training = True
@@ -67,7 +64,7 @@ class ScoreKeeper(Keeper):
         """Write a scored checkpoint wherever it has earned a place. Of equal scores, a lower `loss` wins."""
         criterion, top_k = self.criterion, self.options.top_k
         scores = {f"val_{criterion.name}": score, "val_loss": loss}
-        checkpoint = checkpoint | {KEY: self._stamped[KEY] | checkpoint.get(KEY, {}) | scores}
+        checkpoint = checkpoint | {KEY: checkpoint[KEY] | scores}
         place = sum(file.rank[:2] <= (-criterion.merit(score), loss) for file in self._kept)
         if place < top_k and self._may_be_kept(score):
             file = ScoredFile(self.folder / BEST, score, checkpoint["global_step"], self.run, criterion, loss)

@@ -6,12 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
 from lightning_kan import sharded
+from lightning_kan.trainers import callbacks_of
+
+
+class Stamper(Callback):
+    """A callback whose `on_save_checkpoint` only labels a checkpoint, and so suits one of weights alone too."""
 
 
 @dataclass
@@ -79,6 +84,9 @@ def capture_checkpoint(trainer: Trainer) -> dict[str, Any] | None:
             trainer.save_checkpoint("snapshot", weights_only=weights_only)
     finally:
         trainer.strategy.checkpoint_io = writer
+    if weights_only and capture.checkpoint is not None:  # Lightning then calls no callback's hook.
+        for stamper in callbacks_of(trainer, Stamper):
+            stamper.on_save_checkpoint(trainer, trainer.lightning_module, capture.checkpoint)
     return capture.checkpoint
 
 

@@ -14,7 +14,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning_kan import _private, tracking
 from lightning_kan.callbacks.keeper import Keeper
 from lightning_kan.callbacks.snapshot import capture_checkpoint
-from lightning_kan.checkpoints import BEST, LAST, read_checkpoint, resumes_in_place, run_of, write_checkpoint
+from lightning_kan.checkpoints import BEST, LAST, read_checkpoint, write_checkpoint
 from lightning_kan.files import copy_file
 
 log = logging.getLogger(__name__)
@@ -33,10 +33,8 @@ class SolverKeeper(Keeper):
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         if not trainer.is_global_zero or _private.is_fast_dev_run(trainer):
             return
-        record, source, best = pl_module._record, trainer.ckpt_path, self.folder / BEST
-        # With no checkpoint, steps that are done already are those of an earlier fit on this Trainer.
-        if not (record.steps if source is None else resumes_in_place(self.folder, source)):
-            self.set_aside(self.checkpoints())
+        record, best = pl_module._record, self.folder / BEST
+        self.take_folder()
         if record.best_step is None or self._holds_best_step(best, record):
             return
         self.set_aside([best] * best.exists())
@@ -79,7 +77,7 @@ class SolverKeeper(Keeper):
         self._restore_handler()
 
     def _holds_best_step(self, path: Path, record: Any) -> bool:
-        if run_of(path) != self.run:
+        if not path.exists():
             return False
         scores = read_checkpoint(path, checksums=False)["state_dict"]["record.scores"]
         return np.array_equal(scores, record.scores[: record.best_step], equal_nan=True)

@@ -12,18 +12,11 @@ import yaml
 from lightning.pytorch import LightningDataModule, LightningModule
 
 from lightning_kan import solvers
-from lightning_kan.checkpoints import (
-    CheckpointError,
-    class_path,
-    find_best_checkpoint,
-    our_entry,
-    read_checkpoint,
-    resumes_in_place,
-)
+from lightning_kan.checkpoints import CheckpointError, class_path, find_best_checkpoint, our_entry, read_checkpoint
 from lightning_kan.cli.parser import UsageError
 from lightning_kan.data import TableDataModule
 from lightning_kan.models import KANClassifier, KANRegressor
-from lightning_kan.runs.logger import METRICS
+from lightning_kan.runs.folder import RunFolder
 from lightning_kan.runs.warm_start import load_weights
 
 _PARSERS_OWN = ("help", "class_path", "dict_kwargs", "init_args")
@@ -52,7 +45,7 @@ class Choice:
         stored = our_entry(self.checkpoint).get("data_options", {})
         known = inspect.signature(self.data_class).parameters
         defaults = {f"data.{name}": value for name, value in stored.items() if name in known}
-        if ((folder := self.resumed.parent) / METRICS).exists() and resumes_in_place(folder, self.resumed):
+        if RunFolder(folder := self.resumed.parent).is_home_of(self.resumed):
             defaults["out"] = str(folder)
         return defaults
 

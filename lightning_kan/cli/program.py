@@ -34,6 +34,7 @@ class Program(LightningCLI):
         self._run: Run | None = None
         self._kind, self._checkpoint = choice.kind, choice.checkpoint
         self._data_class, self._resume_defaults = choice.data_class, choice.resume_defaults
+        self._as_first_given: dict[str, Any] = {}
         self._subparsers: dict[str, LightningArgumentParser] = {}
         super().__init__(
             LightningModule,
@@ -99,6 +100,9 @@ class Program(LightningCLI):
             inherited = dict(self._checkpoint.get("hyper_parameters", {}))
         else:
             inherited = inherited_options(chosen_options(kind, options.as_dict()), self._checkpoint)
+            # A model may keep an option in another form, as Falkon keeps only the number of the centres in a file.
+            first = chosen_options(kind, our_entry(self._checkpoint).get("model_options", {}))
+            self._as_first_given = {name: first[name] for name in inherited if name in first and name in options}
         for name in inherited.keys() & {*options.keys(branches=True)}:
             options[name] = inherited.pop(name)
         # What is left is for a class that takes any keyword.
@@ -147,6 +151,8 @@ class Program(LightningCLI):
     def _repeatable_config(self) -> str:
         options, usual = self._options.clone(), inspect.signature(Trainer).parameters
         options["ckpt_path"] = None
+        for name, value in self._as_first_given.items():
+            options[f"model.init_args.{name}"] = value
         # A later Lightning may lack an option, and the file must still open.
         for name, value in self._options["trainer"].items(branches=True):
             if name in usual and type(value) is type(usual[name].default) and value == usual[name].default:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from lightning_kan.callbacks.plots import PLOTS
-from lightning_kan.checkpoints import PATTERNS, resumes_in_place
+from lightning_kan.checkpoints import BEST, LAST, checkpoints_in, run_of
 from lightning_kan.files import replacing, set_aside
 from lightning_kan.runs.logger import METRICS
 
@@ -31,16 +31,19 @@ class RunFolder:
     def open(self, config: str, ckpt_path: str | os.PathLike[str] | None) -> None:
         """Set an earlier run aside, unless the fit resumes it, and write the config."""
         self.path.mkdir(parents=True, exist_ok=True)
-        if not resumes_in_place(self.path, ckpt_path):
-            earlier = self._matching(*PATTERNS, CONFIG, METRICS, SUMMARY, PLOTS) | self._results()
-        elif (self.path / METRICS).exists():
+        earlier = self._existing(CONFIG, SUMMARY, PLOTS)
+        if ckpt_path is None or not self._has_checkpoints_of(Path(ckpt_path)):
+            earlier |= {*checkpoints_in(self.path)} | self._existing(METRICS) | self._results()
+        elif self._existing(METRICS):  # Or else only the checkpoints were brought here.
             earlier = set()
-        else:  # Only the checkpoints were brought here.
-            earlier = self._matching(CONFIG, SUMMARY, PLOTS)
         if moved_to := set_aside(self.path, [*earlier]):
             log.info("Moved an earlier run to %s.", moved_to)
         with replacing(self.path / CONFIG, text=True) as file:
             file.write(config)
+
+    def is_home_of(self, checkpoint: Path) -> bool:
+        """Tell whether this is the folder of the run that wrote a file, so that a resume carries on in it."""
+        return bool(self._existing(METRICS)) and self._has_checkpoints_of(checkpoint)
 
     def summary(self) -> dict[str, Any]:
         """Return what `summary.json` holds, which is nothing if there is no such file of ours."""
@@ -59,7 +62,7 @@ class RunFolder:
         """Write text as it is, an Arrow table as CSV, and a tensor as npy."""
         from pyarrow import csv
 
-        others = {path for name in results if (path := self.path / name).exists()} - self._results()
+        others = self._existing(*results) - self._results()
         if moved_to := set_aside(self.path, [*others]):
             log.info("Moved %s to %s.", ", ".join(sorted(path.name for path in others)), moved_to)
         for name, result in results.items():
@@ -72,8 +75,14 @@ class RunFolder:
                 else:
                     np.save(file, np.asarray(result))
 
-    def _matching(self, *patterns: str) -> set[Path]:
-        return {path for pattern in patterns for path in self.path.glob(pattern)}
+    def _has_checkpoints_of(self, checkpoint: Path) -> bool:
+        if checkpoint.parent.resolve() != self.path.resolve():
+            return False
+        runs = {run_of(path) for path in (checkpoint, *self._existing(BEST, LAST))}
+        return len(runs) == 1 and None not in runs
+
+    def _existing(self, *names: str) -> set[Path]:
+        return {path for name in names if (path := self.path / name).exists()}
 
     def _results(self) -> set[Path]:
         names = self.summary().get("results", ())

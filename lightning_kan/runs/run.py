@@ -14,6 +14,7 @@ from lightning_kan.callbacks import BackgroundAUPR, BackgroundRMSE, BestCheckpoi
 from lightning_kan.callbacks.background import BackgroundScore
 from lightning_kan.callbacks.plots import PLOTS
 from lightning_kan.callbacks.scoring import Scorer
+from lightning_kan.callbacks.snapshot import Stamper
 from lightning_kan.checkpoints import BEST, read_any_checkpoint, score_in, stamp
 from lightning_kan.criteria import BY_AUPR, criterion_for
 from lightning_kan.data import TableDataModule
@@ -116,10 +117,10 @@ class Run:
         return summary
 
 
-class _OpenFolder(Callback):
+class _OpenFolder(Stamper):
     """Set an earlier run aside only once this one is ready to train, so that a mistake changes nothing.
 
-    Checkpoints get the config's data options, for a resume to take.
+    Checkpoints get the config's data and model options, for a resume to take.
     """
 
     def __init__(self, folder: RunFolder, config: str) -> None:
@@ -134,7 +135,8 @@ class _OpenFolder(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if "data" in self._options:
-            stamp(checkpoint, pl_module, data_options=self._options["data"])
+            given = self._options["model"].get("init_args", {})
+            stamp(checkpoint, pl_module, data_options=self._options["data"], model_options=given)
 
 
 def rates(rows: int, seconds: float) -> dict[str, Any]:

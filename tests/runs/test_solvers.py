@@ -175,13 +175,17 @@ def test_a_regression_task_chooses_the_regressor_whatever_options_are_given(cli)
     assert "KANRegressor" in Path("run/config.yaml").read_text()
 
 
-def test_centres_come_from_a_text_file(cli, table):
+def test_centres_come_from_a_text_file_which_the_config_still_names_after_resumes(cli, table):
     table[:7].to_csv("c.csv", index=False)
     cli(
         f"fit --model Falkon --model.centers c.csv --data.path t.parquet --data.target label "
         f"--data.split_column split {QUIET}"
     )
     assert len(solvers.Falkon.load_from_checkpoint("run/best.ckpt").centers) == 7
+    Path("c.csv").unlink()
+    for _ in range(2):
+        cli(f"fit --ckpt_path run/last.ckpt {QUIET}")
+        assert "centers: c.csv" in Path("run/config.yaml").read_text()
 
 
 def test_a_resume_in_another_folder_keeps_the_best_step_and_every_option(cli):
@@ -194,9 +198,9 @@ def test_a_resume_in_another_folder_keeps_the_best_step_and_every_option(cli):
     first, second = (solvers.ALS.load_from_checkpoint(f"{folder}/best.ckpt")._record for folder in ("run", "more"))
     assert second.scores[-1] == max(second.scores) >= first.scores[-1]
     line = f"--data.path t.parquet --data.target label --out trees {QUIET}"
-    cli(f"fit --model BoostedTrees --model.max_depth 2 --model.num_iterations 2 {line}")
+    cli(f"fit --model BoostedTrees --model.max_depth 2 --model.eta 0.5 --model.num_iterations 2 {line}")
     assert "after 4 steps" in cli(f"fit --ckpt_path trees/last.ckpt --model.n_estimators 4 {line}")
-    assert "max_depth: 2" in Path("trees/config.yaml").read_text()
+    assert all(option in Path("trees/config.yaml").read_text() for option in ("max_depth: 2", "learning_rate: 0.5"))
 
 
 def test_labels_and_weights_come_from_text_files(cli, table):

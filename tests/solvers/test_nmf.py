@@ -104,6 +104,22 @@ def test_weights_count_in_the_objective():
     assert solver.objective < error(fit(NMF(3), x), x, weights)
 
 
+@pytest.mark.parametrize("form", ["an array", "sparse", "text"])
+def test_transform_pairs_each_row_with_its_weights_however_the_two_are_cut_into_blocks(form, monkeypatch, tmp_path):
+    solver, x = fit(NMF(3), low_rank()), low_rank(seed=1)
+    weights = np.random.default_rng(1).random(x.shape).round(2)
+    np.savetxt(tmp_path / "w.csv", weights, "%.2f", ",")
+    given = {"an array": weights, "sparse": scipy.sparse.csr_array(weights), "text": tmp_path / "w.csv"}[form]
+    monkeypatch.setattr("lightning_kan.data.table.CHUNK_VALUES", 25 * 7)
+    monkeypatch.setattr("lightning_kan.data.matrices.sparse.CHUNK_VALUES", 8 * 25 * 3)
+    monkeypatch.setattr("lightning_kan.data.readers.delimited.CHUNK_CHARACTERS", 1500)
+    expected = [
+        scipy.optimize.nnls(solver.H.numpy().T * root[:, None], row * root)[0]
+        for row, root in zip(x, np.sqrt(weights), strict=True)
+    ]
+    np.testing.assert_allclose(solver.transform(MatrixDataModule(x, weights=given)), expected, atol=1e-5)
+
+
 def test_transform_is_non_negative_least_squares_and_matches_columns_by_name():
     frame = pd.DataFrame(low_rank()).add_prefix("band")
     solver, new = fit(NMF(3), frame), low_rank(5, seed=1)

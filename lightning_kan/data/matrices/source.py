@@ -108,6 +108,27 @@ class MatrixSource:
         return f"row {row}{named[0]}, column {column}{named[1]} of {self.origin}, counted from 0"
 
 
+class RowFeed:
+    """Hands out the rows of `blocks` in runs of any length. A text file cannot be entered in the middle."""
+
+    def __init__(self, blocks: Iterator[Any]) -> None:
+        self._blocks = blocks
+        self._block: Any = np.empty(0)
+        self._used = 0
+
+    def take(self, count: int) -> Any:
+        """Return the next `count` rows, of which there must be at least one."""
+        from scipy import sparse
+
+        pieces = []
+        while count:
+            if self._used == self._block.shape[0]:
+                self._block, self._used = next(self._blocks), 0
+            pieces.append(piece := self._block[self._used : self._used + count])
+            self._used, count = self._used + piece.shape[0], count - piece.shape[0]
+        return sparse.vstack(pieces, format="csr") if sparse.issparse(pieces[0]) else np.concatenate(pieces)
+
+
 def in_another_order(names: list[str] | None, others: list[str] | None) -> bool:
     return bool(names and others and names != others and sorted(names) == sorted(others))
 

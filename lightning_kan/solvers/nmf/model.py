@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_kan.data import MatrixDataModule
 from lightning_kan.data.matrices import MatrixSource
+from lightning_kan.data.matrices.source import RowFeed
 from lightning_kan.matrix import sparse
 from lightning_kan.partition import steps
 from lightning_kan.solvers import checks, texts
@@ -91,12 +92,11 @@ class NMF(Solver):
         weighing, columns = data._open_weights(source.shape, source), source.find_columns(names, self.H.shape[1])
 
         def blocks() -> Iterator[Tensor]:
-            first = 0
+            first, feed = 0, RowFeed(iter(()) if weighing is None else weighing.blocks(columns))
             for block in map(sparse.as_matrix, source.blocks(columns)):
                 weights = None
                 if weighing is not None:
-                    weights = weighing.read(slice(first, first + block.shape[0]), 0, torch.float64)
-                    weights = sparse.as_matrix(weights if columns is None else weights[:, columns])
+                    weights = sparse.as_matrix(feed.take(block.shape[0]))
                     checks.refuse_weights(weights, first, weighing)
                 checked = entries.checked(block, weights, first, source)
                 for part in steps(block.shape[0], max(1, (1 << 22) // len(self.H) ** 2)):
