@@ -77,7 +77,7 @@ def test_several_labels_with_gaps_are_learnt():
 
 @pytest.mark.parametrize("background", [False, True])
 def test_with_no_limit_it_stops_by_itself(background, recwarn):
-    trainer = toys.trainer(callbacks=[BackgroundAUPR()] if background else [])
+    trainer = toys.trainer(callbacks=[BackgroundAUPR(max_waiting=107)] if background else [])
     trainer.fit(KANClassifier([2], members=1, learning_rate=0), toys.loader(64), toys.loader(64))
     assert trainer.max_epochs == 107
     assert 54 <= trainer.current_epoch <= (107 if background else 54)
