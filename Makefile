@@ -33,9 +33,9 @@ bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks.kills
 	$(BIN)/python -m benchmarks.sizing
 	$(BIN)/python -m benchmarks.solvers $(WITH_DATA)
-	$(BIN)/python -m benchmarks.quality --seeds 1 --workers 10
+	$(BIN)/python -m benchmarks.quality --workers 10
 ifneq ($(DATA),)
-	$(BIN)/python -m benchmarks.quality --seeds 1 $(WITH_DATA)
+	$(BIN)/python -m benchmarks.quality $(WITH_DATA)
 	$(BIN)/python -m benchmarks.accuracy $(WITH_DATA)
 endif
 

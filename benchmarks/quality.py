@@ -16,7 +16,7 @@ from benchmarks.fits import Fit
 from benchmarks.report import hardware, positive
 from benchmarks.tables import GENERATED
 
-_DDP_RATES = (0.01, 0.025, 0.06, 0.12)  # They span the defaults of ten workers on both tables.
+_DDP_RATES = {GENERATED: (0.01, 0.025, 0.06), "hiv": (0.06, 0.12, 0.25)}  # About the default of ten workers.
 _BELOW_ONE_WORKER, _BELOW_DDP = 0.01, 0.005
 _summary = functools.cache(Fit.run)
 
@@ -49,10 +49,12 @@ def compare(one: Fit, options: argparse.Namespace) -> None:
     print("| Workers | Validation | Test | Test, against the peer |\n|---|--:|--:|---|")
     _print_row("1", alone := score(one, options.seeds))
     most, tuned = max(options.workers), None
-    if options.ddp_rates:
+    if rates := _DDP_RATES[Path(one.table).stem] if options.ddp_rates is None else options.ddp_rates:
         # One seed ranks the rates.
-        tried = [replace(one, strategy="ddp", workers=most, lr=rate) for rate in options.ddp_rates]
+        tried = [replace(one, strategy="ddp", workers=most, lr=rate) for rate in rates]
         best = max(tried, key=lambda fit: score(fit, 1).val) if len(tried) > 1 else tried[0]
+        if len(tried) > 1 and best.lr in (min(rates), max(rates)):
+            print(f"ddp's best rate, {best.lr}, is at the edge of those tried: widen --ddp-rates", file=sys.stderr)
         _print_row(f"{most}, `ddp` at a rate of {best.lr}", tuned := score(best, options.seeds))
     for mode in options.modes:
         for workers in options.workers:
@@ -71,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--modes", nargs="+", choices=["running", "ensemble"], default=["running", "ensemble"])
     parser.add_argument("--sync-every", type=positive, help="in place of the strategy's default")
     parser.add_argument("--lr", type=float, help="in place of the model's default, under kan_ps")
-    parser.add_argument("--ddp-rates", type=float, nargs="*", default=_DDP_RATES, help="give none to leave ddp out")
+    parser.add_argument("--ddp-rates", type=float, nargs="*", help="give none to leave ddp out")
     options = parser.parse_args(argv)
     print(f"{hardware()} Means of {options.seeds} seed(s).")
     if options.data is None:

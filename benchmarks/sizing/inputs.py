@@ -21,7 +21,7 @@ class Inputs:
     gpu_bare_step_ms: float = _input(2.815, "the bare step of [768, 64, 1] at batch 65,536", _GPU)
     loader_rate: float = _input(982_539, "rows/s from shards on one core", _SHARDS)
     convert_seconds: float = _input(53.4, "seconds to convert 2,000,000 rows", _SHARDS)
-    sync_every: int = _input(4, "steps between exchanges", "the default for over four workers")
+    sync_every: int = _input(2, "steps between exchanges", "the running mode's default for over four workers")
     epochs: int = _input(3, "epochs of the KAN", "the default at this size")
     gpus: int = _input(10, "GPUs, with a worker each")
     disk_gb_per_second: float = _input(2, "what the disk reads or writes")

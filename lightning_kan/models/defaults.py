@@ -13,6 +13,7 @@ MOST_EPOCHS = 200
 _FEWEST_EPOCHS = 3
 _FEW_BATCHES = 64
 _MANY_CURVES = 256
+_SHORT_FIT_POWER, _MOST_WORKERS_TRIED = 0.35, 10
 
 
 class Defaults(NamedTuple):
@@ -24,6 +25,13 @@ class Defaults(NamedTuple):
     weight_decay: float
     dropout: float
     epochs: int
+    scarcity: float = 0.0
+    """1 for a table of few batches, and near 0 for a large one."""
+
+    def rate_for(self, workers: int) -> float:
+        """Workers who share a small table get few steps each, so they need more than the usual square root."""
+        more = math.pow(min(workers, _MOST_WORKERS_TRIED), _SHORT_FIT_POWER * self.scarcity)
+        return self.rate * math.sqrt(workers) * more
 
 
 def defaults_for(kind: Kind, outputs: int, columns: Columns | None, batches: int | None) -> Defaults:
@@ -49,7 +57,8 @@ def defaults_for(kind: Kind, outputs: int, columns: Columns | None, batches: int
     rate, dropout = rate * scarcity ** (1 / 3), dropout * scarcity
     # Weights forget in 1 / (rate x decay) steps, which must not be much less than an epoch.
     decay *= scarcity if batches else 0.05
-    return Defaults(hidden, members, gains, rate, decay, dropout, _epochs(effort * math.sqrt(batches or 1), batches))
+    epochs = _epochs(effort * math.sqrt(batches or 1), batches)
+    return Defaults(hidden, members, gains, rate, decay, dropout, epochs, scarcity if batches else 0.0)
 
 
 def draw_plan(x: Tensor, kind: Kind, y: Tensor, batches: int | None, options: Mapping[str, Any]) -> Plan:

@@ -1,6 +1,5 @@
 """How a KAN is trained: its limits, optimiser, steps and moving average."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -115,7 +114,7 @@ class KANModule(KANBase):
         rate, decay, tabular = self.hparams["learning_rate"], self.hparams["weight_decay"], plan.columns is not None
         optimizer = torch.optim.AdamW(
             [parameter for parameter in self.parameters() if parameter.requires_grad],
-            lr=self._defaults(plan).rate * math.sqrt(trainer.world_size) if rate is None else rate,
+            lr=self._defaults(plan).rate_for(trainer.world_size) if rate is None else rate,
             betas=(0.9, 0.95 if tabular else 0.999),
             weight_decay=self._defaults(plan).weight_decay if decay is None else decay,
             # Lightning cannot clip for a fused optimiser under mixed precision.

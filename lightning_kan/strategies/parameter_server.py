@@ -39,7 +39,7 @@ class ParameterServerStrategy(PlacedStrategy, StartUpCollectives):
         mode: "running" averages each arriving worker's weights half and half with the server's. "ensemble" averages
             the latest weights and gradients of all workers, and each worker blends both half and half with its own.
         sync_every: Optimiser steps between a worker's exchanges. It also sends after each of its epochs. By default
-            8, or 4 for more than four workers.
+            8, and for more than four workers 2, or 1 in the "ensemble" mode.
         workers_per_device: Worker processes on each device.
         min_workers: The job fails when fewer than this many are left.
         timeout: Seconds after which a worker that makes no progress is given up, once the job is waiting for it, and
@@ -87,8 +87,8 @@ class ParameterServerStrategy(PlacedStrategy, StartUpCollectives):
 
     @property
     def sync_every(self) -> int:
-        # Many workers drift further apart between their exchanges.
-        return self._sync_every or (4 if self.world_size > 4 else 8)
+        # Many workers drift further apart between their exchanges, and an ensemble's close only half the gap.
+        return self._sync_every or (8 if self.world_size <= 4 else 1 if self.mode == "ensemble" else 2)
 
     # Who this process is.
 

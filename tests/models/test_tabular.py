@@ -135,3 +135,12 @@ def test_only_a_long_epoch_lowers_the_rate_and_the_restraints():
     assert (many.rate, many.weight_decay, many.dropout) == pytest.approx(
         (few.rate / 2, few.weight_decay / 8, few.dropout / 8)
     )
+
+
+@pytest.mark.parametrize(
+    ("batches", "workers", "factor"), [(5, 1, 1), (5, 10, 7.08), (5, 40, 14.16), (10**6, 10, 3.16), (None, 10, 3.16)]
+)
+def test_workers_raise_the_rate_by_their_square_root_and_on_a_small_table_by_more(batches, workers, factor):
+    tabular = defaults_for("labels", 1, sort_columns(*(part.numpy() for part in mixed_columns(100))), batches)
+    assert tabular.rate_for(workers) / tabular.rate == pytest.approx(factor, abs=0.01)
+    assert defaults_for("labels", 1, None, batches).rate_for(workers) == pytest.approx(0.001 * workers**0.5)

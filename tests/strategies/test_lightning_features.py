@@ -82,4 +82,4 @@ def test_many_workers_exchange_more_often_unless_told_otherwise():
         ("kan_ps_ensemble", 10),
         (ParameterServerStrategy("ensemble", 9), 10),
     ]
-    assert [toys.trainer(strategy=kind, devices=count).strategy.sync_every for kind, count in cases] == [4, 8, 4, 9]
+    assert [toys.trainer(strategy=kind, devices=count).strategy.sync_every for kind, count in cases] == [2, 8, 1, 9]

@@ -290,7 +290,7 @@ def test_a_trained_model_goes_on_with_new_arrays_under_its_own_preprocessing(tmp
     x, y = toys.rows(seed=5)
     trainer = toys.trainer(strategy="kan_ps", devices=2, max_epochs=2, callbacks=[BackgroundAUPR(), best])
     trainer.fit(model, TableDataModule(x * 3, y, batch_size=16))
-    assert trainer.optimizers[0].defaults["lr"] == pytest.approx(0.018 * 2**0.5)
+    assert trainer.optimizers[0].defaults["lr"] == pytest.approx(0.018 * 2**0.85)
     stored = KANClassifier.load_from_checkpoint(best.best_model_path)
     assert torch.equal(stored.preprocessing.transform(x), preprocessing.transform(x))
 
