@@ -5,7 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -117,6 +117,18 @@ def driven_by_hand(callback: EarlyStopping) -> Iterator[Callable[[Trainer], None
     check = callback._run_early_stopping_check
     with _overridden(callback, "_run_early_stopping_check", lambda trainer: None):
         yield check
+
+
+@contextmanager
+def checks_at_epoch_end(trainer: Trainer) -> Iterator[None]:
+    """Some settings put the stock callbacks' checks after the validation loop, and a solver never runs one."""
+    with ExitStack() as stack:
+        for callback in callbacks(trainer):
+            if isinstance(callback, EarlyStopping):
+                stack.enter_context(_overridden(callback, "_check_on_train_epoch_end", True))
+            elif isinstance(callback, ModelCheckpoint):
+                stack.enter_context(_overridden(callback, "_should_save_on_train_epoch_end", lambda trainer: True))
+        yield
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning_kan import _private, tracking
 from lightning_kan.callbacks.keeper import Keeper
 from lightning_kan.callbacks.snapshot import capture_checkpoint
-from lightning_kan.checkpoints import BEST, LAST, read_checkpoint, write_checkpoint
+from lightning_kan.checkpoints import BEST, LAST, read_any_checkpoint, write_checkpoint
 from lightning_kan.files import copy_file
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,8 @@ class SolverKeeper(Keeper):
         if not trainer.is_global_zero or _private.is_fast_dev_run(trainer):
             return
         record, best = pl_module._record, self.folder / BEST
-        self.take_folder()
+        # After a resume from an earlier step, this fit may never get as far again.
+        self.set_aside([path for path in self.take_folder() if len(_scores_in(path)) > record.steps])
         if record.best_step is None or self._holds_best_step(best, record):
             return
         self.set_aside([best] * best.exists())
@@ -77,10 +78,7 @@ class SolverKeeper(Keeper):
         self._restore_handler()
 
     def _holds_best_step(self, path: Path, record: Any) -> bool:
-        if not path.exists():
-            return False
-        scores = read_checkpoint(path, checksums=False)["state_dict"]["record.scores"]
-        return np.array_equal(scores, record.scores[: record.best_step], equal_nan=True)
+        return path.exists() and np.array_equal(_scores_in(path), record.scores[: record.best_step], equal_nan=True)
 
     def _write(self, trainer: Trainer, *names: str) -> None:
         if not _private.is_fast_dev_run(trainer) and (checkpoint := capture_checkpoint(trainer)) is not None:
@@ -95,3 +93,8 @@ class SolverKeeper(Keeper):
         if self._handler is not None:
             signal.signal(signal.SIGINT, self._handler)
         self._handler = None
+
+
+def _scores_in(path: Path) -> Any:
+    """Return the validation score, or NaN, of each step up to the file's."""
+    return read_any_checkpoint(path, checksums=False)["state_dict"]["record.scores"]

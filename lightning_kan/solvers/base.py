@@ -250,6 +250,7 @@ class Solver(StoredModule):
         given = self._undo.enter_context(
             _private.training_on(trainer, range(1) if counts_epochs(trainer) else Endless())
         )
+        self._undo.enter_context(_private.checks_at_epoch_end(trainer))
         callbacks = _private.callbacks(trainer)
         for summary in callbacks_of(trainer, ModelSummary):  # It would be an empty table.
             self._undo.callback(callbacks.insert, callbacks.index(summary), summary)

@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,14 @@ def test_a_resume_carries_on_in_place_and_another_run_sets_it_aside(tmp_path):
     fit(best, rank=2, max_steps=1)
     assert (steps(tmp_path / "best.ckpt"), steps(tmp_path / "earlier-1/last.ckpt")) == (1, 4)
     assert torch.equal(solvers.NMF.load_from_checkpoint(tmp_path / "earlier-1/best.ckpt").W, resumed.W)
+
+
+def test_a_resume_from_an_earlier_step_sets_the_later_result_aside(tmp_path):
+    fit(BestCheckpoint(run := tmp_path / "run"), max_steps=2)
+    shutil.copy(run / "last.ckpt", tmp_path / "kept.ckpt")
+    fit(BestCheckpoint(run), max_steps=6, ckpt_path=run / "last.ckpt")
+    fit(BestCheckpoint(run), max_steps=3, ckpt_path=tmp_path / "kept.ckpt")
+    assert [steps(run / name) for name in ("best.ckpt", "earlier-1/best.ckpt", "earlier-1/last.ckpt")] == [3, 6, 6]
 
 
 def test_the_latest_state_is_written_along_the_way_unless_it_is_not_wanted(tmp_path):

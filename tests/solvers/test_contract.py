@@ -154,7 +154,7 @@ def test_a_background_thread_that_is_far_behind_does_not_move_the_step_at_which_
 
     def stopped(*callbacks):
         x, y = cases.table(300)
-        stopping = EarlyStopping("val/aupr", min_delta=0.02, patience=2, mode="max")
+        stopping = EarlyStopping("val/aupr", min_delta=0.02, patience=2, mode="max", check_on_train_epoch_end=False)
         solver = fit(CASES[name].solver(), TableDataModule(x, y > 0.8), max_steps=60, callbacks=[*callbacks, stopping])
         assert stopping.wait_count == 2
         return solver.trainer.global_step, solver.predict_proba(x).tolist()
@@ -180,10 +180,11 @@ def test_ranks_that_the_trainer_starts_leave_the_result_in_the_caller_and_no_pro
     assert not [child for child in psutil.Process().children() if "worker" in " ".join(child.cmdline())]
 
 
-def test_stock_callbacks_that_monitor_see_every_step(tmp_path):
+@pytest.mark.parametrize("options", [{}, {"check_val_every_n_epoch": 2}, {"val_check_interval": 5}])
+def test_stock_callbacks_that_monitor_see_every_step(tmp_path, options):
     stopper = EarlyStopping("objective", min_delta=1e9, patience=2)
     keeper = ModelCheckpoint(tmp_path, monitor="objective", save_top_k=-1)
-    solver = fit(solvers.NMF(3), cases.low_rank(), callbacks=[stopper, keeper], enable_checkpointing=True)
+    solver = fit(solvers.NMF(3), cases.low_rank(), callbacks=[stopper, keeper], enable_checkpointing=True, **options)
     assert sorted(map(float, keeper.best_k_models.values()), reverse=True) == pytest.approx(solver.history)
     assert len(solver.history) == 3
 
