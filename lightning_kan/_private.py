@@ -53,6 +53,17 @@ def steps_between_logs(trainer: Trainer) -> int:
     return vars(trainer)["log_every_n_steps"]
 
 
+def log_at_each_step(module: LightningModule, name: str, value: torch.Tensor, **options: Any) -> None:
+    """As `module.log`, which takes up to a millisecond. After an epoch's first batch, only the value is replaced."""
+    trainer, key = module._trainer, f"training_step.{name}"
+    if trainer is not None and module._current_fx_name == "training_step":
+        results = trainer.fit_loop.epoch_loop._results
+        if key in results and trainer._logger_connector._first_loop_iter is False:
+            results.update_metrics(key, value.detach(), 1)
+            return
+    module.log(name, value, **options)
+
+
 def training_loaders(trainer: Trainer) -> Any:
     """Return the fit's training loaders as the user gave them, before any sharding."""
     return trainer.fit_loop._data_source.dataloader()

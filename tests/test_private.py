@@ -41,7 +41,13 @@ def owners():
     trainer.fit(module, loader)
     loop, epochs = trainer.fit_loop, trainer.fit_loop.epoch_loop
     parts = [trainer, trainer.strategy, trainer._data_connector, module, loop, epochs, epochs.automatic_optimization]
-    parts += [DeepSpeedStrategy, DeepSpeedZeroOptimizer, DDPStrategy(), trainer.precision_plugin]
+    parts += [
+        DeepSpeedStrategy,
+        DeepSpeedZeroOptimizer,
+        DDPStrategy(),
+        trainer.precision_plugin,
+        trainer._logger_connector,
+    ]
     gloo = torch.distributed.ProcessGroupGloo
     parts += [gloo, gloo._Options(), trainer._accelerator_connector, loop._data_source, lightgbm.basic]
     return [*parts, ModelCheckpoint(), EarlyStopping("x"), loader, torch, torch._C, torch.ones(1).untyped_storage()]

@@ -143,9 +143,9 @@ class KANModule(KANBase):
             self._check_batch(batch)
         loss = self._batch_loss(self._network(x), *rest) if self._graphed is None else self._graphed(x, *rest)
         if self._late_loss is None:
-            self.log("train/loss", loss, prog_bar=True, batch_size=len(x))
+            _private.log_at_each_step(self, "train/loss", loss, prog_bar=True, batch_size=len(x))
         else:
-            self.log("train/loss", loss, logger=False, batch_size=len(x))
+            _private.log_at_each_step(self, "train/loss", loss, logger=False, batch_size=len(x))
             self._late_loss.add(loss)
         return loss
 

@@ -1,10 +1,12 @@
 import copy
+import csv
 import math
 
 import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import Callback, EarlyStopping, WeightAveraging
+from lightning.pytorch.loggers import CSVLogger
 from sklearn.metrics import average_precision_score, log_loss
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -331,3 +333,23 @@ def test_the_rate_falls_within_a_limit_of_time():
 def test_lightnings_averaging_is_refused_rather_than_left_empty():
     with pytest.raises(ValueError, match="WeightAveraging copies the model"):
         toys.trainer(callbacks=[WeightAveraging()]).fit(KANClassifier(), toys.loader())
+
+
+def test_each_steps_own_loss_reaches_the_callbacks_the_bar_and_the_logger(tmp_path):
+    losses, seen = [], []
+
+    class Watch(Callback):
+        def on_before_backward(self, trainer, module, loss):
+            losses.append(loss.item())
+
+        def on_train_batch_end(self, trainer, *_):
+            seen.append((trainer.callback_metrics["train/loss"].item(), trainer.progress_bar_metrics["train/loss"]))
+
+    logger = CSVLogger(tmp_path)
+    trainer = toys.trainer(max_epochs=2, val_check_interval=3, log_every_n_steps=1, logger=logger, callbacks=[Watch()])
+    trainer.fit(KANClassifier([4]), TableDataModule(*ring(600, 0), batch_size=64))
+    with open(logger.experiment.metrics_file_path) as file:
+        logged = [float(row["train/loss"]) for row in csv.DictReader(file) if row["train/loss"]]
+    assert len(set(losses)) == trainer.global_step > 12
+    assert logged == losses
+    assert seen == list(zip(losses, losses, strict=True))
