@@ -16,7 +16,7 @@ from benchmarks.fits import Fit
 from benchmarks.report import hardware, positive
 from benchmarks.tables import GENERATED
 
-_DDP_RATES = {GENERATED: (0.01, 0.025, 0.06), "hiv": (0.12, 0.25, 0.5)}  # About the default of ten workers.
+_DDP_RATES = {GENERATED: (0.01, 0.025, 0.06), "hiv": (0.25, 0.5, 1.0)}  # About the best for ten workers.
 _BELOW_ONE_WORKER, _BELOW_DDP = 0.01, 0.005
 _summary = functools.cache(Fit.run)
 
