@@ -13,16 +13,27 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from benchmarks.report import Row, hardware, positive, print_table
+from benchmarks.report import hardware, positive
 from lightning_kan import FastKAN, KANClassifier, KANRegressor, TableDataModule
 from lightning_kan.comparison import bootstrap, contenders
 from lightning_kan.comparison.parts import Parts, read_parts
 from lightning_kan.comparison.trial import run_trial, truth
-from lightning_kan.cores import usable_cores
 from lightning_kan.models.plan import Plan
 
-BINARY = ("adult", "bank", "magic", "htru2", "mammography", "hiv")
-_TARGETS = dict.fromkeys(BINARY, "label") | {"tox21": ["NR-*", "SR-*"], "casp": "rmsd"}
+BINARY = ("adult", "amazon_access", "bank", "coil2000", "diabetes130", "give_me_credit", "hiv", "hotel_bookings")
+BINARY += (
+    "houston_flights",
+    "htru2",
+    "jm1",
+    "lending_club",
+    "magic",
+    "mammography",
+    "polish_bankruptcy",
+    "sales_fraud",
+)
+_REGRESSIONS = ("bike_sharing", "california_housing", "casp")
+_TARGETS = dict.fromkeys((*BINARY, "covertype7", "tox21", *_REGRESSIONS), "label")
+_TARGETS |= {"tox21": ["NR-*", "SR-*"], "casp": "rmsd"}
 _MLP_WIDTH = 256
 
 
@@ -57,14 +68,15 @@ def measure(options: argparse.Namespace) -> tuple[Figures, Figures]:
     scores: Figures = {}
     seconds: Figures = {}
     for name in options.tables:
-        task = "regression" if name == "casp" else "classification"
+        task = "regression" if name in _REGRESSIONS else "classification"
         table = TableDataModule(options.data / f"tables/{name}.parquet", _TARGETS[name], "split", task=task)
+        table._suit(KANRegressor() if name in _REGRESSIONS else KANClassifier())
         parts = read_parts(table)
         parts = parts._replace(test=getattr(parts, options.on))
         criterion, y = truth(parts)
         scores[name], seconds[name] = ({model: [] for model in options.models} for _ in range(2))
         for seed in range(options.seeds):
-            for model in options.models:
+            for model in options.models if seed < options.peer_seeds else {"KAN"} & {*options.models}:
                 trial = run_trial(FITS[model], table, parts, seed, options.threads)
                 scores[name][model].append(score := bootstrap.score(criterion, trial.scores, y))
                 seconds[name][model].append(trial.fit_seconds)
@@ -72,24 +84,20 @@ def measure(options: argparse.Namespace) -> tuple[Figures, Figures]:
     return scores, seconds
 
 
-def _targets(scores: Figures, seconds: Figures) -> list[Row]:
-    def both(figures: Figures, names: Sequence[str], over_seeds=statistics.mean) -> list[list[float]]:
-        return [[over_seeds(figures[name][model]) for name in names] for model in ("KAN", "CatBoost")]
-
-    def gap(what: str, ours: float, theirs: float, target: float, at_most: bool = False) -> Row:
-        return Row(what, f"{ours:.4f}", f"{theirs:.4f}", 100 * (ours - theirs), "hundredths more", target, at_most)
-
-    ours, theirs = both(scores, BINARY)
-    worst = min(range(len(BINARY)), key=lambda place: ours[place] - theirs[place])
-    time, their_time = map(sum, both(seconds, BINARY, statistics.median))
-    return [
-        gap("Mean AUPR of the six binary tables", statistics.mean(ours), statistics.mean(theirs), 0),
-        Row("Tables on which it is ahead", "", "", sum(a > b for a, b in zip(ours, theirs, strict=True)), "of 6", 4),
-        gap(f"AUPR where it does worst ({BINARY[worst]})", ours[worst], theirs[worst], -1.5),
-        Row("Time to fit the six", f"{time:.0f} s", f"{their_time:.0f} s", time / their_time, "of the time", 1, True),
-        gap("Macro AUPR on tox21", *(each[0] for each in both(scores, ["tox21"])), 0),
-        gap("RMSE on casp", *(each[0] for each in both(scores, ["casp"])), 0, at_most=True),
-    ]
+def summary(scores: Figures, seconds: Figures) -> str:
+    """Set the KAN against each other model on the binary tables. Times are a geometric mean of each table's ratio."""
+    tables = [name for name in scores if name in BINARY]
+    lines = [f"| KAN against, on {len(tables)} binary tables | Mean AUPR gap | Ahead on | Worst gap | Time to fit |"]
+    lines.append("|---|--:|--:|--:|--:|")
+    for peer in (model for model in scores[tables[0]] if model != "KAN"):
+        gaps = {name: statistics.mean(scores[name]["KAN"]) - statistics.mean(scores[name][peer]) for name in tables}
+        ratios = [statistics.median(seconds[name]["KAN"]) / statistics.median(seconds[name][peer]) for name in tables]
+        worst = min(gaps, key=gaps.get)
+        lines.append(
+            f"| {peer} | {statistics.mean(gaps.values()):+.4f} | {sum(gap > 0 for gap in gaps.values())} "
+            f"| {gaps[worst]:+.4f} ({worst}) | {statistics.geometric_mean(ratios):.2f}x |"
+        )
+    return "\n".join(lines)
 
 
 def _print(title: str, figures: Figures, models: Sequence[str], cell) -> None:
@@ -102,9 +110,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="a folder with tables/adult.parquet and the others")
     parser.add_argument("--tables", nargs="+", choices=_TARGETS, default=list(_TARGETS))
-    parser.add_argument("--models", nargs="+", choices=FITS, default=list(FITS))
+    parser.add_argument("--models", nargs="+", choices=FITS, default=["KAN", "CatBoost", "LightGBM"])
     parser.add_argument("--seeds", type=positive, default=3)
-    parser.add_argument("--threads", type=positive, default=usable_cores())
+    parser.add_argument("--peer-seeds", type=positive, default=1, help="how many of those the other models get")
+    parser.add_argument("--threads", type=positive, default=1)
     parser.add_argument("--on", choices=["test", "val"], default="test", help="the rows to score (default: test)")
     options = parser.parse_args(argv)
     print(f"{hardware()} {options.threads} thread(s), {options.seeds} seed(s), {options.on} rows.")
@@ -112,13 +121,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     scores, seconds = measure(options)
 
     def spread(values: list[float]) -> str:
-        return f"{statistics.mean(values):.4f} ± {statistics.stdev(values) if len(values) > 1 else 0:.4f}"
+        digits = ",.0f" if (mean := statistics.mean(values)) > 1000 else ".4f"
+        return f"{mean:{digits}}" + (f" ± {statistics.stdev(values):{digits}}" if len(values) > 1 else "")
 
-    _print("AUPR (RMSE for casp)", scores, options.models, spread)
+    _print("AUPR, or RMSE for a regression", scores, options.models, spread)
     _print("Median seconds to fit", seconds, options.models, lambda values: f"{statistics.median(values):.1f}")
-    if scores.keys() == _TARGETS.keys() and {"KAN", "CatBoost"} <= set(options.models):
-        print()
-        print_table(_targets(scores, seconds))
+    if "KAN" in options.models and len(options.models) > 1 and scores.keys() & {*BINARY}:
+        print(f"\n{summary(scores, seconds)}")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@
 |---|---|---|
 | `format`, `class` | both | the format version, and the shortest import path of the module's class |
 | `plan`, `preprocessing` | our modules | what the network was built from, and the fitted preprocessing if any |
+| `tables` | the KANs | what the `tabular` recipe has counted of each category |
 | `solver` | solvers | which solver the state dict is of |
 | `unaveraged` | our modules | where the state dict is a moving average, the weights from which a resume goes on |
 | `data_options`, `model_options` | the program | the fit's `--data.*` and `--model.*`, as they were given |
@@ -27,7 +28,7 @@ from lightning_kan.criteria import CRITERIA, Criterion
 from lightning_kan.files import replacing
 
 KEY = "lightning_kan"
-FORMAT = 1
+FORMAT = 2
 BEST, LAST = "best.ckpt", "last.ckpt"
 
 

@@ -10,8 +10,9 @@ import numpy as np
 class Origin:
     """A feature as the user knows it, and the `columns` of x that encode it.
 
-    A category has a column for each of its `categories`. A number has one, `(value - mean) / scale`, and perhaps
-    another at `gap` that marks it as missing. A date's value is in seconds.
+    A category has a column for each of its `categories`, or if it `is_code` one that holds an index among them. A
+    number's first column is `(value - mean) / scale`, compressed beyond any `reach`, and one at `gap` may mark it as
+    missing. A date's value is in seconds.
     """
 
     name: str
@@ -21,8 +22,13 @@ class Origin:
     scale: float = 1.0
     gap: int | None = None
     is_date: bool = False
+    reach: float | None = None
+    is_code: bool = False
 
     def in_own_units(self, encoded: np.ndarray) -> np.ndarray:
+        if self.reach is not None:
+            excess = np.expm1(np.expm1((abs(encoded) - self.reach).clip(0, 6.5)))
+            encoded = encoded.clip(-self.reach, self.reach) + np.sign(encoded) * excess
         values = encoded * self.scale + self.mean
         return values.round().astype("datetime64[s]") if self.is_date else values
 

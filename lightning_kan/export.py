@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from lightning_kan.data.features import CLIP, Numeric
+from lightning_kan.data.features import CLIP, DAY, Numeric, Ordinal, Timestamp
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.data.values import needs_float64
 from lightning_kan.files import replacing
@@ -19,6 +19,9 @@ from lightning_kan.sharded import refuse_split_weights
 
 __all__ = ["Standalone", "export_model"]
 
+_CATEGORY_FORM = "Unicode NFKC, without padding, in lower case (casefold); a whole number has no sign '+' and no '.0'"
+_METADATA = ("inputs", "categories", "category_form", "spellings", "outputs")
+
 
 class Standalone(nn.Module):
     """Map raw rows (n, len(inputs)) to what `predict_proba` or `predict` returns, in float32 and stock operators.
@@ -26,7 +29,9 @@ class Standalone(nn.Module):
     Attributes:
         inputs: The name of each column of the rows. A number is in its own units, a date in seconds since 1970 in UTC,
             and a category is its index in `categories`. NaN is a missing cell, and any other index an unseen category.
-        categories: For each text column, its categories in lower case and without padding.
+        categories: For each text column, its categories in the form that `category_form` describes.
+        category_form: How to spell a cell before it is looked up among them.
+        spellings: For each text column, the index of each cell that the training table wrote in another way.
         outputs: The targets or classes, if the model knows their names.
         dtype: The type in which to give the rows. It is float32 unless that would round a column noticeably.
     """
@@ -40,6 +45,8 @@ class Standalone(nn.Module):
         self._encoder = None if model.preprocessing is None else _Encoder(model.preprocessing)
         self.inputs = self._encoder.inputs if self._encoder else [f"x{i}" for i in range(model._plan.widths[0])]
         self.categories = self._encoder.categories if self._encoder else {}
+        self.category_form = _CATEGORY_FORM
+        self.spellings = self._encoder.spellings if self._encoder else {}
         self.outputs = model.output_names
         self.dtype = torch.float64 if self._encoder and self._encoder.needs_float64 else torch.float32
         self.eval()
@@ -56,8 +63,9 @@ class Standalone(nn.Module):
 def export_model(model: KANModule, path: str | os.PathLike[str], dtype: torch.dtype | None = None) -> Standalone:
     """Write a `Standalone` model to an `.onnx` file, or to a `.pt2` file for `torch.export.load`, and return it.
 
-    Its `inputs`, `categories` and `outputs` are stored as JSON: in ONNX as the metadata `lightning_kan`, and otherwise
-    as the extra file of that name. `dtype` is that of the rows, if not the model's own choice.
+    Its `inputs`, `categories`, `category_form`, `spellings` and `outputs` are stored as JSON: in ONNX as the metadata
+    `lightning_kan`, and otherwise as the extra file of that name. `dtype` is that of the rows, if not the model's own
+    choice.
     """
     path = Path(path).expanduser()
     if (suffix := path.suffix.lower()) not in (".onnx", ".pt2"):
@@ -66,7 +74,7 @@ def export_model(model: KANModule, path: str | os.PathLike[str], dtype: torch.dt
         raise ModuleNotFoundError("writing ONNX needs onnx and onnxscript: pip install 'lightning-kan[onnx]'")
     alone = Standalone(model)
     program = alone.program(dtype)
-    layout = json.dumps({"inputs": alone.inputs, "categories": alone.categories, "outputs": alone.outputs})
+    layout = json.dumps({name: getattr(alone, name) for name in _METADATA})
     with replacing(path) as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec")
         if suffix == ".pt2":
@@ -86,8 +94,9 @@ class _Encoder(nn.Module):
         super().__init__()
         self.inputs: list[str] = []
         self.categories: dict[str, list[str]] = {}
+        self.spellings: dict[str, dict[str, int]] = {}
         self.needs_float64 = False
-        # For each column of x: its source, and for a number (mean, factor), or else when it is 1.
+        # For each column of x: its source; its value for a gap; and the constants of the terms in `forward`.
         columns: list[dict[str, float]] = []
         for feature in fitted.features:
             first = len(self.inputs)
@@ -95,18 +104,47 @@ class _Encoder(nn.Module):
                 self.inputs += feature.names[: len(feature.mean)]
                 for i, (mean, scale) in enumerate(zip(feature.mean, feature.scale, strict=True)):
                     columns.append({"source": first + i, "mean": mean, "factor": scale and 1 / scale})
-                    columns[-1]["single"] = feature.single
+                    columns[-1] |= {"single": feature.single, "reach": feature.reach if i in feature.tailed else CLIP}
                     self.needs_float64 |= bool(scale) and not feature.single and needs_float64(mean, scale)
                 columns += [{"source": first + i, "if_missing": 1} for i in feature.gaps]
                 continue
             self.inputs.append(feature.column)
+            if isinstance(feature, Timestamp):
+                day, second = divmod(feature.usual, DAY)
+                columns.append({"source": first, "day": 1, "if_missing": day})
+                columns.append({"source": first, "second": 1, "if_missing": second})
+                columns += [{"source": first, "if_missing": 1}] * feature.gap
+                self.needs_float64 = True
+                continue
             self.categories[feature.column] = feature.categories
+            if isinstance(feature, Ordinal):
+                self.spellings[feature.column] = feature.spellings
+                known = {"low": 0, "high": len(feature.categories) - 1, "if_missing": float(feature.codes([None])[0])}
+                columns.append({"source": first, **known, "if_inside": 1, "index": 1})
+                continue
             for i, category in enumerate(feature.categories):
                 columns.append({"source": first, "low": i, "high": i, "if_inside": 1, "if_missing": not category})
             if feature.other:
                 beyond = {"low": 0, "high": len(feature.categories) - 1, "if_outside": 1}
                 columns.append({"source": first, **beyond, "if_missing": "" not in feature.categories})
-        for name in ("source", "mean", "factor", "single", "low", "high", "if_inside", "if_outside", "if_missing"):
+        columns += [{}] * (fitted.width - len(columns))  # The fold of a row that is no training row is 0.
+        self._has_tails = any(isinstance(feature, Numeric) and feature.tailed for feature in fitted.features)
+        self._has_dates = any(isinstance(feature, Timestamp) for feature in fitted.features)
+        for name in (
+            "source",
+            "mean",
+            "factor",
+            "single",
+            "reach",
+            "day",
+            "second",
+            "low",
+            "high",
+            "index",
+            "if_inside",
+            "if_outside",
+            "if_missing",
+        ):
             values = torch.tensor([column.get(name, 0) for column in columns], dtype=torch.float64)
             self.register_buffer(
                 name, values.long() if name == "source" else values.bool() if name == "single" else values
@@ -116,6 +154,14 @@ class _Encoder(nn.Module):
         of = dict(self.named_buffers())
         cells = rows.index_select(1, of["source"])
         cells = torch.where(of["single"], cells.float().double(), cells.double())
-        numbers = ((cells - of["mean"]) * of["factor"]).clamp(-CLIP, CLIP)
-        marks = torch.where((cells >= of["low"]) & (cells <= of["high"]), of["if_inside"], of["if_outside"])
+        scores = (cells - of["mean"]) * of["factor"]
+        numbers = scores.minimum(of["reach"]).maximum(-of["reach"])
+        if self._has_tails:
+            excess = (scores - numbers).abs()
+            numbers = (numbers + scores.sign() * ((excess + 1).log() + 1).log()).clamp(-CLIP, CLIP)
+        if self._has_dates:
+            days = (cells / DAY).floor()
+            numbers = numbers + days * of["day"] + (cells - days * DAY) * of["second"]
+        inside = (cells >= of["low"]) & (cells <= of["high"])
+        marks = torch.where(inside, of["if_inside"] + cells * of["index"], of["if_outside"])
         return torch.where(cells.isnan(), of["if_missing"], numbers + marks).float()

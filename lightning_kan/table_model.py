@@ -71,6 +71,15 @@ class TableModel(StoredModule):
         self.preprocessing = None if state is None else Preprocessing.from_state_dict(state)
         self._give_preprocessing_to_table()
 
+    @property
+    def _input_dtype(self) -> torch.dtype:
+        """Never half precision, which would round a category's code or a date's day."""
+        return torch.float64 if self.dtype == torch.float64 else torch.float32
+
+    def _adopted(self, x: Tensor) -> Tensor:
+        """Return x (n, width) in this model's encoding, if it came from a table that was not told of the model."""
+        return x if self.preprocessing is None else self.preprocessing.adopt(x)
+
     # Predicting.
 
     def predict_step(self, batch: Tensor | Sequence[Tensor], batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
@@ -85,7 +94,7 @@ class TableModel(StoredModule):
         try:
             scores = Rows()
             for part in (part for x in chunks for part in x.split(_PREDICTION_ROWS)):
-                scores.add(self.eval().predict_step(part.to(self.device, self.dtype)))
+                scores.add(self.eval().predict_step(part.to(self.device, self._input_dtype)))
             return scores.all().clone()
         finally:
             self.train(training)

@@ -97,17 +97,23 @@ def _likely_to_matter(model: Model, x: Tensor, origins: list[Origin]) -> list[Or
         signs = torch.randint(2, outputs.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
         (slopes,) = torch.autograd.grad((outputs * signs).sum(), between, materialize_grads=True)
     changes = (slopes * step).abs().mean(0)
-    sizes = {each: changes[each.columns].sum() + (0 if each.gap is None else changes[each.gap]) for each in origins}
-    return sorted(origins, key=lambda origin: -float(sizes[origin]))[:_SHUFFLED]
+    # A code is looked up, and so is a date's day. Neither has a slope.
+    looked_up = [origin for origin in origins if origin.is_code or origin.is_date]
+    sloping = [origin for origin in origins if not (origin.is_code or origin.is_date)]
+    sizes = {each: changes[each.columns].sum() + (0 if each.gap is None else changes[each.gap]) for each in sloping}
+    return looked_up + sorted(sloping, key=lambda origin: -float(sizes[origin]))[:_SHUFFLED]
 
 
 def _curve(predict: Model, x: Tensor, origin: Origin) -> Curve:
     block, rows = x[:, origin.columns], x[:_ROWS_IN_A_CURVE]
     places: Any
     if origin.categories is not None:
-        commonest = block.sum(0).argsort(descending=True, stable=True)[:_CATEGORIES]
-        settings, places = torch.eye(block.shape[1])[commonest], [origin.categories[i] for i in commonest]
-        values = np.empty(0)
+        counts = block[:, 0].long().bincount() if origin.is_code else block.sum(0)
+        commonest = counts.argsort(descending=True, stable=True)[
+            : min(_CATEGORIES, max(1, int(counts.count_nonzero())))
+        ]
+        settings = commonest[:, None] if origin.is_code else torch.eye(block.shape[1])[commonest]
+        places, values = [origin.categories[i] for i in commonest], np.empty(0)
     else:
         # Points follow both the rows and the range, so that neither a crowded stretch nor a sparse one is skipped.
         present = block if origin.gap is None or x[:, origin.gap].all() else block[x[:, origin.gap] == 0]
@@ -124,7 +130,8 @@ def _curve(predict: Model, x: Tensor, origin: Origin) -> Curve:
     means = []
     for some in settings.split(max(1, _MOST_VALUES // rows.numel())):
         changed = rows.repeat(len(some), 1, 1)
-        changed[:, :, origin.columns] = some[:, None].to(x.dtype)
+        # A date's curve is over the days, and each row keeps its time of day.
+        changed[:, :, origin.columns.start : origin.columns.start + some.shape[1]] = some[:, None].to(x.dtype)
         if origin.gap is not None:
             changed[:, :, origin.gap] = 0
         means.append(predict(changed.flatten(0, 1)).unflatten(0, (len(some), -1)).mean(1))

@@ -24,6 +24,7 @@ from lightning_kan.criteria import one_against_rest
 from lightning_kan.generators import fetching
 from lightning_kan.metrics import check_shapes
 from lightning_kan.rows import Rows
+from lightning_kan.table_model import TableModel
 
 
 def steady_loader(loader: Any) -> Iterable[Any]:
@@ -61,7 +62,9 @@ class Scorer:
     def __init__(self, trainer: Trainer) -> None:
         self.module = replicate(trainer.lightning_module).to(sharded.device_for_whole_weights(trainer))
         self.names: list[str] | None = getattr(self.module, "output_names", None)
-        self._convert = None if sharded.is_sharded(trainer) else trainer.precision_plugin.convert_input
+        # Our own models convert their input for themselves, since half precision would round its codes.
+        as_it_is = sharded.is_sharded(trainer) or isinstance(self.module, TableModel)
+        self._convert = None if as_it_is else trainer.precision_plugin.convert_input
         self._stream = torch.cuda.Stream(self.module.device) if self.module.device.type == "cuda" else None
 
     @contextmanager

@@ -1,7 +1,8 @@
 """Each model's fit. It returns what gives the test rows' scores: probabilities or numbers, shaped (n, outputs).
 
-The trees keep their libraries' defaults, with up to 2,000 rounds, and stop after 100 with no gain on the validation
-rows. They get a model for each of several targets.
+The trees get the raw columns: every category natively, and a date as its seconds, hour, weekday and month. They keep
+their libraries' defaults, with up to 2,000 rounds, and stop after 100 with no gain on the validation rows. They get a
+model for each of several targets.
 """
 
 import logging
@@ -54,11 +55,14 @@ def neural(build: Callable[[Parts], LightningModule]) -> Fit:
             Trainer(accelerator="cpu", devices=1, callbacks=[scoring, best], **bare).fit(model, table)
             model.load_state_dict(read_checkpoint(best.best_model_path)["state_dict"])
 
+        rows = parts.test.rows()
+        test = rows.x.index_select(0, rows.rows)
+
         @torch.no_grad()
         def predict() -> Tensor:
             with _on_threads(threads):
-                scores = [model.eval().predict_step(x) for x in parts.test.x.split(_PREDICTION_ROWS)]
-            return torch.cat(scores).reshape(len(parts.test.x), -1)
+                scores = [model.eval().predict_step(x) for x in test.split(_PREDICTION_ROWS)]
+            return torch.cat(scores).reshape(len(test), -1)
 
         return predict
 
@@ -72,7 +76,8 @@ def catboost(table: TableDataModule, parts: Parts, seed: int, threads: int) -> P
 
     def pool(cells: np.ndarray, y: np.ndarray | None = None, weights: np.ndarray | None = None) -> Any:
         codes = cells[:, parts.categorical].astype(np.int64).astype(bytes).astype(object)
-        features = library.FeaturesData(cells[:, numeric] if numeric else None, codes if parts.categorical else None)
+        numbers = cells[:, numeric].astype(np.float32) if numeric else None
+        features = library.FeaturesData(numbers, codes if parts.categorical else None)
         return library.Pool(features, y, weight=weights)
 
     regression, models = parts.fitted.task == "regression", []

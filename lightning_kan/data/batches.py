@@ -11,6 +11,7 @@ from torch.utils.data import Dataset, DistributedSampler, IterableDataset
 
 from lightning_kan.data.shards.encoding import EncodedShards
 from lightning_kan.data.shards.order import BlockOrder
+from lightning_kan.data.splits import folds_of
 
 Batch = Tensor | tuple[Tensor, ...]
 
@@ -25,6 +26,7 @@ class TableRows(Dataset[Batch]):
         y: Its labels, (n) or (n, labels). With None an item is x alone, otherwise (x, y).
         rows: The int64 row numbers that belong to this set. With None, all do.
         weights: Its rows' weights (n), which make an item (x, y, weight).
+        folded: Whether these are training rows that get their fold in the last column of x.
     """
 
     def __init__(
@@ -33,11 +35,13 @@ class TableRows(Dataset[Batch]):
         y: Tensor | None = None,
         rows: Tensor | None = None,
         weights: Tensor | None = None,
+        folded: bool = False,
     ) -> None:
         self.x = x
         self.y = y
         self.rows = torch.arange(len(x)) if rows is None else rows
         self.weights = weights
+        self.folded = folded
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -48,8 +52,11 @@ class TableRows(Dataset[Batch]):
 
     def __getitems__(self, indices: Sequence[int]) -> Batch:
         # NumPy indexes by a list of ints several times as fast as torch does.
-        rows = torch.from_numpy(self.rows.numpy()[np.fromiter(indices, np.int64, len(indices))])
+        places = np.fromiter(indices, np.int64, len(indices))
+        rows = torch.from_numpy(self.rows.numpy()[places])
         parts = tuple(part.index_select(0, rows) for part in (self.x, self.y, self.weights) if part is not None)
+        if self.folded:
+            parts[0].numpy()[:, -1] = folds_of(places)
         return parts[0] if self.y is None else parts
 
 
@@ -62,7 +69,7 @@ class ShuffledBatches(Dataset[Batch]):
 
     def __init__(self, rows: TableRows, batch_size: int, seed: int) -> None:
         assert isinstance(rows.x, EncodedShards)
-        self._rows, self._x = rows, rows.x
+        self.rows, self._x = rows, rows.x
         self._batch_size = batch_size
         self._seed = seed
         self._order: tuple[int, BlockOrder] | None = None
@@ -72,7 +79,7 @@ class ShuffledBatches(Dataset[Batch]):
         return vars(self) | {"_group": None}  # Its addresses mean nothing to another process.
 
     def __len__(self) -> int:
-        return math.ceil(len(self._rows) / self._batch_size)
+        return math.ceil(len(self.rows) / self._batch_size)
 
     def __getitem__(self, index: tuple[int, int]) -> Batch:
         epoch, (group, number) = index[0], divmod(index[1], _BATCHES_IN_A_GROUP)
@@ -80,17 +87,22 @@ class ShuffledBatches(Dataset[Batch]):
             self._group = (epoch, group), *self._find(epoch, group)
         _, addresses, others = self._group
         x = self._x.at(addresses[number * self._batch_size : (number + 1) * self._batch_size])
-        return x, *(batches[number] for batches in others)
+        rest = [batches[number] for batches in others]
+        if self.rows.folded:
+            x[:, -1] = rest.pop()
+        return x, *rest
 
     def _find(self, epoch: int, group: int) -> tuple[np.ndarray, list[tuple[Tensor, ...]]]:
-        """The addresses of a group's rows, and its batches of labels and of any weights."""
-        records, rows, size = self._x.records, self._rows.rows.numpy(), _BATCHES_IN_A_GROUP * self._batch_size
+        """The addresses of a group's rows, and its batches of labels and of any weights and folds."""
+        records, rows, size = self._x.records, self.rows.rows.numpy(), _BATCHES_IN_A_GROUP * self._batch_size
         if self._order is None or self._order[0] != epoch:
             self._order = epoch, BlockOrder(len(rows), records.dtype.itemsize, (self._seed, epoch))
         order, span = self._order[1], (group * size, (group + 1) * size)
-        records.read_ahead(*(rows[places] for places in order.ahead_of(*span)))
-        chosen = rows[order.take(*span)]
-        others = [part[torch.from_numpy(chosen)] for part in (self._rows.y, self._rows.weights) if part is not None]
+        records.read_ahead(*(rows[ends] for ends in order.ahead_of(*span)))
+        chosen = rows[places := order.take(*span)]
+        others = [part[torch.from_numpy(chosen)] for part in (self.rows.y, self.rows.weights) if part is not None]
+        if self.rows.folded:
+            others.append(torch.from_numpy(folds_of(places)))
         return records.addresses(chosen), [part.split(self._batch_size) for part in others]
 
 

@@ -31,13 +31,22 @@ def dictionary_encoded(column: pa.Array, name: str) -> pa.DictionaryArray:
     return column if pa.types.is_dictionary(column.type) else column.dictionary_encode()
 
 
+def distinct_cells(column: pa.Array, name: str, *, limited: bool = False) -> tuple[list[object], np.ndarray]:
+    """A column's distinct cells, the last of which is None, and each row's index (n) among them.
+
+    If `limited`, more than the limit for categories raises DataError.
+    """
+    encoded = dictionary_encoded(column, name)
+    if limited and len(encoded.dictionary) > limits.CATEGORIES:
+        raise limits.too_many_categories(name)
+    cells = [*encoded.dictionary.to_pylist(), None]
+    return cells, encoded.indices.cast(pa.int32()).fill_null(len(cells) - 1).to_numpy()
+
+
 def categories(column: pa.Array, name: str) -> tuple[list[str], np.ndarray]:
     """The sorted distinct categories of a column, and each row's index (n) among them."""
-    encoded = dictionary_encoded(column, name)
-    if len(encoded.dictionary) > limits.CATEGORIES:
-        raise limits.too_many_categories(name)
-    spellings = [*map(category, encoded.dictionary.to_pylist()), ""]
-    indices = encoded.indices.cast(pa.int32()).fill_null(len(spellings) - 1).to_numpy()
+    cells, indices = distinct_cells(column, name, limited=True)
+    spellings = [*map(category, cells)]
     found = sorted({spellings[i] for i in np.flatnonzero(np.bincount(indices))})
     positions = {spelling: i for i, spelling in enumerate(found)}
     return found, np.array([positions.get(spelling, -1) for spelling in spellings], np.int32)[indices]

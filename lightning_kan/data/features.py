@@ -1,20 +1,27 @@
-"""Fits one column of a table, and encodes it as columns of the model's input."""
+"""The fitted encoders, each of which turns one column of a table into columns of a model's input."""
 
+import json
 import logging
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any, ClassVar
 
 import numpy as np
+import pyarrow as pa
 
-from lightning_kan.data.cells import categories
+from lightning_kan.data.cells import categories, category, distinct_cells
 from lightning_kan.data.errors import quoted
 from lightning_kan.data.table import Table
-from lightning_kan.data.values import Kind, Reading, interpret, read_values
+from lightning_kan.data.values import Kind, read_values
 from lightning_kan.explanations import Origin
 
 log = logging.getLogger(__name__)
 
 # No row of a hundred million lies this many deviations from their mean, and its square is still far from overflow.
 CLIP = 1e4
+DAY = 86_400
+_LARGEST = np.finfo(np.float64).max
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,8 @@ class Numeric:
         gaps: Those of the k values that training lacked in some rows. Each gets a missing-indicator.
         single: Whether the column was float32, so that its printed digits must be rounded back to that.
         style: The decimal mark or date format seen in training, for a later file that is ambiguous.
+        tailed: Those of the k values whose mean and scale leave out outliers.
+        reach: The number of deviations beyond which those are compressed, by `log(1 + log(1 + excess))`.
     """
 
     column: str
@@ -38,28 +47,37 @@ class Numeric:
     gaps: list[int]
     single: bool
     style: str | None
+    tailed: list[int] = field(default_factory=list)
+    reach: float = CLIP
+
+    @property
+    def size(self) -> int:
+        """The number of values in a cell."""
+        return len(self.mean)
 
     @property
     def names(self) -> list[str]:
         """The names of the encoded columns."""
-        names = [f"{self.column}[{i}]" for i in range(len(self.mean))] if self.kind == "vector" else [self.column]
+        names = [f"{self.column}[{i}]" for i in range(self.size)] if self.kind == "vector" else [self.column]
         return names + [f"{names[i]} is missing" for i in self.gaps]
 
     def origins(self, start: int) -> list[Origin]:
         """Its values, where its encoded columns begin at `start`."""
-        gaps = {value: start + len(self.mean) + place for place, value in enumerate(self.gaps)}
+        gaps = {value: start + self.size + place for place, value in enumerate(self.gaps)}
+        reaches, is_date = dict.fromkeys(self.tailed, self.reach), self.kind == "date"
         return [
-            Origin(name, slice(start + i, start + i + 1), None, mean, scale, gaps.get(i), self.kind == "date")
+            Origin(name, slice(start + i, start + i + 1), None, mean, scale, gaps.get(i), is_date, reaches.get(i))
             for i, (name, mean, scale) in enumerate(zip(self.names, self.mean, self.scale, strict=False))
         ]
 
     def encode(self, table: Table, name: str, out: np.ndarray) -> None:
         """Writes column `name` into `out`, zeroed float32 (n, len(names)). Raises DataError for an unreadable cell."""
-        if not any(self.scale) and not self.gaps:
-            return
-        size = len(self.mean)
-        values = read_values(table, name, self.kind, self.style, size)
-        mean, scale = np.array(self.mean), np.array(self.scale)
+        if any(self.scale) or self.gaps:
+            self.encode_values(read_values(table, name, self.kind, self.style, self.size), out)
+
+    def encode_values(self, values: np.ndarray, out: np.ndarray) -> None:
+        """As `encode`, from floats (n, k) with NaN for a gap."""
+        size, mean, scale = self.size, np.array(self.mean), np.array(self.scale)
         # Dividing by infinity sends every value of a constant column to 0.
         divisor = np.where(scale, scale, np.inf)
         step = 1 + (1 << 14) // size
@@ -69,9 +87,63 @@ class Numeric:
                 scores = (block.astype(np.float32) if self.single else block) - mean
                 scores /= divisor
             scores[np.isnan(scores)] = 0
+            if self.tailed:
+                tails = scores[:, self.tailed]
+                excess = (abs(tails) - self.reach).clip(0, _LARGEST)
+                scores[:, self.tailed] = tails.clip(-self.reach, self.reach) + np.sign(tails) * np.log1p(
+                    np.log1p(excess)
+                )
             target[:, :size] = scores.clip(-CLIP, CLIP, out=scores)
             if self.gaps:
                 target[:, size:] = np.isnan(block[:, self.gaps])
+
+    def decode(self, encoded: np.ndarray) -> pa.Array:
+        """The cells that `encode` was given, as nearly as float32 has kept them. Nothing may be `tailed`."""
+        values = encoded[:, : self.size] * np.array(self.scale) + self.mean
+        values[:, self.gaps] = np.where(encoded[:, self.size :], np.nan, values[:, self.gaps])
+        # A code must come back whole, and midnight as midnight.
+        unit = 60 if self.kind == "date" else 1
+        whole, rounding = (values / unit).round() * unit, 1e-6 * abs(values - self.mean)
+        cells = pa.array(np.where(abs(values - whole) <= rounding, whole, values).ravel(), from_pandas=True)
+        if self.kind == "date":
+            return cells.cast(pa.int64(), safe=False).cast(pa.timestamp("s"))
+        return pa.FixedSizeListArray.from_arrays(cells, self.size) if self.kind == "vector" else cells
+
+
+@dataclass(frozen=True)
+class Timestamp:
+    """A column of dates as two whole parts, which float32 holds exactly: days since 1970, and seconds since midnight.
+
+    Attributes:
+        column, style: As in `Numeric`.
+        usual: The moment that stands in for a gap, in seconds since 1970.
+        gap: Whether training had gaps, which then get a missing-indicator.
+    """
+
+    column: str
+    style: str | None
+    usual: float
+    gap: bool
+
+    kind: ClassVar[Kind] = "date"
+    size: ClassVar[int] = 1
+    single: ClassVar[bool] = False
+
+    @property
+    def names(self) -> list[str]:
+        return [self.column, f"{self.column} time of day", *[f"{self.column} is missing"] * self.gap]
+
+    def origins(self, start: int) -> list[Origin]:
+        return [Origin(self.column, slice(start, start + 2), None, 0.0, DAY, start + 2 if self.gap else None, True)]
+
+    def encode(self, table: Table, name: str, out: np.ndarray) -> None:
+        self.encode_values(read_values(table, name, "date", self.style, 1), out)
+
+    def encode_values(self, values: np.ndarray, out: np.ndarray) -> None:
+        missing = np.isnan(values[:, 0])
+        out[:, 0], out[:, 1] = np.divmod(np.where(missing, self.usual, values[:, 0]), DAY)
+        if self.gap:
+            out[:, 2] = missing
 
 
 @dataclass(frozen=True)
@@ -105,59 +177,88 @@ class OneHot:
         rows = np.flatnonzero(slots >= 0)
         out[rows, slots[rows]] = 1
         if len(rows) < 0.9 * len(slots):
-            unseen = quoted([value for value, slot in zip(found, self.slots(found), strict=True) if slot < 0])
-            log.warning("column %r has values unseen in training in %d rows: %s", name, len(slots) - len(rows), unseen)
+            _warn_of_unseen(name, len(slots) - len(rows), found, self.slots(found) < 0)
 
     def slots(self, found: list[str]) -> np.ndarray:
         """Which of the encoded columns is 1 for each of these categories, or -1 for none."""
-        positions = {value: i for i, value in enumerate(self.categories)}
-        if {"false", "true"} <= positions.keys() <= {"", "false", "true"}:
-            positions |= {"0": positions["false"], "1": positions["true"]}
+        positions = _positions(self.categories)
         return np.array([positions.get(value, len(self.categories) if self.other else -1) for value in found], np.int64)
 
-
-Feature = Numeric | OneHot
-
-
-def fit_feature(table: Table, name: str, rows: np.ndarray, as_text: bool, max_categories: int) -> Feature:
-    """Fits column `name` on the given rows. Only the choice of its kind looks at the other rows too."""
-    if not as_text and (reading := interpret(table, name, max_categories)) is not None:
-        return _fit_numeric(name, reading, rows)
-    found, codes = categories(table.column(name), name)
-    return fit_one_hot(name, found, np.bincount(codes[rows], minlength=len(found)), max_categories)
+    def decode(self, encoded: np.ndarray) -> pa.Array:
+        """The cells that `encode` was given. One that had no column of its own comes back as "(other)"."""
+        slots = np.where(encoded.any(1), encoded.argmax(1), len(self.categories))
+        return pa.array([*self.categories, "(other)"]).take(slots)
 
 
-def _fit_numeric(name: str, reading: Reading, rows: np.ndarray) -> Numeric:
-    values, kind, single, style = reading
-    means, scales, gaps = [], [], []
-    for position in range(values.shape[1]):
-        present = values[:, position][rows].astype(np.float64, copy=False)
-        if (missing := np.isnan(present)).any():
-            present = present[~missing]
-            gaps += [position] if len(present) else []
-        low, high = (present.min(), present.max()) if len(present) else (0.0, 0.0)
-        mean, scale = low, 0.0
-        if low < high:
-            # Mapped to [-1, 1] first, so that neither a huge offset nor a huge or tiny unit spoils the squares.
-            centre, radius = low / 2 + high / 2, max(high / 2 - low / 2, np.finfo(float).tiny)
-            unit = (present - centre) / radius
-            mean, scale = centre + radius * unit.mean(), radius * unit.std()
-        means.append(float(mean))
-        scales.append(float(scale))
-    return Numeric(name, kind, means, scales, gaps, single, style)
+@dataclass(frozen=True)
+class Ordinal:
+    """A column of categories as one column of codes: 1 for the first of `categories`, and 0 for an unseen one.
+
+    Attributes:
+        column: The column's name.
+        vocabulary: `categories` and `spellings` as JSON. A checkpoint is copied often, and one string costs nothing.
+        novelty: The share of new rows in which an unseen category is to be expected (Good, 1953).
+    """
+
+    column: str
+    vocabulary: str
+    novelty: float
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+    @cached_property
+    def _parsed(self) -> Any:
+        return json.loads(self.vocabulary)
+
+    @property
+    def categories(self) -> list[str]:
+        """The commonest first, as `cells.category` spells them."""
+        found: list[str] = self._parsed["categories"]
+        return found
+
+    @property
+    def spellings(self) -> dict[str, int]:
+        """The place among `categories` of each cell that training wrote in another way."""
+        found: dict[str, int] = self._parsed["spellings"]
+        return found
+
+    @cached_property
+    def _places(self) -> dict[Any, int]:
+        return _positions(self.categories) | self.spellings
+
+    @property
+    def names(self) -> list[str]:
+        return [self.column]
+
+    def origins(self, start: int) -> list[Origin]:
+        shown = ["(unseen)", *(value or "(missing)" for value in self.categories)]
+        return [Origin(self.column, slice(start, start + 1), shown, is_code=True)]
+
+    def encode(self, table: Table, name: str, out: np.ndarray) -> None:
+        """Writes column `name` into `out`, float32 (n, 1). Warns of far more unseen categories than were expected."""
+        cells, indices = distinct_cells(table.column(name), name)
+        out[:, 0] = (codes := self.codes(cells))[indices]
+        if (unseen := int((out[:, 0] == 0).sum())) > (0.1 + 2 * self.novelty) * len(out):
+            _warn_of_unseen(name, unseen, cells, (codes == 0) & (np.bincount(indices, minlength=len(cells)) > 0))
+
+    def codes(self, cells: Sequence[object]) -> np.ndarray:
+        """The code of each of these cells, as float32."""
+        places = self._places
+        found = (places[cell] if cell in places else places.get(category(cell), -1) for cell in cells)
+        return np.fromiter(found, np.float32, len(cells)) + 1
 
 
-def fit_one_hot(name: str, found: list[str], counts: np.ndarray, max_categories: int) -> OneHot:
-    """`counts` says how many training rows have each of the sorted categories `found`."""
-    kept = np.flatnonzero(counts)
-    other = len(kept) > max_categories
-    if other:
-        commonest = np.argsort(-counts, kind="stable")[: max_categories - 1]
-        kept = np.sort(commonest[counts[commonest] > 1])
-        if 2 * counts[kept].sum() < counts.sum():
-            log.warning(
-                "column %r is text with %d distinct values (%s), so most rows share one 'other' category; "
-                "raise max_categories, or list it in ignore_columns",
-                *(name, np.count_nonzero(counts), quoted(found, 3)),
-            )
-    return OneHot(name, [found[i] for i in kept], other)
+Feature = Numeric | Timestamp | OneHot | Ordinal
+
+
+def _positions(known: list[str]) -> dict[str, int]:
+    positions = {value: i for i, value in enumerate(known)}
+    if {"false", "true"} <= positions.keys() <= {"", "false", "true"}:
+        positions |= {"0": positions["false"], "1": positions["true"]}
+    return positions
+
+
+def _warn_of_unseen(name: str, rows: int, cells: Sequence[object], unseen: np.ndarray) -> None:
+    values = quoted([category(cells[i]) for i in np.flatnonzero(unseen).tolist()])
+    log.warning("column %r has values unseen in training in %d rows: %s", name, rows, values)

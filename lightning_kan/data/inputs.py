@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
@@ -21,6 +22,7 @@ from lightning_kan.data.columns import (
     reading_hints,
 )
 from lightning_kan.data.errors import DataError
+from lightning_kan.data.fitting import Encoding
 from lightning_kan.data.giveaways import copies_of_labels, warn_of_giveaways
 from lightning_kan.data.labels import BinaryTarget, Target, Task, fit_targets, infer_task
 from lightning_kan.data.preprocessing import Preprocessing
@@ -31,7 +33,7 @@ from lightning_kan.data.shards.encoding import EncodedShards
 from lightning_kan.data.shards.store import StoredTable
 from lightning_kan.data.splits import TEST, TRAIN, Split, SplitRecord, check_split, identify, read_parts, split_rows
 from lightning_kan.data.table import Table
-from lightning_kan.data.weights import read_weights
+from lightning_kan.data.weights import read_weights, weightless_rows
 
 
 class Input:
@@ -49,6 +51,7 @@ class Input:
         self._x: Tensor | EncodedShards | None = None
         self._y: Tensor | None = None
         self._weights: Table | None = None
+        self._weightless: np.ndarray | None = None
         self._marks: tuple[str | None, np.ndarray | None] | None = None
         self._split: tuple[SplitRecord, Split] | None = None
 
@@ -62,19 +65,20 @@ class Input:
     def is_encoded(self) -> bool:
         return self._x is not None
 
-    def fit(self) -> Preprocessing:
+    def fit(self, encoding: Encoding) -> Preprocessing:
         table, choices = self._open(), self._choices
         labels, names = self._targets()
         column, parts = self.marks()
+        weighed = self._weigh(labels, encoding)
         ignored = table.select(choices.ignore_columns, "ignore_columns")
         if labels is table:
             names = [name for name in names if name not in ignored] or names
         if parts is not None and not (parts == TRAIN).any():
             raise DataError(f"split column {column!r} marks no row as train; mark the rows to train on")
         rows = slice(None) if parts is None else parts == TRAIN
-        targets = fit_targets(labels, names, rows, choices.task or "classification", choices.positive_label)
-        y = _encode_labels(targets, labels, names)
-        split = split_rows(y, targets, parts, choices.val_fraction, choices.seed)
+        targets = fit_targets(weighed, names, rows, choices.task or "classification", choices.positive_label)
+        y = _encode_labels(targets, weighed, names)
+        split = split_rows(y, targets, self._parts_to_split(), choices.val_fraction, choices.seed)
         check_split(y, split, targets)
         if labels is not table:
             names = copies_of_labels(table, labels, names)
@@ -86,9 +90,9 @@ class Input:
             excluded={*names, *ignored, column, id_column, weight_column},
             text_columns=table.select(choices.text_columns, "text_columns"),
             max_categories=choices.max_categories,
+            encoding=encoding,
         )
         fitted.id_column, fitted.weight_column = id_column, weight_column
-        self._weights = self._weight_table()
         self._x, self._y, self.fitted = fitted.encoded(table), torch.from_numpy(y), fitted
         fitted.split = self.record()
         if isinstance(targets[0], BinaryTarget):
@@ -96,9 +100,10 @@ class Input:
         self._split, self._source, self._table = (fitted.split, split), None, None
         return fitted
 
-    def infer_task(self) -> Task:
+    def infer_task(self, encoding: Encoding) -> Task:
         """Choose the task by what the targets hold, and keep to it."""
-        task = infer_task(*self._targets())
+        labels, names = self._targets()
+        task = infer_task(self._weigh(labels, encoding), names)
         self._choices = replace(self._choices, task=task)
         return task
 
@@ -130,12 +135,17 @@ class Input:
         """x (n, width) and y (n, labels). The raw table is let go, as nothing more is needed from it."""
         if self._y is None:
             labels, names = self._targets()
-            self.marks()
-            self._weights = self._weight_table()
+            labels = self._weigh(labels, self._preprocessing.encoding)
             self._y = torch.from_numpy(_encode_labels(self._preprocessing.targets, labels, names))
         x = self.features()
         self._source = self._table = None
         return x, self._y
+
+    def raw_columns(self) -> tuple[Table, list[str]]:
+        """The table, read afresh if it was let go, and its name for each of the features."""
+        table, self._source, self._table = self._open(), None, None
+        table.preload(names := self._preprocessing.feature_columns(table))
+        return table, names
 
     def weights(self, train: np.ndarray) -> Tensor | None:
         """The weights (n), if there are any, for training on these rows."""
@@ -155,7 +165,7 @@ class Input:
     def split_by(self, record: SplitRecord) -> Split:
         if self._split is None or self._split[0] != record:
             y = self.encoded()[1].numpy()
-            split = split_rows(y, self._preprocessing.targets, self.marks()[1], record.val_fraction, record.seed)
+            split = split_rows(y, self._preprocessing.targets, self._parts_to_split(), record.val_fraction, record.seed)
             self._split = record, split
         return self._split[1]
 
@@ -231,6 +241,23 @@ class Input:
 
     def _weight_column(self) -> str | None:
         return find_weight_column(self._open(), self._choices, self.fitted)
+
+    def _weigh(self, labels: Table, encoding: Encoding) -> Table:
+        """Reads the weights. For our models, returns the labels with those of the rows of weight 0 emptied."""
+        self._weights, parts = self._weight_table(), self.marks()[1]
+        if self._weights is not None and encoding != "standard":
+            self._weightless = weightless_rows(self._weights, parts)
+        if self._weightless is None:
+            return labels
+        kept = pa.array(np.arange(labels.rows), mask=self._weightless)
+        return replace(labels, read=lambda position: labels.column(labels.names[position]).take(kept))
+
+    def _parts_to_split(self) -> np.ndarray | None:
+        """The split column's parts, where a row of weight 0 neither trains nor validates."""
+        parts = self.marks()[1]
+        if self._weightless is None:
+            return parts
+        return np.where(self._weightless, TEST, TRAIN if parts is None else parts)
 
     def _weight_table(self) -> Table | None:
         """The weights as they were given, as a table of one column that refers to nothing else."""

@@ -19,11 +19,12 @@ from lightning_kan.data.batches import Batch, BatchNumbers, ShuffledBatches, Str
 from lightning_kan.data.choices import Choices
 from lightning_kan.data.columns import Labels, names_columns
 from lightning_kan.data.errors import DataError
+from lightning_kan.data.fitting import Encoding
 from lightning_kan.data.inputs import Input
 from lightning_kan.data.labels import NO_CLASS, Task
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.data.splits import TEST, Split, check_split, check_validation
-from lightning_kan.data.table import CsvOptions
+from lightning_kan.data.table import CsvOptions, Table
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ class TableDataModule(LightningDataModule):
         positive_label: The positive class. By default it is 1, true or yes, and otherwise the rarer class.
         ignore_columns: Columns that are not features, as names, positions or globs.
         text_columns: Columns to take as categories although they look like numbers or dates.
-        max_categories: The most one-hot columns that a text column becomes.
+        max_categories: The most one-hot columns that a text column becomes. The default KAN makes none.
         csv: Settles what a text file leaves ambiguous.
         stream: Whether to keep a file on disk, as shards in the cache folder. By default, one of over 512 MB is.
     """
@@ -121,6 +122,8 @@ class TableDataModule(LightningDataModule):
             stream=stream,
         )
         self._preprocessing: Preprocessing | None = None
+        self._encoding: Encoding = "standard"
+        self._was_given_preprocessing = False
         self._inputs: dict[str, Input] = {}
         self._training = False
         self._task = task
@@ -131,13 +134,13 @@ class TableDataModule(LightningDataModule):
     def preprocessing(self) -> Preprocessing:
         """The fitted preprocessing. Reading it fits one on the training rows, unless one was set."""
         if self._preprocessing is None:
-            self._preprocessing = self._input().fit()
+            self._preprocessing, self._was_given_preprocessing = self._input().fit(self._encoding), False
         return self._preprocessing
 
     @preprocessing.setter
     def preprocessing(self, preprocessing: Preprocessing) -> None:
         if preprocessing != self._preprocessing:
-            self._inputs = {}
+            self._inputs, self._was_given_preprocessing = {}, True
         self._preprocessing = preprocessing
 
     @property
@@ -157,11 +160,13 @@ class TableDataModule(LightningDataModule):
     def _suit(self, module: object) -> None:
         """Read the target as `module.task` needs it, if there is such an attribute. Raises DataError for a conflict.
 
-        A module with `_take_task` can do either, and is told what this table's target calls for.
+        A module with `_take_task` can do either, and is told what this table's target calls for. The features are
+        encoded as its `_encoding` says, and in the standard way for a module that has none.
         """
+        self._encode_for(getattr(module, "_encoding", "standard"))
         if (take_task := getattr(module, "_take_task", None)) is not None:
             known = self._task or (self._preprocessing and self._preprocessing.task) or self._choices.task
-            take_task(known or self._input().infer_task())
+            take_task(known or self._input().infer_task(self._encoding))
         task = getattr(module, "task", None)
         if task not in get_args(Task):
             return
@@ -170,6 +175,15 @@ class TableDataModule(LightningDataModule):
         if task != (self._preprocessing.task if self._preprocessing else self._choices.task or "classification"):
             self._preprocessing, self._inputs = None, {}
         self._choices = replace(self._choices, task=task)
+
+    def _encode_for(self, encoding: Encoding) -> None:
+        self._encoding, fitted = encoding, self._preprocessing
+        if fitted is None or fitted.encoding == encoding or self.path is None:
+            return
+        if not self._was_given_preprocessing:
+            self._preprocessing, self._inputs = None, {}
+        elif fitted.encoding == "lookup":  # Its codes would be taken for numbers.
+            self._preprocessing, self._inputs = fitted.as_standard(), {}
 
     def setup(self, stage: str) -> None:
         """Notes the stage, and reads nothing, since a checkpoint's preprocessing may be set after this hook."""
@@ -199,7 +213,9 @@ class TableDataModule(LightningDataModule):
         """The training rows in order, for a solver that takes its share of them whole."""
         self._training = True
         table, train = self._fitted_input(), self._training_split().train
-        return self._rows(table, train, table.weights(train))
+        rows = self._rows(table, train, table.weights(train))
+        rows.folded = self.preprocessing.has_folds
+        return rows
 
     def val_dataloader(self) -> DataLoader[Batch]:
         """The validation rows. Outside a fit, all the rows of a new table that has no split column."""
@@ -243,6 +259,10 @@ class TableDataModule(LightningDataModule):
         if table.streams:
             return self._loader(StreamedBatches(table.feature_chunks, self.batch_size), batch_size=None)
         return self._loader(TableRows(table.features()), batch_size=self.batch_size)
+
+    def _raw_columns(self, option: str) -> tuple[Table, list[str]]:
+        """The table that "path", "val_path" or "test_path" gives, and its name for each of the features."""
+        return self._fitted_input(option).raw_columns()
 
     def _ids(self) -> tuple[str, Iterator[str | None]] | None:
         """The id column's name, and its cells as text in input order. None where the table has no id column."""

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -10,11 +11,13 @@ import torch
 from torch import Tensor
 
 from lightning_kan.data.errors import DataError, after_rows, quoted
-from lightning_kan.data.features import Feature, Numeric, OneHot, fit_feature
+from lightning_kan.data.features import Feature, Numeric, OneHot, Ordinal, Timestamp
+from lightning_kan.data.fitting import ColumnsInMemory, Encoding, fit_feature
 from lightning_kan.data.labels import BinaryTarget, ClassTarget, NumericTarget, Target, Task
 from lightning_kan.data.readers import Source, open_source
 from lightning_kan.data.readers.arrays import SLAB, copy_slab
-from lightning_kan.data.shards.encoding import EncodedShards, feature_fitter
+from lightning_kan.data.shards.encoding import EncodedShards
+from lightning_kan.data.shards.fitting import StoredColumns
 from lightning_kan.data.shards.store import StoredTable
 from lightning_kan.data.splits import SPELLINGS, SplitRecord
 from lightning_kan.data.table import ROW_INDEX, CsvOptions, Hints, Table
@@ -22,11 +25,13 @@ from lightning_kan.explanations import Origin
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 # A saved state holds these keys and the classes' field names, so a change to either needs a new format.
 _ENCODERS: dict[str, Any] = {
     "Numeric": Numeric,
+    "Timestamp": Timestamp,
     "OneHot": OneHot,
+    "Ordinal": Ordinal,
     "BinaryTarget": BinaryTarget,
     "ClassTarget": ClassTarget,
     "NumericTarget": NumericTarget,
@@ -45,6 +50,8 @@ class Preprocessing:
         csv: The options that it was read with, for where a later file is ambiguous.
         split: How the latest fit chose its validation rows.
         id_column, weight_column: Those that training had.
+        encoding: Which kind of module it was fitted for.
+        standard: The encoders that any other module would get, where they differ from `features`.
     """
 
     features: list[Feature]
@@ -55,6 +62,8 @@ class Preprocessing:
     split: SplitRecord | None = field(default=None, compare=False)
     id_column: str | None = field(default=None, compare=False)
     weight_column: str | None = field(default=None, compare=False)
+    encoding: Encoding = "standard"
+    standard: list[Numeric | OneHot] | None = None
 
     @classmethod
     def fit(
@@ -66,36 +75,62 @@ class Preprocessing:
         excluded: Collection[str | None],
         text_columns: Collection[str],
         max_categories: int,
+        encoding: Encoding,
     ) -> Self:
         """Fits every column but the excluded ones on `rows`. Raises DataError where that leaves none."""
         features: list[Feature] = []
-        stored = feature_fitter(table, rows, max_categories) if isinstance(table, StoredTable) else None
+        standard: list[Any] = []
+        columns = (
+            StoredColumns(table, rows)
+            if isinstance(table, StoredTable)
+            else ColumnsInMemory(table, rows, max_categories)
+        )
         for name in table.names:
             if name in excluded or (isinstance(table, StoredTable) and table.stored(name).kind in ("id", "omitted")):
                 continue
             if ROW_INDEX.fullmatch(name):
                 log.info("column %r is a saved row index, so it is no feature; rename it to use it", name)
                 continue
-            as_text = name in text_columns
-            feature = stored(name, as_text) if stored else fit_feature(table, name, rows, as_text, max_categories)
-            if isinstance(feature, OneHot) and "train" in feature.categories and {*feature.categories} <= {*SPELLINGS}:
+            feature, usual = fit_feature(columns, name, encoding, name in text_columns, max_categories)
+            if isinstance(usual, OneHot) and "train" in usual.categories and {*usual.categories} <= {*SPELLINGS}:
                 log.warning("column %r looks like a split but is used as a feature; name it in split_column", name)
             features.append(feature)
+            standard.append(usual)
         if not features:
             raise DataError(
                 f"{table.origin} has no feature columns among [{quoted(table.names)}]; add some, or ignore fewer"
             )
-        return cls(features, targets, list(table.names), table.named, table.options)
+        fitted = cls(features, targets, list(table.names), table.named, table.options, encoding=encoding)
+        return fitted if None in standard or standard == features else replace(fitted, standard=standard)
 
     @property
     def feature_names(self) -> list[str]:
         """The name of each column of x, such as `age`, `age is missing` or `city=oslo`."""
-        return [name for feature in self.features for name in feature.names]
+        return [name for feature in self.features for name in feature.names] + ["(fold)"] * self._fold_columns
+
+    @cached_property
+    def _fold_columns(self) -> int:
+        """For a model that looks categories up, x ends in a training row's fold, which is 0 for any other row.
+
+        That column is repeated if need be, so that rows in the standard encoding can be told by their width.
+        """
+        if self.encoding != "lookup":
+            return 0
+        wanted = int(any(isinstance(feature, Ordinal | Timestamp) for feature in self.features))
+        return wanted + (_width(self.features) + wanted == self._standard_width)
+
+    @cached_property
+    def _standard_width(self) -> int | None:
+        return None if self.standard is None else _width(self.standard)
 
     @property
+    def has_folds(self) -> bool:
+        return self._fold_columns > 0
+
+    @cached_property
     def width(self) -> int:
         """The number of columns of x."""
-        return len(self.feature_names)
+        return _width(self.features) + self._fold_columns
 
     @property
     def target_names(self) -> list[str]:
@@ -137,6 +172,25 @@ class Preprocessing:
             start += len(feature.names)
         return found
 
+    def as_standard(self) -> Self | None:
+        """What any other module would have got from the same training rows, or None if those would be refused."""
+        features: list[Feature] = [*(self.standard or self.features)]
+        if any(isinstance(feature, Ordinal | Timestamp) for feature in features):
+            return None
+        return replace(self, features=features, encoding="standard", standard=None)
+
+    def adopt(self, x: Tensor) -> Tensor:
+        """Returns x (n, width) in this encoding, if it is in the standard one, as a table gives it by itself."""
+        if self.standard is None or x.shape[1] == self.width or x.shape[1] != self._standard_width:
+            return x
+        rows, ends = x.detach().cpu().float().numpy(), np.cumsum([len(feature.names) for feature in self.standard])
+        cells = [
+            feature.decode(part) for feature, part in zip(self.standard, np.split(rows, ends[:-1], 1), strict=True)
+        ]
+        names = [feature.column for feature in self.standard]
+        recoded = self.encode_features(Table("the batch", names, len(rows), cells.__getitem__))
+        return torch.from_numpy(recoded).to(x.device)
+
     def open(self, source: Any, csv: CsvOptions | None = None) -> Source:
         return open_source(source, csv, self.hints)
 
@@ -161,7 +215,7 @@ class Preprocessing:
     def encoded(self, table: Table) -> Tensor | EncodedShards:
         """An aligned table as float32 (n, width): in memory, or for shards, made as it is read."""
         if isinstance(table, StoredTable):
-            return EncodedShards(table, self.features, self._find(table, [feature.column for feature in self.features]))
+            return EncodedShards(table, self.features, self.feature_columns(table), self.width)
         return torch.from_numpy(self.encode_features(table))
 
     def align(self, table: Table) -> Table:
@@ -190,7 +244,7 @@ class Preprocessing:
 
     def encode_features(self, table: Table) -> np.ndarray:
         """An aligned table as float32 (n, width). Columns are found by name, and others are ignored."""
-        names = self._find(table, [feature.column for feature in self.features])
+        names = self.feature_columns(table)
         x = np.zeros((table.rows, self.width), np.float32)
         # Narrow features go through a slab, since one column of a wide row-major matrix costs as much to write as 16.
         slab = np.zeros((SLAB, table.rows), np.float32).T
@@ -209,9 +263,10 @@ class Preprocessing:
         copy_slab(x[:, start - held : start], slab[:, :held])
         return x
 
-    def _find(self, table: Table, wanted: list[str]) -> list[str]:
+    def feature_columns(self, table: Table) -> list[str]:
+        """An aligned table's name for each feature. Raises DataError if it lacks one."""
         trained = set(self.columns)
-        found = {name: table.find(name) for name in wanted}
+        found = {feature.column: table.find(feature.column) for feature in self.features}
         # Where training had both "a" and "A", neither stands in for the other.
         missing = [name for name, match in found.items() if match is None or (match != name and match in trained)]
         if missing:
@@ -232,6 +287,8 @@ class Preprocessing:
             "split": asdict(self.split) if self.split else None,
             "id_column": self.id_column,
             "weight_column": self.weight_column,
+            "encoding": self.encoding,
+            "standard": self.standard and _dump(self.standard),
         }
 
     @classmethod
@@ -256,12 +313,21 @@ class Preprocessing:
             split=SplitRecord(**state["split"]) if state["split"] else None,
             id_column=state["id_column"],
             weight_column=state["weight_column"],
+            encoding=state.get("encoding", "standard"),
+            standard=_load(state.get("standard") or []) or None,
         )
+
+
+def _width(features: Sequence[Feature]) -> int:
+    return sum(len(feature.names) for feature in features)
 
 
 def _dump(encoders: Sequence[Feature | Target]) -> list[dict[str, Any]]:
     keys = {kind: key for key, kind in _ENCODERS.items()}
-    return [{"type": keys[type(encoder)], "fields": dict(vars(encoder))} for encoder in encoders]
+    return [
+        {"type": keys[type(encoder)], "fields": {each.name: getattr(encoder, each.name) for each in fields(encoder)}}
+        for encoder in encoders
+    ]
 
 
 def _load(states: list[dict[str, Any]]) -> list[Any]:

@@ -11,11 +11,13 @@ from lightning_kan.data.cells import categories
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.labels import BinaryTarget, NumericTarget, Target
 from lightning_kan.data.table import Table
+from lightning_kan.seeded import hashed
 
 log = logging.getLogger(__name__)
 
 _MOST_BINS, _ROWS_IN_A_BIN = 10, 50
 
+FOLDS = 8
 TRAIN, VAL, TEST = range(3)
 SPELLINGS = {
     **dict.fromkeys(("train", "training", "trn", "tr"), TRAIN),
@@ -73,6 +75,11 @@ def split_rows(y: np.ndarray, targets: list[Target], parts: np.ndarray | None, v
     strata = y if parts is None else y[train]
     held = _hold_out(_quantile_bins(strata) if isinstance(targets[0], NumericTarget) else strata, val_fraction, seed)
     return Split(train[~held], train[held])
+
+
+def folds_of(places: np.ndarray) -> np.ndarray:
+    """A fold from 1 to `FOLDS` for each of these places among the training rows. It follows no pattern in the table."""
+    return (hashed(0, places) % FOLDS + 1).astype(np.float32)
 
 
 def _quantile_bins(y: np.ndarray) -> np.ndarray:

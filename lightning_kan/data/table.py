@@ -85,6 +85,23 @@ def positional_names(count: int) -> list[str]:
     return [f"x{position}" for position in range(count)]
 
 
+class _Untyped(pa.ExtensionType):
+    def __init__(self) -> None:
+        super().__init__(pa.large_string(), "lightning_kan.untyped")
+
+    def __arrow_ext_serialize__(self) -> bytes:
+        return b""
+
+    @classmethod
+    def __arrow_ext_deserialize__(cls, storage_type: pa.DataType, serialized: bytes) -> "_Untyped":
+        return cls()
+
+
+def untyped(text: pa.Array) -> pa.Array:
+    """Marks cells that a reader has made text of, such as a mix of numbers and words. They read as a CSV's do."""
+    return pa.ExtensionArray.from_storage(_Untyped(), text.cast(pa.large_string()))
+
+
 @dataclass(frozen=True)
 class Table:
     """Columns of equal length, read one at a time so that no second copy of a whole table is needed.
@@ -130,6 +147,8 @@ class Table:
             column = column.cast(pa.large_string())
         if isinstance(column, pa.ChunkedArray):
             column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        if isinstance(column, pa.ExtensionArray):
+            column = column.storage
         if pa.types.is_large_string(column.type) and len(column) > column.null_count:
             lengths = pc.binary_length(column)
             if (longest := pc.max(lengths)).as_py() > limits.CELL_BYTES:
@@ -138,7 +157,14 @@ class Table:
                     f"column {name!r} has {longest.as_py():,} bytes in data row {row}"
                     f", but the limit for a cell is {limits.CELL_BYTES:,}; shorten it, or use ignore_columns"
                 )
-        return column.storage if isinstance(column, pa.ExtensionArray) else column
+        return column
+
+    def is_text(self, name: str) -> bool:
+        """Whether the source types the column as text."""
+        if not self.typed:
+            return False
+        kind = self.read(self._positions[name]).type
+        return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind))
 
     def position(self, name: str) -> int:
         return self._positions[name]

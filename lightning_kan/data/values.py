@@ -59,6 +59,14 @@ def interpret(table: Table, name: str, max_categories: int) -> Reading | None:
     return None
 
 
+def stays_text(table: Table, name: str) -> bool:
+    """Whether our models take a column as categories whatever it looks like: it is typed as text.
+
+    Whoever gives `csv.date_format` has said that such a column may hold dates.
+    """
+    return table.is_text(name) and not (table.options.date_format and looks_like_dates(table.column(name)))
+
+
 def _is_meant(parsed: Parsed, text: pa.Array) -> bool:
     """Whether a column is meant as numbers or dates: any other words in it are rare, or are a few placeholders."""
     words = int(parsed.unreadable.sum())

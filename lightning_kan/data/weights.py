@@ -24,3 +24,15 @@ def read_weights(table: Table, train: np.ndarray) -> np.ndarray:
     weights = np.zeros(table.rows, np.float32)
     weights[train] = given / given.mean()
     return weights
+
+
+def weightless_rows(table: Table, parts: np.ndarray | None) -> np.ndarray | None:
+    """Which rows (n) have a weight of 0 in a table's only column, or None if none has.
+
+    Where a whole part of the split has 0, the weights were only filled in for training, and its rows do not count.
+    """
+    zero: np.ndarray = read_values(table, table.names[0], "number", None, 1)[:, 0] == 0
+    for rows in [slice(None)] if parts is None else [parts == part for part in np.unique(parts)]:
+        if zero[rows].all():
+            zero[rows] = False
+    return zero if zero.any() else None

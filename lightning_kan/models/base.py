@@ -1,19 +1,24 @@
 """A KAN's network: planned from the data, built, run and stored."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
-from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from torch import Tensor, nn
 
 from lightning_kan import sharded
 from lightning_kan.checkpoints import CheckpointError, our_entry, stamp
 from lightning_kan.data import DataError, TableDataModule
+from lightning_kan.data.fitting import Encoding
 from lightning_kan.kan import FastKAN
-from lightning_kan.models.defaults import Defaults, defaults_for, draw_plan
+from lightning_kan.models.defaults import Defaults, defaults_for
+from lightning_kan.models.derived import DerivedColumns
 from lightning_kan.models.plan import Kind, Plan
-from lightning_kan.models.sample import Sample, sample_training_rows
+from lightning_kan.models.planning import Draft, draw_plan, with_standardised_targets
+from lightning_kan.models.sample import Sample, all_training_rows, sample_training_rows
+from lightning_kan.models.statistics import recount_tables
 from lightning_kan.models.tabular import TabularKAN
 from lightning_kan.options import chosen_options, inherited_options, refuse_other_options
 from lightning_kan.table_model import TableModel
@@ -41,16 +46,18 @@ class KANBase(TableModel):
         """Return what a sample's `y` (n, targets) holds, and its float64 value for each output, with NaN for none."""
 
     @abstractmethod
-    def _starting_outputs(self, plan: Plan) -> Tensor:
-        """Return the network's outputs that are best with no look at the features."""
-
-    @abstractmethod
     def _build_head(self, plan: Plan) -> None:
         """Make whatever follows the network."""
 
     @abstractmethod
     def _head(self, outputs: Tensor) -> Tensor:
         """Turn the mean of the members (n, outputs) into what `forward` returns."""
+
+    @property
+    def _encoding(self) -> Encoding:
+        if self.preprocessing is not None:
+            return self.preprocessing.encoding
+        return "lookup" if self.hparams["recipe"] == "tabular" else "robust"
 
     # Predicting.
 
@@ -71,7 +78,13 @@ class KANBase(TableModel):
 
     def _as_input(self, x: Tensor) -> Tensor:
         # DeepSpeed changes the weights' type without telling the module.
-        return x.to(next(self._network.parameters()).dtype)
+        x, dtype = self._adopted(x), next(self._network.parameters()).dtype
+        # Half precision would round a code or a day.
+        return x.to(dtype if self._derived is None else torch.promote_types(dtype, torch.float32))
+
+    @property
+    def _derived(self) -> DerivedColumns | None:
+        return self.network.derive if isinstance(self.network, TabularKAN) else None
 
     @staticmethod
     def _members(outputs: Tensor) -> Tensor:
@@ -96,22 +109,38 @@ class KANBase(TableModel):
             self._build_on_every_rank(sample, trainer.world_size - first)
         elif sample is not None:
             wanted = self._plan.widths[0], 1 if self._plan.kind == "classes" else self._plan.widths[-1]
-            if (given := (sample.x.shape[1], sample.y.shape[1])) != wanted:
+            if (given := (self._adopted(sample.x).shape[1], sample.y.shape[1])) != wanted:
                 raise DataError(f"the model has (features, targets) = {wanted}, but the data has {given}")
+            self._recount()
 
     def _build_on_every_rank(self, sample: Sample | None, speaker: int) -> None:
-        news: Any = None
+        draft: Draft | None = None
         if sample is not None and self.trainer.global_rank == speaker:
-            # As the network will see them, since rounding can make two values one.
-            x = sample.x.to(torch.float64 if self.dtype == torch.float64 else torch.float32)
-            self._build(plan := draw_plan(x, *self._read_targets(sample.y), self._batches, self.hparams))
-            if isinstance(self.network, TabularKAN):
-                self.network.fit_to(sample.x, self._starting_outputs(plan))
-            news = plan, dict(self._network.named_buffers())
-        plan, buffers = self.trainer.strategy.broadcast(news, speaker)
-        if news is None:
-            self._build(plan)
-            self._network.load_state_dict(buffers, strict=False)
+            kind, y = self._read_targets(sample.y)
+            draft = draw_plan(
+                self._as_planned(sample.x), kind, y, self._training_rows, self.preprocessing, self.hparams
+            )
+        draft = self.trainer.strategy.broadcast(draft, speaker)
+        assert draft is not None
+        self._build(draft.plan)
+        self._network.load_state_dict(draft.buffers, strict=False)
+        if self._derived is not None:
+            self._derived.load_tables(draft.tables)
+
+    def _as_planned(self, x: Tensor) -> Tensor:
+        """Return x as the network will see it, since rounding can make two values one."""
+        return self._adopted(x).to(self._input_dtype)
+
+    def _training_rows(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        for x, y, weights in all_training_rows(self.trainer):
+            yield self._as_planned(x), self._read_targets(y)[1], weights
+
+    def _recount(self) -> None:
+        """A checkpoint lacks the sums by fold, and a warm start may be on other rows."""
+        if (derived := self._derived) is not None and self._plan is not None:
+            device = next(self._network.parameters()).device
+            recount_tables(derived.cpu(), with_standardised_targets(self._training_rows, self._plan))
+            derived.to(device)
 
     def _build(self, plan: Plan) -> None:
         options = self.hparams
@@ -125,7 +154,7 @@ class KANBase(TableModel):
         self._build_head(plan)
 
     def _defaults(self, plan: Plan) -> Defaults:
-        return defaults_for(plan.kind, plan.widths[-1], plan.columns, self._batches)
+        return defaults_for(plan, self._batches)
 
     def _give_preprocessing_to_table(self) -> None:
         if self._plan is not None and self.preprocessing is None and self._table() is not None:
@@ -143,7 +172,8 @@ class KANBase(TableModel):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._plan is not None:
-            stamp(checkpoint, self, plan=self._plan.stored())
+            tables = {} if self._derived is None else self._derived.stored_tables
+            stamp(checkpoint, self, plan=self._plan.stored(), tables=tables)
             self._store_preprocessing(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -159,6 +189,10 @@ class KANBase(TableModel):
         if self._fitting:
             sharded.keep_layers_whole(self.trainer, self)
         self._restore_preprocessing(checkpoint)
+        if self._derived is not None:
+            self._derived.load_tables(entry["tables"])
+            if self._fitting and self.trainer.state.status == TrainerStatus.RUNNING:
+                self._recount()
 
     def _adopt_options(self, checkpoint: dict[str, Any], plan: Plan) -> None:
         """Take the options that were left at their defaults: all for a resume, and otherwise those of the shape."""

@@ -33,14 +33,15 @@ class KANClassifier(KANModule):
         recipe: "tabular" is tuned for tables. "fastkan" is the published network, unchanged.
         members: How many networks the "tabular" recipe averages.
         num_grids: Gaussians for each input of each layer.
-        learning_rate: AdamW's peak rate. The default is scaled up with the number of workers.
-        weight_decay: AdamW's weight decay.
+        learning_rate: The peak learning rate. The default is scaled up with the number of workers.
+        weight_decay: The decoupled weight decay.
         dropout: The share of hidden units dropped, in the "tabular" recipe.
         class_weight: "balanced", a weight for each class in order, or weights by class. It changes which mistakes
             training minds most; the scores stay probabilities.
         calibrate: Whether to calibrate the probabilities on the validation rows. By default the "tabular" recipe does,
             unless the training rows have weights.
         num_classes: How many classes the indices from a loader stand for, if a sample of its rows may lack some.
+        optimizer: "soap" or "adamw". By default the "tabular" recipe uses SOAP, unless DeepSpeed splits its weights.
         backend: The kernel: "auto", "plain", "cpu" or "triton".
         cuda_graph: On a GPU, replay the forward and backward pass as one CUDA graph.
     """
@@ -61,6 +62,7 @@ class KANClassifier(KANModule):
         class_weight: ClassWeight | None = None,
         calibrate: bool | None = None,
         num_classes: int | None = None,
+        optimizer: Literal["soap", "adamw"] | None = None,
         backend: str = "auto",
         cuda_graph: bool = False,
     ) -> None:
@@ -134,10 +136,6 @@ class KANClassifier(KANModule):
     def _check_targets(self, y: Tensor) -> None:
         assert self._plan is not None
         _check_indices(y, self._plan.widths[-1]) if self._is_exclusive else _check_labels(y)
-
-    def _starting_outputs(self, plan: Plan) -> Tensor:
-        shares = torch.tensor(plan.means, dtype=torch.float64)
-        return shares.log() if plan.kind == "classes" else shares.logit()
 
     def _build_head(self, plan: Plan) -> None:
         self.calibration = Calibration(plan.widths[-1], exclusive=plan.kind == "classes")

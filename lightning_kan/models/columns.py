@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 FINE_GRIDS = 64
+WIDE = 128
 
-_WIDE = 128
 _FEW_VALUES = 64
 _ROUGH = 12.0
 _MOST_FINE = 16
@@ -36,13 +36,21 @@ class Columns:
         return len(self.counts) > len(self.curves)
 
 
-def sort_columns(x: np.ndarray, y: np.ndarray) -> Columns:
-    """`x` is (n, features), and `y` (n, outputs) with NaN for no label."""
-    distinct = 1 + np.count_nonzero(np.diff(np.sort(x, axis=0), axis=0), axis=0)
-    wide = bool((distinct > 2).sum() > _WIDE)
+def count_distinct(x: np.ndarray) -> np.ndarray:
+    """Return the number of values in each column of x (n, features)."""
+    ordered = np.sort(x, axis=0)
+    counts: np.ndarray = 1 + np.count_nonzero(ordered[1:] != ordered[:-1], axis=0)
+    return counts
+
+
+def sort_columns(x: np.ndarray, y: np.ndarray, smooth_from: int) -> Columns:
+    """`x` is (n, features), and `y` (n, outputs) with NaN for no label. From `smooth_from` on, none is `fine`."""
+    distinct = count_distinct(x)
+    wide = bool((distinct > 2).sum() > WIDE)
     few = distinct <= (min(_FEW_VALUES, max(2, len(x) // 16)) if wide else 2)
     flags, counts, curves = (np.flatnonzero(kind).tolist() for kind in (distinct <= 2, few & (distinct > 2), ~few))
-    scores = {} if wide else {column: roughness(x[:, column], y[:, :_TARGETS_TO_JUDGE_BY]) for column in curves}
+    tried = [] if wide else [column for column in curves if column < smooth_from]
+    scores = {column: roughness(x[:, column], y[:, :_TARGETS_TO_JUDGE_BY]) for column in tried}
     roughest = sorted(scores, key=lambda column: -scores[column])[:_MOST_FINE]
     return Columns(flags, counts, curves, sorted(column for column in roughest if scores[column] > _ROUGH), wide)
 

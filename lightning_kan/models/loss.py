@@ -24,7 +24,9 @@ def class_loss(logits: Tensor, y: Tensor, weights: Tensor | None = None) -> Tens
 def squared_loss(predictions: Tensor, y: Tensor, weights: Tensor | None = None) -> Tensor:
     """Squared error for `y` (n, outputs), with NaN for no value."""
     known = ~y.isnan()
-    return _mean((predictions - torch.where(known, y, 0).to(predictions.dtype)[:, None]).square(), known, weights)
+    # A placeholder in a row of weight 0 could overflow, and 0 times infinity is NaN.
+    counted = known if weights is None else known & (weights.reshape(len(weights), -1) != 0)
+    return _mean((predictions - torch.where(counted, y, 0).to(predictions.dtype)[:, None]).square(), known, weights)
 
 
 def _mean(terms: Tensor, known: Tensor, weights: Tensor | None) -> Tensor:

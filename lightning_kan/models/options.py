@@ -15,6 +15,8 @@ def check_options(options: Mapping[str, Any]) -> None:
         raise ValueError(f"hidden must be a list of positive widths, such as [64]; got {hidden!r}")
     if options["recipe"] not in ("tabular", "fastkan"):
         raise ValueError(f"recipe must be 'tabular' or 'fastkan'; got {options['recipe']!r}")
+    if options["optimizer"] not in (None, "soap", "adamw"):
+        raise ValueError(f"optimizer must be 'soap' or 'adamw'; got {options['optimizer']!r}")
     if (members := options["members"]) is not None and not (isinstance(members, int) and members > 0):
         raise ValueError(f"members must be a whole number, at least 1; got {members!r}")
     for name, limit in (("learning_rate", math.inf), ("weight_decay", math.inf), ("dropout", 1)):

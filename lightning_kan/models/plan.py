@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal, Self
 
 from lightning_kan.models.columns import Columns
+from lightning_kan.models.derived import Derived
 
 Kind = Literal["labels", "classes", "numbers"]
 
@@ -35,6 +36,11 @@ class Plan:
         columns, gains: Those of the `tabular` recipe, or None for `fastkan`.
         means, spreads: Each output's mean in the training rows, which for a label or a class is its share, and its
             standard deviation.
+        derived: The columns that the `tabular` recipe derives from x, to which `columns` then refer. A network of
+            format 1 has none, and no gates.
+        learned_levels: The rows of its table of weights for the levels of categories.
+        signal: The share of the targets' variance that a short trial fit explained in held-out rows.
+        rows: How many training rows it was planned on.
     """
 
     kind: Kind
@@ -44,12 +50,17 @@ class Plan:
     gains: Gains | None
     means: list[float]
     spreads: list[float]
+    derived: Derived | None = None
+    learned_levels: int = 0
+    signal: float = 0.5
+    rows: int = 65536
 
     def stored(self) -> dict[str, Any]:
         return asdict(self)
 
     @classmethod
     def from_stored(cls, state: dict[str, Any]) -> Self:
-        columns, gains = state["columns"], state["gains"]
+        columns, gains, derived = state["columns"], state["gains"], state.get("derived")
         parts: dict[str, Any] = {"columns": columns and Columns(**columns), "gains": gains and Gains(**gains)}
+        parts["derived"] = derived and Derived.from_stored(derived)
         return cls(**state | parts)

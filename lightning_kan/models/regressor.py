@@ -27,9 +27,10 @@ class KANRegressor(KANModule):
         recipe: "tabular" is tuned for tables. "fastkan" is the published network, unchanged.
         members: How many networks the "tabular" recipe averages.
         num_grids: Gaussians for each input of each layer.
-        learning_rate: AdamW's peak rate. The default is scaled up with the number of workers.
-        weight_decay: AdamW's weight decay.
+        learning_rate: The peak learning rate. The default is scaled up with the number of workers.
+        weight_decay: The decoupled weight decay.
         dropout: The share of hidden units dropped, in the "tabular" recipe.
+        optimizer: "soap" or "adamw". By default the "tabular" recipe uses SOAP, unless DeepSpeed splits its weights.
         backend: The kernel: "auto", "plain", "cpu" or "triton".
         cuda_graph: On a GPU, replay the forward and backward pass as one CUDA graph.
     """
@@ -46,6 +47,7 @@ class KANRegressor(KANModule):
         learning_rate: float | None = None,
         weight_decay: float | None = None,
         dropout: float | None = None,
+        optimizer: Literal["soap", "adamw"] | None = None,
         backend: str = "auto",
         cuda_graph: bool = False,
     ) -> None:
@@ -73,9 +75,6 @@ class KANRegressor(KANModule):
     def _check_targets(self, y: Tensor) -> None:
         if y.isinf().any():
             raise DataError("a target is infinite; give a finite number, or NaN for no value")
-
-    def _starting_outputs(self, plan: Plan) -> Tensor:
-        return torch.zeros(plan.widths[-1])
 
     def _build_head(self, plan: Plan) -> None:
         double = any(map(needs_float64, plan.means, plan.spreads))

@@ -1,6 +1,7 @@
-"""A look at some training batches, from which a model takes its widths and starting values."""
+"""Looks at the training rows before a fit: a sample of them, or all. Rows of weight 0 are left out."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Sequential
 
 from lightning_kan import _private
 from lightning_kan.data import DataError
+from lightning_kan.data.batches import ShuffledBatches
 
 _MOST_ROWS, _FEWEST_ROWS, _MOST_VALUES = 65536, 1024, 1 << 22
 
@@ -27,23 +29,12 @@ class Sample(NamedTuple):
 
 def sample_training_rows(trainer: Trainer) -> Sample | None:
     """Return some rows, or None if this rank has none. They neither depend on the random state nor change it."""
-    with isolate_rng(include_cuda=False):
-        torch.default_generator.manual_seed(0)
-        loader = _private.training_loaders(trainer)
-        if isinstance(loader, Iterator):
-            raise DataError(f"a {type(loader).__name__} can be read only once: give a DataLoader")
-        if isinstance(loader, DataLoader):
-            loader = _private.copy_loader(loader, persistent_workers=False)
-            if type(loader.batch_sampler) is BatchSampler and type(loader.batch_sampler.sampler) is SequentialSampler:
-                # The first rows of a sorted table would give knots that span only a part of it.
-                shuffled = BatchSampler(
-                    RandomSampler(loader.batch_sampler.sampler), loader.batch_sampler.batch_size, False
-                )
-                loader = _private.copy_loader(loader, batch_sampler=shuffled) if len(loader) else loader
+    with _fixed_random_state():
+        loader = _training_loader(trainer)
         xs, ys, rows = [], [], 0
         for batch in loader:
-            x, y = _checked(batch)
-            xs.append(x)
+            x, y, _ = _checked(batch)
+            xs.append(x.double())
             ys.append(y)
             if (rows := rows + len(x)) >= min(_MOST_ROWS, max(_FEWEST_ROWS, _MOST_VALUES // x.shape[1])):
                 break
@@ -56,7 +47,48 @@ def sample_training_rows(trainer: Trainer) -> Sample | None:
     return Sample(torch.cat(xs), torch.cat(ys), len(batch) == 3, batches)
 
 
-def _checked(batch: Any) -> tuple[Tensor, Tensor]:
+def all_training_rows(trainer: Trainer) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Yield x, y (n, targets) and the weights (n) of an epoch, many batches at a time. The order is always the same."""
+    with _fixed_random_state():
+        batches = _training_loader(trainer)
+        if isinstance(shards := getattr(batches, "dataset", None), ShuffledBatches):  # The loader has one rank's share.
+            batches = (shards[0, number] for number in range(len(shards)))
+        held, values = [], 0
+        for batch in batches:
+            held.append(_checked(batch))
+            if (values := values + len(batch[0]) * max(batch[0].shape[1], _MOST_VALUES // _MOST_ROWS)) >= _MOST_VALUES:
+                yield _joined(held)
+                held, values = [], 0
+        if held:
+            yield _joined(held)
+
+
+def _joined(batches: list[tuple[Tensor, Tensor, Tensor]]) -> tuple[Tensor, Tensor, Tensor]:
+    x, y, weights = map(torch.cat, zip(*batches, strict=True))
+    return x, y, weights
+
+
+@contextmanager
+def _fixed_random_state() -> Iterator[None]:
+    with isolate_rng(include_cuda=False):
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+def _training_loader(trainer: Trainer) -> Any:
+    loader = _private.training_loaders(trainer)
+    if isinstance(loader, Iterator):
+        raise DataError(f"a {type(loader).__name__} can be read only once: give a DataLoader")
+    if isinstance(loader, DataLoader):
+        loader = _private.copy_loader(loader, persistent_workers=False)
+        if type(loader.batch_sampler) is BatchSampler and type(loader.batch_sampler.sampler) is SequentialSampler:
+            # The first rows of a sorted table would give knots that span only a part of it.
+            shuffled = BatchSampler(RandomSampler(loader.batch_sampler.sampler), loader.batch_sampler.batch_size, False)
+            loader = _private.copy_loader(loader, batch_sampler=shuffled) if len(loader) else loader
+    return loader
+
+
+def _checked(batch: Any) -> tuple[Tensor, Tensor, Tensor]:
     if not (
         isinstance(batch, list | tuple) and len(batch) in (2, 3) and all(isinstance(part, Tensor) for part in batch)
     ):
@@ -66,11 +98,13 @@ def _checked(batch: Any) -> tuple[Tensor, Tensor]:
         raise DataError(f"a batch's third tensor must be floating-point weights shaped (n); got {_describe(batch)}")
     if x.ndim != 2 or y.ndim not in (1, 2) or len(x) != len(y) or 0 in (*x.shape[1:], *y.shape[1:]):
         raise DataError(f"x must be shaped (n, features) and y (n) or (n, labels); got {_describe(batch)}")
-    x, y = x.to("cpu", torch.float64), y.cpu()
+    x, y, weight = x.cpu(), y.cpu(), weights[0].cpu() if weights else torch.ones(len(x))
+    if weights and not weight.all():
+        x, y, weight = x[weight != 0], y[weight != 0], weight[weight != 0]
     if not x.isfinite().all():
         column = int((~x.isfinite()).any(0).nonzero()[0])
         raise DataError(f"feature {column} holds NaN or infinity: fill it in, or let TableDataModule(x, y) do so")
-    return x, y if y.ndim == 2 else y[:, None]
+    return x, y if y.ndim == 2 else y[:, None], weight
 
 
 def _describe(batch: Any) -> str:

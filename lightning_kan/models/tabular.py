@@ -13,10 +13,13 @@ from torch import Tensor, nn
 
 from lightning_kan.kan import FastKANLayer, backends, plain
 from lightning_kan.models.columns import FINE_GRIDS, Columns
+from lightning_kan.models.derived import DerivedColumns, Tables
 from lightning_kan.models.plan import Gains, Plan
 from lightning_kan.models.terms import Counted, Ranked, Standardised, Term
 
-_FLAGS_TO_A_FEATURE = 7
+_FLAGS_TO_A_FEATURE, _CATEGORIES_TO_A_FEATURE = 7, 1.4
+_GATE_RANGE = 3.0
+_LEVEL_WIDTH, _MOST_LEVEL_WEIGHTS, _LEVEL_GAIN = 32, 1 << 19, 0.3
 _FIRST_WEIGHTS, _FIRST_BIAS, _LAST_WEIGHTS = 0.13, 0.4, 0.6
 _KNOTS, _FINE_KNOTS = 64, 256
 _VALUES_AT_A_TIME = 1 << 18
@@ -38,7 +41,13 @@ class TabularKAN(nn.Module):
         assert columns is not None
         assert gains is not None
         self.features, self.members = widths[0], plan.members
-        self.first = FirstLayer(columns, gains, widths[0], plan.members * widths[1], num_grids, backend)
+        derived, units = plan.derived, plan.members * widths[1]
+        self.derive = None if derived is None else DerivedColumns(derived)
+        inputs, categories = (widths[0], 0) if derived is None else (derived.width, len(derived.all_levels))
+        numbers = len(columns.curves) + len(columns.counts) + len(columns.flags) / _FLAGS_TO_A_FEATURE
+        share = math.sqrt(10 / max(1, numbers + categories / _CATEGORIES_TO_A_FEATURE))
+        self.first = FirstLayer(columns, gains, share, inputs, units, num_grids, backend, gated=derived is not None)
+        self.levels = LevelWeights(plan.learned_levels, units, share) if plan.learned_levels > 1 else None
         self.dropout = Dropout(dropout)
         self.layers = nn.ModuleList(
             HiddenLayer(inputs, outputs, gains, num_grids, backend, last=number == len(widths) - 3)
@@ -46,16 +55,28 @@ class TabularKAN(nn.Module):
         )
         self.register_buffer("start", torch.zeros(widths[-1]))
 
+    def load_tables(self, tables: Tables) -> None:
+        if self.derive is not None:
+            self.derive.load_tables(tables)
+
     @torch.no_grad()
-    def fit_to(self, x: Tensor, start: Tensor) -> None:
-        """Take the scaling and knots from some rows, and the outputs from which training is to `start`."""
-        self.first.fit_to(x)
+    def fit_to(self, numbers: Tensor, start: Tensor) -> None:
+        """Take the scaling and knots from some rows' derived `numbers`, and the outputs to `start` from."""
+        self.first.fit_to(numbers)
         self.start.copy_(start)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.features:
             raise ValueError(f"the model takes {self.features} features, but the input is shaped {tuple(x.shape)}")
-        y = self.first(x).unflatten(1, (self.members, -1))
+        if self.derive is None:
+            y = self.first(x)
+        else:
+            numbers, slots = self.derive(x)
+            y = self.first(numbers)
+            if self.levels is not None:
+                tables = self.derive.tables
+                y = y + self.levels(tables["rows"][slots], tables["gains"], tables["shares"])
+        y = y.unflatten(1, (self.members, -1))
         for layer in self.layers:
             y = layer(self.dropout(y))
         return y + self.start
@@ -66,15 +87,29 @@ class FirstLayer(nn.Module):
 
     Every term is centred. Otherwise thousands of weights act as one bias, which Adam moves by thousands of times the
     rate, and that caps the rate far below what the other directions need.
+
+    If it is `gated`, a learned factor multiplies each feature's lines and coarse Gaussians for all outputs together, so
+    that a feature can be turned up, or out, in a few steps.
     """
 
     gains: Tensor
     means: Tensor
+    owners: Tensor
 
-    def __init__(self, columns: Columns, gains: Gains, features: int, outputs: int, grids: int, backend: str) -> None:
+    def __init__(
+        self,
+        columns: Columns,
+        gains: Gains,
+        share: float,
+        features: int,
+        outputs: int,
+        grids: int,
+        backend: str,
+        *,
+        gated: bool,
+    ) -> None:
         super().__init__()
         curves, counted = columns.curves, sorted(columns.flags + columns.counts)
-        share = math.sqrt(10 / max(1, len(curves) + len(columns.counts) + len(columns.flags) / _FLAGS_TO_A_FEATURE))
         terms: list[tuple[Term, float]] = []
         if curves and columns.wide:
             terms += [(Standardised(curves, features), gains.line)]
@@ -90,6 +125,8 @@ class FirstLayer(nn.Module):
             "gains", torch.cat([torch.full((term.width,), share * gain) for term, gain in terms]), False
         )
         self.register_buffer("means", torch.zeros(len(self.gains)))
+        self.register_buffer("owners", torch.cat([term.columns for term, _ in terms]), persistent=False)
+        self.gates = nn.Parameter(torch.zeros(features)) if gated else None
         self.lines = nn.Linear(len(self.gains), outputs)
         nn.init.normal_(self.lines.weight, std=_FIRST_WEIGHTS)
         nn.init.normal_(self.lines.bias, std=_FIRST_BIAS)
@@ -113,9 +150,12 @@ class FirstLayer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # Under DeepSpeed the weights may be in half precision while the buffers are not.
         (lines, curved), dtype = self._expand(x), self.lines.weight.dtype
-        y: Tensor = self.lines(lines.sub_(self.means).mul_(self.gains).to(dtype))
-        for basis, z in zip(self.bases, curved, strict=False):
-            y = y + basis(z.to(dtype))
+        gates = None if self.gates is None else (self.gates.tanh() * _GATE_RANGE).exp().index_select(0, self.owners)
+        y: Tensor = self.lines(
+            (lines.sub_(self.means) * (self.gains if gates is None else self.gains * gates)).to(dtype)
+        )
+        for basis, z, factors in zip(self.bases, curved, (gates, None), strict=False):
+            y = y + basis(z.to(dtype), gates=None if factors is None else factors[: z.shape[1]])
         return y
 
     def _expand(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -143,9 +183,35 @@ class Basis(FastKANLayer):
         self.gain = gain
         self.register_buffer("means", torch.zeros(inputs * grids))
 
-    def forward(self, x: Tensor, use_layernorm: bool = False) -> Tensor:
-        weight = self.spline_linear.weight * self.gain
+    def forward(self, x: Tensor, use_layernorm: bool = False, gates: Tensor | None = None) -> Tensor:
+        weight = self.spline_linear.weight
+        gain = (
+            self.gain
+            if gates is None
+            else (gates * self.gain)[:, None].expand(-1, len(self.rbf.grid)).flatten().to(weight.dtype)
+        )
+        weight = weight * gain
         return _run(self, x, weight, None, None) - weight @ self.means.to(weight.dtype)
+
+
+class LevelWeights(nn.Module):
+    """A few learned numbers for each level of each category, which are looked up, summed and mapped to the outputs.
+
+    Each level has fewer of them where there are very many levels. Row 0 is for those that have none.
+    """
+
+    def __init__(self, levels: int, outputs: int, share: float) -> None:
+        super().__init__()
+        width = min(max(_MOST_LEVEL_WEIGHTS // levels, 2), _LEVEL_WIDTH)
+        self.gain = share * _LEVEL_GAIN
+        self.table = nn.Parameter(torch.randn(levels, width) * _FIRST_WEIGHTS)
+        self.mixing = nn.Parameter(torch.randn(outputs, width) / (_LEVEL_GAIN * math.sqrt(width)))
+
+    def forward(self, rows: Tensor, gains: Tensor, shares: Tensor) -> Tensor:
+        """`rows` (n, categories) are in the table. Each row has a gain, and its share of training centres the sum."""
+        table = self.table * (gains * self.gain).to(self.table.dtype)[:, None]
+        sums = table.index_select(0, rows.flatten()).unflatten(0, rows.shape).sum(1) - shares.to(table.dtype) @ table
+        return nn.functional.linear(sums, self.mixing)
 
 
 class HiddenLayer(FastKANLayer):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_kan.data.outliers import moments, without_outliers
 from lightning_kan.kan.transforms import is_exporting
 from lightning_kan.models.columns import knots
 
@@ -32,6 +33,11 @@ class Term(nn.Module, ABC):
     def _chosen(self, x: Tensor) -> Tensor:
         return x if self._takes_all else x.gather(1, self.columns.expand(x.shape[0], -1))
 
+    def _bulks(self, x: Tensor) -> list[np.ndarray]:
+        """Return each column's values without its outliers, which must not set its scale."""
+        columns = self._chosen(x).T.contiguous().numpy()
+        return [without_outliers(column) for column in columns]
+
 
 class Standardised(Term):
     """Deviations from the mean, clipped smoothly at 3, as in RealMLP (Holzmüller, Grinsztajn and Steinwart, 2024).
@@ -49,11 +55,8 @@ class Standardised(Term):
         self.register_buffer("scale", torch.ones(self.width))
 
     def fit(self, x: Tensor) -> None:
-        x = self._chosen(x)
-        centre, spread = x.mean(0), x.std(0, correction=0)
-        if self._robust:
-            low, centre, high = torch.from_numpy(np.quantile(x.numpy(), [0.25, 0.5, 0.75], axis=0))
-            spread = torch.where(high > low, high - low, (x.amax(0) - x.amin(0)) / 2)
+        measure = _quartiles if self._robust else moments
+        centre, spread = torch.tensor([*map(measure, self._bulks(x))], dtype=torch.float64).T
         self.shift.copy_(centre)
         self.scale.copy_((1 / (_CLIP * spread)).clamp(max=torch.finfo(self.scale.dtype).max))
 
@@ -73,8 +76,8 @@ class Counted(Term):
         self.register_buffer("scale", torch.ones(self.width))
 
     def fit(self, x: Tensor) -> None:
-        x = self._chosen(x)
-        lowest, span = x.amin(0), x.amax(0) - x.amin(0)
+        bulks, x = self._bulks(x), self._chosen(x)
+        lowest, span = torch.tensor([(bulk.min(), np.ptp(bulk)) for bulk in bulks], dtype=torch.float64).T
         step = torch.where(x > lowest, x - lowest, torch.inf).amin(0).maximum(span / 64)
         self.shift.copy_(lowest)
         # A column that is constant in these rows may be a rare flag.
@@ -111,3 +114,8 @@ class Ranked(Term):
         start, length = self.knots.gather(1, below), (self.knots[:, 1:] - self.knots[:, :-1]).gather(1, below)
         along = ((values - start) / torch.where(length > 0, length, 1.0)).clamp(0, 1)
         return (self.ranks.gather(1, below) + along * (self.ranks[:, 1:] - self.ranks[:, :-1]).gather(1, below)).T
+
+
+def _quartiles(values: np.ndarray) -> tuple[float, float]:
+    low, middle, high = np.quantile(values, [0.25, 0.5, 0.75])
+    return middle, high - low if high > low else np.ptp(values) / 2

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,10 +18,12 @@ from lightning_kan import _private, quiet, sharded
 from lightning_kan.checkpoints import our_entry, stamp
 from lightning_kan.criteria import criterion_for
 from lightning_kan.data import DataError
+from lightning_kan.job import ranks_keep_in_step
 from lightning_kan.models import gpu, schedule
 from lightning_kan.models.averaging import WeightAverage
 from lightning_kan.models.base import KANBase
-from lightning_kan.models.defaults import MOST_EPOCHS
+from lightning_kan.models.defaults import BETAS, MOST_EPOCHS
+from lightning_kan.models.soap import SOAP, as_adamw
 from lightning_kan.trainers import callbacks_of, has_limit, scores_in_background
 
 
@@ -112,16 +115,32 @@ class KANModule(KANBase):
         trainer, plan = self.trainer, self._plan
         assert plan is not None
         rate, decay, tabular = self.hparams["learning_rate"], self.hparams["weight_decay"], plan.columns is not None
-        optimizer = torch.optim.AdamW(
-            [parameter for parameter in self.parameters() if parameter.requires_grad],
-            lr=self._defaults(plan).rate_for(trainer.world_size) if rate is None else rate,
-            betas=(0.9, 0.95 if tabular else 0.999),
-            weight_decay=self._defaults(plan).weight_decay if decay is None else decay,
+        weights, usual = [weight for weight in self.parameters() if weight.requires_grad], self._defaults(plan)
+        options: dict[str, Any] = {
+            "lr": usual.rate_for(trainer.world_size) if rate is None else rate,
+            "betas": BETAS if tabular else (0.9, 0.999),
+            "weight_decay": usual.weight_decay if decay is None else decay,
+        }
+        optimizer: torch.optim.AdamW
+        if self._uses_soap:
+            in_step = ranks_keep_in_step(trainer) and torch.distributed.is_initialized()
+            optimizer = SOAP(weights, **options, agree=partial(torch.distributed.broadcast, src=0) if in_step else None)
+        else:
             # Lightning cannot clip for a fused optimiser under mixed precision.
-            fused=not (trainer.gradient_clip_val and str(trainer.precision).endswith("mixed")),
-        )
+            fused = not (trainer.gradient_clip_val and str(trainer.precision).endswith("mixed"))
+            optimizer = torch.optim.AdamW(weights, **options, fused=fused)
         scheduler = schedule.Schedule(optimizer, trainer)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    @property
+    def _uses_soap(self) -> bool:
+        """DeepSpeed steps on flat pieces of the weights, and Apple's GPUs have no eigenvalue solver."""
+        wanted = self.hparams["optimizer"] or ("soap" if self.hparams["recipe"] == "tabular" else "adamw")
+        return (
+            wanted == "soap"
+            and not sharded.is_sharded(self.trainer)
+            and self.trainer.strategy.root_device.type != "mps"
+        )
 
     def on_train_start(self) -> None:
         trainer, on_gpu = self.trainer, self.device.type == "cuda"
@@ -171,6 +190,8 @@ class KANModule(KANBase):
         if self._late_loss is not None:
             self._late_loss.deliver(wait=True)
         self._average = self._resumed_weights = self._late_loss = self._graphed = None
+        if self._derived is not None:
+            self._derived.load_tables(self._derived.stored_tables)
 
     # Where the moving average takes the place of the trained weights.
 
@@ -184,6 +205,8 @@ class KANModule(KANBase):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         self._average, self._resumed_weights = None, our_entry(checkpoint).get("unaveraged")
+        if self._fitting and not self._uses_soap and "optimizer_states" in checkpoint:
+            checkpoint["optimizer_states"] = [*map(as_adamw, checkpoint["optimizer_states"])]
 
     def on_validation_epoch_start(self) -> None:
         self._show_average(True)

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from lightning_kan.criteria import criterion_for, one_against_rest
 from lightning_kan.data import DataError, TableDataModule
 from lightning_kan.data.batches import TableRows
+from lightning_kan.data.fitting import Encoding
 from lightning_kan.data.labels import NO_CLASS, Task
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.solvers.base import Solver
@@ -64,6 +65,7 @@ class SupervisedSolver(Solver, TableModel):
     """
 
     data_class = TableDataModule
+    _encoding: ClassVar[Encoding] = "robust"
     _steps_between_scores: ClassVar[int] = 1
     """How often a background callback takes a snapshot, unless it is told."""
 
@@ -115,6 +117,7 @@ class SupervisedSolver(Solver, TableModel):
     # Predicting.
 
     def forward(self, x: Tensor) -> Tensor:
+        x = self._adopted(x) if x.ndim == 2 else x
         if self.preprocessing is not None and (x.ndim != 2 or x.shape[1] != self.preprocessing.width):
             raise DataError(f"x is shaped {tuple(x.shape)}, but the model takes (n, {self.preprocessing.width})")
         return self._outputs(x).squeeze(1)

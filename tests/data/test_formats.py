@@ -57,9 +57,15 @@ RECORDS = np.array(
 )
 
 
+def in_format_2(state):
+    numeric, one_hot = state["features"]
+    numeric = numeric | {"fields": numeric["fields"] | {"tailed": [], "reach": 1e4}}
+    return state | {"format": 2, "features": [numeric, one_hot], "encoding": "standard", "standard": None}
+
+
 def test_a_preprocessing_of_format_1_encodes_alike_and_finds_its_validation_rows():
     (data := TableDataModule(TABLE, seed=7)).load_state_dict({"preprocessing": STATE})
-    assert data.preprocessing.state_dict() == STATE
+    assert data.preprocessing.state_dict() == in_format_2(STATE)
     torch.testing.assert_close(data.preprocessing.transform(TABLE), X)
     assert data.val_dataloader().dataset.rows.tolist() == [0, 1, 2, 6]
 
@@ -74,12 +80,13 @@ def test_a_preprocessing_of_format_1_encodes_alike_and_finds_its_validation_rows
 def test_the_other_targets_of_format_1_load(kind, fields, outputs):
     state = STATE | {"targets": [{"type": kind, "fields": {"column": "label", **fields}}]}
     loaded = Preprocessing.from_state_dict(state)
-    assert (loaded.output_names, loaded.state_dict()) == (outputs, state)
+    assert (loaded.output_names, loaded.state_dict()) == (outputs, in_format_2(state))
 
 
-def test_shards_of_format_1_are_written_and_read(tmp_path):
+def test_shards_are_written_in_format_2_and_read_in_format_1(tmp_path):
     convert(TABLE, tmp_path / "new")
-    assert json.loads((tmp_path / "new/shards.json").read_text()) == MANIFEST
+    columns = [column | {"wide": False, "reads_as": None} for column in MANIFEST["columns"]]
+    assert json.loads((tmp_path / "new/shards.json").read_text()) == MANIFEST | {"format": 2, "columns": columns}
     (old := tmp_path / "old").mkdir()
     (old / "shards.json").write_text(json.dumps(MANIFEST, sort_keys=True))
     np.save(old / "rows-00000.npy", RECORDS)

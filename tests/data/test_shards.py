@@ -179,7 +179,7 @@ def flip(path):
         ("rows-00002.npy", flip, "checksum"),
         ("verbatim.parquet", lambda path: os.truncate(path, 100), "verbatim.parquet' is missing, truncated"),
         ("shards.json", lambda path: os.truncate(path, 100), "shards.json' is missing, truncated"),
-        ("shards.json", lambda path: path.write_text(json.dumps({"format": 2})), "format 2.*upgrade"),
+        ("shards.json", lambda path: path.write_text(json.dumps({"format": 99})), "format 99.*upgrade"),
     ],
 )
 def test_damage_is_named(awkward, tmp_path, name, damage, message):

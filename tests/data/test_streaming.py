@@ -9,6 +9,7 @@ import torch
 
 from lightning_kan.data import DataError, TableDataModule, convert, inputs
 from lightning_kan.data.readers import open_source
+from lightning_kan.data.readers import delimited
 from lightning_kan.data.shards import cache
 
 pytestmark = pytest.mark.usefixtures("small_pieces")
@@ -85,17 +86,13 @@ def test_the_present_folder_can_be_the_destination(tmp_path, monkeypatch):
     assert "shards.json" in os.listdir()
 
 
-@pytest.mark.parametrize(
-    ("cells", "options", "message"),
-    [
-        (["unknown", *[None] * 99, *map(str, range(300))], {}, "holds numbers, but also 'unknown'"),
-        ([str(row // 4) for row in range(N)], {}, "holds numbers as text"),
-        ([[1.0]] * N, {"text_columns": "b"}, "not single values"),
-    ],
-)
-def test_a_column_that_is_not_what_it_first_seemed_is_refused(cells, options, message):
-    with pytest.raises(DataError, match=message):
-        convert(PLAIN.assign(b=cells), "shards", **options)
+def test_a_column_that_is_not_what_it_first_seemed_is_refused(monkeypatch):
+    monkeypatch.setattr(delimited, "CHUNK_CHARACTERS", 200)
+    PLAIN.assign(b=["unknown", *[None] * 99, *map(str, range(300))]).to_csv("t.csv", index=False)
+    with pytest.raises(DataError, match="holds numbers, but also 'unknown'"):
+        convert("t.csv", "shards")
+    with pytest.raises(DataError, match="not single values"):
+        convert(PLAIN.assign(b=[[1.0]] * N), "shards", text_columns="b")
 
 
 @pytest.mark.parametrize("name", ["t.csv", "t.parquet"])

@@ -81,9 +81,10 @@ def test_several_labels_with_gaps_are_learnt():
 def test_with_no_limit_it_stops_by_itself(background, recwarn):
     trainer = toys.trainer(callbacks=[BackgroundAUPR(max_waiting=107)] if background else [])
     trainer.fit(KANClassifier([2], members=1, learning_rate=0), toys.loader(64), toys.loader(64))
-    assert trainer.max_epochs == 107
-    assert 54 <= trainer.current_epoch <= (107 if background else 54)
-    assert trainer.early_stopping_callback.wait_count >= 53
+    patience = trainer.max_epochs // 2
+    assert 40 < trainer.max_epochs <= 107
+    assert patience < trainer.current_epoch <= (trainer.max_epochs if background else patience + 1)
+    assert trainer.early_stopping_callback.wait_count >= patience
     assert not [warning for warning in recwarn if "max_epochs" in str(warning.message)]
 
 
@@ -227,7 +228,7 @@ def test_an_overconfident_fit_ends_calibrated(background):
     train, val = (DataLoader(TensorDataset(*noisy(n, n)), batch_size=512) for n in (200, 3000))
     x, y, losses = *noisy(4000, 1), []
     for calibrate in (False, None):
-        model = KANClassifier([16], members=1, calibrate=calibrate)
+        model = KANClassifier([16], members=1, calibrate=calibrate, weight_decay=0.2, dropout=0.1)
         options = {"callbacks": [BackgroundAUPR()] if background else [], "check_val_every_n_epoch": 40}
         toys.trainer(max_epochs=40, **options).fit(model, train, val)
         losses.append(log_loss(y, scores := model.predict_proba(x)))

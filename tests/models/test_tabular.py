@@ -1,6 +1,7 @@
 """The parts of the `tabular` recipe."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -19,9 +20,8 @@ from lightning_kan.models.terms import Ranked
 
 
 def network(x, y, widths, members=1):
-    columns = sort_columns(x.numpy(), y.numpy())
-    plan = Plan("numbers", widths, members, columns, defaults_for("numbers", 1, columns, 1).gains, [], [])
-    built = TabularKAN(plan, num_grids=8, dropout=0, backend="auto")
+    plan = Plan("numbers", widths, members, sort_columns(x.numpy(), y.numpy(), x.shape[1]), None, [], [])
+    built = TabularKAN(replace(plan, gains=defaults_for(plan, 1).gains), num_grids=8, dropout=0, backend="auto")
     built.fit_to(x.double(), torch.zeros(widths[-1]))
     return built
 
@@ -46,9 +46,10 @@ def mixed_columns(n):
 
 def test_only_a_column_on_which_the_target_jumps_gets_a_fine_basis():
     x, y = mixed_columns(4000)
-    found = sort_columns(x.numpy(), y.numpy())
+    found = sort_columns(x.numpy(), y.numpy(), 4)
     assert (found.flags, found.counts, found.curves, found.fine) == ([0, 1], [], [2, 3], [3])
-    assert sort_columns(x.numpy(), y[torch.randperm(4000)].numpy()).fine == []
+    assert sort_columns(x.numpy(), y[torch.randperm(4000)].numpy(), 4).fine == []
+    assert sort_columns(x.numpy(), y.numpy(), 3).fine == []
 
 
 @pytest.mark.parametrize("wide", [False, True])
@@ -128,9 +129,20 @@ def test_a_temperature_undoes_overconfidence():
     assert calibration.slope.tolist() == pytest.approx([0.25] * 4, abs=0.015)
 
 
+def plan_of_labels(**fields):
+    columns = sort_columns(*(part.numpy() for part in mixed_columns(100)), 4)
+    return replace(Plan("labels", [4, 1], 1, columns, None, [], []), **fields)
+
+
+def test_a_noisy_target_gets_a_shorter_and_more_restrained_fit():
+    noisy, clean = (defaults_for(plan_of_labels(signal=signal), 20) for signal in (0.05, 0.9))
+    assert noisy.epochs < clean.epochs
+    assert noisy.weight_decay > clean.weight_decay
+    assert noisy.dropout > clean.dropout
+
+
 def test_only_a_long_epoch_lowers_the_rate_and_the_restraints():
-    columns = sort_columns(*(part.numpy() for part in mixed_columns(100)))
-    few, edge, many = (defaults_for("labels", 1, columns, batches) for batches in (5, 64, 512))
+    few, edge, many = (defaults_for(plan_of_labels(signal=0.9), batches) for batches in (5, 64, 512))
     assert (few.rate, few.weight_decay, few.dropout) == (edge.rate, edge.weight_decay, edge.dropout)
     assert (many.rate, many.weight_decay, many.dropout) == pytest.approx(
         (few.rate / 2, few.weight_decay / 8, few.dropout / 8)
@@ -141,6 +153,6 @@ def test_only_a_long_epoch_lowers_the_rate_and_the_restraints():
     ("batches", "workers", "factor"), [(5, 1, 1), (5, 10, 7.08), (5, 40, 14.16), (10**6, 10, 3.16), (None, 10, 3.16)]
 )
 def test_workers_raise_the_rate_by_their_square_root_and_on_a_small_table_by_more(batches, workers, factor):
-    tabular = defaults_for("labels", 1, sort_columns(*(part.numpy() for part in mixed_columns(100))), batches)
+    tabular = defaults_for(plan_of_labels(), batches)
     assert tabular.rate_for(workers) / tabular.rate == pytest.approx(factor, abs=0.01)
-    assert defaults_for("labels", 1, None, batches).rate_for(workers) == pytest.approx(0.001 * workers**0.5)
+    assert defaults_for(plan_of_labels(columns=None), batches).rate_for(workers) == pytest.approx(0.001 * workers**0.5)

@@ -15,7 +15,7 @@ import torch
 
 from lightning_kan.data import limits
 from lightning_kan.data.errors import DataError
-from lightning_kan.data.table import Table, positional_names, rows_in_a_chunk
+from lightning_kan.data.table import Table, positional_names, rows_in_a_chunk, untyped
 
 # A cache line of float32: taking this many columns of a row-major matrix costs no more than taking one.
 SLAB = 16
@@ -122,7 +122,9 @@ def _open_array(array: np.ndarray) -> Table:
         return by_column.T
 
     def read(position: int) -> pa.Array:
-        return _as_column(slab(position - position % SLAB)[position % SLAB])
+        column = _as_column(slab(position - position % SLAB)[position % SLAB])
+        # NumPy makes text of every cell of a matrix that has a word in it.
+        return untyped(column) if array.dtype.kind == "U" else column
 
     return Table("the array", positional_names(array.shape[1]), len(array), read, named=False)
 
@@ -152,4 +154,4 @@ def _as_column(values: Any) -> pa.Array | pa.ChunkedArray:
     try:
         return pa.array(np.asarray(values, np.float64))
     except (TypeError, ValueError, OverflowError):
-        return pa.array([None if value is None else str(value) for value in values], pa.large_string())
+        return untyped(pa.array([None if value is None else str(value) for value in values], pa.large_string()))

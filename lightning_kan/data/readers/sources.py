@@ -20,7 +20,7 @@ from lightning_kan.data.readers.text import GZIP, read_lines
 from lightning_kan.data.readers.workbook import read_sheet
 from lightning_kan.data.shards.format import MANIFEST
 from lightning_kan.data.shards.store import Store
-from lightning_kan.data.table import CsvOptions, Hints, Table, rows_in_a_chunk
+from lightning_kan.data.table import CsvOptions, Hints, Table, rows_in_a_chunk, untyped
 
 _BINARY_KINDS = {
     **dict.fromkeys((".parquet", ".pq"), "a Parquet file"),
@@ -179,7 +179,7 @@ def _with_partitions(table: Table, path: Path) -> Table:
     def read(position: int) -> pa.Array:
         if position < len(table.names):
             return table.read(position)
-        return pa.repeat(pa.scalar(cells[names[position]], pa.string()), table.rows)
+        return untyped(pa.repeat(pa.scalar(cells[names[position]], pa.string()), table.rows))
 
     return replace(table, names=names, read=read)
 
@@ -203,6 +203,6 @@ def _joined(chunks: list[Table]) -> Table:
         try:
             return pa.concat_tables(parts, promote_options="permissive").column(0)
         except pa.ArrowException:  # Files that store a column as different types meet as text.
-            return pa.chunked_array([as_text(part.column(0).combine_chunks()) for part in parts])
+            return pa.chunked_array([untyped(as_text(part.column(0).combine_chunks())) for part in parts])
 
     return chunks[0] if len(chunks) == 1 else replace(chunks[0], rows=sum(chunk.rows for chunk in chunks), read=read)

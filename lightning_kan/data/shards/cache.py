@@ -15,7 +15,7 @@ from lightning_kan.data.cells import as_text
 from lightning_kan.data.choices import Choices
 from lightning_kan.data.columns import find_id_column, find_split_column, find_weight_column
 from lightning_kan.data.errors import DataError
-from lightning_kan.data.features import Feature, OneHot
+from lightning_kan.data.features import Feature, OneHot, Ordinal
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.data.readers import Source
 from lightning_kan.data.shards.convert import chosen_kinds, locked, write_shards
@@ -95,9 +95,9 @@ def _kinds(table: Table, choices: Choices, fitted: Preprocessing | None, labels_
 
 
 def _like(feature: Feature) -> Column:
-    if isinstance(feature, OneHot):
+    if isinstance(feature, OneHot | Ordinal):
         return Column(feature.column, "text")
-    offset = [0.0] * len(feature.mean)
+    offset = [0.0] * feature.size
     return Column(feature.column, feature.kind, offset=offset, single=feature.single, style=feature.style)
 
 
@@ -109,4 +109,7 @@ def _serves(stored: Column, wanted: Column | None) -> bool:
     assert wanted is not None, "a fitted preprocessing says what it needs of every column"
     if wanted.kind == "date" and stored.style != wanted.style:
         return False
-    return wanted.kind == "omitted" or (stored.kind, len(stored.offset)) == (wanted.kind, len(wanted.offset))
+    return wanted.kind in ("omitted", stored.reads_as) or (stored.kind, len(stored.offset)) == (
+        wanted.kind,
+        len(wanted.offset),
+    )

@@ -3,6 +3,7 @@
 import os
 import shutil
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
@@ -142,11 +143,12 @@ def _survey(source: Source, dtype: str, kinds: Kinds, max_categories: int) -> tu
                 bar = stack.enter_context(_progress("Reading", source.rows))
             rows += chunk.rows
             bar.update(chunk.rows)
-    columns, values, codes = [survey.column() for survey in surveys], 0, 0
+    surveys = [survey.final for survey in surveys]
+    columns, taken = [survey.column() for survey in surveys], Counter[str]()
     for column in columns:
-        column.start = codes if column.kind == "text" else values
-        values, codes = values + len(column.offset), codes + (column.kind == "text")
-    if values + codes == 0:
+        column.start = taken[column.part]
+        taken[column.part] += len(column.offset) + (column.kind == "text")
+    if taken.total() == 0:
         raise DataError(f"{source.origin} has no columns left to store; ignore fewer")
     manifest = Manifest(dtype, rows, 0, first.named, asdict(first.options), columns)
     manifest.shard_rows = max(1, SHARD_BYTES // manifest.record.itemsize)
@@ -184,6 +186,8 @@ def _records(chunk: Table, manifest: Manifest, surveys: list[ColumnSurvey]) -> n
     for column, survey in zip(manifest.columns, surveys, strict=True):
         if column.kind == "text":
             records["codes"][:, column.start] = survey.encode_text(chunk)
+        elif column.wide:
+            records["wide"][:, column.span] = survey.read(chunk)
         elif column.offset:
             values = survey.read(chunk)
             if column.is_scaled:

@@ -1,7 +1,8 @@
-"""Fits a preprocessing on shards in one pass, and applies it to each batch as that is read."""
+"""Applies a preprocessing to each batch of shards as that is read."""
 
+import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -10,26 +11,27 @@ from torch import Tensor
 
 from lightning_kan.data.cells import category
 from lightning_kan.data.errors import DataError
-from lightning_kan.data.features import CLIP, Feature, Numeric, OneHot, fit_one_hot
+from lightning_kan.data.features import CLIP, Feature, Numeric, OneHot, Ordinal, Timestamp
 from lightning_kan.data.shards.format import Column
 from lightning_kan.data.shards.records import Records
 from lightning_kan.data.shards.store import StoredTable
 from lightning_kan.data.table import Table
 
-_ROWS_AT_A_TIME = 1 << 16
+log = logging.getLogger(__name__)
+
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-def _layout(records: Records) -> tuple[int, bool]:
+def layout_of(records: Records) -> tuple[int, bool]:
     return records.dtype["values"].shape[0], records.dtype["values"].base.itemsize == 2
 
 
-def _spellings(column: Column) -> list[str]:
-    """The category of each code, from -1 on."""
-    return ["", *map(category, column.categories)]
+def cells_as_table(name: str, cells: pa.Array, table: Table) -> Table:
+    """The distinct cells of a text column of `table`, to be read as a column of their own."""
+    return Table(table.origin, [name], len(cells), lambda _: cells, options=table.options)
 
 
-def _not_stored_as(name: str, column: Column, wanted: str) -> DataError:
+def not_stored_as(name: str, column: Column, wanted: str) -> DataError:
     if column.kind in ("id", "omitted"):
         return DataError(f"column {name!r} was not converted as a feature; convert the table again with it")
     fix = "convert it again with that column in text_columns" if wanted == "categories" else "convert a matching table"
@@ -37,13 +39,17 @@ def _not_stored_as(name: str, column: Column, wanted: str) -> DataError:
     return DataError(f"column {name!r} was converted as {held}, but is needed as {wanted}; {fix}")
 
 
-def _checked_numeric(feature: Feature, name: str, column: Column) -> Numeric:
+def _checked_numeric(feature: Feature, name: str, column: Column) -> Numeric | Timestamp:
     """Raises DataError unless the feature is of the kind and size in which this column of numbers is stored."""
-    if isinstance(feature, OneHot):
-        raise _not_stored_as(name, column, "categories")
-    size = len(feature.mean)
+    if isinstance(feature, OneHot | Ordinal):
+        raise not_stored_as(name, column, "categories")
+    size = feature.size
     if (column.kind, len(column.offset)) != (feature.kind, size):
-        raise _not_stored_as(name, column, f"vectors of {size}" if feature.kind == "vector" else f"{feature.kind}s")
+        raise not_stored_as(name, column, f"vectors of {size}" if feature.kind == "vector" else f"{feature.kind}s")
+    if isinstance(feature, Timestamp) and not column.wide and column.is_scaled:
+        log.warning(
+            "these shards have rounded the dates of column %r; convert them into new ones to restore those", name
+        )
     return feature
 
 
@@ -57,70 +63,40 @@ def _add_run(runs: list[list[int]], value: int, column: int, length: int) -> Non
     runs.append([value, column, length])
 
 
-def feature_fitter(table: StoredTable, rows: np.ndarray, max_categories: int) -> Callable[[str, bool], Feature]:
-    """Reads `rows`, and returns what fits a column, given its name and whether to take it as text."""
-    from lightning_kan.data.shards import kernels
-
-    records = table.store.records
-    records.verify()
-    width, half = _layout(records)
-    texts = [column for column in table.store.manifest.columns if column.kind == "text"]
-    starts = np.cumsum([0, *(len(column.categories) + 1 for column in texts)])
-    moments, counts = np.zeros((4, width)), np.zeros(starts[-1], np.int64)
-    moments[0] = np.nan
-    for start in range(0, len(rows), _ROWS_AT_A_TIME):
-        addresses = records.addresses(rows[start : start + _ROWS_AT_A_TIME])
-        kernels.add_moments(addresses, width, half, moments)
-        if texts:
-            kernels.add_counts(addresses, width, half, starts, counts)
-
-    def fit(name: str, as_text: bool) -> Feature:
-        column = table.stored(name)
-        if column.kind == "text":
-            spellings, tally = _spellings(column), counts[starts[column.start] : starts[column.start + 1]]
-            places = {spelling: place for place, spelling in enumerate(sorted(set(spellings)))}
-            merged = np.bincount([places[spelling] for spelling in spellings], tally).astype(np.int64)
-            return fit_one_hot(name, list(places), merged, max_categories)
-        if column.kind == "id" or column.kind == "omitted" or as_text:
-            raise _not_stored_as(name, column, "categories")
-        first, count, total, squares = moments[:, column.span]
-        step = total / np.maximum(count, 1)
-        mean = np.where(count, column.offset + np.multiply(column.scale, first + step), 0)
-        scale = np.multiply(column.scale, np.sqrt(np.maximum(squares / np.maximum(count, 1) - step**2, 0)))
-        gaps = np.flatnonzero((count > 0) & (count < len(rows))).tolist()
-        return Numeric(name, column.kind, mean.tolist(), scale.tolist(), gaps, column.single, column.style)
-
-    return fit
-
-
 class EncodedShards:
     """Stands in for the encoded table, float32 (n, width), and holds none of it. It is light to pickle."""
 
-    def __init__(self, table: StoredTable, features: Sequence[Feature], names: Sequence[str]) -> None:
+    def __init__(self, table: StoredTable, features: Sequence[Feature], names: Sequence[str], width: int) -> None:
         self.records = table.store.records
         self.records.verify()
-        self._layout = _layout(self.records)
+        self._layout = layout_of(self.records)
         shifts, factors = np.zeros((2, self._layout[0]))
         self._one_hots: list[tuple[int, np.ndarray]] = []
         """A place in `codes`, and the column that each code sets, or -1."""
         self._lookups: list[tuple[int, slice, np.ndarray]] = []
-        """For numbers that were stored as categories: a place in `codes`, the columns, and their values by code."""
+        """For other features of text: a place in `codes`, the columns, and their values by code."""
+        self._uncompiled: list[tuple[Numeric | Timestamp, Column, slice]] = []
+        """The numbers that the kernel does not scale, and their columns."""
         runs: list[list[int]] = []
         gaps: list[tuple[int, int]] = []
-        self.width = 0
+        self.width, end = width, 0
         for feature, name in zip(features, names, strict=True):
-            column, at = table.stored(name), self.width
-            self.width += len(feature.names)
+            column, at, end = table.stored(name), end, end + len(feature.names)
             if column.kind == "text":
                 self._add_text(feature, column, at, table)
                 continue
             feature = _checked_numeric(feature, name, column)
-            size = len(feature.mean)
+            if column.wide or isinstance(feature, Timestamp) or feature.tailed:
+                self._uncompiled.append((feature, column, slice(at, end)))
+                continue
+            size = feature.size
             with np.errstate(over="ignore"):
                 shifts[column.span] = np.subtract(feature.mean, column.offset) / column.scale
                 factors[column.span] = column.scale / np.where(feature.scale, feature.scale, math.inf)
             _add_run(runs, column.start, at, size)
             gaps += [(column.start + value, at + size + place) for place, value in enumerate(feature.gaps)]
+        self._needs_zeros = bool(self._one_hots or self._uncompiled or end < width)
+        self._first_part = "values" if any(not column.wide for _, column, _ in self._uncompiled) else "codes"
         shifts, factors = np.clip([shifts, factors], -_LARGEST, _LARGEST)
         self._scaling = np.array([shifts, shifts - shifts.astype(np.float32), factors], np.float32)
         self._runs, self._gaps = np.array(runs, np.int64).reshape(-1, 3), np.array(gaps, np.int64).reshape(-1, 2)
@@ -138,12 +114,13 @@ class EncodedShards:
         from lightning_kan.data.shards import kernels
 
         width, half = self._layout
-        x = (np.zeros if self._one_hots else np.empty)((len(addresses), self.width), np.float32)
+        x = (np.zeros if self._needs_zeros else np.empty)((len(addresses), self.width), np.float32)
         kernels.encode_values(addresses, width, half, self._runs, self._scaling, self._gaps, CLIP, x)
-        if self._one_hots or self._lookups:
-            codes = np.empty((len(addresses), self.records.dtype["codes"].shape[0]), np.int32)
-            kernels.read_codes(addresses, width, half, codes)
-            codes += 1
+        if self._one_hots or self._lookups or self._uncompiled:
+            records = self.records.gather(addresses, self._first_part)
+            codes = records["codes"] + 1
+            for feature, column, span in self._uncompiled:
+                feature.encode_values(column.numbers(records), x[:, span])
             for place, columns in self._one_hots:
                 chosen = columns[codes[:, place]]
                 known = np.flatnonzero(chosen >= 0)
@@ -154,14 +131,16 @@ class EncodedShards:
 
     def _add_text(self, feature: Feature, column: Column, at: int, table: Table) -> None:
         if isinstance(feature, OneHot):
-            slots = feature.slots(_spellings(column))
+            slots = feature.slots(["", *map(category, column.categories)])
             self._one_hots.append((column.start, np.where(slots < 0, -1, slots + at)))
+            return
+        if isinstance(feature, Ordinal):
+            self._lookups.append((column.start, slice(at, at + 1), feature.codes([None, *column.categories])[:, None]))
             return
         cells = pa.array([None, *column.categories], pa.large_string())
         values = np.zeros((len(cells), len(feature.names)), np.float32)
         try:
-            distinct = Table(table.origin, [column.name], len(cells), lambda _: cells, options=table.options)
-            feature.encode(distinct, column.name, values)
+            feature.encode(cells_as_table(column.name, cells, table), column.name, values)
         except DataError as error:
             raise DataError(f"column {column.name!r} of {table.origin} holds text, not {feature.kind}s") from error
         self._lookups.append((column.start, slice(at, at + len(feature.names)), values))

@@ -116,8 +116,9 @@ def encode_values(
 
 
 @compiled
-def read_codes(addresses: np.ndarray, width: int, half: bool, codes: np.ndarray) -> None:
+def copy_words(addresses: np.ndarray, words: np.ndarray) -> None:
+    """Fills each row of `words`, which are int32, from an address."""
     for i in range(len(addresses)):
-        stored = _codes(addresses[i], width, half, codes.shape[1])
+        stored = numba.carray(_pointer(addresses[i]), words.shape[1], np.int32)
         for j in range(len(stored)):
-            codes[i, j] = stored[j]
+            words[i, j] = stored[j]

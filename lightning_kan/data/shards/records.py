@@ -40,6 +40,18 @@ class Records:
         addresses: np.ndarray = self._starts[shards] + within * self.dtype.itemsize
         return addresses
 
+    def gather(self, addresses: np.ndarray, first: str) -> np.ndarray:
+        """A copy of the records at these addresses, with their fields from `first` on."""
+        from lightning_kan.data.shards import kernels
+
+        assert self.dtype.names is not None
+        assert self.dtype.fields is not None
+        names = self.dtype.names[self.dtype.names.index(first) :]
+        copied = np.empty(len(addresses), [(name, self.dtype[name]) for name in names])
+        words = copied.view(np.int32).reshape(len(addresses), copied.itemsize // 4)
+        kernels.copy_words(addresses + self.dtype.fields[first][1], words)
+        return copied
+
     def read_ahead(self, firsts: np.ndarray, lasts: np.ndarray) -> None:
         """Asks the system to start reading these runs of rows from the disk, and returns at once."""
         if not hasattr(mmap, "MADV_WILLNEED"):

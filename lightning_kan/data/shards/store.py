@@ -59,7 +59,7 @@ class Store:
             if codes.max() >= len(categories):
                 self.records.verify()
             return pa.DictionaryArray.from_arrays(pa.array(codes, mask=codes < 0), categories)
-        values = pa.array(_numbers(block, column).ravel())
+        values = pa.array(column.numbers(block).ravel())
         return pa.FixedSizeListArray.from_arrays(values, len(column.offset)) if column.kind == "vector" else values
 
     def _blocks(self, positions: Sequence[int]) -> Iterator[tuple[np.ndarray, pa.Table | None]]:
@@ -97,11 +97,3 @@ class StoredTable(Table):
 
     def stored(self, name: str) -> Column:
         return self.store.manifest.columns[self.position(name)]
-
-
-def _numbers(block: np.ndarray, column: Column) -> np.ndarray:
-    stored = block["values"][:, column.span]
-    if not column.is_scaled:
-        return stored.astype(np.float32)
-    numbers: np.ndarray = stored * np.array(column.scale) + np.array(column.offset)
-    return numbers

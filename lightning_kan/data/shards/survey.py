@@ -1,6 +1,6 @@
 """The first of a conversion's two passes, which decides how each column will be stored."""
 
-import warnings
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -9,19 +9,24 @@ import pyarrow.compute as pc
 from lightning_kan.data import limits
 from lightning_kan.data.cells import as_text, dictionary_encoded
 from lightning_kan.data.errors import DataError, quoted
+from lightning_kan.data.outliers import find_bulk
 from lightning_kan.data.parsing import parse_dates, parse_numbers
 from lightning_kan.data.shards.format import Column
 from lightning_kan.data.table import Table
-from lightning_kan.data.values import interpret, read_values, words_are_strays
+from lightning_kan.data.values import interpret, read_values, stays_text, words_are_strays
 
 # Stored values reach at most this power of two, which leaves float16 28 more below it.
 _TOP_EXPONENT = 15
+# How many times their spread the values may reach before the bulk of them would be rounded in the subnormal range.
+_MOST_REACH = {"float16": 2.0**23, "float32": 2.0**80}
+_SAMPLE_ROWS = 1024
 
 
 class ColumnSurvey:
     """`add` every chunk, then take `column`.
 
-    Unless that is `known`, the first chunk in which it has values decides what the column holds.
+    Unless that is `known`, the first chunk in which it has values decides what the column holds. Text that is
+    typed as such is stored as text, unless it has too many values for that and reads as numbers or dates.
     """
 
     def __init__(self, name: str, dtype: str, max_categories: int, known: Column | None) -> None:
@@ -35,6 +40,7 @@ class ColumnSurvey:
                 single=known.single,
                 style=known.style,
                 verbatim=known.kind == "id",
+                reads_as=known.reads_as,
             )
         self._decided = known is not None
         self._dtype = dtype
@@ -42,10 +48,30 @@ class ColumnSurvey:
         self._counts: np.ndarray | None = None
         """How often each of `codes` occurs, in a column that only looked like text."""
         self._exact = self._whole = True
-        self._centre = self._low = self._high = np.full(1, np.nan)
+        self._low = self._high = np.full(1, np.nan)
+        self._sample: np.ndarray | None = None
+        self._stride, self._rows = 1, 0
+        self._as_read: ColumnSurvey | None = None
+        """For text that reads as numbers or dates, the survey of those."""
+
+    @property
+    def final(self) -> "ColumnSurvey":
+        """The survey by which the column is stored."""
+        return self._as_read if self._as_read is not None and len(self.codes) > limits.CATEGORIES else self
 
     def add(self, chunk: Table) -> None:
         column, values = self._column, None
+        if not self._decided and stays_text(chunk, column.name):
+            if (cells := chunk.column(column.name)).null_count == len(cells):
+                return
+            self._keep_as_text(chunk)
+        if self._as_read is not None:
+            try:
+                self._as_read.add(chunk)
+            except DataError:
+                self._as_read = None
+        if self.final is not self:
+            return
         if not self._decided:
             if (reading := interpret(chunk, column.name, self._max_categories)) is None:
                 column.kind, column.offset = "text", []
@@ -66,6 +92,15 @@ class ColumnSurvey:
                     column.style = parse_dates(cells, column.name, chunk.options.date_format).style
             elif column.kind == "number" and not column.verbatim and not chunk.typed:
                 column.verbatim = bool(pc.any(pc.match_substring_regex(chunk.column(column.name), r"^\s*0\d")).as_py())
+
+    def _keep_as_text(self, chunk: Table) -> None:
+        column, self._decided = self._column, True
+        column.kind, column.offset = "text", []
+        with suppress(DataError):
+            if (reading := interpret(chunk, column.name, self._max_categories)) is not None:
+                column.reads_as, column.style = reading.kind, reading.style
+                known = Column(column.name, reading.kind, offset=[0.0], style=reading.style)
+                self._as_read = ColumnSurvey(column.name, self._dtype, self._max_categories, known)
 
     def read(self, chunk: Table) -> np.ndarray:
         column = self._column
@@ -90,17 +125,22 @@ class ColumnSurvey:
         reach = np.fmax(abs(self._low), abs(self._high))
         # Batches are scaled in float32, whose range must hold each difference and each reciprocal of a deviation.
         self._exact &= not ((reach > 1e25) | ((reach > 0) & (reach < 1e-25))).any()
-        if not self._exact:
+        if not self._exact and self._sample is not None:
+            centre, spread = np.array([find_bulk(values) for values in self._sample.T]).T
             # Centred, so that the stored digits go to what varies; but a column that starts near 0 keeps its sign.
-            offset = np.where((self._low >= 0) & (self._low < self._centre / 100), 0, np.nan_to_num(self._centre))
-            half_reach = np.nan_to_num(np.fmax(self._high / 2 - offset / 2, offset / 2 - self._low / 2))
-            scale = np.ldexp(1.0, np.maximum(np.frexp(half_reach)[1] + 1 - _TOP_EXPONENT, -1000))
+            centre = np.where((self._low >= 0) & (self._low < centre / 100) & (centre / 8 <= spread), 0, centre)
+            half_reach = np.nan_to_num(np.fmax(self._high / 2 - centre / 2, centre / 2 - self._low / 2))
+            blurred = (spread > 0) & (half_reach / _MOST_REACH[self._dtype] > spread / 2)
+            column.wide = column.kind == "date" or bool(blurred.any())
+            if not column.wide:
+                offset = centre
+                scale = np.ldexp(1.0, np.maximum(np.frexp(half_reach)[1] + 1 - _TOP_EXPONENT, -1000))
         column.offset, column.scale = offset.tolist(), scale.tolist()
         column.verbatim |= column.kind == "date" or (column.kind == "number" and self._whole and not self._exact)
         return column
 
     def _add_text(self, codes: np.ndarray) -> None:
-        if len(self.codes) > limits.CATEGORIES:
+        if len(self.codes) > limits.CATEGORIES and self._as_read is None:
             raise limits.too_many_categories(self._column.name)
         if (earlier := self._counts) is not None:
             self._counts = np.bincount(codes[codes >= 0], minlength=len(self.codes))
@@ -115,16 +155,17 @@ class ColumnSurvey:
             raise DataError(
                 f"column {name!r} holds numbers, but also {strays}; correct that, or list it in text_columns"
             )
-        if not words.any() and numbers.sum() > self._max_categories:
-            raise DataError(f"column {name!r} holds numbers as text; store them as numbers, or list it in text_columns")
 
     def _add_values(self, values: np.ndarray) -> None:
         self._low = np.fmin(self._low, np.fmin.reduce(values))
         self._high = np.fmax(self._high, np.fmax.reduce(values))
-        if (unknown := np.isnan(self._centre)).any():
-            # A median, since one outlier could move a mean so far that the other values all rounded alike.
-            with warnings.catch_warnings(action="ignore"):  # About values that have only gaps so far.
-                self._centre = np.where(unknown, np.nanmedian(values / 2, axis=0) * 2, self._centre)
+        # Every n-th row that has a value, where n doubles as the table goes on.
+        present = values[~np.isnan(values).all(1)]
+        earlier = [] if self._sample is None else [self._sample]
+        self._sample = np.concatenate([*earlier, present[-self._rows % self._stride :: self._stride]])
+        self._rows += len(present)
+        while len(self._sample) > _SAMPLE_ROWS:
+            self._sample, self._stride = self._sample[::2].copy(), 2 * self._stride
         gaps = np.isnan(values)
         with np.errstate(over="ignore"):
             self._exact = self._exact and bool(((values.astype(self._dtype) == values) | gaps).all())

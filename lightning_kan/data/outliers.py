@@ -1,0 +1,56 @@
+"""Tells the bulk of a column from the few huge cells, or the fill value, that would otherwise set its scale."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+_FENCE = 30
+
+
+class Bulk(NamedTuple):
+    """A column's middle value, and the median distance of the other values from it, which is 0 for a constant."""
+
+    centre: float
+    spread: float
+
+    def holds(self, values: np.ndarray) -> np.ndarray:
+        """Return which of the values are not outliers."""
+        inside: np.ndarray = abs(values / 2 - self.centre / 2) <= _FENCE / 2 * self.spread
+        return inside
+
+
+def find_bulk(values: np.ndarray) -> Bulk:
+    """Measure values (n), with NaN for a gap.
+
+    Counting rows withstands a few huge cells, and counting distinct values withstands one fill value in most rows. The
+    narrower of the two answers is taken.
+    """
+    rows = np.sort(values[~np.isnan(values)].astype(np.float64))
+    if len(rows) == 0 or rows[0] == rows[-1]:
+        return Bulk(float(rows[0]) if len(rows) else 0.0, 0.0)
+    return min(_about_the_median(rows), _about_the_median(np.unique(rows)), key=lambda bulk: bulk.spread)
+
+
+def moments(values: np.ndarray) -> tuple[float, float]:
+    """Return the mean and standard deviation of values (n) that have no gap, whatever their offset and unit."""
+    low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 0.0)
+    if low == high:
+        return low, 0.0
+    # Mapped to [-1, 1] first, so that neither a huge offset nor a huge or tiny unit spoils the squares.
+    centre, radius = low / 2 + high / 2, max(high / 2 - low / 2, float(np.finfo(float).tiny))
+    unit = (values.astype(np.float64, copy=False) - centre) / radius
+    return float(centre + radius * unit.mean()), float(radius * unit.std())
+
+
+def without_outliers(values: np.ndarray) -> np.ndarray:
+    """Return the values (n) that lie within 30 spreads of the bulk's centre."""
+    inliers: np.ndarray = values[find_bulk(values).holds(values)]
+    return inliers
+
+
+def _about_the_median(ordered: np.ndarray) -> Bulk:
+    centre = ordered[len(ordered) // 2]
+    with np.errstate(over="ignore"):
+        distances = abs(ordered[ordered != centre] - centre)
+    middle = (len(distances) - 1) // 2
+    return Bulk(float(centre), float(np.partition(distances, middle)[middle]))
