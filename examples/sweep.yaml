@@ -9,15 +9,15 @@ parameters:
   model.learning_rate:
     distribution: log_uniform_values
     min: 0.005
-    max: 0.04
+    max: 0.06
   model.weight_decay:
     distribution: log_uniform_values
-    min: 0.02
-    max: 1.0
+    min: 0.05
+    max: 3.0
   model.dropout:
     distribution: uniform
     min: 0.0
-    max: 0.3
+    max: 0.4
   model.hidden:
     values: ["[32]", "[64]", "[32,32]"]
 command:

@@ -56,6 +56,28 @@ def test_onnx_scores_raw_rows_as_the_model_does(tmp_path, kind):
         np.testing.assert_allclose(session.run(None, {"rows": raw[:count]})[0], expected[:count], atol=2e-5)
 
 
+@pytest.mark.parametrize("suffix", ["onnx", "pt2"])
+def test_ids_dates_pairs_and_outliers_are_exported_with_the_spellings_of_training(tmp_path, suffix):
+    rows, new = toys.shop_table(6000), toys.shop_table(200, seed=1)
+    new.loc[:2, "when"] = pd.NaT, pd.Timestamp("2100-05-05 03:00"), pd.Timestamp("1960-02-03 23:59:59")
+    new.loc[2:3, "product"] = "unseen", None
+    toys.trainer(max_steps=30).fit(model := KANClassifier([4], members=2), TableDataModule(rows, "y"))
+    derived = model._plan.derived
+    assert all([derived.pairs, derived.ratios, derived.deviations, model.preprocessing.features[-1].tailed])
+    alone = export_model(model, path := tmp_path / f"m.{suffix}")
+    assert alone.categories["channel"][alone.spellings["channel"]["WEB"]] == "web"
+    raw = new.assign(when=(new.when - pd.Timestamp(0)).dt.total_seconds())
+    for name, known in alone.categories.items():
+        places = {category: place for place, category in enumerate(known)} | alone.spellings[name]
+        raw[name] = [np.nan if pd.isna(cell) else places.get(cell, -1) for cell in raw[name]]
+    raw = raw[alone.inputs].to_numpy(np.float64).copy()
+    if suffix == "onnx":
+        scores = onnxruntime.InferenceSession(path).run(None, {"rows": raw})[0]
+    else:
+        scores = torch.export.load(path).module()(torch.from_numpy(raw))
+    np.testing.assert_allclose(scores, model.predict_proba(new), atol=2e-5)
+
+
 def test_a_saved_program_runs_without_this_package(tmp_path):
     x, y = toys.rows()
     toys.trainer(max_epochs=2).fit(model := KANClassifier([4]), TableDataModule(x * 100 + 7, y))

@@ -7,6 +7,8 @@ import time
 from pathlib import Path
 
 import lightning as L
+import numpy as np
+import pandas as pd
 import torch
 from sklearn.metrics import average_precision_score
 from torch import nn
@@ -45,6 +47,28 @@ def rows(n=256, features=4, seed=0):
 
 def loader(n=256, batch_size=32, seed=0, **options):
     return DataLoader(TensorDataset(*rows(n, seed=seed)), batch_size=batch_size, **options)
+
+
+def shop_table(n, seed=0):
+    """Sales whose label depends on an id, a pair of categories, the hour, a ratio and a price against its product's."""
+    random, fixed = np.random.default_rng(seed), np.random.default_rng(9)
+    product, shop, channel, hours = random.integers([40, 12, 3, 400 * 24], size=(n, 4)).T
+    dear, (paid, owed) = random.random(n) < 0.3, random.lognormal(3, 2, (2, n)).round(2) + 1
+    price = fixed.lognormal(3, 2, 40)[product] * random.lognormal(0, 0.1, n) * np.where(dear, 2.5, 1)
+    odds = fixed.normal(size=40)[product] + 2 * fixed.choice([-1, 1], (12, 3))[shop, channel]
+    odds += 3 * dear + 3 * (abs(np.log(paid / owed)) < 1) + 2 * (hours % 24 < 6) - 3
+    return pd.DataFrame(
+        {
+            "product": (product * 7).astype(str),
+            "shop": np.char.add("S", shop.astype(str)),
+            "channel": np.array(["WEB", "Phone", None])[channel],
+            "when": pd.Timestamp("2023-01-01") + pd.to_timedelta(hours, "h"),
+            "price": price.round(2),
+            "paid": paid,
+            "owed": np.where(np.arange(n) % 200, owed, 1e12),
+            "y": odds + random.logistic(size=n) > 0,
+        }
+    )
 
 
 class Logistic(L.LightningModule):

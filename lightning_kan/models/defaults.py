@@ -8,11 +8,11 @@ from lightning_kan.models.plan import Gains, Plan
 MOST_EPOCHS = 200
 BETAS = 0.9, 0.99
 _FEWEST_EPOCHS = 3
-_FEW_BATCHES = 64
+_FEW_BATCHES, _FEWEST_BATCHES_COUNTED = 64, 6
 _MANY_CURVES = 256
 _SHORT_FIT_POWER, _MOST_WORKERS_TRIED = 0.35, 10
 _NOISY_SIGNAL, _CLEAN_SIGNAL = 0.1, 0.55
-_FEW_ROWS = 1500
+_FEW_LABELS, _FEW_NUMBERS = 1500, 400
 
 
 class _Restraint(NamedTuple):
@@ -24,8 +24,8 @@ class _Restraint(NamedTuple):
 
 
 # A target that the features all but determine repays a long, free fit. Noise, or few rows, are soon memorised.
-_NOISY = _Restraint(rate=0.018, weight_decay=0.8, dropout=0.28, effort=60)
-_CLEAN = _Restraint(rate=0.036, weight_decay=0.26, dropout=0.03, effort=105)
+_NOISY = _Restraint(rate=0.018, weight_decay=1.1, dropout=0.28, effort=60)
+_CLEAN = _Restraint(rate=0.036, weight_decay=0.36, dropout=0.03, effort=105)
 
 
 class Defaults(NamedTuple):
@@ -50,8 +50,8 @@ def defaults_for(plan: Plan, batches: int | None) -> Defaults:
     """`batches` are those of an epoch over all workers, if known."""
     if (columns := plan.columns) is None:
         return Defaults([64], 1, None, 0.001, 0.01, 0.0, min(_epochs(5000, batches), 100))
-    clean = (plan.signal - _NOISY_SIGNAL) / (_CLEAN_SIGNAL - _NOISY_SIGNAL) * plan.rows / (plan.rows + _FEW_ROWS)
-    clean = min(max(clean, 0.0), 1.0)
+    plenty = plan.rows / (plan.rows + (_FEW_NUMBERS if plan.kind == "numbers" else _FEW_LABELS))
+    clean = min(max(plenty * (plan.signal - _NOISY_SIGNAL) / (_CLEAN_SIGNAL - _NOISY_SIGNAL), 0.0), 1.0)
     rate, decay, dropout, effort = (low * (high / low) ** clean for low, high in zip(_NOISY, _CLEAN, strict=True))
     if columns.mostly_counts:
         width, depth = 64, 1
@@ -71,7 +71,7 @@ def defaults_for(plan: Plan, batches: int | None) -> Defaults:
     rate, dropout = rate * scarcity ** (1 / 3), dropout * scarcity
     # Weights forget in 1 / (rate x decay) steps, which must not be much less than an epoch.
     decay *= scarcity if batches else 0.05
-    epochs = _epochs(effort * math.sqrt(batches or 1), batches)
+    epochs = _epochs(effort * math.sqrt(max(batches or 1, _FEWEST_BATCHES_COUNTED)), batches)
     return Defaults(hidden, members, gains, rate, decay, dropout, epochs, scarcity if batches else 0.0)
 
 

@@ -19,7 +19,8 @@ from lightning_kan.models.terms import Counted, Ranked, Standardised, Term
 
 _FLAGS_TO_A_FEATURE, _CATEGORIES_TO_A_FEATURE = 7, 1.4
 _GATE_RANGE = 3.0
-_LEVEL_WIDTH, _MOST_LEVEL_WEIGHTS, _LEVEL_GAIN = 32, 1 << 19, 0.3
+_LEVEL_WIDTH, _MOST_LEVEL_WEIGHTS, _LEVEL_GAIN = 32, 1 << 19, 1.2
+_MEMORABLE_LEVELS, _LOOKUPS_DROPPED = 32, 0.4
 _FIRST_WEIGHTS, _FIRST_BIAS, _LAST_WEIGHTS = 0.13, 0.4, 0.6
 _KNOTS, _FINE_KNOTS = 64, 256
 _VALUES_AT_A_TIME = 1 << 18
@@ -43,11 +44,11 @@ class TabularKAN(nn.Module):
         self.features, self.members = widths[0], plan.members
         derived, units = plan.derived, plan.members * widths[1]
         self.derive = None if derived is None else DerivedColumns(derived)
-        inputs, categories = (widths[0], 0) if derived is None else (derived.width, len(derived.all_levels))
+        inputs, levels = (widths[0], []) if derived is None else (derived.width, derived.all_levels)
         numbers = len(columns.curves) + len(columns.counts) + len(columns.flags) / _FLAGS_TO_A_FEATURE
-        share = math.sqrt(10 / max(1, numbers + categories / _CATEGORIES_TO_A_FEATURE))
+        share = math.sqrt(10 / max(1, numbers + len(levels) / _CATEGORIES_TO_A_FEATURE))
         self.first = FirstLayer(columns, gains, share, inputs, units, num_grids, backend, gated=derived is not None)
-        self.levels = LevelWeights(plan.learned_levels, units, share) if plan.learned_levels > 1 else None
+        self.levels = LevelWeights(plan.learned_levels, levels, units, share) if plan.learned_levels > 1 else None
         self.dropout = Dropout(dropout)
         self.layers = nn.ModuleList(
             HiddenLayer(inputs, outputs, gains, num_grids, backend, last=number == len(widths) - 3)
@@ -197,21 +198,28 @@ class Basis(FastKANLayer):
 class LevelWeights(nn.Module):
     """A few learned numbers for each level of each category, which are looked up, summed and mapped to the outputs.
 
-    Each level has fewer of them where there are very many levels. Row 0 is for those that have none.
+    Each level has fewer of them where there are very many levels. Row 0 is for those that have none. A few columns of
+    many levels would identify a row, and let its label be memorised, so training drops some of their lookups.
     """
 
-    def __init__(self, levels: int, outputs: int, share: float) -> None:
+    kept: Tensor
+
+    def __init__(self, rows: int, levels: list[int], outputs: int, share: float) -> None:
         super().__init__()
-        width = min(max(_MOST_LEVEL_WEIGHTS // levels, 2), _LEVEL_WIDTH)
+        width = min(max(_MOST_LEVEL_WEIGHTS // rows, 2), _LEVEL_WIDTH)
         self.gain = share * _LEVEL_GAIN
-        self.table = nn.Parameter(torch.randn(levels, width) * _FIRST_WEIGHTS)
+        self.table = nn.Parameter(torch.randn(rows, width) * _FIRST_WEIGHTS)
         self.mixing = nn.Parameter(torch.randn(outputs, width) / (_LEVEL_GAIN * math.sqrt(width)))
+        kept = [1 - _LOOKUPS_DROPPED * (count > _MEMORABLE_LEVELS) for count in levels]
+        self.register_buffer("kept", torch.tensor(kept), persistent=False)
 
     def forward(self, rows: Tensor, gains: Tensor, shares: Tensor) -> Tensor:
         """`rows` (n, categories) are in the table. Each row has a gain, and its share of training centres the sum."""
         table = self.table * (gains * self.gain).to(self.table.dtype)[:, None]
-        sums = table.index_select(0, rows.flatten()).unflatten(0, rows.shape).sum(1) - shares.to(table.dtype) @ table
-        return nn.functional.linear(sums, self.mixing)
+        found = table.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+        if self.training:
+            found = found * ((torch.rand(rows.shape, device=rows.device) < self.kept) / self.kept)[:, :, None]
+        return nn.functional.linear(found.sum(1).to(table.dtype) - shares.to(table.dtype) @ table, self.mixing)
 
 
 class HiddenLayer(FastKANLayer):

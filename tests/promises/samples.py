@@ -37,7 +37,9 @@ FITS = {
     "classes": f"{_KAN} --model.members 1 --model.class_weight balanced {_target('kind')}",
     "numbers": f"--model KANRegressor {_KAN} --model.members 1 {_target('price')}",
     "fine": f"{_KAN} --model.members 1 --data.path codes.csv --data.target label",
-    "wide": f"{_KAN} --model.members 1 --data.path wide.csv --data.target label",
+    "wide": f"{_KAN} --model.members 1 --model.optimizer adamw --data.path wide.csv --data.target label",
+    "derived": f"{_KAN} --model.members 1 --data.path shop.parquet --data.target y",
+    "differences": f"{_KAN} --model.members 1 --data.path spans.csv --data.target label",
     "from-shards": f"{_KAN} --model.members 1 --data.path shards-float16 --data.batch_size 8 --data.target label",
     "Falkon": f"--model Falkon --model.centers 8 {_target('label')}",
     "BoostedTrees": f"--model BoostedTrees --model.num_leaves 3 --model.min_data_in_leaf 2 {_target('price')}",
@@ -62,6 +64,9 @@ def _write_inputs():
     pd.DataFrame({"code": np.arange(400) % 20, "label": np.arange(400) % 2}).to_csv("codes.csv", index=False)
     wide = pd.DataFrame(random.integers(3, size=(64, 130))).add_prefix("n").assign(size=random.normal(size=64).round(2))
     wide.assign(label=np.arange(64) % 2).to_csv("wide.csv", index=False)
+    toys.shop_table(1500).to_parquet("shop.parquet", compression="zstd")
+    start, length = random.integers([1000, 20], size=(400, 2)).T
+    pd.DataFrame({"start": start, "end": start + length, "label": length > 9}).to_csv("spans.csv", index=False)
     pd.DataFrame(cases.low_rank(10, 5).round(3), columns=[*"abcde"]).to_csv("matrix.csv", index=False)
     np.save("counts.npy", simulate(phantom(4), 12, 1e4)[0])
     x, time, event = cases.survival(30, 4)

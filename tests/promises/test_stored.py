@@ -57,8 +57,9 @@ def test_every_model_and_format_has_a_sample():
 
 def test_the_samples_hold_every_kind_of_column():
     plans = [torch.load(path, weights_only=True)["lightning_kan"].get("plan") for path in PRESENT.glob("*/last.ckpt")]
-    layouts = [plan["columns"] for plan in plans if plan and plan["columns"]]
-    assert {kind for layout in layouts for kind, columns in layout.items() if columns} == layouts[0].keys()
+    for part in ("columns", "derived"):
+        layouts = [plan[part] for plan in plans if plan and plan[part]]
+        assert {kind for layout in layouts for kind, columns in layout.items() if columns} == layouts[0].keys()
 
 
 @each_sample

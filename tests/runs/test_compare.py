@@ -53,8 +53,9 @@ def test_held_out_test_rows_take_no_part_in_the_fit():
     table._suit(KANClassifier())
     parts = read_parts(table)
     assert [len(part.y) for part in parts[:3]] == [680, 120, 200]
-    assert len(torch.cat([part.x for part in parts[:3]]).unique(dim=0)) == 1000
-    torch.testing.assert_close(parts.train.x.mean(0), torch.zeros(4))
+    assert len(np.unique(np.concatenate([part.cells for part in parts[:3]]), axis=0)) == 1000
+    train = parts.train.rows()
+    torch.testing.assert_close(train.x[train.rows].mean(0), torch.zeros(4))
 
 
 def test_the_trees_score_as_they_do_on_the_raw_table(table):

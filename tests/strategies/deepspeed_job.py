@@ -43,8 +43,8 @@ class Interrupt(toys.L.Callback):
 
 def fit(name, strategy, *, model=None, resume=None, more=(), **options):
     torch.manual_seed(0)
-    # Odd sizes, so that the ranks' pieces are uneven.
-    model = model or KANClassifier([5], members=3, dropout=0.0)
+    # Odd sizes, so that the ranks' pieces are uneven. DeepSpeed must fall back on AdamW by itself.
+    model = model or KANClassifier([5], members=3, dropout=0.0, optimizer="adamw" if strategy == "ddp" else None)
     callbacks = [BackgroundAUPR(), BestCheckpoint(FOLDER / name), *more]
     trainer = toys.trainer(strategy=strategy, devices=2, max_epochs=4, callbacks=callbacks, **options)
     calls, forward = [], launch.forward

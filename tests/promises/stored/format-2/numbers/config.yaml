@@ -1,0 +1,30 @@
+# lightning.pytorch==2.6.6
+seed_everything: 0
+data:
+  path: table.csv
+  target:
+  - price
+  batch_size: 8
+  val_fraction: 0.3
+  seed: 0
+  id_column: id
+  ignore_columns:
+  - kind
+  - label
+  - other
+  text_columns: []
+  max_categories: 64
+model:
+  class_path: lightning_kan.KANRegressor
+  init_args:
+    hidden:
+    - 3
+    recipe: tabular
+    members: 1
+    num_grids: 3
+    backend: auto
+    cuda_graph: false
+trainer:
+  devices: '1'
+  max_steps: 4
+out: run
