@@ -54,7 +54,7 @@ def test_a_write_that_fails_half_way_leaves_the_earlier_file_and_names_the_cause
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ({"state_dict": {}, "lightning_kan": {"format": 2}}, "has format 2.*upgrade"),
+        ({"state_dict": {}, "lightning_kan": {"format": 99}}, "has format 99.*upgrade"),
         ({"state_dict": {}, "x": argparse.Namespace()}, "not safe to load"),
         ([1, 2], "not a Lightning checkpoint"),
     ],

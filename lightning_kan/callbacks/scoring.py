@@ -24,7 +24,6 @@ from lightning_kan.criteria import one_against_rest
 from lightning_kan.generators import fetching
 from lightning_kan.metrics import check_shapes
 from lightning_kan.rows import Rows
-from lightning_kan.table_model import TableModel
 
 
 def steady_loader(loader: Any) -> Iterable[Any]:
@@ -63,7 +62,7 @@ class Scorer:
         self.module = replicate(trainer.lightning_module).to(sharded.device_for_whole_weights(trainer))
         self.names: list[str] | None = getattr(self.module, "output_names", None)
         # Our own models convert their input for themselves, since half precision would round its codes.
-        as_it_is = sharded.is_sharded(trainer) or isinstance(self.module, TableModel)
+        as_it_is = sharded.is_sharded(trainer) or hasattr(self.module, "_input_dtype")
         self._convert = None if as_it_is else trainer.precision_plugin.convert_input
         self._stream = torch.cuda.Stream(self.module.device) if self.module.device.type == "cuda" else None
 

@@ -213,7 +213,7 @@ class Ordinal:
 
     @property
     def categories(self) -> list[str]:
-        """The commonest first, as `cells.category` spells them."""
+        """In order, as `cells.category` spells them."""
         found: list[str] = self._parsed["categories"]
         return found
 

@@ -157,13 +157,13 @@ def _fit_ordinal(name: str, commonest: list[str], rows: Counter[str], spelt: dic
     lone = sum(count == 1 for count in rows.values())
     if (novelty := lone / rows.total()) > 1 - _FEWEST_REPEATS:  # A row's own id, which no later row will have.
         commonest = commonest[: len(commonest) - lone]
-    places = {spelling: place for place, spelling in enumerate(commonest)}
+    places = {spelling: place for place, spelling in enumerate(sorted(commonest))}
     others = {
         cell: places[spelling]
         for cell, spelling in spelt.items()
         if isinstance(cell, str) and cell != spelling and spelling in places
     }
-    return Ordinal(name, json.dumps({"categories": commonest, "spellings": others}, sort_keys=True), novelty)
+    return Ordinal(name, json.dumps({"categories": [*places], "spellings": others}, sort_keys=True), novelty)
 
 
 def _warn_if_meant_otherwise(reading: Numeric, commonest: list[str]) -> None:

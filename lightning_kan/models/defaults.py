@@ -7,7 +7,7 @@ from lightning_kan.models.plan import Gains, Plan
 
 MOST_EPOCHS = 200
 BETAS = 0.9, 0.99
-_FEWEST_EPOCHS = 3
+_FEWEST_EPOCHS, _FEWEST_STEPS_A_WORKER = 3, 120
 _FEW_BATCHES, _FEWEST_BATCHES_COUNTED = 64, 6
 _MANY_CURVES = 256
 _SHORT_FIT_POWER, _MOST_WORKERS_TRIED = 0.35, 10
@@ -46,8 +46,8 @@ class Defaults(NamedTuple):
         return self.rate * math.sqrt(workers) * more
 
 
-def defaults_for(plan: Plan, batches: int | None) -> Defaults:
-    """`batches` are those of an epoch over all workers, if known."""
+def defaults_for(plan: Plan, batches: int | None, workers: int = 1) -> Defaults:
+    """`batches` are those of an epoch over all `workers`, if known."""
     if (columns := plan.columns) is None:
         return Defaults([64], 1, None, 0.001, 0.01, 0.0, min(_epochs(5000, batches), 100))
     plenty = plan.rows / (plan.rows + (_FEW_NUMBERS if plan.kind == "numbers" else _FEW_LABELS))
@@ -71,7 +71,8 @@ def defaults_for(plan: Plan, batches: int | None) -> Defaults:
     rate, dropout = rate * scarcity ** (1 / 3), dropout * scarcity
     # Weights forget in 1 / (rate x decay) steps, which must not be much less than an epoch.
     decay *= scarcity if batches else 0.05
-    epochs = _epochs(effort * math.sqrt(max(batches or 1, _FEWEST_BATCHES_COUNTED)), batches)
+    steps = effort * math.sqrt(max(batches or 1, _FEWEST_BATCHES_COUNTED))
+    epochs = _epochs(max(steps, workers * _FEWEST_STEPS_A_WORKER), batches)
     return Defaults(hidden, members, gains, rate, decay, dropout, epochs, scarcity if batches else 0.0)
 
 

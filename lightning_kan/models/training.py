@@ -22,7 +22,7 @@ from lightning_kan.job import ranks_keep_in_step
 from lightning_kan.models import gpu, schedule
 from lightning_kan.models.averaging import WeightAverage
 from lightning_kan.models.base import KANBase
-from lightning_kan.models.defaults import BETAS, MOST_EPOCHS
+from lightning_kan.models.defaults import BETAS, MOST_EPOCHS, defaults_for
 from lightning_kan.models.soap import SOAP, as_adamw
 from lightning_kan.trainers import callbacks_of, has_limit, scores_in_background
 
@@ -85,7 +85,8 @@ class KANModule(KANBase):
             self._plan_the_fit(table)
             assert self._plan is not None
             if self._sets_own_limit:
-                trainer.fit_loop.max_epochs = max(self._defaults(self._plan).epochs, trainer.min_epochs or 0)
+                epochs = defaults_for(self._plan, self._batches, trainer.world_size).epochs
+                trainer.fit_loop.max_epochs = max(epochs, trainer.min_epochs or 0)
             sharded.allow_torch_optimizer(trainer)
             sharded.keep_layers_whole(trainer, self)
         self._undo = ExitStack()

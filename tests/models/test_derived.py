@@ -128,13 +128,13 @@ def test_too_many_pairs_of_levels_keep_the_tables_bounded(monkeypatch):
 def hourly(start, days):
     when = pd.date_range(start, periods=days * 24, freq="h")
     growth = (when - pd.Timestamp("2023-01-01")).days / 20
-    truth = 10 * when.hour.isin([8, 17]) * (when.weekday < 5) + 4 * (when.weekday == 6) + growth
+    truth = 10 * when.hour.isin([8, 17]) * (when.day_of_week < 5) + 4 * (when.day_of_week == 6) + growth
     return pd.DataFrame({"when": when, "y": truth})
 
 
 def test_a_timestamp_gives_its_cycles_its_days_and_a_trend_that_levels_off():
     rows, later = hourly("2023-01-01", 200), hourly("2023-07-20", 14)
-    storm = rows.when.dt.dayofyear == 100
+    storm = rows.when.dt.day_of_year == 100
     rows["y"] += np.random.default_rng(0).normal(0, 0.5, len(rows)) - 6 * storm
     model, _ = fitted(rows, KANRegressor, steps=300)
     errors = model.predict(rows).numpy() - rows.y
@@ -149,8 +149,8 @@ def test_a_dates_parts_are_the_calendars():
     when = pd.Series(pd.to_datetime(np.random.default_rng(0).integers(-(10**8), 10**8, 300), unit="s"))
     model, table = fitted(pd.DataFrame({"when": when, "y": np.arange(300) % 2}), steps=1)
     numbers, codes = model.network.derive.read(table.preprocessing.transform(when.to_frame("when")))
-    assert codes[:, 1:].T.tolist() == [[*when.dt.weekday + 1], [*when.dt.hour + 1]]
-    np.testing.assert_allclose(numbers[:, 2], np.sin(2 * np.pi * (when.dt.dayofyear - 1) / 365.25), atol=0.02)
+    assert codes[:, 1:].T.tolist() == [[*when.dt.day_of_week + 1], [*when.dt.hour + 1]]
+    np.testing.assert_allclose(numbers[:, 2], np.sin(2 * np.pi * (when.dt.day_of_year - 1) / 365.25), atol=0.02)
 
 
 @pytest.mark.parametrize("rule", ["threshold", "ratio", "equality"])

@@ -52,7 +52,7 @@ def test_a_step_is_adams_in_the_eigenbasis_of_the_gradients_covariances():
 def test_it_solves_a_problem_of_correlated_columns_on_which_adamw_stalls():
     z = torch.linspace(0, 4, 500)[:, None]
     x = torch.exp(-((z - torch.linspace(0, 4, 12)) ** 2))
-    y, losses = torch.sin(z * 3 + torch.arange(4)), []
+    y, losses = x @ torch.randn(12, 4), []
     for kind in (SOAP, torch.optim.AdamW):
         optimizer = kind([weight := torch.zeros(4, 12, requires_grad=True)], **OPTIONS | {"weight_decay": 0})
         for step in range(300):

@@ -87,7 +87,7 @@ def test_a_schedule_and_the_default_rate_suit_a_resume_on_fewer_workers(tmp_path
         return trainer
 
     train(KANClassifier([2], weight_decay=0.5), devices=2, callbacks=[Stopping()]).save_checkpoint(tmp_path / "a.ckpt")
-    for given, peak in ((None, 0.018), (0.0003, 0.0003)):
+    for given, peak in ((None, train(KANClassifier([2])).optimizers[0].defaults["lr"]), (0.0003, 0.0003)):
         trainer = train(KANClassifier([2], learning_rate=given), tmp_path / "a.ckpt")
         (group,) = trainer.optimizers[0].param_groups
         assert (group["lr"], group["weight_decay"]) == pytest.approx((peak / 50, 0.5))

@@ -285,12 +285,12 @@ def test_a_large_data_set_is_held_once(tmp_path):
 
 def test_a_trained_model_goes_on_with_new_arrays_under_its_own_preprocessing(tmp_path):
     model = KANClassifier([4])
-    toys.trainer(max_steps=1).fit(model, TableDataModule(*toys.rows()))
+    (alone := toys.trainer(max_steps=1)).fit(model, TableDataModule(*toys.rows()))
     preprocessing, best = model.preprocessing, BestCheckpoint(tmp_path)
     x, y = toys.rows(seed=5)
     trainer = toys.trainer(strategy="kan_ps", devices=2, max_epochs=2, callbacks=[BackgroundAUPR(), best])
     trainer.fit(model, TableDataModule(x * 3, y, batch_size=16))
-    assert trainer.optimizers[0].defaults["lr"] == pytest.approx(0.018 * 2**0.85)
+    assert trainer.optimizers[0].defaults["lr"] == pytest.approx(alone.optimizers[0].defaults["lr"] * 2**0.85)
     stored = KANClassifier.load_from_checkpoint(best.best_model_path)
     assert torch.equal(stored.preprocessing.transform(x), preprocessing.transform(x))
 
