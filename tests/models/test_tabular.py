@@ -156,3 +156,8 @@ def test_workers_raise_the_rate_by_their_square_root_and_on_a_small_table_by_mor
     tabular = defaults_for(plan_of_labels(), batches)
     assert tabular.rate_for(workers) / tabular.rate == pytest.approx(factor, abs=0.01)
     assert defaults_for(plan_of_labels(columns=None), batches).rate_for(workers) == pytest.approx(0.001 * workers**0.5)
+
+
+def test_many_workers_on_a_small_table_still_get_enough_steps_each():
+    one, two, ten = (defaults_for(plan_of_labels(signal=0.9), 40, workers).epochs for workers in (1, 2, 10))
+    assert one == two < ten == 120 * 10 / 40

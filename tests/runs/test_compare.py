@@ -81,3 +81,16 @@ def test_the_interval_is_scipys_and_the_draws_are_shared():
     expected = stats.bootstrap((y.numpy(), x[:, 0].numpy()), average_precision_score, **options).confidence_interval
     assert bootstrap.interval(drawn["a"]) == pytest.approx(tuple(expected), abs=0.02)
     assert bootstrap.interval(drawn["a"] - drawn["b"]) == (0, 0)
+
+
+def test_the_trees_get_every_level_natively_and_a_date_in_parts():
+    rows = toys.shop_table(600).assign(split=np.resize(["train", "val", "test"], 600))
+    module = TableDataModule(rows, "y", "split", max_categories=4)
+    module._suit(KANClassifier())
+    parts, raw = read_parts(module), rows[rows.split == "test"]
+    cells, when = parts.test.cells, raw.when.dt
+    assert parts.categorical == [0, 1, 2]
+    assert pd.factorize(cells[:, 0])[0].tolist() == pd.factorize(raw["product"])[0].tolist()
+    seconds = (raw.when - pd.Timestamp(0)).dt.total_seconds()
+    expected = [seconds, when.hour, when.day_of_week, when.month, raw.price, raw.paid, raw.owed]
+    np.testing.assert_array_equal(cells[:, 3:], np.column_stack(expected))
