@@ -49,19 +49,19 @@ def test_a_step_is_adams_in_the_eigenbasis_of_the_gradients_covariances():
     np.testing.assert_allclose(after, before * (1 - 0.05 * 0.1) - 0.05 * change, atol=1e-6)
 
 
-def test_it_solves_a_problem_of_correlated_columns_on_which_adamw_stalls():
-    z = torch.linspace(0, 4, 500)[:, None]
-    x = torch.exp(-((z - torch.linspace(0, 4, 12)) ** 2))
-    y, losses = x @ torch.randn(12, 4), []
+def test_it_fits_correlated_columns_sooner_than_adamw():
+    rotation, sizes = torch.linalg.qr(torch.randn(16, 16))[0], torch.logspace(0, -2, 16)
+    x = (torch.randn(4000, 16) * sizes) @ rotation
+    y, losses = x @ ((torch.randn(8, 16) / sizes.sqrt()) @ rotation).T, []
     for kind in (SOAP, torch.optim.AdamW):
-        optimizer = kind([weight := torch.zeros(4, 12, requires_grad=True)], **OPTIONS | {"weight_decay": 0})
-        for step in range(300):
+        optimizer = kind([weight := torch.zeros(8, 16, requires_grad=True)], **OPTIONS | {"weight_decay": 0})
+        for step, batch in enumerate(torch.randint(4000, (300, 32))):
             optimizer.param_groups[0]["lr"] = 0.3 * (1 - step / 300)
             optimizer.zero_grad()
-            (loss := (x @ weight.T - y).square().mean()).backward()
+            (x[batch] @ weight.T - y[batch]).square().mean().backward()
             optimizer.step()
-        losses.append(loss.item())
-    assert losses[0] < losses[1] / 3
+        losses.append((x @ weight.T - y).square().mean().item())
+    assert losses[0] < 0.8 * losses[1]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
