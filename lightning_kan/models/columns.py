@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 FINE_GRIDS = 64
-WIDE = 128
 
+_WIDE = 128
 _FEW_VALUES = 64
 _ROUGH = 12.0
 _MOST_FINE = 16
@@ -43,10 +43,15 @@ def count_distinct(x: np.ndarray) -> np.ndarray:
     return counts
 
 
+def is_wide(distinct: np.ndarray) -> bool:
+    """Whether columns with these numbers of values are too many to look up the ranks of, or to combine."""
+    return bool((distinct > 2).sum() > _WIDE)
+
+
 def sort_columns(x: np.ndarray, y: np.ndarray, smooth_from: int) -> Columns:
     """`x` is (n, features), and `y` (n, outputs) with NaN for no label. From `smooth_from` on, none is `fine`."""
     distinct = count_distinct(x)
-    wide = bool((distinct > 2).sum() > WIDE)
+    wide = is_wide(distinct)
     few = distinct <= (min(_FEW_VALUES, max(2, len(x) // 16)) if wide else 2)
     flags, counts, curves = (np.flatnonzero(kind).tolist() for kind in (distinct <= 2, few & (distinct > 2), ~few))
     tried = [] if wide else [column for column in curves if column < smooth_from]

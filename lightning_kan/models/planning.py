@@ -103,13 +103,15 @@ def _draw_tabular(
 def _starting_outputs(plan: Plan) -> Tensor:
     """Return the network's outputs that are best with no look at the features."""
     shares = torch.tensor(plan.means, dtype=torch.float64)
-    return (
-        torch.zeros_like(shares)
-        if plan.kind == "numbers"
-        else shares.log()
-        if plan.kind == "classes"
-        else shares.logit()
-    )
+    if plan.kind == "numbers":
+        return torch.zeros_like(shares)
+    return shares.log() if plan.kind == "classes" else shares.logit()
+
+
+def _in_the_targets_terms(outputs: Tensor, kind: Kind) -> Tensor:
+    if kind == "numbers":
+        return outputs
+    return outputs.softmax(1) if kind == "classes" else outputs.sigmoid()
 
 
 @torch.enable_grad()
@@ -132,14 +134,7 @@ def _signal(pilot: TabularKAN, plan: Plan, x: Tensor, y: Tensor) -> float:
         if (steps - step) % _STEPS_BETWEEN_SCORES == 0:
             with torch.no_grad():
                 # Still in training mode, since the totals that evaluation uses hold these rows' own labels.
-                outputs = pilot(x[:held]).mean(1)
-            predicted = (
-                outputs
-                if plan.kind == "numbers"
-                else outputs.softmax(1)
-                if plan.kind == "classes"
-                else outputs.sigmoid()
-            )
+                predicted = _in_the_targets_terms(pilot(x[:held]).mean(1), plan.kind)
             explained = 1 - float((predicted - y[:held]).square().nanmean()) / variance
             best = max(best, explained if math.isfinite(explained) else 0.0)
     return round(best, 2)

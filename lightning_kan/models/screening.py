@@ -18,7 +18,7 @@ from torch import Tensor
 from lightning_kan.data.features import Numeric, Ordinal, Timestamp
 from lightning_kan.data.outliers import find_bulk
 from lightning_kan.data.preprocessing import Preprocessing
-from lightning_kan.models.columns import WIDE, count_distinct
+from lightning_kan.models.columns import count_distinct, is_wide
 from lightning_kan.models.derived import Calendar, Derived, DerivedColumns, difference, on_log_scale, ratio
 
 _MOST_ROWS, _MOST_OUTPUTS, _MOST_DAYS = 32768, 8, 100_000
@@ -41,13 +41,13 @@ def choose_derived(x: Tensor, y: np.ndarray, numeric: bool, fitted: Preprocessin
     by_levels = sorted(range(len(categories)), key=lambda category: -derived.all_levels[category])
     many = [category for category in by_levels if derived.all_levels[category] > _MANY_LEVELS + 1]
     tallied = sorted((many if numbers.shape[1] else by_levels)[:_MOST_TALLIED])
-    derived, is_wide = replace(derived, tallied=tallied, outputs=outputs.tolist()), (distinct > 2).sum() > WIDE
+    derived, wide = replace(derived, tallied=tallied, outputs=outputs.tolist()), is_wide(distinct)
 
     model = _AdditiveModel(y, numeric)
-    bins = {} if is_wide else {int(i): _binned(numbers[:, i]) for i in np.flatnonzero(distinct > 1)}
+    bins = {} if wide else {int(i): _binned(numbers[:, i]) for i in np.flatnonzero(distinct > 1)}
     telling = sorted((i for i in bins if distinct[i] > _MANY_VALUES), key=lambda i: -model.evidence(bins[i]))
     model.fit([*bins.values()], [*categories])
-    if not is_wide:
+    if not wide:
         own = [i for i in telling if i < len(derived.numbers)]
         trends = [i for i in telling if 0 <= i - len(derived.numbers) < len(derived.dates)]
         derived = _with_contrasts(derived, model, numbers, own[:_NUMBERS_TO_CONTRAST], trends, zeros, units)

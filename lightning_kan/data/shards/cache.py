@@ -109,7 +109,6 @@ def _serves(stored: Column, wanted: Column | None) -> bool:
     assert wanted is not None, "a fitted preprocessing says what it needs of every column"
     if wanted.kind == "date" and stored.style != wanted.style:
         return False
-    return wanted.kind in ("omitted", stored.reads_as) or (stored.kind, len(stored.offset)) == (
-        wanted.kind,
-        len(wanted.offset),
-    )
+    if wanted.kind in ("omitted", stored.reads_as):
+        return True
+    return (stored.kind, len(stored.offset)) == (wanted.kind, len(wanted.offset))
