@@ -15,10 +15,10 @@ from torch import nn
 
 from benchmarks.report import hardware, positive
 from lightning_kan import FastKAN, KANClassifier, KANRegressor, TableDataModule
-from lightning_kan.comparison import bootstrap, contenders
-from lightning_kan.comparison.parts import Parts, read_parts
-from lightning_kan.comparison.trial import run_trial, truth
 from lightning_kan.models.plan import Plan
+from lightning_kan.runs.comparison import bootstrap, contenders
+from lightning_kan.runs.comparison.parts import Parts, read_parts
+from lightning_kan.runs.comparison.trial import run_trial, truth
 
 BINARY = ("adult", "amazon_access", "bank", "coil2000", "diabetes130", "give_me_credit", "hiv", "hotel_bookings")
 BINARY += (

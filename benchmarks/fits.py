@@ -15,11 +15,11 @@ import torch
 
 from benchmarks.tables import RANDOM, open_table
 from lightning_kan import KANClassifier
+from lightning_kan._distributed.exchange.rules import RULES
 from lightning_kan.callbacks import ScalingReport
 from lightning_kan.runs.folder import SUMMARY
 from lightning_kan.runs.run import Run
 from lightning_kan.strategies import ParameterServerStrategy
-from lightning_kan.strategies.rules import RULES
 
 _ROOT = Path(__file__).parents[1]
 _PATIENCE_SECONDS = 1800

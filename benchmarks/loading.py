@@ -24,7 +24,8 @@ import torch
 from benchmarks.contenders import Problem
 from benchmarks.report import Row, hardware, positive, print_table
 from benchmarks.whole_trainer import WholeTrainer
-from lightning_kan import KANClassifier, TableDataModule, quiet
+from lightning_kan import KANClassifier, TableDataModule
+from lightning_kan._core import quiet
 from lightning_kan.data import convert
 from lightning_kan.runs.run import Run
 

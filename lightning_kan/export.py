@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from lightning_kan.data.features import CLIP, DAY, Numeric, Ordinal, Timestamp
+from lightning_kan._core.files import replacing
+from lightning_kan._lightning.zero import refuse_split_weights
+from lightning_kan.data.encoding.encoders import CLIP, DAY, Numeric, Ordinal, Timestamp
+from lightning_kan.data.io.values import needs_float64
 from lightning_kan.data.preprocessing import Preprocessing
-from lightning_kan.data.values import needs_float64
-from lightning_kan.files import replacing
 from lightning_kan.models.training import KANModule
-from lightning_kan.sharded import refuse_split_weights
 
 __all__ = ["Standalone", "export_model"]
 

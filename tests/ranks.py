@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import torch
 
-from lightning_kan import _private
+from lightning_kan._lightning import internals
 from lightning_kan.matrix import Communicator
 
 
@@ -14,7 +14,9 @@ def outcomes(size, work):
     store = torch.distributed.HashStore()
 
     def run(rank):
-        groups = {"cpu": _private.gloo_group(store, rank, size, "127.0.0.1", timedelta(seconds=60))} if size > 1 else {}
+        groups = (
+            {"cpu": internals.gloo_group(store, rank, size, "127.0.0.1", timedelta(seconds=60))} if size > 1 else {}
+        )
         communicator = Communicator(groups)
         del groups
         try:

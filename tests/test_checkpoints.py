@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lightning_kan import find_best_checkpoint
-from lightning_kan.checkpoints import CheckpointError, read_checkpoint, write_checkpoint
+from lightning_kan._core.checkpoint import CheckpointError, read_checkpoint, write_checkpoint
 
 
 def scored(score, step=0, **more):

@@ -12,10 +12,10 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from lightning.pytorch.utilities import data
 
-from lightning_kan import _private
+from lightning_kan._lightning import internals
 from tests import toys
 
-HOME = Path(_private.__file__)
+HOME = Path(internals.__file__)
 NAMED_TUPLE_METHODS = {"_replace", "_asdict", "_fields"}
 
 

@@ -4,7 +4,8 @@ import pytest
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.trainer.connectors import data_connector
 
-from lightning_kan import KANClassifier, TableDataModule, quiet, solvers
+from lightning_kan import KANClassifier, TableDataModule, solvers
+from lightning_kan._core import quiet
 from lightning_kan.callbacks import BackgroundAUPR
 from tests import toys
 from tests.solvers import cases

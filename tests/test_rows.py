@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lightning_kan.rows import Rows
+from lightning_kan._core.buffers import Rows
 
 
 def test_rows_equal_the_concatenation_and_are_copies():

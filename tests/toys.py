@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_kan.checkpoints import read_checkpoint
+from lightning_kan._core.checkpoint import read_checkpoint
 
 PATIENCE = 120
 

@@ -9,7 +9,7 @@ from lightning.pytorch import Callback
 
 from benchmarks.solvers.timing import fit
 from lightning_kan import FastKAN, KANClassifier, TableDataModule
-from lightning_kan.strategies.weights import ModuleVector
+from lightning_kan._distributed.exchange.vectors import ModuleVector
 
 FEATURES, BATCH = 768, 512
 

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 
 from benchmarks.sizing.simulation import Job, Rates
-from lightning_kan.strategies.claims import Chunk, Claims
-from lightning_kan.strategies.client import Client
-from lightning_kan.strategies.exchange import Exchange
-from lightning_kan.strategies.rules import RULES
-from lightning_kan.strategies.server import Server
-from lightning_kan.strategies.transport import Link, Message
+from lightning_kan._distributed.batches.ledger import Chunk, Claims
+from lightning_kan._distributed.exchange.client import Client
+from lightning_kan._distributed.exchange.rules import RULES
+from lightning_kan._distributed.exchange.server import Server
+from lightning_kan._distributed.exchange.synchronizer import Exchange
+from lightning_kan._distributed.transport import Link, Message
 
 FEW, MANY = 2, 10
 _TIMEOUT = 600.0

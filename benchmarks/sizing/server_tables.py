@@ -10,7 +10,7 @@ from benchmarks.sizing.markdown import duration, show
 from benchmarks.sizing.networks import BATCH, Network
 from benchmarks.sizing.real_server import FEW, MANY, Cost
 from benchmarks.sizing.simulation import MOST_WORKERS, Job, Rates, saturation, simulate
-from lightning_kan.strategies.rules import RULES
+from lightning_kan._distributed.exchange.rules import RULES
 
 Costs = dict[tuple[Network, str], Cost]
 

@@ -12,15 +12,15 @@ from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from lightning_kan import _private, sharded
+from lightning_kan._core.criteria import BY_AUPR, BY_RMSE, Criterion, criterion_for
+from lightning_kan._core.protocols import asynchronous_strategy, ranks_keep_in_step
+from lightning_kan._lightning import internals, zero
+from lightning_kan._lightning.trainer import callbacks_of, solver_answers_monitors
 from lightning_kan.callbacks.evaluator import Evaluator
 from lightning_kan.callbacks.monitors import Monitors, other_validation_metric_is_monitored, refuse_stock_checkpoints
 from lightning_kan.callbacks.score_keeper import ScoreKeeper
 from lightning_kan.callbacks.scoring import Scorer, steady_loader
 from lightning_kan.callbacks.snapshot import Snapshot, take_snapshot
-from lightning_kan.criteria import BY_AUPR, BY_RMSE, Criterion, criterion_for
-from lightning_kan.job import asynchronous_strategy, ranks_keep_in_step
-from lightning_kan.trainers import callbacks_of, solver_answers_monitors
 
 log = logging.getLogger(__name__)
 
@@ -87,16 +87,16 @@ class BackgroundScore(Callback):
         task = getattr(pl_module, "task", None)
         if task in ("classification", "regression") and (suited := criterion_for(pl_module)) != self._criterion:
             raise ValueError(f"{type(pl_module).__name__} is for {task}: use Background{suited.title}, not {name}")
-        if self.loader is None and not _private.has_validation_data(trainer):
+        if self.loader is None and not internals.has_validation_data(trainer):
             raise ValueError(f"{name} has nothing to score: give fit a validation loader, or give it its own")
         refuse_stock_checkpoints(trainer, self._criterion)
-        for owner in filter(None, (pl_module, _private.datamodule(pl_module))):
+        for owner in filter(None, (pl_module, internals.datamodule(pl_module))):
             for hook in ("on_before_batch_transfer", "on_after_batch_transfer"):
                 if is_overridden(hook, owner):
                     rank_zero_warn(f"{name} scores module(x) on the loader's batches and does not call `{hook}`")
         self._undo, self._scorer = ExitStack(), None
-        if sharded.is_sharded(trainer) and trainer.is_global_zero:
-            self._undo.enter_context(_private.before_strategy_setup(trainer, lambda: self._copy_module(trainer)))
+        if zero.is_sharded(trainer) and trainer.is_global_zero:
+            self._undo.enter_context(internals.before_strategy_setup(trainer, lambda: self._copy_module(trainer)))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self._undo is not None
@@ -113,12 +113,12 @@ class BackgroundScore(Callback):
         self._scored_version, self._batches, self._began = None, 0, time.perf_counter()
         self._due_at = self._began
         if trainer.is_global_zero:
-            if not sharded.is_sharded(trainer):
+            if not zero.is_sharded(trainer):
                 self._copy_module(trainer)
             self._evaluator = Evaluator(self._work(trainer), self.max_waiting)
 
     def _validation_loader(self, trainer: Trainer) -> Any:
-        return steady_loader(_private.validation_loaders(trainer) if self.loader is None else self.loader)
+        return steady_loader(internals.validation_loaders(trainer) if self.loader is None else self.loader)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -126,7 +126,7 @@ class BackgroundScore(Callback):
         self._batches += 1
         if (steps := self._steps_between_snapshots(trainer)) is not None:
             due = trainer.global_step > 0 and trainer.global_step % steps == 0
-        elif (seconds := _private.seconds_between_validations(trainer)) is not None:
+        elif (seconds := internals.seconds_between_validations(trainer)) is not None:
             due = time.perf_counter() - self._due_at >= seconds
             due = trainer.strategy.broadcast(due) if ranks_keep_in_step(trainer) else due
             self._due_at = time.perf_counter() if due else self._due_at
@@ -141,7 +141,7 @@ class BackgroundScore(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         epochs = trainer.current_epoch + 1
-        timed = _private.seconds_between_validations(trainer) is not None
+        timed = internals.seconds_between_validations(trainer) is not None
         by_epoch = (
             self._steps_between_snapshots(trainer) is None
             and not timed
@@ -195,7 +195,7 @@ class BackgroundScore(Callback):
         return score
 
     def _steps_between_snapshots(self, trainer: Trainer) -> int | None:
-        if self.every_n_steps is not None or _private.seconds_between_validations(trainer) is not None:
+        if self.every_n_steps is not None or internals.seconds_between_validations(trainer) is not None:
             return self.every_n_steps
         if (usual := getattr(trainer.lightning_module, "_steps_between_scores", None)) is None:
             return None
@@ -276,5 +276,5 @@ class BackgroundRMSE(BackgroundScore):
 
 def _keepers(trainer: Trainer) -> list[ScoreKeeper]:
     """Return the keeper of each `BestCheckpoint`."""
-    callbacks = [] if _private.is_fast_dev_run(trainer) else trainer.checkpoint_callbacks
+    callbacks = [] if internals.is_fast_dev_run(trainer) else trainer.checkpoint_callbacks
     return [keeper for each in callbacks if isinstance(keeper := getattr(each, "_keeper", None), ScoreKeeper)]

@@ -8,15 +8,15 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
+from lightning_kan._core.checkpoint import stamp
+from lightning_kan._core.criteria import BY_AUPR
+from lightning_kan._core.protocols import is_solver
+from lightning_kan._lightning.trainer import callback_of
 from lightning_kan.callbacks.background import BackgroundScore
 from lightning_kan.callbacks.keeper import Keeper
 from lightning_kan.callbacks.score_keeper import ScoreKeeper
 from lightning_kan.callbacks.snapshot import Stamper
 from lightning_kan.callbacks.solver_keeper import SolverKeeper
-from lightning_kan.checkpoints import stamp
-from lightning_kan.criteria import BY_AUPR
-from lightning_kan.job import is_solver
-from lightning_kan.trainers import callback_of
 
 
 class BestCheckpoint(Stamper, Checkpoint):

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_kan._core.explanations import Curve, Origin
 from lightning_kan.callbacks.scoring import Scorer
-from lightning_kan.explanations import Curve, Origin
 
 _MOST_VALUES = 1 << 21
 _ROWS_TO_DRAW_FROM, _ROWS_TO_SHUFFLE, _ROWS_IN_A_CURVE = 8192, 1024, 128

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from lightning.pytorch import Callback, Trainer
 
-from lightning_kan.checkpoints import BEST, LAST, checkpoints_in, run_of
-from lightning_kan.files import set_aside
+from lightning_kan._core.checkpoint import BEST, LAST, checkpoints_in, run_of
+from lightning_kan._core.files import set_aside
 
 if TYPE_CHECKING:
     from lightning_kan.callbacks.best_checkpoint import BestCheckpoint

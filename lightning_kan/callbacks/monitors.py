@@ -11,9 +11,9 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
-from lightning_kan import _private
-from lightning_kan.criteria import Criterion
-from lightning_kan.trainers import monitored
+from lightning_kan._core.criteria import Criterion
+from lightning_kan._lightning import internals
+from lightning_kan._lightning.trainer import monitored
 
 
 def refuse_stock_checkpoints(trainer: Trainer, criterion: Criterion) -> None:
@@ -38,7 +38,7 @@ class Monitors:
         self._trainer = trainer
         self._delivered = 0
         self._checks = [
-            stack.enter_context(_private.driven_by_hand(callback))
+            stack.enter_context(internals.driven_by_hand(callback))
             for callback in trainer.early_stopping_callbacks
             if isinstance(callback, EarlyStopping) and criterion.covers(callback.monitor)
         ]

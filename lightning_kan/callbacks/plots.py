@@ -5,13 +5,13 @@ from pathlib import Path
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_kan import _private, tracking
+from lightning_kan._core.checkpoint import read_any_checkpoint
+from lightning_kan._core.criteria import BY_AUPR
+from lightning_kan._lightning import internals, tracking
+from lightning_kan._lightning.trainer import callback_of
 from lightning_kan.callbacks import effects
 from lightning_kan.callbacks.background import BackgroundScore
 from lightning_kan.callbacks.best_checkpoint import BestCheckpoint
-from lightning_kan.checkpoints import read_any_checkpoint
-from lightning_kan.criteria import BY_AUPR
-from lightning_kan.trainers import callback_of
 
 PLOTS = "plots"
 
@@ -30,7 +30,7 @@ class Plots(Callback):
         self.folder = None if folder is None else Path(folder).expanduser().absolute()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage != "fit" or _private.is_fast_dev_run(trainer):
+        if stage != "fit" or internals.is_fast_dev_run(trainer):
             return
         if callback_of(trainer, BestCheckpoint) is None:
             raise ValueError("Plots draws the best checkpoint: add BestCheckpoint() to the callbacks")
@@ -41,7 +41,7 @@ class Plots(Callback):
         best, background = callback_of(trainer, BestCheckpoint), callback_of(trainer, BackgroundScore)
         if best is None or not best.best_model_path or background is None or background._scorer is None:
             return
-        from lightning_kan import figures  # Importing the package must not load matplotlib.
+        from lightning_kan._core import figures  # Importing the package must not load matplotlib.
 
         scorer, criterion, path = background._scorer, background._criterion, Path(best.best_model_path)
         scorer.module.load_state_dict(read_any_checkpoint(path)["state_dict"])

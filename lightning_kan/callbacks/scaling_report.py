@@ -9,12 +9,12 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_kan import _private
+from lightning_kan._core.cores import usable_cores
+from lightning_kan._core.protocols import JobReport, WorkerReport, asynchronous_strategy, count_rows, ranks_keep_in_step
+from lightning_kan._core.scaling import shares_of_time, verdict
+from lightning_kan._lightning import internals
+from lightning_kan._lightning.trainer import callbacks_of
 from lightning_kan.callbacks.background import BackgroundScore
-from lightning_kan.callbacks.verdict import shares_of_time, verdict
-from lightning_kan.cores import usable_cores
-from lightning_kan.job import JobReport, WorkerReport, asynchronous_strategy, count_rows, ranks_keep_in_step
-from lightning_kan.trainers import callbacks_of
 
 _MEASURED = ("total", "step", "data", "evaluation")
 
@@ -44,7 +44,7 @@ class ScalingReport(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # Other callbacks' work at the end of a batch is then timed as theirs, not as part of the step.
-        callbacks = _private.callbacks(trainer)
+        callbacks = internals.callbacks(trainer)
         callbacks.insert(0, callbacks.pop(callbacks.index(self)))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -52,7 +52,7 @@ class ScalingReport(Callback):
         self._logged_at = time.perf_counter()
         self._undo = ExitStack()
         self._undo.enter_context(
-            _private.around_fetches(trainer, lambda: self._start("data"), lambda: self._stop("data"))
+            internals.around_fetches(trainer, lambda: self._start("data"), lambda: self._stop("data"))
         )
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:

@@ -7,13 +7,13 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lightning_kan import _private, tracking
+from lightning_kan._core.checkpoint import BEST, KEY, LAST, ScoredFile, read_score, write_checkpoint
+from lightning_kan._core.criteria import Criterion
+from lightning_kan._core.files import copy_file
+from lightning_kan._core.protocols import is_solver, ranks_keep_in_step
+from lightning_kan._lightning import internals, tracking
 from lightning_kan.callbacks.keeper import Keeper
 from lightning_kan.callbacks.snapshot import capture_checkpoint
-from lightning_kan.checkpoints import BEST, KEY, LAST, ScoredFile, read_score, write_checkpoint
-from lightning_kan.criteria import Criterion
-from lightning_kan.files import copy_file
-from lightning_kan.job import is_solver, ranks_keep_in_step
 
 if TYPE_CHECKING:
     from lightning_kan.callbacks.best_checkpoint import BestCheckpoint
@@ -29,7 +29,7 @@ class ScoreKeeper(Keeper):
         self._training = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not trainer.is_global_zero or _private.is_fast_dev_run(trainer):
+        if not trainer.is_global_zero or internals.is_fast_dev_run(trainer):
             return
         self.folder.mkdir(parents=True, exist_ok=True)
         found = {path: read_score(path) for path in self.take_folder()}
@@ -53,7 +53,7 @@ class ScoreKeeper(Keeper):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._training, least = False, self.options.min_score
-        if not self._kept and not _private.is_fast_dev_run(trainer):
+        if not self._kept and not internals.is_fast_dev_run(trainer):
             why = "every score was NaN" if least is None else f"no score reached min_score={least}"
             rank_zero_warn(f"There is no {BEST}: {why}.")
         if self._kept and self.options.upload and trainer.is_global_zero:

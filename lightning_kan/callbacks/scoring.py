@@ -18,12 +18,12 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from lightning_kan import _private, sharded
+from lightning_kan._core.buffers import Rows
+from lightning_kan._core.criteria import one_against_rest
+from lightning_kan._core.rng import fetching
+from lightning_kan._lightning import internals, zero
 from lightning_kan.callbacks.snapshot import replicate
-from lightning_kan.criteria import one_against_rest
-from lightning_kan.generators import fetching
 from lightning_kan.metrics import check_shapes
-from lightning_kan.rows import Rows
 
 
 def steady_loader(loader: Any) -> Iterable[Any]:
@@ -49,7 +49,7 @@ def steady_loader(loader: Any) -> Iterable[Any]:
     else:
         slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
         changes[slot] = _fixed_order(getattr(loader, slot))
-    return _private.copy_loader(loader, **changes)
+    return internals.copy_loader(loader, **changes)
 
 
 class Scorer:
@@ -59,10 +59,10 @@ class Scorer:
     """
 
     def __init__(self, trainer: Trainer) -> None:
-        self.module = replicate(trainer.lightning_module).to(sharded.device_for_whole_weights(trainer))
+        self.module = replicate(trainer.lightning_module).to(zero.device_for_whole_weights(trainer))
         self.names: list[str] | None = getattr(self.module, "output_names", None)
         # Our own models convert their input for themselves, since half precision would round its codes.
-        as_it_is = sharded.is_sharded(trainer) or hasattr(self.module, "_input_dtype")
+        as_it_is = zero.is_sharded(trainer) or hasattr(self.module, "_input_dtype")
         self._convert = None if as_it_is else trainer.precision_plugin.convert_input
         self._stream = torch.cuda.Stream(self.module.device) if self.module.device.type == "cuda" else None
 

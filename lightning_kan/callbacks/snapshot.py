@@ -11,8 +11,8 @@ from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
-from lightning_kan import sharded
-from lightning_kan.trainers import callbacks_of
+from lightning_kan._lightning import zero
+from lightning_kan._lightning.trainer import callbacks_of
 
 
 class Stamper(Callback):
@@ -33,7 +33,7 @@ class Snapshot:
 def take_snapshot(trainer: Trainer, seconds: float, *, with_checkpoint: bool) -> Snapshot | None:
     """Copy the weights, and perhaps a whole checkpoint, on rank 0. Under `ddp` every rank must call this."""
     hooked = is_overridden("on_save_checkpoint", trainer.lightning_module)
-    checkpoint = capture_checkpoint(trainer) if with_checkpoint or hooked or sharded.is_sharded(trainer) else None
+    checkpoint = capture_checkpoint(trainer) if with_checkpoint or hooked or zero.is_sharded(trainer) else None
     if not trainer.is_global_zero:
         return None
     # A hook may have put other weights in the checkpoint, such as a moving average, and those are the ones to score.
@@ -50,10 +50,10 @@ def take_snapshot(trainer: Trainer, seconds: float, *, with_checkpoint: bool) ->
 def replicate(module: LightningModule) -> LightningModule:
     """Return a copy in evaluation mode. Attributes that cannot be copied, such as locks and files, are shared."""
     try:
-        replica = copy.deepcopy(module, sharded.blank_parameters(module))
+        replica = copy.deepcopy(module, zero.blank_parameters(module))
     except (TypeError, RuntimeError):
         shared = {id(value): value for value in _uncopyable_attributes(module)}
-        replica = copy.deepcopy(module, shared | sharded.blank_parameters(module))
+        replica = copy.deepcopy(module, shared | zero.blank_parameters(module))
     for part in replica.modules():
         # torch.compile leaves a function here that is tied to the original, and so to its live weights.
         if isinstance(vars(part).get("forward"), types.FunctionType) and hasattr(part.forward, "__wrapped__"):
@@ -80,7 +80,7 @@ def capture_checkpoint(trainer: Trainer) -> dict[str, Any] | None:
     capture, writer = _Capture(), trainer.strategy.checkpoint_io
     trainer.strategy.checkpoint_io = capture
     try:
-        with sharded.whole_checkpoints(trainer) as weights_only:
+        with zero.whole_checkpoints(trainer) as weights_only:
             trainer.save_checkpoint("snapshot", weights_only=weights_only)
     finally:
         trainer.strategy.checkpoint_io = writer

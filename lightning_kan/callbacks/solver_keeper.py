@@ -11,11 +11,11 @@ import numpy as np
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lightning_kan import _private, tracking
+from lightning_kan._core.checkpoint import BEST, LAST, read_any_checkpoint, write_checkpoint
+from lightning_kan._core.files import copy_file
+from lightning_kan._lightning import internals, tracking
 from lightning_kan.callbacks.keeper import Keeper
 from lightning_kan.callbacks.snapshot import capture_checkpoint
-from lightning_kan.checkpoints import BEST, LAST, read_any_checkpoint, write_checkpoint
-from lightning_kan.files import copy_file
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class SolverKeeper(Keeper):
     _handler: Any = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        if not trainer.is_global_zero or _private.is_fast_dev_run(trainer):
+        if not trainer.is_global_zero or internals.is_fast_dev_run(trainer):
             return
         record, best = pl_module._record, self.folder / BEST
         # After a resume from an earlier step, this fit may never get as far again.
@@ -69,7 +69,7 @@ class SolverKeeper(Keeper):
         self._restore_handler()
         has_best = pl_module._record.best_step is not None and (self.folder / BEST).exists()
         self._write(trainer, *[LAST] * self.options.save_last, *[BEST] * (not has_best))
-        if trainer.is_global_zero and not _private.is_fast_dev_run(trainer):
+        if trainer.is_global_zero and not internals.is_fast_dev_run(trainer):
             self.best_model_path = str(self.folder / BEST)
             if self.options.upload:
                 tracking.upload_model(trainer, self.folder / BEST, {"objective": pl_module.objective})
@@ -81,7 +81,7 @@ class SolverKeeper(Keeper):
         return path.exists() and np.array_equal(_scores_in(path), record.scores[: record.best_step], equal_nan=True)
 
     def _write(self, trainer: Trainer, *names: str) -> None:
-        if not _private.is_fast_dev_run(trainer) and (checkpoint := capture_checkpoint(trainer)) is not None:
+        if not internals.is_fast_dev_run(trainer) and (checkpoint := capture_checkpoint(trainer)) is not None:
             for name in names:
                 write_checkpoint(checkpoint, self.folder / name)
 

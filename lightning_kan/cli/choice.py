@@ -12,7 +12,7 @@ import yaml
 from lightning.pytorch import LightningDataModule, LightningModule
 
 from lightning_kan import solvers
-from lightning_kan.checkpoints import CheckpointError, class_path, find_best_checkpoint, our_entry, read_checkpoint
+from lightning_kan._core.checkpoint import CheckpointError, class_path, find_best_checkpoint, our_entry, read_checkpoint
 from lightning_kan.cli.parser import UsageError
 from lightning_kan.data import TableDataModule
 from lightning_kan.models import KANClassifier, KANRegressor

@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
+from lightning_kan._core.cores import usable_cores
+from lightning_kan._core.criteria import BY_AUPR, Criterion
+from lightning_kan._core.files import replacing, set_aside
+from lightning_kan._core.hyperparameters import chosen_options
 from lightning_kan.cli.parser import Parser, UsageError, parser_of
-from lightning_kan.comparison import bootstrap, contenders
-from lightning_kan.comparison.parts import read_parts
-from lightning_kan.comparison.trial import run_trial, truth
-from lightning_kan.cores import usable_cores
-from lightning_kan.criteria import BY_AUPR, Criterion
 from lightning_kan.data import DataError, TableDataModule
-from lightning_kan.files import replacing, set_aside
 from lightning_kan.kan import FastKANLayer
 from lightning_kan.models import KANClassifier, KANRegressor
-from lightning_kan.options import chosen_options
+from lightning_kan.runs.comparison import bootstrap, contenders
+from lightning_kan.runs.comparison.parts import read_parts
+from lightning_kan.runs.comparison.trial import run_trial, truth
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +106,7 @@ def _markdown(rows: list[dict[str, Any]], criterion: Criterion) -> str:
 
 
 def _write(out: Path, rows: list[dict[str, Any]], curves: dict[str, torch.Tensor] | None, y: torch.Tensor) -> None:
-    from lightning_kan import figures  # The other commands may never need matplotlib.
+    from lightning_kan._core import figures  # The other commands may never need matplotlib.
 
     if moved_to := set_aside(out, [out / name for name in (TABLE, PICTURE) if (out / name).exists()]):
         log.info("Moved an earlier comparison to %s.", moved_to)

@@ -15,7 +15,8 @@ from typing import Any
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from lightning_kan import __version__, quiet
+from lightning_kan import __version__
+from lightning_kan._core import quiet
 from lightning_kan.cli.choice import choose
 from lightning_kan.cli.compare import run_compare
 from lightning_kan.cli.convert import run_convert

@@ -10,17 +10,17 @@ from jsonargparse import Namespace
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
-from lightning_kan import _private
-from lightning_kan.checkpoints import CheckpointError, class_path, our_entry
+from lightning_kan._core.checkpoint import CheckpointError, class_path, our_entry
+from lightning_kan._core.criteria import CRITERIA
+from lightning_kan._core.hyperparameters import chosen_options, inherited_options
+from lightning_kan._lightning import internals
 from lightning_kan.cli.choice import Choice, with_open_options
 from lightning_kan.cli.parser import Parser, UsageError, checked_output
 from lightning_kan.cli.scores_file import ScoresWriter, open_scores
 from lightning_kan.cli.usage import DESCRIPTIONS
-from lightning_kan.criteria import CRITERIA
 from lightning_kan.data import TableDataModule
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.models import KANClassifier
-from lightning_kan.options import chosen_options, inherited_options
 from lightning_kan.runs.run import Run, with_default_strategy
 from lightning_kan.runs.solver_run import SolverRun
 from lightning_kan.runs.warm_start import load_weights
@@ -175,7 +175,7 @@ class Program(LightningCLI):
         self._load(model, datamodule)
         with open_scores(out) as write:
             writer = ScoresWriter(write, datamodule.preprocessing.output_names, datamodule._ids())
-            _private.callbacks(self.trainer).append(writer)
+            internals.callbacks(self.trainer).append(writer)
             self.trainer.predict(model, datamodule=datamodule, return_predictions=False)
         return writer.rows
 

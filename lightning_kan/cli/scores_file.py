@@ -12,7 +12,7 @@ import pyarrow as pa
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from lightning_kan.files import replacing
+from lightning_kan._core.files import replacing
 
 Write = Callable[[pa.Table], None]
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_kan.data.labels import Task
-from lightning_kan.data.table import CsvOptions
+from lightning_kan.data.encoding.targets import Task
+from lightning_kan.data.io.table import CsvOptions
 
 Columns = str | int | Sequence[str | bool | int]
 

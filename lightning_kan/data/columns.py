@@ -7,12 +7,12 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow.compute as pc
 
-from lightning_kan.data.cells import as_text
 from lightning_kan.data.choices import Choices
 from lightning_kan.data.errors import DataError, quoted
+from lightning_kan.data.io.cells import as_text
+from lightning_kan.data.io.table import Hints, Table, fold, names_among
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.data.shards.store import StoredTable
-from lightning_kan.data.table import Hints, Table, fold, names_among
 
 
 class Labels(Protocol):

@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from lightning_kan.data.cells import as_text
 from lightning_kan.data.errors import DataError
+from lightning_kan.data.io.cells import as_text
 
 # Only the one spelling of each number, so that 007 stays text and apart from 7.
 _WHOLE_NUMBER = r"^(0|-?[1-9]\d{0,18})$"

@@ -11,7 +11,6 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from lightning_kan.data.cells import as_text
 from lightning_kan.data.choices import Choices
 from lightning_kan.data.columns import (
     find_id_column,
@@ -21,18 +20,19 @@ from lightning_kan.data.columns import (
     labels_of_rows,
     reading_hints,
 )
+from lightning_kan.data.encoding.fitting import Encoding
+from lightning_kan.data.encoding.leakage import copies_of_labels, warn_of_giveaways
+from lightning_kan.data.encoding.targets import BinaryTarget, Target, Task, fit_targets, infer_task
 from lightning_kan.data.errors import DataError
-from lightning_kan.data.fitting import Encoding
-from lightning_kan.data.giveaways import copies_of_labels, warn_of_giveaways
-from lightning_kan.data.labels import BinaryTarget, Target, Task, fit_targets, infer_task
+from lightning_kan.data.io import Source, open_labels, open_source
+from lightning_kan.data.io.arrays import open_memory_labels
+from lightning_kan.data.io.cells import as_text
+from lightning_kan.data.io.table import Table
 from lightning_kan.data.preprocessing import Preprocessing
-from lightning_kan.data.readers import Source, open_labels, open_source
-from lightning_kan.data.readers.arrays import open_memory_labels
 from lightning_kan.data.shards.cache import cached_shards, is_large
 from lightning_kan.data.shards.encoding import EncodedShards
 from lightning_kan.data.shards.store import StoredTable
 from lightning_kan.data.splits import TEST, TRAIN, Split, SplitRecord, check_split, identify, read_parts, split_rows
-from lightning_kan.data.table import Table
 from lightning_kan.data.weights import read_weights, weightless_rows
 
 

@@ -10,18 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_kan._core.explanations import Origin
+from lightning_kan.data.encoding.encoders import Feature, Numeric, OneHot, Ordinal, Timestamp
+from lightning_kan.data.encoding.fitting import ColumnsInMemory, Encoding, fit_feature
+from lightning_kan.data.encoding.targets import BinaryTarget, ClassTarget, NumericTarget, Target, Task
 from lightning_kan.data.errors import DataError, after_rows, quoted
-from lightning_kan.data.features import Feature, Numeric, OneHot, Ordinal, Timestamp
-from lightning_kan.data.fitting import ColumnsInMemory, Encoding, fit_feature
-from lightning_kan.data.labels import BinaryTarget, ClassTarget, NumericTarget, Target, Task
-from lightning_kan.data.readers import Source, open_source
-from lightning_kan.data.readers.arrays import SLAB, copy_slab
+from lightning_kan.data.io import Source, open_source
+from lightning_kan.data.io.arrays import SLAB, copy_slab
+from lightning_kan.data.io.table import ROW_INDEX, CsvOptions, Hints, Table
 from lightning_kan.data.shards.encoding import EncodedShards
 from lightning_kan.data.shards.fitting import StoredColumns
 from lightning_kan.data.shards.store import StoredTable
 from lightning_kan.data.splits import SPELLINGS, SplitRecord
-from lightning_kan.data.table import ROW_INDEX, CsvOptions, Hints, Table
-from lightning_kan.explanations import Origin
 
 log = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_kan.data.cells import categories
+from lightning_kan._core.rng import hashed
+from lightning_kan.data.encoding.targets import BinaryTarget, NumericTarget, Target
 from lightning_kan.data.errors import DataError, quoted
-from lightning_kan.data.labels import BinaryTarget, NumericTarget, Target
-from lightning_kan.data.table import Table
-from lightning_kan.seeded import hashed
+from lightning_kan.data.io.cells import categories
+from lightning_kan.data.io.table import Table
 
 log = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from lightning_kan.data.errors import DataError
-from lightning_kan.data.table import Table
-from lightning_kan.data.values import read_values
+from lightning_kan.data.io.table import Table
+from lightning_kan.data.io.values import read_values
 
 
 def read_weights(table: Table, train: np.ndarray) -> np.ndarray:

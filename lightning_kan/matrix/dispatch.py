@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_kan._core.partition import even_counts
 from lightning_kan.matrix import elementwise, products, sparse
 from lightning_kan.matrix.views import Split, View, axis_of, oriented
-from lightning_kan.partition import even_counts
 
 Operand = View | Tensor | float
 Operation = Callable[[Any, Any], Tensor]

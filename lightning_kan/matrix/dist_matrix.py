@@ -8,12 +8,12 @@ from typing import Any, Literal, NoReturn, Self
 import torch
 from torch import Tensor
 
-from lightning_kan import seeded
+from lightning_kan._core import rng
+from lightning_kan._core.partition import checked_counts, parts
 from lightning_kan.matrix import dispatch, elementwise, products, reductions, sparse
 from lightning_kan.matrix.communicator import Communicator
-from lightning_kan.matrix.shards import Shards
+from lightning_kan.matrix.partitioned import Shards
 from lightning_kan.matrix.views import Split, View, axis_of, oriented
-from lightning_kan.partition import checked_counts, parts
 
 _FLOATS = (torch.float32, torch.float64)
 
@@ -118,7 +118,7 @@ class DistMatrix:
         shares = checked_counts(counts, shape[axis], ranks.size)
         ranges = [range(size) for size in shape]
         ranges[axis] = ranges[axis][parts(shares)[ranks.rank]]
-        local = seeded.draw(seed, *ranges, normal=distribution == "normal", dtype=dtype).to(ranks.device)
+        local = rng.draw(seed, *ranges, normal=distribution == "normal", dtype=dtype).to(ranks.device)
         return cls._of(View(Shards(oriented(local, split), shares, ranks), split))
 
     @classmethod

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from lightning_kan._core.partition import parts, steps
 from lightning_kan.matrix import sparse
-from lightning_kan.matrix.shards import BLOCK_VALUES, Shards
-from lightning_kan.partition import parts, steps
+from lightning_kan.matrix.partitioned import BLOCK_VALUES, Shards
 
 
 def local(left: Tensor, right: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from lightning_kan._core.partition import steps
 from lightning_kan.matrix import sparse
-from lightning_kan.matrix.shards import BLOCK_VALUES, Shards
-from lightning_kan.partition import steps
+from lightning_kan.matrix.partitioned import BLOCK_VALUES, Shards
 
 
 def count(shards: Shards, axis: int | None) -> int:

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lightning_kan._core.partition import steps
 from lightning_kan.matrix.communicator import Communicator
 from lightning_kan.matrix.memory import show_bytes
-from lightning_kan.partition import steps
 
 _SPILLED_FROM_BYTES, _PIECE_BYTES = 32 << 20, 4 << 20
 

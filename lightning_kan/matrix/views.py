@@ -6,9 +6,9 @@ from typing import Literal
 
 from torch import Tensor
 
+from lightning_kan._core.partition import checked_counts
 from lightning_kan.matrix import sparse
-from lightning_kan.matrix.shards import Shards
-from lightning_kan.partition import checked_counts
+from lightning_kan.matrix.partitioned import Shards
 
 Split = Literal["rows", "columns"]
 

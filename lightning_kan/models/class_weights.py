@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from lightning_kan.data import DataError
-from lightning_kan.data.cells import category
 from lightning_kan.data.errors import quoted
+from lightning_kan.data.io.cells import category
 from lightning_kan.models.plan import Plan
 
 ClassWeight = Literal["balanced"] | list[float] | dict[str | int, float]

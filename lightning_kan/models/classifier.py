@@ -7,16 +7,16 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from lightning_kan._core.hyperparameters import as_builtins
 from lightning_kan.data import DataError
+from lightning_kan.data.encoding.targets import MOST_CLASSES, NO_CLASS
 from lightning_kan.data.errors import quoted
-from lightning_kan.data.labels import MOST_CLASSES, NO_CLASS
 from lightning_kan.models.calibration import Calibration
 from lightning_kan.models.class_weights import ClassWeight, ClassWeights, check_class_weight
-from lightning_kan.models.loss import class_loss, label_loss
+from lightning_kan.models.objectives import class_loss, label_loss
 from lightning_kan.models.options import check_options
 from lightning_kan.models.plan import Kind, Plan
 from lightning_kan.models.training import KANModule
-from lightning_kan.options import as_builtins
 
 _TIE_DIGITS = 5  # Rounding alone must not break a tie.
 

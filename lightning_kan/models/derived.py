@@ -19,7 +19,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from lightning_kan.data.features import DAY
+from lightning_kan.data.encoding.encoders import DAY
 from lightning_kan.data.splits import FOLDS
 from lightning_kan.kan.transforms import is_exporting
 

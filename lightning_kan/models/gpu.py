@@ -11,7 +11,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
-from lightning_kan import _private
+from lightning_kan._lightning import internals
 from lightning_kan.kan import GraphedStep
 
 _BATCHES_AHEAD = 3
@@ -23,7 +23,7 @@ class Prefetch(Callback):
     _undo: ExitStack | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        owners = filter(None, (pl_module, _private.datamodule(pl_module)))
+        owners = filter(None, (pl_module, internals.datamodule(pl_module)))
         hooked = any(is_overridden("transfer_batch_to_device", owner) for owner in owners)
         copier, check = _Copier(pl_module.device), getattr(pl_module, "_check_batch", lambda batch: None)
 
@@ -33,7 +33,7 @@ class Prefetch(Callback):
             return batch if hooked else copier.transfer(batch)
 
         self._undo = ExitStack()
-        self._undo.enter_context(_private.before_transfers(trainer, prepare))
+        self._undo.enter_context(internals.before_transfers(trainer, prepare))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._undo is not None:
@@ -80,7 +80,7 @@ class LateLoss:
     def add(self, loss: Tensor) -> None:
         trainer, step = self._trainer, self._trainer.global_step
         self.deliver(wait=False)
-        if step != self._last_step and (every := _private.steps_between_logs(trainer)) and (step + 1) % every == 0:
+        if step != self._last_step and (every := internals.steps_between_logs(trainer)) and (step + 1) % every == 0:
             value, self._last_step = loss.detach().to("cpu", non_blocking=True), step
             self._under_way.append((step, trainer.current_epoch, value, torch.cuda.current_stream().record_event()))
 

@@ -12,7 +12,7 @@ from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.models.columns import sort_columns
 from lightning_kan.models.defaults import BETAS, defaults_for
 from lightning_kan.models.derived import DerivedColumns, Tables
-from lightning_kan.models.loss import class_loss, label_loss, squared_loss
+from lightning_kan.models.objectives import class_loss, label_loss, squared_loss
 from lightning_kan.models.plan import Kind, Plan
 from lightning_kan.models.screening import choose_derived, settled
 from lightning_kan.models.soap import SOAP

@@ -6,13 +6,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from lightning_kan._core.hyperparameters import as_builtins
 from lightning_kan.data import DataError
-from lightning_kan.data.values import needs_float64
-from lightning_kan.models.loss import squared_loss
+from lightning_kan.data.io.values import needs_float64
+from lightning_kan.models.objectives import squared_loss
 from lightning_kan.models.options import check_options
 from lightning_kan.models.plan import Kind, Plan
 from lightning_kan.models.training import KANModule
-from lightning_kan.options import as_builtins
 
 
 class KANRegressor(KANModule):

@@ -10,7 +10,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 
-from lightning_kan import _private
+from lightning_kan._lightning import internals
 from lightning_kan.data import DataError
 from lightning_kan.data.batches import ShuffledBatches
 
@@ -76,15 +76,15 @@ def _fixed_random_state() -> Iterator[None]:
 
 
 def _training_loader(trainer: Trainer) -> Any:
-    loader = _private.training_loaders(trainer)
+    loader = internals.training_loaders(trainer)
     if isinstance(loader, Iterator):
         raise DataError(f"a {type(loader).__name__} can be read only once: give a DataLoader")
     if isinstance(loader, DataLoader):
-        loader = _private.copy_loader(loader, persistent_workers=False)
+        loader = internals.copy_loader(loader, persistent_workers=False)
         if type(loader.batch_sampler) is BatchSampler and type(loader.batch_sampler.sampler) is SequentialSampler:
             # The first rows of a sorted table would give knots that span only a part of it.
             shuffled = BatchSampler(RandomSampler(loader.batch_sampler.sampler), loader.batch_sampler.batch_size, False)
-            loader = _private.copy_loader(loader, batch_sampler=shuffled) if len(loader) else loader
+            loader = internals.copy_loader(loader, batch_sampler=shuffled) if len(loader) else loader
     return loader
 
 

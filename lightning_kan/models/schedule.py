@@ -8,9 +8,9 @@ from lightning.pytorch.callbacks import EarlyStopping, Timer
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from lightning_kan.criteria import Criterion
-from lightning_kan.job import epochs_done, ranks_keep_in_step
-from lightning_kan.trainers import callbacks_of
+from lightning_kan._core.criteria import Criterion
+from lightning_kan._core.protocols import epochs_done, ranks_keep_in_step
+from lightning_kan._lightning.trainer import callbacks_of
 
 _PATIENCE = 10
 _WARM_UP_STEPS, _LONGEST_WARM_UP = 10, 0.1

@@ -15,8 +15,8 @@ import torch
 from scipy.special import expit, logit
 from torch import Tensor
 
-from lightning_kan.data.features import Numeric, Ordinal, Timestamp
-from lightning_kan.data.outliers import find_bulk
+from lightning_kan.data.encoding.encoders import Numeric, Ordinal, Timestamp
+from lightning_kan.data.encoding.outliers import find_bulk
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.models.columns import count_distinct, is_wide
 from lightning_kan.models.derived import Calendar, Derived, DerivedColumns, difference, on_log_scale, ratio

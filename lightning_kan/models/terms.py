@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_kan.data.outliers import moments, without_outliers
+from lightning_kan.data.encoding.outliers import moments, without_outliers
 from lightning_kan.kan.transforms import is_exporting
 from lightning_kan.models.columns import knots
 

@@ -14,17 +14,18 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 
-from lightning_kan import _private, quiet, sharded
-from lightning_kan.checkpoints import our_entry, stamp
-from lightning_kan.criteria import criterion_for
+from lightning_kan._core import quiet
+from lightning_kan._core.checkpoint import our_entry, stamp
+from lightning_kan._core.criteria import criterion_for
+from lightning_kan._core.protocols import ranks_keep_in_step
+from lightning_kan._lightning import internals, zero
+from lightning_kan._lightning.trainer import callbacks_of, has_limit, scores_in_background
 from lightning_kan.data import DataError
-from lightning_kan.job import ranks_keep_in_step
 from lightning_kan.models import gpu, schedule
 from lightning_kan.models.averaging import WeightAverage
-from lightning_kan.models.base import KANBase
 from lightning_kan.models.defaults import BETAS, MOST_EPOCHS, defaults_for
+from lightning_kan.models.module import KANBase
 from lightning_kan.models.soap import SOAP, as_adamw
-from lightning_kan.trainers import callbacks_of, has_limit, scores_in_background
 
 
 class KANModule(KANBase):
@@ -87,12 +88,12 @@ class KANModule(KANBase):
             if self._sets_own_limit:
                 epochs = defaults_for(self._plan, self._batches, trainer.world_size).epochs
                 trainer.fit_loop.max_epochs = max(epochs, trainer.min_epochs or 0)
-            sharded.allow_torch_optimizer(trainer)
-            sharded.keep_layers_whole(trainer, self)
+            zero.allow_torch_optimizer(trainer)
+            zero.keep_layers_whole(trainer, self)
         self._undo = ExitStack()
         self._undo.enter_context(quiet.ignoring(quiet.FEW_BATCHES, quiet.OWN_EARLY_STOPPING))
         if "16" in str(trainer.precision):
-            self._undo.enter_context(_private.batches_unrounded(trainer))
+            self._undo.enter_context(internals.batches_unrounded(trainer))
 
     def teardown(self, stage: str) -> None:
         if self._undo is not None:
@@ -100,14 +101,14 @@ class KANModule(KANBase):
         self._undo = None
 
     def _check_it_can_be_trained(self) -> None:
-        sharded.refuse_split_weights(self)
-        for callback in _private.callbacks(self.trainer) if self._plan is None else ():
+        zero.refuse_split_weights(self)
+        for callback in internals.callbacks(self.trainer) if self._plan is None else ():
             if isinstance(callback, WeightAveraging | StochasticWeightAveraging):
                 raise ValueError(
                     f"{type(callback).__name__} copies the model before it has been built from the data: leave it out, "
                     "since the tabular recipe averages its own weights"
                 )
-        if self._plan is None and _private.trains_in_child_processes(self.trainer):
+        if self._plan is None and internals.trains_in_child_processes(self.trainer):
             rank_zero_warn("this strategy leaves your model with no weights: load a checkpoint, or use kan_ps or ddp")
 
     # Training.
@@ -138,19 +139,17 @@ class KANModule(KANBase):
         """DeepSpeed steps on flat pieces of the weights, and Apple's GPUs have no eigenvalue solver."""
         wanted = self.hparams["optimizer"] or ("soap" if self.hparams["recipe"] == "tabular" else "adamw")
         return (
-            wanted == "soap"
-            and not sharded.is_sharded(self.trainer)
-            and self.trainer.strategy.root_device.type != "mps"
+            wanted == "soap" and not zero.is_sharded(self.trainer) and self.trainer.strategy.root_device.type != "mps"
         )
 
     def on_train_start(self) -> None:
         trainer, on_gpu = self.trainer, self.device.type == "cuda"
         # Several workers' weights are an average already, or are split up.
-        averaged = self.hparams["recipe"] == "tabular" and trainer.world_size == 1 and not sharded.is_sharded(trainer)
+        averaged = self.hparams["recipe"] == "tabular" and trainer.world_size == 1 and not zero.is_sharded(trainer)
         self._average = WeightAverage(self, self._resumed_weights) if averaged else None
         self._late_loss, self._graphed = gpu.LateLoss(trainer) if on_gpu else None, None
         if on_gpu and self.hparams["cuda_graph"]:
-            if sharded.is_sharded(trainer):
+            if zero.is_sharded(trainer):
                 raise ValueError("DeepSpeed moves the weights between steps, so cuda_graph=True cannot be used with it")
             self._graphed = gpu.GraphedLoss(self._network, self._batch_loss, getattr(trainer, "scaler", None))
 
@@ -163,9 +162,9 @@ class KANModule(KANBase):
             self._check_batch(batch)
         loss = self._batch_loss(self._network(x), *rest) if self._graphed is None else self._graphed(x, *rest)
         if self._late_loss is None:
-            _private.log_at_each_step(self, "train/loss", loss, prog_bar=True, batch_size=len(x))
+            internals.log_at_each_step(self, "train/loss", loss, prog_bar=True, batch_size=len(x))
         else:
-            _private.log_at_each_step(self, "train/loss", loss, logger=False, batch_size=len(x))
+            internals.log_at_each_step(self, "train/loss", loss, logger=False, batch_size=len(x))
             self._late_loss.add(loss)
         return loss
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from lightning_kan._core.checkpoint import BEST, LAST, checkpoints_in, run_of
+from lightning_kan._core.files import replacing, set_aside
 from lightning_kan.callbacks.plots import PLOTS
-from lightning_kan.checkpoints import BEST, LAST, checkpoints_in, run_of
-from lightning_kan.files import replacing, set_aside
 from lightning_kan.runs.logger import METRICS
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from typing import Any
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_kan.files import replacing
+from lightning_kan._core.files import replacing
 
 METRICS = "metrics.csv"
 

@@ -9,14 +9,14 @@ import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import Logger
 
-from lightning_kan import _private, sharded, tracking
+from lightning_kan._core.checkpoint import BEST, read_any_checkpoint, score_in, stamp
+from lightning_kan._core.criteria import BY_AUPR, criterion_for
+from lightning_kan._lightning import internals, tracking, zero
 from lightning_kan.callbacks import BackgroundAUPR, BackgroundRMSE, BestCheckpoint, JobReport, Plots, ScalingReport
 from lightning_kan.callbacks.background import BackgroundScore
 from lightning_kan.callbacks.plots import PLOTS
 from lightning_kan.callbacks.scoring import Scorer
 from lightning_kan.callbacks.snapshot import Stamper
-from lightning_kan.checkpoints import BEST, read_any_checkpoint, score_in, stamp
-from lightning_kan.criteria import BY_AUPR, criterion_for
 from lightning_kan.data import TableDataModule
 from lightning_kan.runs.folder import RunFolder
 from lightning_kan.runs.logger import METRICS, RunLogger
@@ -28,7 +28,7 @@ def with_default_strategy(options: dict[str, Any]) -> dict[str, Any]:
     """Return Trainer options in which "auto" means `kan_ps` on CPUs and CUDA. Even one worker then resumes exactly."""
     if options.get("strategy", "auto") != "auto":
         return options
-    device = _private.first_device(options.get("accelerator", "auto"))
+    device = internals.first_device(options.get("accelerator", "auto"))
     return options | {"strategy": "kan_ps"} if device.type in ("cpu", "cuda") else options
 
 
@@ -54,9 +54,9 @@ class Run:
 
         Raises ValueError if no snapshot had a score, as when the validation rows hold no positive.
         """
-        _private.callbacks(self.trainer).insert(0, _OpenFolder(self.folder, config))
+        internals.callbacks(self.trainer).insert(0, _OpenFolder(self.folder, config))
         self.trainer.fit(self.model, **fit_arguments)
-        if not self.trainer.is_global_zero or _private.is_fast_dev_run(self.trainer):
+        if not self.trainer.is_global_zero or internals.is_fast_dev_run(self.trainer):
             return {}
         criterion = self._background and self._background._criterion
         summary: dict[str, Any] = {f"best_val_{criterion.name}": None} if criterion else {}
@@ -102,15 +102,15 @@ class Run:
         if not path.exists() or (best := score_in(checkpoint := read_any_checkpoint(path), path)) is None:
             return {}
         summary = {f"best_val_{criterion.name}": best.score, "best_step": best.step, "best_checkpoint": str(path)}
-        weights, table = checkpoint["state_dict"], _private.datamodule(self.model)
-        if scorer is None and not sharded.is_sharded(self.trainer):  # It trained in another process, or not at all.
+        weights, table = checkpoint["state_dict"], internals.datamodule(self.model)
+        if scorer is None and not zero.is_sharded(self.trainer):  # It trained in another process, or not at all.
             scorer = Scorer(self.trainer)
         if scorer is not None:
             scorer.module.load_state_dict(weights)
             if isinstance(table, TableDataModule) and table.has_test_split:
                 metrics = criterion.measure("test", *scorer.rows(table.test_dataloader()), None)
                 summary[f"test_{criterion.name}"] = metrics[f"test/{criterion.name}"]
-        if not sharded.is_sharded(self.trainer):
+        if not zero.is_sharded(self.trainer):
             self.model.load_state_dict(weights)
         elif scorer is not None:
             self.model = scorer.module
@@ -129,7 +129,7 @@ class _OpenFolder(Stamper):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.ckpt_path is not None:  # Every rank must have read it before it can be moved.
             trainer.strategy.barrier()
-        if trainer.is_global_zero and not _private.is_fast_dev_run(trainer):
+        if trainer.is_global_zero and not internals.is_fast_dev_run(trainer):
             self._folder.open(self._config, trainer.ckpt_path)
             tracking.record_config(trainer, self._options)
 

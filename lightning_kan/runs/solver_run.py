@@ -4,12 +4,12 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
-from lightning_kan import tracking
+from lightning_kan._core.checkpoint import read_any_checkpoint
+from lightning_kan._lightning import tracking
+from lightning_kan._lightning.table_module import TableModel
 from lightning_kan.callbacks.plots import PLOTS
-from lightning_kan.checkpoints import read_any_checkpoint
 from lightning_kan.runs.run import Run, rates
 from lightning_kan.solvers import Solver
-from lightning_kan.table_model import TableModel
 
 
 class SolverRun(Run):
@@ -28,7 +28,7 @@ class SolverRun(Run):
         return rates(effort.rows, effort.seconds) | ending
 
     def _assess_best(self) -> dict[str, Any]:
-        from lightning_kan import figures  # Importing the package must not load matplotlib.
+        from lightning_kan._core import figures  # Importing the package must not load matplotlib.
 
         solver, pictures = self.model, self.model.pictures()
         if self._background is not None:

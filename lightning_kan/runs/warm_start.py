@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule
 
-from lightning_kan.checkpoints import find_best_checkpoint, read_checkpoint
+from lightning_kan._core.checkpoint import find_best_checkpoint, read_checkpoint
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from lightning_kan._core.partition import steps
 from lightning_kan.data import DataError
 from lightning_kan.data.matrices import MatrixSource
 from lightning_kan.matrix import sparse
-from lightning_kan.partition import steps
 from lightning_kan.solvers.engine import Options
 
 

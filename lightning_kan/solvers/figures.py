@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 from torch import Tensor
 
-from lightning_kan.figures import one_plot, shown
+from lightning_kan._core.figures import one_plot, shown
 
 _MOST_LINES, _MOST_LABELS, _MOST_POINTS = 10, 60, 20_000
 

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_kan import seeded
+from lightning_kan._core import rng
 from lightning_kan.matrix import sparse
 
 
 def probe(places: range, seed: int = 0) -> np.ndarray:
     """Return a fixed number between 0 and 1 for each place."""
-    return seeded.as_share(seeded.hashed(seed, np.arange(places.start, places.stop, places.step)))
+    return rng.as_share(rng.hashed(seed, np.arange(places.start, places.stop, places.step)))
 
 
 def of_vector(values: np.ndarray, first: int = 0) -> float:

@@ -10,14 +10,14 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from lightning_kan.criteria import criterion_for, one_against_rest
+from lightning_kan._core.criteria import criterion_for, one_against_rest
+from lightning_kan._lightning.table_module import TableModel
 from lightning_kan.data import DataError, TableDataModule
 from lightning_kan.data.batches import TableRows
-from lightning_kan.data.fitting import Encoding
-from lightning_kan.data.labels import NO_CLASS, Task
+from lightning_kan.data.encoding.fitting import Encoding
+from lightning_kan.data.encoding.targets import NO_CLASS, Task
 from lightning_kan.data.preprocessing import Preprocessing
-from lightning_kan.solvers.base import Solver
-from lightning_kan.table_model import TableModel
+from lightning_kan.solvers.module import Solver
 
 
 @dataclass(frozen=True)

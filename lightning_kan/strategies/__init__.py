@@ -2,9 +2,9 @@
 
 from lightning.pytorch.strategies import StrategyRegistry
 
+from lightning_kan._distributed.membership import WorkerError
 from lightning_kan.strategies.deepspeed import KANDeepSpeedStrategy
 from lightning_kan.strategies.parameter_server import ParameterServerStrategy
-from lightning_kan.strategies.roster import WorkerError
 
 __all__ = ["KANDeepSpeedStrategy", "ParameterServerStrategy", "WorkerError"]
 

@@ -9,8 +9,8 @@ from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lightning_kan import _private
-from lightning_kan.strategies.client import Client
+from lightning_kan._distributed.exchange.client import Client
+from lightning_kan._lightning import internals
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ class StartUpCollectives(ParallelStrategy):
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         # Loaders may differ in length here, and be empty, which Lightning's own check would refuse.
-        if self.world_size == 1 or not isinstance(tensor, Tensor) or _private.lightning_is_measuring_a_loader():
+        if self.world_size == 1 or not isinstance(tensor, Tensor) or internals.lightning_is_measuring_a_loader():
             return tensor
         if self._start_up_client is None:
             self._warn_of_local_result()

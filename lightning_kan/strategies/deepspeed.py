@@ -13,8 +13,8 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_kan import _private, sharded
-from lightning_kan.strategies import zero_state
+from lightning_kan._distributed import zero_state
+from lightning_kan._lightning import internals, zero
 
 # DeepSpeed allocates a bucket whole, and Lightning's default of 200 million values is 800 MB.
 _BUCKET = 25_000_000
@@ -86,15 +86,15 @@ class KANDeepSpeedStrategy(DeepSpeedStrategy):
 
     def setup_distributed(self) -> None:
         if self.root_device.type == "cpu":
-            _private.start_deepspeed_on_cpus(self)
+            internals.start_deepspeed_on_cpus(self)
         else:
             super().setup_distributed()
 
     def setup(self, trainer: Trainer) -> None:
         module = trainer.lightning_module
-        sharded.allow_torch_optimizer(trainer)
-        sharded.keep_layers_whole(trainer, module)
-        with _private.seeing_the_optimizer(self, self._note_groups):
+        zero.allow_torch_optimizer(trainer)
+        zero.keep_layers_whole(trainer, module)
+        with internals.seeing_the_optimizer(self, self._note_groups):
             super().setup(trainer)
         if trainer.state.fn == TrainerFn.FITTING:
             zero_state.restore_master_weights(module, self._resumed_weights)
@@ -115,7 +115,7 @@ class KANDeepSpeedStrategy(DeepSpeedStrategy):
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         assert self.lightning_module is not None
-        return sharded.whole_state_dict(self.lightning_module, keep=self.is_global_zero)
+        return zero.whole_state_dict(self.lightning_module, keep=self.is_global_zero)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         return zero_state.gather(optimizer, self._known_groups(), keep=self.is_global_zero)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_kan.strategies.weights import ModuleVector
+from lightning_kan._distributed.exchange.vectors import ModuleVector
 
 
 class GradientBlend:

@@ -9,15 +9,15 @@ from typing import Any, TypeVar
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_kan.checkpoints import read_checkpoint
+from lightning_kan._core.checkpoint import read_checkpoint
+from lightning_kan._distributed.launch.placement import Placement
+from lightning_kan._distributed.membership import WorkerError
+from lightning_kan._distributed.process_group import connect
+from lightning_kan._distributed.transport import Link
 from lightning_kan.matrix import Communicator
 from lightning_kan.strategies.collectives import reduced
-from lightning_kan.strategies.groups import connect
 from lightning_kan.strategies.placed import PlacedStrategy
-from lightning_kan.strategies.placement import Placement
-from lightning_kan.strategies.roster import WorkerError
 from lightning_kan.strategies.start_up import started
-from lightning_kan.strategies.transport import Link
 from lightning_kan.strategies.watch import Watch
 
 T = TypeVar("T")

@@ -13,18 +13,18 @@ from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_kan import _private
-from lightning_kan.job import JobReport
-from lightning_kan.strategies.client import Client
+from lightning_kan._core.protocols import JobReport
+from lightning_kan._distributed.batches.feed import Feed
+from lightning_kan._distributed.batches.position import Position
+from lightning_kan._distributed.exchange.client import Client
+from lightning_kan._distributed.exchange.rules import RULES
+from lightning_kan._distributed.exchange.server import Server
+from lightning_kan._distributed.launch.launcher import Launcher
+from lightning_kan._distributed.launch.placement import place
+from lightning_kan._distributed.worker import Participant
+from lightning_kan._lightning import internals
 from lightning_kan.strategies.collectives import StartUpCollectives
-from lightning_kan.strategies.feed import Feed
-from lightning_kan.strategies.launcher import Launcher
-from lightning_kan.strategies.participant import Participant
 from lightning_kan.strategies.placed import PlacedStrategy
-from lightning_kan.strategies.placement import place
-from lightning_kan.strategies.position import Position
-from lightning_kan.strategies.rules import RULES
-from lightning_kan.strategies.server import Server
 
 
 class ParameterServerStrategy(PlacedStrategy, StartUpCollectives):
@@ -115,12 +115,12 @@ class ParameterServerStrategy(PlacedStrategy, StartUpCollectives):
         assert self.cluster_environment is not None
         local_workers = len(self.parallel_devices or ()) * self.workers_per_device
         self._job.placement = place(self.cluster_environment, local_workers, self.num_nodes)
-        _private.set_logging_rank(self.global_rank)
+        internals.set_logging_rank(self.global_rank)
         if self.min_workers > self.world_size:
             raise ValueError(f"min_workers={self.min_workers}, but the job has only {self.world_size}")
         if self.world_size > 1 and os.name != "posix":
             raise ValueError("several kan_ps workers need Linux or macOS; on Windows, use WSL or devices=1")
-        if self.world_size > 1 and _private.uses_sync_batchnorm(self):
+        if self.world_size > 1 and internals.uses_sync_batchnorm(self):
             raise ValueError("sync_batchnorm=True would make the workers wait on every batch; kan_ps cannot honour it")
 
     # A fit, from start to end.
@@ -130,8 +130,8 @@ class ParameterServerStrategy(PlacedStrategy, StartUpCollectives):
         self._starting, self._final_position, self._final_report = True, None, None
         try:
             with (
-                _private.without_the_rules_of_ddp(trainer),
-                _private.around_training(trainer, self._training, self._end_training),
+                internals.without_the_rules_of_ddp(trainer),
+                internals.around_training(trainer, self._training, self._end_training),
             ):
                 yield
         finally:
@@ -160,7 +160,7 @@ class ParameterServerStrategy(PlacedStrategy, StartUpCollectives):
         with ExitStack() as stack:
             if client is not None:
                 self._participant = Participant(self._trainer, client, server, feed, RULES[self.mode], self.sync_every)
-                stack.enter_context(_private.after_batches(self._trainer, self._participant.heed_stop))
+                stack.enter_context(internals.after_batches(self._trainer, self._participant.heed_stop))
             self._starting = False
             feed.begin(client, stack)
             try:
@@ -217,7 +217,7 @@ class ParameterServerStrategy(PlacedStrategy, StartUpCollectives):
         # A stock ModelCheckpoint has saved rank 0's own last step. Put the final average in files that have no score.
         trainer = self._trainer
         for callback in trainer.checkpoint_callbacks if self.is_global_zero else ():
-            if isinstance(callback, ModelCheckpoint) and _private.last_saved_step(callback) >= last_step:
+            if isinstance(callback, ModelCheckpoint) and internals.last_saved_step(callback) >= last_step:
                 for path in {callback.last_model_path, callback.best_model_path if callback.monitor is None else ""}:
                     if path and not os.path.islink(path):
                         trainer.save_checkpoint(path, weights_only=callback.save_weights_only)
@@ -245,7 +245,7 @@ class ParameterServerStrategy(PlacedStrategy, StartUpCollectives):
         if self._feed is not None:
             self._feed.stored = Position.stored_in(dict(checkpoint))
 
-    # `lightning_kan.job.AsynchronousStrategy`, which documents these.
+    # `lightning_kan._core.protocols.AsynchronousStrategy`, which documents these.
 
     def report(self) -> JobReport:
         if self._job.server is not None:

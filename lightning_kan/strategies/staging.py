@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from lightning_kan.strategies.rules import Vector
+from lightning_kan._distributed.exchange.rules import Vector
 
 
 class Staging:

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_kan.cores import usable_cores
-from lightning_kan.strategies.placement import Placement
-from lightning_kan.strategies.processes import Children, rank_variables
-from lightning_kan.strategies.rendezvous import accept_workers, connect_workers
+from lightning_kan._core.cores import usable_cores
+from lightning_kan._distributed.launch.placement import Placement
+from lightning_kan._distributed.launch.processes import Children, rank_variables
+from lightning_kan._distributed.launch.rendezvous import accept_workers, connect_workers
+from lightning_kan._distributed.transport import Link
 from lightning_kan.strategies.settings import ProcessSettings
-from lightning_kan.strategies.transport import Link
 
 
 class Links(NamedTuple):

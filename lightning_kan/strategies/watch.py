@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from lightning_kan.strategies.roster import WorkerError
-from lightning_kan.strategies.server import START_UP_SECONDS
-from lightning_kan.strategies.transport import Link
+from lightning_kan._distributed.exchange.server import START_UP_SECONDS
+from lightning_kan._distributed.membership import WorkerError
+from lightning_kan._distributed.transport import Link
 
 _SECONDS_TO_LEARN_WHY = 3.0
 

@@ -3,10 +3,10 @@ import csv
 import pytest
 from lightning.pytorch.loggers import CSVLogger
 
+from lightning_kan._core.cores import usable_cores
+from lightning_kan._core.protocols import JobReport, WorkerReport
+from lightning_kan._core.scaling import verdict
 from lightning_kan.callbacks import ScalingReport
-from lightning_kan.callbacks.verdict import verdict
-from lightning_kan.cores import usable_cores
-from lightning_kan.job import JobReport, WorkerReport
 from tests import toys
 
 

@@ -2,8 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from lightning_kan.data import table
-from lightning_kan.data.readers import delimited
+from lightning_kan.data.io import delimited, table
 from lightning_kan.data.shards import convert
 
 

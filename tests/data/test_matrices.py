@@ -8,8 +8,9 @@ import scipy.sparse
 import torch
 from bed_reader import to_bed
 
-from lightning_kan.data import DataError, InteractionsDataModule, table
+from lightning_kan.data import DataError, InteractionsDataModule
 from lightning_kan.data.ids import IdCollector, Ids, as_id_column
+from lightning_kan.data.io import table
 from lightning_kan.data.matrices import open_matrix, sparse
 
 X = (np.arange(77).reshape(11, 7) * 5 % 3).astype(float)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lightning_kan.data import DataError, TableDataModule, convert, inputs
-from lightning_kan.data.readers import delimited, open_source
+from lightning_kan.data.io import delimited, open_source
 from lightning_kan.data.shards import cache
 
 pytestmark = pytest.mark.usefixtures("small_pieces")

@@ -12,7 +12,7 @@ import scipy.stats
 import torch
 from torch.testing import assert_close
 
-from lightning_kan.matrix import DistMatrix, shards
+from lightning_kan.matrix import DistMatrix, partitioned
 from tests.ranks import on_ranks, outcomes
 
 pytestmark = [pytest.mark.timeout(120), pytest.mark.parametrize("ranks", [1, 2, 3])]
@@ -22,7 +22,7 @@ KINDS = [*itertools.product(SPLITS, (False, True))]
 
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
-    monkeypatch.setattr(shards, "BLOCK_VALUES", 20)
+    monkeypatch.setattr(partitioned, "BLOCK_VALUES", 20)
 
 
 class Draws:

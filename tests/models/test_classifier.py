@@ -11,8 +11,8 @@ from sklearn.metrics import average_precision_score, log_loss
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_kan import FastKAN, KANClassifier, TableDataModule
+from lightning_kan._core.checkpoint import CheckpointError, find_best_checkpoint, read_checkpoint
 from lightning_kan.callbacks import BackgroundAUPR, BestCheckpoint
-from lightning_kan.checkpoints import CheckpointError, find_best_checkpoint, read_checkpoint
 from lightning_kan.data import DataError
 from tests import toys
 

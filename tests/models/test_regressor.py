@@ -6,8 +6,8 @@ from sklearn.metrics import root_mean_squared_error
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_kan import KANClassifier, KANRegressor, TableDataModule, find_best_checkpoint
+from lightning_kan._core.checkpoint import CheckpointError
 from lightning_kan.callbacks import BackgroundAUPR, BackgroundRMSE, BestCheckpoint
-from lightning_kan.checkpoints import CheckpointError
 from lightning_kan.data import DataError, convert
 from tests import toys
 

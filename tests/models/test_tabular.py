@@ -13,7 +13,7 @@ from sklearn.metrics import log_loss, mean_squared_error
 from lightning_kan.models.calibration import Calibration
 from lightning_kan.models.columns import sort_columns
 from lightning_kan.models.defaults import defaults_for
-from lightning_kan.models.loss import class_loss, label_loss, squared_loss
+from lightning_kan.models.objectives import class_loss, label_loss, squared_loss
 from lightning_kan.models.plan import Plan
 from lightning_kan.models.tabular import Dropout, TabularKAN
 from lightning_kan.models.terms import Ranked

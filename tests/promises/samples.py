@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from lightning_kan import checkpoints
+from lightning_kan._core import checkpoint
 from lightning_kan.cli.choice import load_model
 from lightning_kan.runs.folder import RunFolder
 from lightning_kan.solvers.pet import phantom, simulate
@@ -97,7 +97,7 @@ def _write_sample(name, flags):
 
 
 if __name__ == "__main__":
-    is_new = not (folder := STORED / f"format-{checkpoints.FORMAT}").exists()
+    is_new = not (folder := STORED / f"format-{checkpoint.FORMAT}").exists()
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.chdir(folder):
         if is_new:

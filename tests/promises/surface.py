@@ -90,7 +90,13 @@ def _members(kind):
         stored = (node for node in ast.walk(tree) if isinstance(getattr(node, "ctx", None), ast.Store))
         names |= {node.attr for node in stored if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"}
         names |= {*vars(part), *inspect.get_annotations(part)}
+    names = {name for name in names if not _is_internal(kind, name)}
     return {name for name in names if not name.startswith("_") or OPERATORS.fullmatch(name)}
+
+
+def _is_internal(kind, name):
+    members = (vars(part).get(name) for part in kind.__mro__)
+    return any(getattr(getattr(member, "fget", member), "is_internal", False) for member in members)
 
 
 def _of_class(path, kind):

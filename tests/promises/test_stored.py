@@ -11,7 +11,8 @@ import pytest
 import torch
 import yaml
 
-from lightning_kan import CheckpointError, KANClassifier, TableDataModule, checkpoints, solvers
+from lightning_kan import CheckpointError, KANClassifier, TableDataModule, solvers
+from lightning_kan._core import checkpoint
 from lightning_kan.cli.choice import MODELS
 from lightning_kan.data import DataError, MatrixDataModule
 from lightning_kan.data.shards import format as shards
@@ -21,7 +22,7 @@ from tests.solvers import cases
 
 pytestmark = [pytest.mark.timeout(240), pytest.mark.filterwarnings("ignore::lightning_kan.solvers.ConvergenceWarning")]
 
-PRESENT = STORED / f"format-{checkpoints.FORMAT}"
+PRESENT = STORED / f"format-{checkpoint.FORMAT}"
 SAMPLES = sorted(path.parent for path in STORED.glob("*/*/last.ckpt"))
 
 
@@ -49,7 +50,7 @@ def class_of(sample):
 
 def test_every_model_and_format_has_a_sample():
     assert {class_of(sample) for sample in SAMPLES if sample.parent == PRESENT} == set(MODELS.values())
-    assert len(list(STORED.iterdir())) == checkpoints.FORMAT
+    assert len(list(STORED.iterdir())) == checkpoint.FORMAT
     assert {json.loads(path.read_text())["format"] for path in STORED.glob("*/*/shards.json")} == {
         *range(1, shards.FORMAT + 1)
     }
@@ -111,7 +112,7 @@ def test_a_newer_checkpoint_is_refused_whatever_else_it_holds(sample, tmp_path, 
     checkpoint["lightning_kan"]["format"] += 1
     checkpoint["hyper_parameters"] = dict.fromkeys(checkpoint["hyper_parameters"], "something new")
     torch.save(checkpoint, path := tmp_path / "newer.ckpt")
-    with pytest.raises(CheckpointError, match=rf"format {checkpoints.FORMAT + 1}, but .* upgrade lightning-kan"):
+    with pytest.raises(CheckpointError, match=rf"format {checkpoint.FORMAT + 1}, but .* upgrade lightning-kan"):
         class_of(sample).load_from_checkpoint(path)
     with pytest.raises(SystemExit, match="1"):
         toys.program(f"predict --ckpt_path {path} --data.path table.csv")

@@ -8,9 +8,9 @@ from scipy import stats
 from sklearn.metrics import average_precision_score
 
 from lightning_kan import KANClassifier, KANRegressor, TableDataModule
-from lightning_kan.comparison import bootstrap, contenders
-from lightning_kan.comparison.parts import read_parts
-from lightning_kan.criteria import BY_AUPR
+from lightning_kan._core.criteria import BY_AUPR
+from lightning_kan.runs.comparison import bootstrap, contenders
+from lightning_kan.runs.comparison.parts import read_parts
 from tests import toys
 
 pytestmark = pytest.mark.timeout(240)

@@ -10,7 +10,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from lightning_kan import TableDataModule, seeded, solvers
+from lightning_kan import TableDataModule, solvers
+from lightning_kan._core import rng
+from lightning_kan._core.history import Record
 from lightning_kan.data import InteractionsDataModule, MatrixDataModule, ScanDataModule, SurvivalDataModule
 from tests.ranks import on_ranks
 
@@ -39,9 +41,10 @@ def stepped(solver, data, steps, ranks=1, *, state=None, kernels=True, prepare=l
         prepare(job)
         engine = solver.engine_class()(opened, job)
         engine.start(state)
-        record = solvers.record.Record()
+        record = Record()
         for _ in range(steps):
-            record.add(engine.step())
+            progress = engine.step()
+            record.add(progress.objective, progress.change, progress.score)
         return record, engine.state() | record.stored()
 
     results = on_ranks(ranks, work)
@@ -77,7 +80,7 @@ def interactions(users=90, items=31, seed=0):
 
 
 def scan(rows=150):
-    system = seeded.draw(0, range(rows), range(36)).numpy() ** 8
+    system = rng.draw(0, range(rows), range(36)).numpy() ** 8
     return np.random.default_rng(0).poisson(
         system @ np.kron([[50.0, 5.0], [5.0, 20.0]], np.ones((3, 3))).ravel()
     ), system

@@ -11,8 +11,8 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_kan import TableDataModule, solvers
+from lightning_kan._core.checkpoint import CheckpointError, read_score
 from lightning_kan.callbacks import BackgroundAUPR
-from lightning_kan.checkpoints import CheckpointError, read_score
 from lightning_kan.data import MatrixDataModule, ScanDataModule, SurvivalDataModule
 from lightning_kan.matrix import MemoryPlanError
 from lightning_kan.matrix.blocks import Blocks

@@ -10,8 +10,8 @@ from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics import average_precision_score
 
 from lightning_kan import TableDataModule
+from lightning_kan._core.checkpoint import read_score
 from lightning_kan.callbacks import BackgroundAUPR, BestCheckpoint
-from lightning_kan.checkpoints import read_score
 from lightning_kan.matrix import MemoryPlanError
 from lightning_kan.solvers import Falkon
 from lightning_kan.solvers.falkon import products

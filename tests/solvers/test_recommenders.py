@@ -7,7 +7,7 @@ import torch
 from implicit.cpu._als import calculate_loss
 from sklearn.metrics import ndcg_score
 
-from lightning_kan.checkpoints import CheckpointError
+from lightning_kan._core.checkpoint import CheckpointError
 from lightning_kan.data import DataError, InteractionsDataModule
 from lightning_kan.solvers import ALS, BPR
 from lightning_kan.solvers.recommenders import als, indexing, ranking

@@ -9,7 +9,7 @@ from sklearn.metrics import average_precision_score, log_loss
 from lightning_kan import TableDataModule
 from lightning_kan.callbacks import BackgroundAUPR
 from lightning_kan.solvers import BoostedTrees
-from lightning_kan.solvers.loop import verdict
+from lightning_kan.solvers.driver import verdict
 from tests.ranks import outcomes
 from tests.solvers.cases import fit, stepped, table
 

@@ -11,7 +11,7 @@ import torch
 from sklearn.metrics import average_precision_score
 
 from lightning_kan import FastKAN, KANClassifier
-from lightning_kan.checkpoints import read_checkpoint, read_score
+from lightning_kan._core.checkpoint import read_checkpoint, read_score
 from lightning_kan.strategies import KANDeepSpeedStrategy
 from tests import toys
 

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from lightning_kan._distributed.exchange.client import Client, ServerGoneError
+from lightning_kan._distributed.exchange.rules import RULES
+from lightning_kan._distributed.exchange.server import Server
+from lightning_kan._distributed.exchange.synchronizer import Exchange
+from lightning_kan._distributed.transport import Link
 from lightning_kan.strategies import WorkerError
-from lightning_kan.strategies.client import Client, ServerGoneError
-from lightning_kan.strategies.exchange import Exchange
-from lightning_kan.strategies.rules import RULES
-from lightning_kan.strategies.server import Server
-from lightning_kan.strategies.transport import Link
 
 pytestmark = pytest.mark.timeout(60)
 

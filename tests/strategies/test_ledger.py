@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_kan.strategies.ledger import Ledger, Undone
+from lightning_kan._distributed.batches.ledger import Ledger, Undone
 
 EVENTS = st.lists(st.tuples(st.sampled_from(["claim", "claim", "confirm", "lose", "resume"]), st.integers(0, 3)))
 

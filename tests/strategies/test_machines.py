@@ -7,8 +7,8 @@ import pytest
 import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment
 
-from lightning_kan.strategies.placement import Placement, place
-from lightning_kan.strategies.rendezvous import accept_workers
+from lightning_kan._distributed.launch.placement import Placement, place
+from lightning_kan._distributed.launch.rendezvous import accept_workers
 from tests import toys
 
 pytestmark = pytest.mark.timeout(240)

@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
+from lightning_kan._distributed.batches.order import drawing
 from lightning_kan.callbacks.scoring import Scorer, steady_loader
-from lightning_kan.strategies.order import drawing
 from tests import toys
 
 pytestmark = pytest.mark.timeout(120)

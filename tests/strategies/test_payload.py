@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_kan.strategies.payload import open_payload_file, read_payload, write_payload
+from lightning_kan._distributed.launch.payload import open_payload_file, read_payload, write_payload
 
 
 def test_large_data_is_written_once_and_a_workers_changes_stay_its_own():

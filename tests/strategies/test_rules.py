@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from lightning_kan.strategies.rules import RULES, EnsembleAverage, RunningAverage
+from lightning_kan._distributed.exchange.rules import RULES, EnsembleAverage, RunningAverage
 
 
 def vector(*values):

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from lightning_kan.strategies.transport import Link
+from lightning_kan._distributed.transport import Link
 
 pytestmark = pytest.mark.timeout(60)
 

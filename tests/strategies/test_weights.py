@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_kan.strategies.weights import ModuleVector, read_state, write_state
+from lightning_kan._distributed.exchange.vectors import ModuleVector, read_state, write_state
 
 
 def awkward(seed):

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 
 from lightning_kan.data.errors import DataError
+from lightning_kan.data.io import open_source
+from lightning_kan.data.io.arrays import as_array
+from lightning_kan.data.io.table import CsvOptions, Hints, names_among
 from lightning_kan.data.matrices.dense import ArraySource, BedSource, NpySource
 from lightning_kan.data.matrices.source import MatrixSource
 from lightning_kan.data.matrices.sparse import NpzSource, SparseSource
 from lightning_kan.data.matrices.tabular import COPIES, TableSource
-from lightning_kan.data.readers import open_source
-from lightning_kan.data.readers.arrays import as_array
-from lightning_kan.data.table import CsvOptions, Hints, names_among
 
 
 def open_matrix(

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_kan._core.partition import even_counts, parts
 from lightning_kan.data.errors import DataError, quoted
-from lightning_kan.data.table import fold, positional_names, rows_in_a_chunk
-from lightning_kan.partition import even_counts, parts
+from lightning_kan.data.io.table import fold, positional_names, rows_in_a_chunk
 
 MISSING_GENOTYPE = -127
 """What stands for a missing value in int8, as in bed-reader."""

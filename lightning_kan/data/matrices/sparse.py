@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from lightning_kan.data.errors import DataError
+from lightning_kan.data.io.table import CHUNK_VALUES
 from lightning_kan.data.matrices.source import MISSING_GENOTYPE, MatrixSource, numpy_type
-from lightning_kan.data.table import CHUNK_VALUES
 
 
 class SparseSource(MatrixSource):

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from lightning_kan.data.cells import as_text
 from lightning_kan.data.errors import DataError, after_rows, quoted
+from lightning_kan.data.io import Source
+from lightning_kan.data.io.cells import as_text
+from lightning_kan.data.io.table import ROW_INDEX, Table, rows_in_a_chunk
+from lightning_kan.data.io.values import Kind, interpret, read_values
 from lightning_kan.data.matrices.source import MatrixSource, Positions, assign
-from lightning_kan.data.readers import Source
-from lightning_kan.data.table import ROW_INDEX, Table, rows_in_a_chunk
-from lightning_kan.data.values import Kind, interpret, read_values
 
 log = logging.getLogger(__name__)
 

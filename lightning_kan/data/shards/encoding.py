@@ -9,13 +9,13 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from lightning_kan.data.cells import category
+from lightning_kan.data.encoding.encoders import CLIP, Feature, Numeric, OneHot, Ordinal, Timestamp
 from lightning_kan.data.errors import DataError
-from lightning_kan.data.features import CLIP, Feature, Numeric, OneHot, Ordinal, Timestamp
+from lightning_kan.data.io.cells import category
+from lightning_kan.data.io.table import Table
 from lightning_kan.data.shards.format import Column
 from lightning_kan.data.shards.records import Records
 from lightning_kan.data.shards.store import StoredTable
-from lightning_kan.data.table import Table
 
 log = logging.getLogger(__name__)
 

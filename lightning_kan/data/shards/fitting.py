@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from lightning_kan.data.features import Numeric
-from lightning_kan.data.fitting import sample_of, standardised
+from lightning_kan.data.encoding.encoders import Numeric
+from lightning_kan.data.encoding.fitting import sample_of, standardised
+from lightning_kan.data.io.values import Reading, read_values
 from lightning_kan.data.shards.encoding import cells_as_table, layout_of, not_stored_as
 from lightning_kan.data.shards.format import Column
 from lightning_kan.data.shards.store import StoredTable
-from lightning_kan.data.values import Reading, read_values
 
 _ROWS_AT_A_TIME = 1 << 16
 _MOST_WIDE_VALUES = 1 << 22

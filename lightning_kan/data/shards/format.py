@@ -17,7 +17,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from lightning_kan.data.errors import DataError
-from lightning_kan.data.values import Kind
+from lightning_kan.data.io.values import Kind
 
 FORMAT = 2
 MANIFEST = "shards.json"

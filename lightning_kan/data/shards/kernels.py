@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from lightning_kan.compiling import compiled
+from lightning_kan._core.jit import compiled
 
 _ROWS_AHEAD, _BYTES_BETWEEN_PREFETCHES = 2, 1024
 

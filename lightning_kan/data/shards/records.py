@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from lightning_kan.data.errors import DataError
+from lightning_kan.data.io.table import rows_in_a_chunk
 from lightning_kan.data.shards.format import Manifest, damaged, shard_name
-from lightning_kan.data.table import rows_in_a_chunk
 
 
 class Records:

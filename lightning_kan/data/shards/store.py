@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from lightning_kan.data.errors import DataError
+from lightning_kan.data.io.table import CsvOptions, Table
 from lightning_kan.data.shards.format import VERBATIM, Column, Manifest, damaged
 from lightning_kan.data.shards.records import Records
-from lightning_kan.data.table import CsvOptions, Table
 
 
 class Store:

@@ -7,13 +7,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_kan.data import limits
-from lightning_kan.data.cells import as_text, dictionary_encoded
+from lightning_kan.data.encoding.outliers import find_bulk
 from lightning_kan.data.errors import DataError, quoted
-from lightning_kan.data.outliers import find_bulk
-from lightning_kan.data.parsing import parse_dates, parse_numbers
+from lightning_kan.data.io.cells import as_text, dictionary_encoded
+from lightning_kan.data.io.parsing import parse_dates, parse_numbers
+from lightning_kan.data.io.table import Table
+from lightning_kan.data.io.values import interpret, read_values, stays_text, words_are_strays
 from lightning_kan.data.shards.format import Column
-from lightning_kan.data.table import Table
-from lightning_kan.data.values import interpret, read_values, stays_text, words_are_strays
 
 # Stored values reach at most this power of two, which leaves float16 28 more below it.
 _TOP_EXPONENT = 15

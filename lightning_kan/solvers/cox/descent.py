@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lightning_kan.compiling import compiled, vectorised
+from lightning_kan._core.jit import compiled, vectorised
 
 _DEPTH, _MOST_ROUNDS = 5, 400
 

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_kan._core.partition import even_counts, parts
 from lightning_kan.data import DataError
 from lightning_kan.data.matrices import MISSING_GENOTYPE, MatrixSource
 from lightning_kan.matrix import sparse
-from lightning_kan.partition import even_counts, parts
 from lightning_kan.solvers import threads
 from lightning_kan.solvers.engine import Job
 

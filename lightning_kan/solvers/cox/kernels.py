@@ -5,7 +5,7 @@ Each value is taken as its distance from its feature's mean, which for a missing
 
 import numpy as np
 
-from lightning_kan.compiling import vectorised
+from lightning_kan._core.jit import vectorised
 from lightning_kan.data.matrices import MISSING_GENOTYPE
 
 

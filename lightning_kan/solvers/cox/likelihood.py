@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_kan.compiling import compiled
+from lightning_kan._core.jit import compiled
 
 
 class Evaluation(NamedTuple):

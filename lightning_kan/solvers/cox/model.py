@@ -9,15 +9,15 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from lightning_kan._core.hyperparameters import MACHINE_OPTIONS
 from lightning_kan.data import DataError, SurvivalDataModule
 from lightning_kan.data.matrices import MatrixSource
 from lightning_kan.data.splits import SPELLINGS
-from lightning_kan.options import MACHINE_OPTIONS
 from lightning_kan.solvers import checks, texts
-from lightning_kan.solvers.base import Solver
 from lightning_kan.solvers.cox.path import Point
+from lightning_kan.solvers.driver import Stopping
 from lightning_kan.solvers.engine import Engine
-from lightning_kan.solvers.loop import Stopping
+from lightning_kan.solvers.module import Solver
 from lightning_kan.solvers.outputs import as_tables
 
 

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_kan import seeded
+from lightning_kan._core import rng
+from lightning_kan._core.partition import even_part
 from lightning_kan.matrix.planner import Needs
-from lightning_kan.partition import even_part
 from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State, number, relative_fall
 from lightning_kan.solvers.falkon.formulas import Kernel, default_sigma
 from lightning_kan.solvers.falkon.preconditioner import Preconditioner
@@ -176,7 +176,7 @@ class FalkonEngine(Engine):
     def _first_centres(self) -> tuple[Tensor, float]:
         """Return the centres and sigma: the user's own, or else from rows that the seed picks."""
         options, examples = self._job.options, self._examples
-        order = torch.from_numpy(np.argsort(seeded.hashed(self._job.seed, np.arange(self.rows))))
+        order = torch.from_numpy(np.argsort(rng.hashed(self._job.seed, np.arange(self.rows))))
         centres = self._given_centres
         if centres is None:
             centres = examples.features(examples.train, order[: options["centers"]].sort().values)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_kan.compiling import compiled, vectorised
+from lightning_kan._core.jit import compiled, vectorised
 from lightning_kan.kan.cpu.basis import halve
 from lightning_kan.kan.cpu.simd import LANES, Pointer, Vector, at, fma, inline_kernel, kernel, load, root, splat, store
 from lightning_kan.solvers import threads

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_kan.partition import steps
+from lightning_kan._core.partition import steps
 from lightning_kan.solvers.falkon.formulas import Kernel
 
 _BLOCK = 256

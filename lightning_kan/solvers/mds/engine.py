@@ -10,10 +10,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from lightning_kan._core.partition import even_part, shifted
 from lightning_kan.data import MatrixDataModule
 from lightning_kan.matrix import DistMatrix
 from lightning_kan.matrix.planner import Needs
-from lightning_kan.partition import even_part, shifted
 from lightning_kan.solvers import signatures, texts
 from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State, number, relative_fall
 from lightning_kan.solvers.mds import inputs, stress

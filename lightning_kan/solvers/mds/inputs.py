@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from lightning_kan import seeded
+from lightning_kan._core import rng
+from lightning_kan._core.partition import even_part, steps
 from lightning_kan.data import DataError
 from lightning_kan.data.matrices import MatrixSource
 from lightning_kan.data.matrices.source import in_another_order
 from lightning_kan.matrix import Communicator, DistMatrix, sparse
-from lightning_kan.partition import even_part, steps
 from lightning_kan.solvers import checks
 
 _ASYMMETRY = 1e-5
@@ -109,7 +109,7 @@ def _check_diagonal(given: DistMatrix, source: MatrixSource) -> None:
 def _check_symmetry(matrix: DistMatrix, source: MatrixSource) -> None:
     """Compare its products with a random vector from either side, which needs no transpose to be sent."""
     communicator, n, rows = matrix.communicator, matrix.shape[0], matrix.local
-    probe = seeded.draw(0, range(n), range(1), normal=True)[:, 0].to(matrix.device)
+    probe = rng.draw(0, range(n), range(1), normal=True)[:, 0].to(matrix.device)
     gaps = torch.zeros_like(probe)
     for part in steps(len(rows), max(1, (1 << 18) // n)):
         block, own = rows[part].double(), slice(matrix.part.start + part.start, matrix.part.start + part.stop)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_kan.compiling import vectorised
+from lightning_kan._core.jit import vectorised
 from lightning_kan.solvers import threads
 
 _TILE, _ROWS_AT_A_TIME = 512, 32

@@ -7,16 +7,16 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from lightning_kan._core.partition import shifted, steps
 from lightning_kan.data import DataError, MatrixDataModule
 from lightning_kan.data.matrices import MatrixSource
 from lightning_kan.matrix import sparse
-from lightning_kan.partition import shifted, steps
 from lightning_kan.solvers import checks, texts
-from lightning_kan.solvers.base import Solver
 from lightning_kan.solvers.engine import Engine
 from lightning_kan.solvers.mds import stress
 from lightning_kan.solvers.mds.engine import MDSEngine
 from lightning_kan.solvers.mds.placing import place
+from lightning_kan.solvers.module import Solver
 from lightning_kan.solvers.outputs import as_tables
 
 

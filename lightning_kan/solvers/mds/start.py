@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_kan import seeded
+from lightning_kan._core import rng
 from lightning_kan.data import DataError
 from lightning_kan.solvers.engine import Job
 
@@ -23,7 +23,7 @@ def classical(times: Callable[[Tensor], Tensor], n: int, dim: int, seed: int, de
     if n <= _DEPTH * width:
         images = times(basis := torch.eye(n, dtype=torch.float64, device=device))
     else:
-        block = seeded.draw(seed, range(n), range(width), normal=True).to(device)
+        block = rng.draw(seed, range(n), range(width), normal=True).to(device)
         basis, images = block[:, :0], block[:, :0]
         for _ in range(_DEPTH):
             # A QR of all of it gives orthogonal columns even once the space has run out.
@@ -41,7 +41,7 @@ def by_shortest_paths(gaps: Tensor, weights: Tensor, dim: int, job: Job) -> Tens
     Raises DataError if no path joins some points to the rest.
     """
     n, communicator = gaps.shape[1], job.communicator
-    marks = torch.from_numpy(seeded.hashed(job.seed, np.arange(n)).argsort()[: _LANDMARKS + dim]).to(gaps.device)
+    marks = torch.from_numpy(rng.hashed(job.seed, np.arange(n)).argsort()[: _LANDMARKS + dim]).to(gaps.device)
     paths = gaps.new_full((n, len(marks)), torch.inf)
     paths[marks, torch.arange(len(marks), device=gaps.device)] = 0
 
@@ -75,5 +75,5 @@ def _finished(found: Tensor, dim: int, seed: int) -> Tensor:
     found = found - found.mean(0)
     # The signs are free, so each is fixed by the skew. The jitter parts points that only the projection made one.
     found *= torch.where(found.pow(3).sum(0) < 0, -1, 1)
-    jitter = seeded.draw(seed + 1, range(len(found)), range(dim), normal=True).to(found.device)
+    jitter = rng.draw(seed + 1, range(len(found)), range(dim), normal=True).to(found.device)
     return (found + 1e-9 * found.abs().max() * jitter).contiguous()

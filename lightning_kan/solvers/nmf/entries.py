@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_kan._core.partition import steps
 from lightning_kan.data import DataError
 from lightning_kan.data.matrices import MatrixSource
 from lightning_kan.matrix import elementwise, sparse
-from lightning_kan.partition import steps
 from lightning_kan.solvers import checks
 
 _VALUES_IN_CACHE = 1 << 18

@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from lightning_kan.compiling import vectorised
+from lightning_kan._core.jit import vectorised
 from lightning_kan.solvers import threads
 from lightning_kan.solvers.nmf import updates
 

@@ -7,14 +7,14 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from lightning_kan._core.partition import steps
 from lightning_kan.data import MatrixDataModule
 from lightning_kan.data.matrices import MatrixSource
 from lightning_kan.data.matrices.source import RowFeed
 from lightning_kan.matrix import sparse
-from lightning_kan.partition import steps
 from lightning_kan.solvers import checks, texts
-from lightning_kan.solvers.base import Solver
 from lightning_kan.solvers.engine import Engine
+from lightning_kan.solvers.module import Solver
 from lightning_kan.solvers.nmf import entries, updates
 from lightning_kan.solvers.nmf.engine import NMFEngine, penalised
 from lightning_kan.solvers.outputs import as_tables

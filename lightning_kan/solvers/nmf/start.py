@@ -6,7 +6,7 @@ The vectors come from a randomised range finder (Halko, Martinsson and Tropp, 20
 import torch
 from torch import Tensor
 
-from lightning_kan import seeded
+from lightning_kan._core import rng
 from lightning_kan.matrix import DistMatrix, sparse
 from lightning_kan.matrix.blocks import Blocks
 from lightning_kan.solvers import checks
@@ -62,7 +62,7 @@ def first_factors(filled: Filled, rank: int, seed: int) -> tuple[Tensor, Tensor]
     """Return this rank's part of W's transpose (rank, rows), and H (rank, columns). Both grow as the root of X."""
     x = filled.weighted
     communicator, (_, columns) = x.communicator, x.shape
-    basis = seeded.draw(seed, range(columns), range(min(rank + _SPARE_VECTORS, columns)), normal=True).to(x.device)
+    basis = rng.draw(seed, range(columns), range(min(rank + _SPARE_VECTORS, columns)), normal=True).to(x.device)
     for _ in range(_POWERS):
         basis = torch.linalg.qr(filled.transposed_times(filled.times(basis.to(x.dtype))).double()).Q
     images = filled.times(basis.to(x.dtype)).to(torch.float64)
@@ -76,7 +76,7 @@ def first_factors(filled: Filled, rank: int, seed: int) -> tuple[Tensor, Tensor]
 
     def floored(factor: Tensor, own: slice, axis: int) -> Tensor:
         """No value starts at 0, and components beyond the matrix's own rank start apart."""
-        draws = seeded.draw(seed + 1 + axis, range(own.start, own.stop), range(rank)).T.to(x.device)
+        draws = rng.draw(seed + 1 + axis, range(own.start, own.stop), range(rank)).T.to(x.device)
         padded = torch.nn.functional.pad(factor, (0, 0, 0, rank - len(factor)))
         return padded.maximum(_FLOOR * (norms / x.shape[axis]).sqrt() * draws).to(x.dtype).contiguous()
 

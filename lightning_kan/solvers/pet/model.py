@@ -6,8 +6,8 @@ from torch import Tensor
 
 from lightning_kan.data import ScanDataModule
 from lightning_kan.solvers import checks
-from lightning_kan.solvers.base import Solver
 from lightning_kan.solvers.engine import Engine
+from lightning_kan.solvers.module import Solver
 from lightning_kan.solvers.pet.engine import PETEngine
 from lightning_kan.solvers.pet.ring import image_shape
 

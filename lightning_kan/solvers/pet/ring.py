@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_kan.partition import steps
+from lightning_kan._core.partition import steps
 
 
 def image_shape(size: int | Sequence[int]) -> tuple[int, ...]:

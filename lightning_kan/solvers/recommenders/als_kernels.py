@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_kan.compiling import compiled, vectorised
+from lightning_kan._core.jit import compiled, vectorised
 from lightning_kan.kan.cpu.simd import LANES, Pointer, at, fma, kernel, load, prefetch, splat, store, total
 from lightning_kan.solvers import threads
 from lightning_kan.solvers.recommenders.lists import Lists

@@ -9,15 +9,15 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from lightning_kan._core.partition import steps
 from lightning_kan.data import DataError, InteractionsDataModule
 from lightning_kan.data.errors import quoted
 from lightning_kan.data.ids import Ids, as_id_column
 from lightning_kan.data.splits import SPELLINGS
 from lightning_kan.matrix.planner import Problem
-from lightning_kan.partition import steps
 from lightning_kan.solvers import checks
-from lightning_kan.solvers.base import Solver
 from lightning_kan.solvers.engine import Size
+from lightning_kan.solvers.module import Solver
 from lightning_kan.solvers.recommenders import ranking
 
 if TYPE_CHECKING:

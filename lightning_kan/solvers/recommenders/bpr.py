@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_kan import seeded
+from lightning_kan._core import rng
+from lightning_kan._core.partition import shifted
 from lightning_kan.matrix.planner import Needs
 from lightning_kan.matrix.spill import collect
-from lightning_kan.partition import shifted
 from lightning_kan.solvers import threads
 from lightning_kan.solvers.engine import Options, Progress, Size, State
 from lightning_kan.solvers.recommenders import bpr_steps, indexing
@@ -66,7 +66,7 @@ class BPREngine(FactorEngine):
     def step(self) -> Progress:
         communicator, epoch, users = self._communicator, len(self._losses), self._users.total
         rounds, loss = _rounds(users, self._size.entries or 0), 0.0
-        for number in np.argsort(seeded.hashed(self._job.seed, np.array([epoch]), np.arange(rounds))).tolist():
+        for number in np.argsort(rng.hashed(self._job.seed, np.array([epoch]), np.arange(rounds))).tolist():
             ends = (len(range(communicator.rank, users * k // rounds, communicator.size)) for k in (number, number + 1))
             loss += self._round(slice(*ends), epoch)
         self._losses.append(communicator.reduce_numbers([loss])[0] / self.rows)
@@ -94,7 +94,7 @@ class BPREngine(FactorEngine):
             block = lists.take(rows := lists.rows_at(cost))
             numbers = self._users.numbers[rows := shifted(rows, users.start)]
             with communicator.together():
-                keys = seeded.hashed(job.seed, np.array([epoch]), np.arange(numbers.start, numbers.stop, numbers.step))
+                keys = rng.hashed(job.seed, np.array([epoch]), np.arange(numbers.start, numbers.stop, numbers.step))
                 wanted = np.concatenate([block.columns, unseen_items(block, keys, self._items.total)])
             fetched = self._items.fetch(wanted, own_too=True)
             with communicator.together():

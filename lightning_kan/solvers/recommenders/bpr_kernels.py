@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_kan.compiling import compiled
+from lightning_kan._core.jit import compiled
 from lightning_kan.kan.cpu.simd import LANES, at, fma, load, prefetch, splat, store, total
 from lightning_kan.solvers import threads
 from lightning_kan.solvers.recommenders.vectors import dot, padded_width

@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from lightning_kan import seeded
+from lightning_kan._core import rng
 from lightning_kan.data import DataError, InteractionsDataModule
-from lightning_kan.data.interactions import ROWS_IN_A_CHUNK
+from lightning_kan.data.interactions_module import ROWS_IN_A_CHUNK
 from lightning_kan.data.splits import TRAIN, VAL
 from lightning_kan.matrix import memory
 from lightning_kan.matrix.spill import collect
@@ -40,7 +40,7 @@ def _mark(lists: Lists, users: range) -> float:
     numbers, total = np.arange(users.start, users.stop, users.step), 0.0
     for rows in lists.pieces():
         block = lists.take(rows)
-        shares = seeded.as_share(seeded.hashed(0, numbers[rows][block.entry_rows()], block.columns))
+        shares = rng.as_share(rng.hashed(0, numbers[rows][block.entry_rows()], block.columns))
         total += float((shares * block.weights).sum())
     return total
 

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_kan import seeded
+from lightning_kan._core import rng
+from lightning_kan._core.partition import even_counts, steps
 from lightning_kan.matrix import Communicator
 from lightning_kan.matrix.spill import collect
-from lightning_kan.partition import even_counts, steps
 from lightning_kan.solvers.recommenders import indexing
 
 _VALUES_AT_A_TIME = 1 << 19
@@ -41,7 +41,7 @@ class Factors:
 
     def draw(self, seed: int, spread: float) -> None:
         for part in self.pieces():
-            self.own[part] = (seeded.draw(seed, self.numbers[part], range(self.own.shape[1])) - 0.5) * spread
+            self.own[part] = (rng.draw(seed, self.numbers[part], range(self.own.shape[1])) - 0.5) * spread
 
     def load(self, whole: Tensor) -> None:
         for part in self.pieces():

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from lightning_kan import seeded
-from lightning_kan.compiling import compiled
+from lightning_kan._core import rng
+from lightning_kan._core.jit import compiled
 
-_mixed = compiled(seeded.mixed)
+_mixed = compiled(rng.mixed)
 
 
 @compiled

@@ -8,8 +8,8 @@ from typing import Self
 import numpy as np
 import torch
 
+from lightning_kan._core.partition import steps
 from lightning_kan.matrix.spill import host_zeros
-from lightning_kan.partition import steps
 from lightning_kan.solvers.recommenders import indexing
 
 Triples = tuple[np.ndarray, np.ndarray, np.ndarray]

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_kan import seeded
-from lightning_kan.partition import steps
+from lightning_kan._core import rng
+from lightning_kan._core.partition import steps
 from lightning_kan.solvers import checks
 from lightning_kan.solvers.engine import Engine
 from lightning_kan.solvers.recommenders import als_plain, bpr_steps
@@ -140,7 +140,7 @@ class BPR(Recommender):
         )
         for epoch in range(_EPOCHS_TO_FOLD_IN):
             # All users have the same draws, so that none depends on who else is folded in.
-            unseen = unseen_items(lists, seeded.hashed(0, np.full(len(lists), epoch)), len(items))
+            unseen = unseen_items(lists, rng.hashed(0, np.full(len(lists), epoch)), len(items))
             slots, rows, _ = indexing.compact(np.concatenate([lists.columns, unseen]), len(items), 0, 1, True)
             ways = bpr_kernels.slopes(users, items[rows].float(), lists.starts, slots, options["regularization"])[0]
             bpr_steps.descend(users, history, slice(None), ways, options["learning_rate"])

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_kan.partition import steps
+from lightning_kan._core.partition import steps
 
 SCORES_AT_A_TIME = 1 << 21
 _ITEMS_AT_A_TIME = 1 << 14

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_kan import seeded
+from lightning_kan._core import rng
 from lightning_kan.matrix import Communicator
 from lightning_kan.solvers.recommenders import ranking
 from lightning_kan.solvers.recommenders.factors import Factors
@@ -40,7 +40,7 @@ class Validation:
         """Draw users who have both kinds of item, the same for any rank count. Return None if there are none."""
         ranks, rank, device = communicator.size, communicator.rank, communicator.device
         rows = np.flatnonzero((np.diff(held.starts) > 0) & (np.diff(seen.starts) > 0))
-        draws = seeded.as_share(seeded.hashed(seed, rows * ranks + rank))
+        draws = rng.as_share(rng.hashed(seed, rows * ranks + rank))
         lowest = np.sort(np.concatenate(communicator.gather_objects(np.sort(draws)[:_MOST_USERS])))[:_MOST_USERS]
         rows = rows[draws <= lowest.max(initial=0)]
         own = [[lists.columns[lists.starts[row] : lists.starts[row + 1]] for lists in (seen, held)] for row in rows]

@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 from torch import Tensor
 
-from lightning_kan.compiling import compiled
+from lightning_kan._core.jit import compiled
 from lightning_kan.kan.cpu.simd import (
     LANES,
     Pointer,

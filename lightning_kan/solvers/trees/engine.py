@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_kan._core.partition import even_part
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.matrix import Communicator
 from lightning_kan.matrix.planner import Needs
-from lightning_kan.partition import even_part
 from lightning_kan.solvers import texts
 from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State, number, relative_fall
 from lightning_kan.solvers.supervised import Examples, measure

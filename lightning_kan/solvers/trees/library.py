@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_kan import _private
+from lightning_kan._lightning import internals
 
 _FROM_THE_TRAINER = (
     "num_machines",
@@ -33,7 +33,7 @@ def lightgbm() -> Any:
 @functools.cache
 def native() -> ctypes.CDLL:
     """Return the shared library that the Python package has loaded."""
-    return _private.lightgbm_library(lightgbm())
+    return internals.lightgbm_library(lightgbm())
 
 
 @functools.cache

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_kan.data.labels import Task
-from lightning_kan.options import chosen_options
+from lightning_kan._core.hyperparameters import chosen_options
+from lightning_kan._lightning.trainer import has_limit
+from lightning_kan.data.encoding.targets import Task
 from lightning_kan.solvers import checks, texts
+from lightning_kan.solvers.driver import Stopping
 from lightning_kan.solvers.engine import Engine
-from lightning_kan.solvers.loop import Stopping
 from lightning_kan.solvers.supervised import SupervisedSolver
 from lightning_kan.solvers.trees.engine import TreesEngine, as_outputs, parameters_in
 from lightning_kan.solvers.trees.library import by_main_names, lightgbm
-from lightning_kan.trainers import has_limit
 
 _PATIENCE = 100
 _COUNTS = {"num_leaves": 2, "max_bin": 2, "num_iterations": 1, "bin_construct_sample_cnt": 1, "early_stopping_round": 0}

@@ -1,0 +1,264 @@
+"""The fitted encoders, each of which turns one column of a table into columns of a model's input."""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+
+from lightning_kan._core.explanations import Origin
+from lightning_kan.data.errors import quoted
+from lightning_kan.data.io.cells import categories, category, distinct_cells
+from lightning_kan.data.io.table import Table
+from lightning_kan.data.io.values import Kind, read_values
+
+log = logging.getLogger(__name__)
+
+# No row of a hundred million lies this many deviations from their mean, and its square is still far from overflow.
+CLIP = 1e4
+DAY = 86_400
+_LARGEST = np.finfo(np.float64).max
+
+
+@dataclass(frozen=True)
+class Numeric:
+    """A column of numbers, of dates, or of vectors of k numbers. Each value is standardised, and a gap becomes 0.
+
+    Attributes:
+        column: The column's name.
+        kind: What its cells hold.
+        mean: The training mean of each of the k values.
+        scale: Their standard deviations. It is 0 for a constant, which is always encoded as 0.
+        gaps: Those of the k values that training lacked in some rows. Each gets a missing-indicator.
+        single: Whether the column was float32, so that its printed digits must be rounded back to that.
+        style: The decimal mark or date format seen in training, for a later file that is ambiguous.
+        tailed: Those of the k values whose mean and scale leave out outliers.
+        reach: The number of deviations beyond which those are compressed, by `log(1 + log(1 + excess))`.
+    """
+
+    column: str
+    kind: Kind
+    mean: list[float]
+    scale: list[float]
+    gaps: list[int]
+    single: bool
+    style: str | None
+    tailed: list[int] = field(default_factory=list)
+    reach: float = CLIP
+
+    @property
+    def size(self) -> int:
+        """The number of values in a cell."""
+        return len(self.mean)
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the encoded columns."""
+        names = [f"{self.column}[{i}]" for i in range(self.size)] if self.kind == "vector" else [self.column]
+        return names + [f"{names[i]} is missing" for i in self.gaps]
+
+    def origins(self, start: int) -> list[Origin]:
+        """Its values, where its encoded columns begin at `start`."""
+        gaps = {value: start + self.size + place for place, value in enumerate(self.gaps)}
+        reaches, is_date = dict.fromkeys(self.tailed, self.reach), self.kind == "date"
+        return [
+            Origin(name, slice(start + i, start + i + 1), None, mean, scale, gaps.get(i), is_date, reaches.get(i))
+            for i, (name, mean, scale) in enumerate(zip(self.names, self.mean, self.scale, strict=False))
+        ]
+
+    def encode(self, table: Table, name: str, out: np.ndarray) -> None:
+        """Writes column `name` into `out`, zeroed float32 (n, len(names)). Raises DataError for an unreadable cell."""
+        if any(self.scale) or self.gaps:
+            self.encode_values(read_values(table, name, self.kind, self.style, self.size), out)
+
+    def encode_values(self, values: np.ndarray, out: np.ndarray) -> None:
+        """As `encode`, from floats (n, k) with NaN for a gap."""
+        size, mean, scale = self.size, np.array(self.mean), np.array(self.scale)
+        # Dividing by infinity sends every value of a constant column to 0.
+        divisor = np.where(scale, scale, np.inf)
+        step = 1 + (1 << 14) // size
+        for start in range(0, len(values), step):
+            block, target = values[start : start + step], out[start : start + step]
+            with np.errstate(over="ignore", invalid="ignore"):
+                scores = (block.astype(np.float32) if self.single else block) - mean
+                scores /= divisor
+            scores[np.isnan(scores)] = 0
+            if self.tailed:
+                tails = scores[:, self.tailed]
+                excess = (abs(tails) - self.reach).clip(0, _LARGEST)
+                scores[:, self.tailed] = tails.clip(-self.reach, self.reach) + np.sign(tails) * np.log1p(
+                    np.log1p(excess)
+                )
+            target[:, :size] = scores.clip(-CLIP, CLIP, out=scores)
+            if self.gaps:
+                target[:, size:] = np.isnan(block[:, self.gaps])
+
+    def decode(self, encoded: np.ndarray) -> pa.Array:
+        """The cells that `encode` was given, as nearly as float32 has kept them. Nothing may be `tailed`."""
+        values = encoded[:, : self.size] * np.array(self.scale) + self.mean
+        values[:, self.gaps] = np.where(encoded[:, self.size :], np.nan, values[:, self.gaps])
+        # A code must come back whole, and midnight as midnight.
+        unit = 60 if self.kind == "date" else 1
+        whole, rounding = (values / unit).round() * unit, 1e-6 * abs(values - self.mean)
+        cells = pa.array(np.where(abs(values - whole) <= rounding, whole, values).ravel(), from_pandas=True)
+        if self.kind == "date":
+            return cells.cast(pa.int64(), safe=False).cast(pa.timestamp("s"))
+        return pa.FixedSizeListArray.from_arrays(cells, self.size) if self.kind == "vector" else cells
+
+
+@dataclass(frozen=True)
+class Timestamp:
+    """A column of dates as two whole parts, which float32 holds exactly: days since 1970, and seconds since midnight.
+
+    Attributes:
+        column, style: As in `Numeric`.
+        usual: The moment that stands in for a gap, in seconds since 1970.
+        gap: Whether training had gaps, which then get a missing-indicator.
+    """
+
+    column: str
+    style: str | None
+    usual: float
+    gap: bool
+
+    kind: ClassVar[Kind] = "date"
+    size: ClassVar[int] = 1
+    single: ClassVar[bool] = False
+
+    @property
+    def names(self) -> list[str]:
+        return [self.column, f"{self.column} time of day", *[f"{self.column} is missing"] * self.gap]
+
+    def origins(self, start: int) -> list[Origin]:
+        return [Origin(self.column, slice(start, start + 2), None, 0.0, DAY, start + 2 if self.gap else None, True)]
+
+    def encode(self, table: Table, name: str, out: np.ndarray) -> None:
+        self.encode_values(read_values(table, name, "date", self.style, 1), out)
+
+    def encode_values(self, values: np.ndarray, out: np.ndarray) -> None:
+        missing = np.isnan(values[:, 0])
+        out[:, 0], out[:, 1] = np.divmod(np.where(missing, self.usual, values[:, 0]), DAY)
+        if self.gap:
+            out[:, 2] = missing
+
+
+@dataclass(frozen=True)
+class OneHot:
+    """A column of categories.
+
+    Attributes:
+        column: The column's name.
+        categories: The categories that get a column each. An empty one stands for a missing cell.
+        other: Whether a last column takes every other category. Without it they are encoded as all zeros.
+    """
+
+    column: str
+    categories: list[str]
+    other: bool
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the encoded columns."""
+        names = [f"{self.column}={value}" if value else f"{self.column} is missing" for value in self.categories]
+        return names + [f"{self.column} is other"] * self.other
+
+    def origins(self, start: int) -> list[Origin]:
+        shown = [value or "(missing)" for value in self.categories] + ["(other)"] * self.other
+        return [Origin(self.column, slice(start, start + len(shown)), shown)]
+
+    def encode(self, table: Table, name: str, out: np.ndarray) -> None:
+        """Writes column `name` into `out`, zeroed float32 (n, len(names)). Warns of many unseen categories."""
+        found, codes = categories(table.column(name), name)
+        slots = self.slots(found)[codes]
+        rows = np.flatnonzero(slots >= 0)
+        out[rows, slots[rows]] = 1
+        if len(rows) < 0.9 * len(slots):
+            _warn_of_unseen(name, len(slots) - len(rows), found, self.slots(found) < 0)
+
+    def slots(self, found: list[str]) -> np.ndarray:
+        """Which of the encoded columns is 1 for each of these categories, or -1 for none."""
+        positions = _positions(self.categories)
+        return np.array([positions.get(value, len(self.categories) if self.other else -1) for value in found], np.int64)
+
+    def decode(self, encoded: np.ndarray) -> pa.Array:
+        """The cells that `encode` was given. One that had no column of its own comes back as "(other)"."""
+        slots = np.where(encoded.any(1), encoded.argmax(1), len(self.categories))
+        return pa.array([*self.categories, "(other)"]).take(slots)
+
+
+@dataclass(frozen=True)
+class Ordinal:
+    """A column of categories as one column of codes: 1 for the first of `categories`, and 0 for an unseen one.
+
+    Attributes:
+        column: The column's name.
+        vocabulary: `categories` and `spellings` as JSON. A checkpoint is copied often, and one string costs nothing.
+        novelty: The share of new rows in which an unseen category is to be expected (Good, 1953).
+    """
+
+    column: str
+    vocabulary: str
+    novelty: float
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+    @cached_property
+    def _parsed(self) -> Any:
+        return json.loads(self.vocabulary)
+
+    @property
+    def categories(self) -> list[str]:
+        """In order, as `cells.category` spells them."""
+        found: list[str] = self._parsed["categories"]
+        return found
+
+    @property
+    def spellings(self) -> dict[str, int]:
+        """The place among `categories` of each cell that training wrote in another way."""
+        found: dict[str, int] = self._parsed["spellings"]
+        return found
+
+    @cached_property
+    def _places(self) -> dict[Any, int]:
+        return _positions(self.categories) | self.spellings
+
+    @property
+    def names(self) -> list[str]:
+        return [self.column]
+
+    def origins(self, start: int) -> list[Origin]:
+        shown = ["(unseen)", *(value or "(missing)" for value in self.categories)]
+        return [Origin(self.column, slice(start, start + 1), shown, is_code=True)]
+
+    def encode(self, table: Table, name: str, out: np.ndarray) -> None:
+        """Writes column `name` into `out`, float32 (n, 1). Warns of far more unseen categories than were expected."""
+        cells, indices = distinct_cells(table.column(name), name)
+        out[:, 0] = (codes := self.codes(cells))[indices]
+        if (unseen := int((out[:, 0] == 0).sum())) > (0.1 + 2 * self.novelty) * len(out):
+            _warn_of_unseen(name, unseen, cells, (codes == 0) & (np.bincount(indices, minlength=len(cells)) > 0))
+
+    def codes(self, cells: Sequence[object]) -> np.ndarray:
+        """The code of each of these cells, as float32."""
+        places = self._places
+        found = (places[cell] if cell in places else places.get(category(cell), -1) for cell in cells)
+        return np.fromiter(found, np.float32, len(cells)) + 1
+
+
+Feature = Numeric | Timestamp | OneHot | Ordinal
+
+
+def _positions(known: list[str]) -> dict[str, int]:
+    positions = {value: i for i, value in enumerate(known)}
+    if {"false", "true"} <= positions.keys() <= {"", "false", "true"}:
+        positions |= {"0": positions["false"], "1": positions["true"]}
+    return positions
+
+
+def _warn_of_unseen(name: str, rows: int, cells: Sequence[object], unseen: np.ndarray) -> None:
+    values = quoted([category(cells[i]) for i in np.flatnonzero(unseen).tolist()])
+    log.warning("column %r has values unseen in training in %d rows: %s", name, rows, values)

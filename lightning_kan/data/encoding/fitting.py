@@ -1,0 +1,181 @@
+"""Chooses each column's encoder, and fits it on the training rows."""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Literal, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from lightning_kan.data.encoding.encoders import Feature, Numeric, OneHot, Ordinal, Timestamp
+from lightning_kan.data.encoding.outliers import moments, without_outliers
+from lightning_kan.data.errors import DataError, quoted
+from lightning_kan.data.io.cells import category, distinct_cells
+from lightning_kan.data.io.parsing import parse_numbers
+from lightning_kan.data.io.table import Table
+from lightning_kan.data.io.values import Reading, interpret, stays_text
+
+log = logging.getLogger(__name__)
+
+Encoding = Literal["standard", "robust", "lookup"]
+"""What a module asks of a table.
+
+| | For | Numbers | Categories | Dates |
+|---|---|---|---|---|
+| standard | any module | standardised | one-hot | a number |
+| robust | Falkon, the trees, `recipe="fastkan"` | standardised without outliers | one-hot | a number |
+| lookup | the `tabular` recipe | standardised without outliers | a code | a day and a time |
+
+The last two also take a column that is typed as text for text, and leave out rows of weight 0.
+"""
+
+_SAMPLE_ROWS = 8192
+# Outliers are left out of a scale that they would multiply by more than this.
+_MOST_INFLATION = 8
+# A kernel needs outliers brought close. The tabular recipe ranks and clips for itself, and takes ratios first.
+_REACH = {"robust": 4.0, "lookup": 1000.0}
+_FEWEST_REPEATS = 0.05
+
+
+class TrainingColumns(Protocol):
+    """What fitting needs to know of the training rows, whether they are in memory or in shards."""
+
+    def is_text(self, name: str) -> bool:
+        """Whether the source types the column as text."""
+
+    def numbers(self, name: str) -> tuple[Numeric, np.ndarray] | None:
+        """The column standardised, and its values (n, k) in `sample_of` the rows. None if it reads as categories."""
+
+    def tally(self, name: str) -> tuple[Sequence[object], np.ndarray]:
+        """The column's distinct cells, and the number of training rows that have each."""
+
+
+class ColumnsInMemory:
+    """Only the choice of a column's kind looks at other rows than the training `rows`."""
+
+    def __init__(self, table: Table, rows: np.ndarray, max_categories: int) -> None:
+        self._table, self._rows, self._max_categories = table, rows, max_categories
+
+    def is_text(self, name: str) -> bool:
+        return stays_text(self._table, name)
+
+    def numbers(self, name: str) -> tuple[Numeric, np.ndarray] | None:
+        if (reading := interpret(self._table, name, self._max_categories)) is None:
+            return None
+        return standardised(name, reading, self._rows), reading.values[sample_of(self._rows)]
+
+    def tally(self, name: str) -> tuple[Sequence[object], np.ndarray]:
+        cells, indices = distinct_cells(self._table.column(name), name, limited=True)
+        return cells, np.bincount(indices[self._rows], minlength=len(cells))
+
+
+def sample_of(rows: np.ndarray) -> np.ndarray:
+    """Some thousands of the rows, in order. They are drawn, since every n-th row could follow a cycle in the table."""
+    if len(rows) <= _SAMPLE_ROWS:
+        return rows
+    chosen: np.ndarray = rows[np.unique(np.random.RandomState(0).randint(len(rows), size=_SAMPLE_ROWS))]
+    return chosen
+
+
+def standardised(name: str, reading: Reading, rows: np.ndarray | slice) -> Numeric:
+    values, kind, single, style = reading
+    means, scales, gaps = [], [], []
+    for position in range(values.shape[1]):
+        present = values[:, position][rows]
+        if (missing := np.isnan(present)).any():
+            present = present[~missing]
+            gaps += [position] if len(present) else []
+        mean, scale = moments(present)
+        means.append(mean)
+        scales.append(scale)
+    return Numeric(name, kind, means, scales, gaps, single, style)
+
+
+def fit_feature(
+    columns: TrainingColumns, name: str, encoding: Encoding, as_text: bool, max_categories: int
+) -> tuple[Feature, Numeric | OneHot | None]:
+    """Returns a column's encoder, and the one that the standard encoding has, or None if that would refuse it."""
+    is_text = encoding != "standard" and columns.is_text(name)
+    try:
+        numbers, refused = None if as_text else columns.numbers(name), False
+    except DataError:
+        if not is_text:
+            raise
+        numbers, refused = None, True
+    if numbers is not None and not is_text:
+        return _fit_numbers(*numbers, encoding), numbers[0]
+    cells, counts = columns.tally(name)
+    spellings = [*map(category, cells)]
+    rows: Counter[str] = Counter()
+    for spelling, count in zip(spellings, counts.tolist(), strict=True):
+        if count:
+            rows[spelling] += count
+    commonest = sorted(rows, key=lambda spelling: (-rows[spelling], spelling))
+    if numbers is not None:
+        _warn_if_meant_otherwise(numbers[0], commonest)
+    one_hot = _fit_one_hot(name, commonest, rows, max_categories)
+    standard = None if refused else numbers[0] if numbers else one_hot
+    if encoding == "lookup":
+        return _fit_ordinal(name, commonest, rows, dict(zip(cells, spellings, strict=True))), standard
+    if 2 * sum(rows[spelling] for spelling in one_hot.categories) < rows.total():
+        log.warning(
+            "column %r is text with %d distinct values (%s), so most rows share one 'other' category; "
+            "raise max_categories, or list it in ignore_columns",
+            *(name, len(rows), quoted(commonest, 3)),
+        )
+    return one_hot, standard
+
+
+def _fit_numbers(standard: Numeric, sample: np.ndarray, encoding: Encoding) -> Numeric | Timestamp:
+    if encoding == "standard":
+        return standard
+    if standard.kind == "date" and encoding == "lookup":
+        present = np.sort(sample[~np.isnan(sample)])
+        usual = float(present[len(present) // 2]) if len(present) else standard.mean[0]
+        return Timestamp(standard.column, standard.style, usual, bool(standard.gaps))
+    bulks = [moments(without_outliers(values)) for values in sample.T]
+    tailed = [i for i, (_, scale) in enumerate(bulks) if 0 < scale < standard.scale[i] / _MOST_INFLATION]
+    if not tailed:
+        return standard
+    means, scales = list(standard.mean), list(standard.scale)
+    for i in tailed:
+        means[i], scales[i] = bulks[i]
+    return replace(standard, mean=means, scale=scales, tailed=tailed, reach=_REACH[encoding])
+
+
+def _fit_one_hot(name: str, commonest: list[str], rows: Counter[str], max_categories: int) -> OneHot:
+    if len(commonest) <= max_categories:
+        return OneHot(name, sorted(commonest), False)
+    return OneHot(name, sorted(spelling for spelling in commonest[: max_categories - 1] if rows[spelling] > 1), True)
+
+
+def _fit_ordinal(name: str, commonest: list[str], rows: Counter[str], spelt: dict[object, str]) -> Ordinal:
+    lone = sum(count == 1 for count in rows.values())
+    if (novelty := lone / rows.total()) > 1 - _FEWEST_REPEATS:  # A row's own id, which no later row will have.
+        commonest = commonest[: len(commonest) - lone]
+    places = {spelling: place for place, spelling in enumerate(sorted(commonest))}
+    others = {
+        cell: places[spelling]
+        for cell, spelling in spelt.items()
+        if isinstance(cell, str) and cell != spelling and spelling in places
+    }
+    return Ordinal(name, json.dumps({"categories": [*places], "spellings": others}, sort_keys=True), novelty)
+
+
+def _warn_if_meant_otherwise(reading: Numeric, commonest: list[str]) -> None:
+    """Whole numbers that are stored as text are codes, but dates and fractions seldom are."""
+    if reading.kind == "number":
+        values = np.zeros(0)
+        with suppress(DataError):
+            values = parse_numbers(pa.array(commonest[:256], pa.large_string()), reading.column, reading.style).values
+        if not (values % 1 > 0).any():
+            return
+    log.warning(
+        "column %r is typed as text, so it is taken as categories although it holds %ss (%s); "
+        "store it as those to have it read as such",
+        *(reading.column, reading.kind, quoted(commonest, 3)),
+    )

@@ -1,0 +1,164 @@
+"""The LightningDataModule for what users did with items."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from lightning.pytorch import LightningDataModule
+
+from lightning_kan._core.rng import as_share, hashed
+from lightning_kan.data.errors import DataError, after_rows
+from lightning_kan.data.ids import IdCollector, Ids, check_present
+from lightning_kan.data.io import open_source
+from lightning_kan.data.io.table import CsvOptions, Hints, Table, names_among
+from lightning_kan.data.io.values import read_values
+from lightning_kan.data.matrices.opening import open_array
+from lightning_kan.data.matrices.sparse import SparseSource
+from lightning_kan.data.splits import TRAIN, VAL, read_parts
+
+ROWS_IN_A_CHUNK = 1 << 19
+
+
+class Chunk(NamedTuple):
+    """Some interactions (n): ids or row numbers, float32 weights, and each one's part of the split."""
+
+    users: Any
+    items: Any
+    weights: np.ndarray
+    parts: np.ndarray
+
+
+class InteractionsDataModule(LightningDataModule):
+    """Implicit feedback for `ALS` or `BPR`. It is read in chunks, of which each rank keeps its own users and items.
+
+    The weights of a repeated pair are added up, and a pair whose weight is 0 counts as not seen.
+
+    Args:
+        path: Any table that `TableDataModule` reads, with a row for each interaction; or a sparse matrix of users by
+            items (SciPy's, or an npz or mtx file), whose ids are its row and column numbers.
+        user: The column of user ids, which are whole numbers or text.
+        item: The column of item ids.
+        weight: The column of weights, such as counts. By default `weight` if there is one; otherwise each is 1.
+        split_column: A column that holds train, val or test. Only train rows are fitted.
+        val_fraction: The share of pairs to hold out for the ranking metrics, which are then what stops the fit.
+        seed: Chooses those pairs.
+        stream: Whether to keep the sorted interactions on disk, in `TMPDIR`. By default, if memory is short.
+        csv: Settles what a text file leaves ambiguous.
+    """
+
+    def __init__(
+        self,
+        path: str | Any,
+        *,
+        user: str | int = "user",
+        item: str | int = "item",
+        weight: str | int | None = None,
+        split_column: str | int | None = None,
+        val_fraction: float = 0.0,
+        seed: int = 0,
+        stream: bool | None = None,
+        csv: CsvOptions | None = None,
+    ) -> None:
+        super().__init__()
+        if not 0 <= val_fraction < 1:
+            raise DataError(f"val_fraction is {val_fraction}; give a share from 0 to below 1, such as 0.1")
+        self.path, self.csv, self.stream = path, csv, stream
+        self._columns = {"user": user, "item": item, "weight": weight, "split_column": split_column}
+        self.val_fraction, self.seed = val_fraction, seed
+
+    @property
+    def _is_split(self) -> bool:
+        return self.val_fraction > 0 or self._columns["split_column"] is not None
+
+    def _open(self) -> "Interactions":
+        return Interactions(self)
+
+
+class Interactions:
+    """An opened table of interactions, which can be read again and again."""
+
+    def __init__(self, data: InteractionsDataModule) -> None:
+        self._data = data
+        matrix = None if isinstance(data.path, np.ndarray | list) else open_array(data.path)
+        self._matrix = matrix if isinstance(matrix, SparseSource) else None
+        if self._matrix is None:
+            self._source = open_source(data.path, data.csv, Hints(names_among(data._columns.values())))
+        elif data._columns["split_column"] is not None:
+            raise DataError("a sparse matrix has no split column; use val_fraction")
+        self.origin = self._source.origin if self._matrix is None else self._matrix.origin
+
+    @cached_property
+    def ids(self) -> tuple[Ids, Ids, int]:
+        """The users, the items, and the number of rows."""
+        if self._matrix is not None:
+            users, items = (Ids(np.arange(count)) for count in self._matrix.shape)
+            return users, items, self._matrix.entries or 0
+        met, rows = (IdCollector(), IdCollector()), 0
+        for chunk in self.chunks():
+            rows += len(chunk.weights)
+            met[0].add(chunk.users)
+            met[1].add(chunk.items)
+        return met[0].ids(), met[1].ids(), rows
+
+    def chunks(self) -> Iterator[Chunk]:
+        """Yield the rows in order, with their ids as Arrow columns."""
+        rows = 0
+        if self._matrix is not None:
+            for users, items, values in self._matrix.entry_chunks():
+                if (row := _first_wrong(values)) is not None:
+                    raise _refusal(values[row], self._matrix.place(users[row], items[row]))
+                weights = values.astype(np.float32)
+                yield Chunk(pa.array(users), pa.array(items), weights, np.full(len(weights), TRAIN, np.int8))
+            return
+        for table in self._source.chunks():
+            with after_rows(rows):
+                chunk = self._chunk(table)
+            rows += table.rows
+            for start in range(0, table.rows, ROWS_IN_A_CHUNK):
+                yield Chunk(*(part[start : start + ROWS_IN_A_CHUNK] for part in chunk))
+
+    def numbered(self) -> Iterator[Chunk]:
+        """Yield the rows whose weight is above 0, with row numbers for ids, and the held-out pairs marked."""
+        (user_ids, item_ids, _), data = self.ids, self._data
+        for chunk in self.chunks():
+            if self._matrix is None:
+                users, items = user_ids.find(chunk.users), item_ids.find(chunk.items)
+            else:
+                users, items = chunk.users.to_numpy(), chunk.items.to_numpy()
+            parts = chunk.parts
+            if data.val_fraction:
+                held = as_share(hashed(data.seed, users, items)) < data.val_fraction
+                parts = np.where(held & (parts == TRAIN), np.int8(VAL), parts)
+            kept = slice(None) if chunk.weights.all() else chunk.weights > 0
+            yield Chunk(users[kept], items[kept], chunk.weights[kept], parts[kept])
+
+    def _chunk(self, table: Table) -> Chunk:
+        asked = dict(self._data._columns)
+        if asked["weight"] is None:
+            asked["weight"] = table.find("weight")
+        names = {option: table.select(wanted, option)[0] for option, wanted in asked.items() if wanted is not None}
+        if len(set(names.values())) < len(names):
+            raise DataError(f"one column is named for two purposes ({names}); give each its own")
+        users, items = (check_present(table.column(names[option]), names[option]) for option in ("user", "item"))
+        weights, parts = np.ones(table.rows, np.float32), np.full(table.rows, TRAIN, np.int8)
+        if "weight" in names:
+            values = read_values(table, names["weight"], "number", None, 1)[:, 0]
+            if (row := _first_wrong(values)) is not None:
+                raise _refusal(values[row], f"data row {row + 1} of column {names['weight']!r}")
+            weights = values.astype(np.float32)
+        if "split_column" in names:
+            parts = read_parts(table, names["split_column"])
+        return Chunk(users, items, weights, parts)
+
+
+def _first_wrong(weights: np.ndarray) -> int | None:
+    wrong = ~((weights >= 0) & (weights < 1e30))
+    return int(wrong.argmax()) if wrong.any() else None
+
+
+def _refusal(weight: float, place: str) -> DataError:
+    return DataError(
+        f"the weight is {'empty' if np.isnan(weight) else f'{weight:g}'} in {place}; give one of 0 or more"
+    )

@@ -1,0 +1,157 @@
+"""Reads data frames, arrays and tensors, and NumPy's files."""
+
+import zipfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from lightning_kan.data import limits
+from lightning_kan.data.errors import DataError
+from lightning_kan.data.io.table import Table, positional_names, rows_in_a_chunk, untyped
+
+# A cache line of float32: taking this many columns of a row-major matrix costs no more than taking one.
+SLAB = 16
+
+
+def copy_slab(target: np.ndarray, source: np.ndarray) -> None:
+    """Copies (n, columns) between row-major and column-major order, a few rows at a time so that they stay in cache."""
+    for start in range(0, len(source), 256):
+        target[start : start + 256] = source[start : start + 256]
+
+
+def open_memory(source: Any, part: slice = slice(None)) -> Table:
+    """Opens some rows of a pandas, polars or Arrow frame, or of an (n, columns) array or tensor."""
+    if hasattr(source, "iloc") and hasattr(source, "columns"):
+        frame, names = source.iloc[part], [str(name) for name in source.columns]
+        return Table("the data frame", names, len(frame), lambda position: _as_column(frame.iloc[:, position]))
+    if hasattr(source, "__arrow_c_stream__") and hasattr(source, "schema"):
+        arrow = pa.table(source[part] if hasattr(source, "__getitem__") else source)
+        return Table("the data frame", arrow.column_names, arrow.num_rows, arrow.column)
+    if not isinstance(source, list | tuple) and not hasattr(source, "__array__"):
+        raise DataError(
+            f"cannot read a {type(source).__name__} as a table; give a path, a data frame or a dense 2-D array"
+        )
+    array = as_array(source)
+    if array.ndim != 2 and not (array.ndim == 1 and array.dtype.names):
+        raise DataError(f"the array is shaped {array.shape}; reshape it to (rows, columns)")
+    return _open_array(array[part])
+
+
+def open_memory_labels(labels: Any) -> Table:
+    """Opens a frame, or labels shaped (n) or (n, labels)."""
+    if hasattr(labels, "columns"):
+        return open_memory(labels)
+    if (array := as_array(labels)).ndim == 1:
+        name = getattr(labels, "name", None)
+        names = [name if isinstance(name, str) and name else "label"]
+        return Table("target", names, len(array), lambda _: _as_column(array))
+    if array.ndim != 2:
+        raise DataError(
+            f"target is a {type(labels).__name__} shaped {array.shape}; "
+            "give column names, or labels shaped (n) or (n, labels)"
+        )
+    return replace(_open_array(array), names=[f"label{i}" for i in range(array.shape[1])])
+
+
+class NumpyFile:
+    """An `.npy` file, which is mapped, or an `.npz` file, whose arrays are read whole and set side by side.
+
+    In an `.npz`, a 1-D array is a column named by its key, and a 2-D array `x` is the columns `x0`, `x1` and so on.
+    """
+
+    def __init__(self, path: Path, origin: str) -> None:
+        self._origin, self._arrays = origin, self.load(path, origin)
+        shapes = {key: np.shape(array) for key, array in self._arrays.items()}
+        if len({shape[:1] for shape in shapes.values()}) != 1 or any(len(s) not in (1, 2) for s in shapes.values()):
+            held = ", ".join(f"{key or 'an array'} shaped {shape}" for key, shape in shapes.items())
+            raise DataError(
+                f"{origin} holds {held}; save 1-D or 2-D arrays that have one row for each row of the table"
+            )
+        self.rows = next(iter(shapes.values()))[0]
+        self.values_in_a_row = len(self.whole().names)
+
+    @staticmethod
+    def load(path: Path, origin: str) -> dict[str, np.ndarray]:
+        """Returns the arrays by their keys. That of an `.npy` file is empty."""
+        try:
+            loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+            if isinstance(loaded, np.ndarray):
+                return {"": loaded}
+            with loaded:
+                return dict(loaded)
+        except (ValueError, EOFError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error) as error:
+            cause = "holds Python objects, which are not safe to load" if "bject" in str(error) else "is damaged"
+            raise DataError(f"{origin} is truncated, or {cause} ({error}); save plain arrays again") from error
+
+    def whole(self, part: slice = slice(None)) -> Table:
+        columns: list[tuple[str, Table, int]] = []
+        for key, array in self._arrays.items():
+            plain = array.dtype.names is None
+            table = _open_array(array[part, None] if plain and array.ndim == 1 else array[part])
+            if len(self._arrays) == 1 and (not key or array.ndim == 2):
+                return replace(table, origin=self._origin)
+            names = [key] if array.ndim == 1 else [f"{key}{i}" for i in range(len(table.names))]
+            columns += [(name, table, i) for i, name in enumerate(names if plain else table.names)]
+        return Table(
+            self._origin, [name for name, _, _ in columns], table.rows, lambda i: columns[i][1].read(columns[i][2])
+        )
+
+    def chunks(self) -> Iterator[Table]:
+        step = rows_in_a_chunk(self.values_in_a_row)
+        return (self.whole(slice(start, start + step)) for start in range(0, self.rows, step))
+
+
+def _open_array(array: np.ndarray) -> Table:
+    if (fields := array.dtype.names) is not None:
+        return Table("the array", list(fields), len(array), lambda position: _as_column(array[fields[position]].copy()))
+    limits.check_columns(array.shape[1], "the array")
+
+    @lru_cache(maxsize=1)
+    def slab(start: int) -> np.ndarray:
+        columns = array[:, start : start + SLAB]
+        by_column = np.empty(columns.shape, columns.dtype.newbyteorder("="), order="F")
+        copy_slab(by_column, columns)
+        return by_column.T
+
+    def read(position: int) -> pa.Array:
+        column = _as_column(slab(position - position % SLAB)[position % SLAB])
+        # NumPy makes text of every cell of a matrix that has a word in it.
+        return untyped(column) if array.dtype.kind == "U" else column
+
+    return Table("the array", positional_names(array.shape[1]), len(array), read, named=False)
+
+
+def as_array(values: Any) -> np.ndarray:
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu().to_dense()
+        return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+    try:
+        array = values if np.ma.isMaskedArray(values) else np.asarray(values)
+    except ValueError as error:
+        raise DataError("the rows of the list differ in length; give each the same number of values") from error
+    if np.ma.is_masked(array):
+        return np.where(array.mask, np.nan if array.dtype.kind in "biuf" else None, array.data)  # type: ignore[attr-defined, arg-type]
+    return np.asarray(array)
+
+
+def _as_column(values: Any) -> pa.Array | pa.ChunkedArray:
+    """A 1-D array or a pandas series in Arrow's form. One of mixed types becomes text, to be read as a CSV's is."""
+    try:
+        # Marking each NaN as null is slow, and plain floats do not need it.
+        plain = isinstance(values, np.ndarray) and values.dtype.kind == "f"
+        return pa.array(values, from_pandas=not plain)
+    except (pa.ArrowException, OverflowError, TypeError):
+        if np.iscomplexobj(values):
+            raise DataError("the table holds complex numbers; give their real and imaginary parts as columns") from None
+    try:
+        return pa.array(np.asarray(values, np.float64))
+    except (TypeError, ValueError, OverflowError):
+        return untyped(pa.array([None if value is None else str(value) for value in values], pa.large_string()))

@@ -1,5 +1,0 @@
-"""Files, frames and arrays as tables: whole, or a chunk of rows at a time."""
-
-from lightning_kan.data.readers.sources import Source, open_labels, open_source
-
-__all__ = ["Source", "open_labels", "open_source"]

@@ -1,0 +1,342 @@
+"""The LightningDataModule for a table."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, get_args
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_kan._core import quiet
+from lightning_kan.data.batches import Batch, BatchNumbers, ShuffledBatches, StreamedBatches, TableRows, collate
+from lightning_kan.data.choices import Choices
+from lightning_kan.data.columns import Labels, names_columns
+from lightning_kan.data.encoding.fitting import Encoding
+from lightning_kan.data.encoding.targets import NO_CLASS, Task
+from lightning_kan.data.errors import DataError
+from lightning_kan.data.inputs import Input
+from lightning_kan.data.io.table import CsvOptions, Table
+from lightning_kan.data.preprocessing import Preprocessing
+from lightning_kan.data.splits import TEST, Split, check_split, check_validation
+
+log = logging.getLogger(__name__)
+
+
+class TableDataModule(LightningDataModule):
+    """A table of any size, for classification or regression.
+
+    Batches are (x, y). x is float32 (n, width). y is float (n) for one target and (n, targets) for several, with NaN
+    for an empty cell; for a target of three or more classes it is int64 (n), with -100 for an empty one. Nothing is
+    read until a loader or `preprocessing` is asked for; a mistake in the data then raises DataError.
+
+    Args:
+        path: A CSV, TSV, Parquet, xlsx, npy or npz file, a folder of Parquet files or of shards, or a glob. From
+            Python, also a pandas, polars or Arrow frame, or a 2-D array or tensor.
+        target: The column of labels, as a name, a position or a glob, or a list of those. From Python, also the
+            labels themselves, shaped (n) or (n, labels). A fitted preprocessing supplies the default.
+        split_column: A column that holds train, val or test. A fitted preprocessing supplies the default.
+        batch_size: The number of rows in a batch.
+        task: "classification" or "regression". By default the model's own, or for a solver what the target holds.
+        val_fraction: The share of the training rows to hold out, where no row is marked for validation.
+        seed: Chooses those rows, and the order in which shards are read.
+        val_path: A table of validation rows, in place of any held out.
+        test_path: A table of test rows.
+        labels: A file of labels, in which `target` then names columns. Its rows are matched by `id_column` if it has
+            that, and otherwise in order.
+        val_labels: The same for `val_path`.
+        test_labels: The same for `test_path`.
+        sample_weight: A column of weights, or from Python the weights. Training batches are then (x, y, weight).
+        id_column: A column that is no feature, and that `predict` writes beside the scores.
+        positive_label: The positive class. By default it is 1, true or yes, and otherwise the rarer class.
+        ignore_columns: Columns that are not features, as names, positions or globs.
+        text_columns: Columns to take as categories although they look like numbers or dates.
+        max_categories: The most one-hot columns that a text column becomes. The default KAN makes none.
+        csv: Settles what a text file leaves ambiguous.
+        stream: Whether to keep a file on disk, as shards in the cache folder. By default, one of over 512 MB is.
+    """
+
+    def __init__(
+        self,
+        path: str | Any,
+        target: str | bool | int | Sequence[str | bool | int] | Labels | None = None,
+        split_column: str | int | None = None,
+        batch_size: int = 512,
+        *,
+        task: Task | None = None,
+        val_fraction: float = 0.15,
+        seed: int = 0,
+        val_path: str | Any = None,
+        test_path: str | Any = None,
+        labels: str | Any = None,
+        val_labels: str | Any = None,
+        test_labels: str | Any = None,
+        sample_weight: str | int | Labels | None = None,
+        id_column: str | int | None = None,
+        positive_label: str | bool | int | float | None = None,
+        ignore_columns: str | int | Sequence[str | bool | int] = (),
+        text_columns: str | int | Sequence[str | bool | int] = (),
+        max_categories: int = 64,
+        csv: CsvOptions | None = None,
+        stream: bool | None = None,
+    ) -> None:
+        super().__init__()
+        for option, value, valid, wanted in (
+            ("batch_size", batch_size, batch_size >= 1, "1 or more"),
+            ("task", task, task in (None, *get_args(Task)), "classification or regression"),
+            ("val_fraction", val_fraction, 0 < val_fraction < 1, "a share between 0 and 1, such as 0.15"),
+            ("seed", seed, 0 <= seed < 2**32, "a whole number from 0 to 2**32 - 1"),
+            ("max_categories", max_categories, max_categories >= 2, "2 or more"),
+        ):
+            if not valid:
+                raise DataError(f"{option} is {value}; give {wanted}")
+        for part, table, its_labels in (("val", val_path, val_labels), ("test", test_path, test_labels)):
+            if table is None and its_labels is not None:
+                raise DataError(f"{part}_labels is given without {part}_path; give the table that they belong to")
+        if not names_columns(target, path):
+            if labels is not None:
+                raise DataError("both target and labels hold labels; give one, or let target name columns")
+            target, labels = None, target
+        self.path, self.val_path, self.test_path = path, val_path, test_path
+        self.batch_size = batch_size
+        self._labels = {"path": labels, "val_path": val_labels, "test_path": test_labels}
+        self._choices = Choices(
+            target=target,
+            task=task,
+            split_column=split_column,
+            id_column=id_column,
+            sample_weight=sample_weight,
+            val_fraction=float(val_fraction) if val_path is None else 0.0,
+            seed=int(seed),
+            positive_label=positive_label,
+            ignore_columns=ignore_columns,
+            text_columns=text_columns,
+            max_categories=max_categories,
+            csv=csv,
+            stream=stream,
+        )
+        self._preprocessing: Preprocessing | None = None
+        self._encoding: Encoding = "standard"
+        self._was_given_preprocessing = False
+        self._inputs: dict[str, Input] = {}
+        self._training = False
+        self._task = task
+        self._test_fraction = 0.0
+        self._undo = ExitStack()
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """The fitted preprocessing. Reading it fits one on the training rows, unless one was set."""
+        if self._preprocessing is None:
+            self._preprocessing, self._was_given_preprocessing = self._input().fit(self._encoding), False
+        return self._preprocessing
+
+    @preprocessing.setter
+    def preprocessing(self, preprocessing: Preprocessing) -> None:
+        if preprocessing != self._preprocessing:
+            self._inputs, self._was_given_preprocessing = {}, True
+        self._preprocessing = preprocessing
+
+    @property
+    def has_test_split(self) -> bool:
+        """Whether there is a test table, or the split column marks any row as test. Asking fits nothing."""
+        if self.test_path is not None:
+            return True
+        parts = self._input().marks()[1]
+        return parts is not None and bool((parts == TEST).any())
+
+    def _hold_out_test(self, fraction: float) -> None:
+        """Make a seeded, stratified share of the training rows the test rows. Call it before anything is fitted."""
+        if self._preprocessing is not None or self.has_test_split:
+            raise DataError("test rows can only be held out of a table that has none, before it is fitted")
+        self._test_fraction, self._inputs = fraction, {}
+
+    def _suit(self, module: object) -> None:
+        """Read the target as `module.task` needs it, if there is such an attribute. Raises DataError for a conflict.
+
+        A module with `_take_task` can do either, and is told what this table's target calls for. The features are
+        encoded as its `_encoding` says, and in the standard way for a module that has none.
+        """
+        self._encode_for(getattr(module, "_encoding", "standard"))
+        if (take_task := getattr(module, "_take_task", None)) is not None:
+            known = self._task or (self._preprocessing and self._preprocessing.task) or self._choices.task
+            take_task(known or self._input().infer_task(self._encoding))
+        task = getattr(module, "task", None)
+        if task not in get_args(Task):
+            return
+        if self._task not in (None, task):
+            raise DataError(f"the table has task={self._task!r}, but {type(module).__name__} is for {task}")
+        if task != (self._preprocessing.task if self._preprocessing else self._choices.task or "classification"):
+            self._preprocessing, self._inputs = None, {}
+        self._choices = replace(self._choices, task=task)
+
+    def _encode_for(self, encoding: Encoding) -> None:
+        self._encoding, fitted = encoding, self._preprocessing
+        if fitted is None or fitted.encoding == encoding or self.path is None:
+            return
+        if not self._was_given_preprocessing:
+            self._preprocessing, self._inputs = None, {}
+        elif fitted.encoding == "lookup":  # Its codes would be taken for numbers.
+            self._preprocessing, self._inputs = fitted.as_standard(), {}
+
+    def setup(self, stage: str) -> None:
+        """Notes the stage, and reads nothing, since a checkpoint's preprocessing may be set after this hook."""
+        self._training = stage == "fit"
+        if self.trainer is not None:
+            self._suit(self.trainer.lightning_module)
+            self._undo.close()
+            self._undo.enter_context(quiet.ignoring(quiet.FEW_LOADER_WORKERS))
+
+    def teardown(self, stage: str) -> None:
+        self._undo.close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._undo.close()
+
+    def train_dataloader(self) -> DataLoader[Batch]:
+        """The training rows, shuffled. Records the choice of validation rows in `preprocessing`."""
+        rows = self._training_rows()
+        if isinstance(rows.x, Tensor):
+            return self._loader(rows, batch_size=self.batch_size, shuffle=True)
+        batches, trainer = ShuffledBatches(rows, self.batch_size, self._choices.seed), self.trainer
+        in_step = trainer is not None and torch.distributed.is_available() and torch.distributed.is_initialized()
+        ranks = (trainer.world_size, trainer.global_rank) if trainer is not None and in_step else (1, 0)
+        return self._loader(batches, batch_size=None, sampler=BatchNumbers(batches, *ranks))
+
+    def _training_rows(self) -> TableRows:
+        """The training rows in order, for a solver that takes its share of them whole."""
+        self._training = True
+        table, train = self._fitted_input(), self._training_split().train
+        rows = self._rows(table, train, table.weights(train))
+        rows.folded = self.preprocessing.has_folds
+        return rows
+
+    def val_dataloader(self) -> DataLoader[Batch]:
+        """The validation rows. Outside a fit, all the rows of a new table that has no split column."""
+        if self.val_path is not None:
+            table = self._fitted_input("val_path")
+            if not table.is_encoded:
+                check_validation(table.encoded()[1].numpy(), self.preprocessing.targets)
+            return self._in_order(table, None)
+        table = self._fitted_input()
+        if self._training:
+            return self._in_order(table, self._training_split().val)
+        table.encoded()
+        record, (column, parts), known = table.record(), table.marks(), self.preprocessing.split
+        if known is not None and known.is_of_the_same_table_as(record) and not known.val_fraction:
+            raise DataError("this table was trained on whole; give the validation table as path or val_path")
+        if parts is None and record != known:
+            log.info("this is not the table of the fit, and it has no split column, so every row is validated")
+            return self._in_order(table, None)
+        rows = table.split_by(record).val
+        if len(rows) == 0:
+            raise DataError(f"split column {column!r} marks no row as val; mark some, or remove it to score every row")
+        return self._in_order(table, rows)
+
+    def test_dataloader(self) -> DataLoader[Batch]:
+        """The test table, or the test rows, or every row where there is no split column."""
+        if self.test_path is not None:
+            return self._in_order(self._fitted_input("test_path"), None)
+        table = self._fitted_input()
+        table.encoded()
+        column, parts = table.marks()
+        if parts is not None and not self.has_test_split:
+            raise DataError(f"split column {column!r} marks no row as test; mark some, or remove it to score every row")
+        known = self.preprocessing.split
+        if parts is None and known is not None and known.is_of_the_same_table_as(table.record()):
+            log.warning("This is the table of the fit, and it has no test rows, so the training rows are scored too.")
+        return self._in_order(table, None if parts is None else np.flatnonzero(parts == TEST))
+
+    def predict_dataloader(self) -> DataLoader[Batch]:
+        """Every row, in input order, as x alone. With a fitted preprocessing it needs no target column."""
+        table = self._fitted_input()
+        if table.streams:
+            return self._loader(StreamedBatches(table.feature_chunks, self.batch_size), batch_size=None)
+        return self._loader(TableRows(table.features()), batch_size=self.batch_size)
+
+    def _raw_columns(self, option: str) -> tuple[Table, list[str]]:
+        """The table that "path", "val_path" or "test_path" gives, and its name for each of the features."""
+        return self._fitted_input(option).raw_columns()
+
+    def _ids(self) -> tuple[str, Iterator[str | None]] | None:
+        """The id column's name, and its cells as text in input order. None where the table has no id column."""
+        return self._fitted_input().ids()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The fitted preprocessing, if there is one yet."""
+        return {} if self._preprocessing is None else {"preprocessing": self._preprocessing.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Installs the preprocessing that `state_dict` saved."""
+        if "preprocessing" in state_dict:
+            self.preprocessing = Preprocessing.from_state_dict(state_dict["preprocessing"])
+
+    def _prepare_for_workers(self, module: object, checkpoint: dict[str, Any]) -> list[Tensor]:
+        """Encodes the table before `kan_ps` copies this module, under the preprocessing that the fit will install.
+
+        Returns the tensors that nothing else refers to, which may therefore be moved into shared memory.
+        """
+        if is_overridden("prepare_data", self) or is_overridden("setup", self, TableDataModule):
+            return []  # A subclass's hooks may have to run before there is a table to read.
+        self._suit(module)
+        if isinstance(fitted := getattr(module, "preprocessing", None), Preprocessing):
+            self.preprocessing = fitted
+        self.load_state_dict(checkpoint.get(type(self).__qualname__, {}))
+        self.train_dataloader()
+        if self.val_path is not None:
+            self.val_dataloader()
+        encoded = [part for table in self._inputs.values() if table.is_encoded for part in table.encoded()]
+        return [part for part in encoded if isinstance(part, Tensor)]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Once a table is encoded, a copy carries the encoded tensors in place of the raw data."""
+        state = {**vars(self), "_labels": dict(self._labels), "_undo": ExitStack()}
+        for option, table in self._inputs.items():
+            if table.is_encoded and not isinstance(state[option], str | os.PathLike):
+                # For the other two, None would say that there is no such table.
+                state[option], state["_labels"][option] = None if option == "path" else (), None
+        return state
+
+    def _input(self, option: str = "path") -> Input:
+        if option not in self._inputs:
+            choices = self._choices
+            if option != "path":
+                choices = replace(choices, split_column=None, sample_weight=None, id_column=None)
+            self._inputs[option] = Input(getattr(self, option), self._labels[option], choices, self._preprocessing)
+            if option == "path" and self._test_fraction:
+                self._inputs[option].hold_out_test(self._test_fraction)
+        return self._inputs[option]
+
+    def _fitted_input(self, option: str = "path") -> Input:
+        fitted, table = self.preprocessing, self._input(option)
+        table.fitted = fitted
+        return table
+
+    def _training_split(self) -> Split:
+        table = self._fitted_input()
+        y = table.encoded()[1].numpy()
+        split = table.split_by(record := table.record())
+        if record != self.preprocessing.split:
+            check_split(y, split, self.preprocessing.targets)
+            self.preprocessing.split = record
+        if len(split.val) == 0 and self.val_path is None:
+            check_validation(y[:0], self.preprocessing.targets)
+        return split
+
+    def _rows(self, table: Input, rows: np.ndarray | None, weights: Tensor | None = None) -> TableRows:
+        x, y = table.encoded()
+        y = y.squeeze(1) if self.preprocessing.classes is None else y.squeeze(1).nan_to_num(NO_CLASS).long()
+        return TableRows(x, y, None if rows is None else torch.from_numpy(rows), weights)
+
+    def _in_order(self, table: Input, rows: np.ndarray | None) -> DataLoader[Batch]:
+        return self._loader(self._rows(table, rows), batch_size=self.batch_size)
+
+    def _loader(self, dataset: Dataset[Any], **options: Any) -> DataLoader[Batch]:
+        on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
+        return DataLoader(dataset, collate_fn=collate, pin_memory=on_gpu, **options)
