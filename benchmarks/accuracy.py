@@ -70,7 +70,7 @@ def measure(options: argparse.Namespace) -> tuple[Figures, Figures]:
     for name in options.tables:
         task = "regression" if name in _REGRESSIONS else "classification"
         table = TableDataModule(options.data / f"tables/{name}.parquet", _TARGETS[name], "split", task=task)
-        table._suit(KANRegressor() if name in _REGRESSIONS else KANClassifier())
+        table.bind(KANRegressor() if name in _REGRESSIONS else KANClassifier())
         parts = read_parts(table)
         parts = parts._replace(test=getattr(parts, options.on))
         criterion, y = truth(parts)

@@ -15,7 +15,7 @@ from lightning_kan._lightning.zero import refuse_split_weights
 from lightning_kan.data.encoding.encoders import CLIP, DAY, Numeric, Ordinal, Timestamp
 from lightning_kan.data.io.values import needs_float64
 from lightning_kan.data.preprocessing import Preprocessing
-from lightning_kan.models.training import KANModule
+from lightning_kan.models.module import KANModule
 
 __all__ = ["Standalone", "export_model"]
 
@@ -38,12 +38,12 @@ class Standalone(nn.Module):
 
     def __init__(self, model: KANModule) -> None:
         super().__init__()
-        if model._plan is None:
+        if model.network is None:
             raise ValueError(f"this {type(model).__name__} has no weights yet: fit it, or use load_from_checkpoint")
         refuse_split_weights(model)
         self._model = copy.deepcopy(model).to("cpu", torch.float32).requires_grad_(False)
         self._encoder = None if model.preprocessing is None else _Encoder(model.preprocessing)
-        self.inputs = self._encoder.inputs if self._encoder else [f"x{i}" for i in range(model._plan.widths[0])]
+        self.inputs = self._encoder.inputs if self._encoder else [f"x{i}" for i in range(model.network_plan.widths[0])]
         self.categories = self._encoder.categories if self._encoder else {}
         self.category_form = _CATEGORY_FORM
         self.spellings = self._encoder.spellings if self._encoder else {}
@@ -52,7 +52,7 @@ class Standalone(nn.Module):
         self.eval()
 
     def forward(self, rows: Tensor) -> Tensor:
-        return self._model._respond(self._model(rows if self._encoder is None else self._encoder(rows)))
+        return self._model.inverse_link(self._model(rows if self._encoder is None else self._encoder(rows)))
 
     def program(self, dtype: torch.dtype | None = None) -> torch.export.ExportedProgram:
         """Return it through `torch.export`, for any number of rows of type `dtype`."""

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import torch
 
-from lightning_kan._lightning import internals
+from lightning_kan._core import internals
 from lightning_kan.matrix import Communicator
 
 

@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -10,26 +11,28 @@ import lightning_kan
 ROOT = Path(lightning_kan.__file__).parent
 # From the bottom up. A part may import only from the layers below its own.
 LAYERS = (
-    {"_private", "compiling", "cores", "explanations", "files", "generators", "job", "metrics", "partition", "quiet"},
-    {"criteria", "rows", "seeded", "sharded", "tracking", "trainers"},
-    {"checkpoints", "evaluation", "figures"},
-    {"options", "stored_module"},
+    {"metrics"},
+    {"_core"},
     {"kan", "data"},
-    {"matrix", "table_model"},
+    {"matrix", "_lightning"},
+    {"_distributed"},
     {"models", "solvers", "callbacks", "strategies"},
-    {"runs", "export", "comparison"},
+    {"runs", "export"},
     {"cli"},
 )
 NEVER = {
     "kan": set().union(*LAYERS),
-    "callbacks": {"kan", "matrix", "data", "table_model"},
-    "strategies": {"kan", "data", "table_model"},
+    "models": {"_distributed"},
+    "solvers": {"_distributed"},
+    "callbacks": {"kan", "matrix", "data", "_distributed"},
+    "strategies": {"kan", "data"},
+    "_distributed": {"kan", "data"},
 }
 PARTS = sorted({path.stem for path in ROOT.iterdir() if path.suffix == ".py" or (path / "__init__.py").exists()})
 
 
-def imports(part):
-    for path in [*ROOT.glob(f"{part}.py"), *ROOT.glob(f"{part}/**/*.py")]:
+def imports(part, paths=None):
+    for path in paths or [*ROOT.glob(f"{part}.py"), *ROOT.glob(f"{part}/**/*.py")]:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
@@ -46,9 +49,24 @@ def test_imports_point_one_way(part):
     assert used - {part, "__version__"} <= allowed
 
 
-@pytest.mark.parametrize("part", ["kan", "matrix"])
-def test_the_network_and_the_matrix_know_nothing_of_lightning(part):
-    assert "lightning" not in {name.split(".")[0] for name in imports(part)}
+def test_no_import_goes_in_a_circle():
+    """Those within functions, and those for type checking only, count too."""
+    paths = {".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path for path in ROOT.rglob("*.py")}
+    paths = {name.removesuffix(".__init__"): path for name, path in paths.items()}
+    used = {name: {*imports(name, [path])} for name, path in paths.items()}
+    graph = {name: {each if each in paths else each.rpartition(".")[0] for each in used[name]} for name in paths}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) >= set(paths)
+
+
+def test_the_root_and_the_strategies_stay_small():
+    assert len([*ROOT.glob("*.py")]) <= 6
+    classes = [node for path in ROOT.glob("strategies/*.py") for node in ast.parse(path.read_text()).body]
+    assert all(node.name.endswith("Strategy") for node in classes if isinstance(node, ast.ClassDef))
+
+
+@pytest.mark.parametrize("part", ["_core", "kan", "matrix", "models/step", "models/objectives", "solvers/driver"])
+def test_the_core_knows_nothing_of_lightning(part):
+    assert not [name for name in imports(part) if name.startswith(("lightning.", "lightning_kan._lightning"))]
 
 
 @pytest.mark.timeout(120)

@@ -39,7 +39,7 @@ def compare(accelerator: str, rounds: int, shrink: int = 1) -> Iterator[Row]:
         with quietly():
             for device in (accelerator, "cpu"):
                 fit(make(), data, accelerator=device, max_steps=1)
-                efforts = [fit(make(), data, accelerator=device, max_steps=_STEPS)._effort for _ in range(rounds)]
+                efforts = [fit(make(), data, accelerator=device, max_steps=_STEPS).last_effort for _ in range(rounds)]
                 seconds[device] = statistics.median(effort.seconds / effort.steps for effort in efforts)
         ours, peer = seconds[accelerator], seconds["cpu"]
         yield Row(

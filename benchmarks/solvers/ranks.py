@@ -166,11 +166,13 @@ def large(setting: Setting) -> Iterator[Row]:
     """Whole fits. That of MDS counts the whole process, and Falkon's what the fit adds to the encoded table."""
     points, meter = problems.clusters(*setting.scaled(50_000)), Meter(problems.clusters(10))
     solver = fit(solvers.MDS(tolerance=1e-4), points, callbacks=[meter])
-    what = f"MDS, {len(points):,} points ({len(solver.history)} steps, {solver._effort.seconds:.0f} s): the peak"
+    what = f"MDS, {len(points):,} points ({len(solver.history)} steps, {solver.last_effort.seconds:.0f} s): the peak"
     yield Row(what, f"{meter.peak / 1e6:.0f} MB", "", meter.peak / 1e9, "GB", 2, True)
     (rows,) = setting.scaled(1_000_000)
-    (data := generated(rows)())._suit(solver := solvers.Falkon(memory="1GB"))
-    data._training_rows()
+    (data := generated(rows)()).bind(solver := solvers.Falkon(memory="1GB"))
+    data.encoded_train_rows()
     fit(solver, data, callbacks=[meter := Meter(generated(200)())])
-    what = f"Falkon, {rows:,} x 28, memory=1GB ({len(solver.history)} steps, {solver._effort.seconds:.0f} s): its peak"
+    what = (
+        f"Falkon, {rows:,} x 28, memory=1GB ({len(solver.history)} steps, {solver.last_effort.seconds:.0f} s): its peak"
+    )
     yield Row(what, f"{meter.growth / 1e6:.0f} MB", "", meter.growth / 1e9, "GB", 1, True)

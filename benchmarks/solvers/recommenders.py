@@ -51,9 +51,10 @@ def _speed(setting: Setting, kind: type, target: float) -> tuple[Row, Any, Any, 
     matrix, ours, theirs = _matrix(solver := fit(kind(), pairs, max_steps=1), pairs), [], []
     (_, solver), (_, peer) = side_by_side(
         setting.rounds,
-        lambda: (ours.append((done := fit(kind(tolerance=0), pairs, max_steps=_STEPS))._effort.seconds / _STEPS), done)[
-            1
-        ],
+        lambda: (
+            ours.append((done := fit(kind(tolerance=0), pairs, max_steps=_STEPS)).last_effort.seconds / _STEPS),
+            done,
+        )[1],
         lambda: (theirs.append((done := _peer(solver, matrix, setting.threads, iterations=_STEPS))[1]), done[0])[1],
     )
     what = f"{kind.__name__}, {users:,} x {items:,}, {len(pairs):,} pairs, 64 factors, a step"

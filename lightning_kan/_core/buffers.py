@@ -1,10 +1,12 @@
-"""Collecting the small results of many large batches."""
+"""Counting and collecting the rows of batches."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
 
-class Rows:
+class RowBuffer:
     """Tensors joined along their first axis, on the CPU, in one buffer that doubles.
 
     Kept in a list, each would lie in the gap that its batch's input left, so that the allocator could not use the gap
@@ -33,3 +35,11 @@ class Rows:
 
     def all(self) -> Tensor:
         return self._buffer[: self._count]
+
+
+def count_rows(batch: Any) -> int:
+    """Return the length of the first tensor in a batch, or 0 if it holds none."""
+    if isinstance(batch, Tensor):
+        return len(batch) if batch.ndim else 0
+    parts = batch.values() if isinstance(batch, dict) else batch if isinstance(batch, list | tuple) else ()
+    return next(filter(None, map(count_rows, parts)), 0)

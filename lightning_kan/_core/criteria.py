@@ -13,7 +13,7 @@ from lightning_kan.metrics import aupr_metrics, rmse_metrics
 
 @dataclass(frozen=True)
 class Criterion:
-    """`measure(prefix, outputs, y, names)` returns `<prefix>/<name>` and any figures beside it."""
+    """A validation metric. `measure(prefix, outputs, y, names)` returns `<prefix>/<name>` and any figures beside it."""
 
     name: str
     mode: Literal["min", "max"]
@@ -45,8 +45,8 @@ BY_RMSE = Criterion("rmse", "min", rmse_metrics)
 CRITERIA = (BY_AUPR, BY_RMSE)
 
 
-def criterion_for(module: object) -> Criterion:
-    return BY_RMSE if getattr(module, "task", None) == "regression" else BY_AUPR
+def criterion_for(task: str | None) -> Criterion:
+    return BY_RMSE if task == "regression" else BY_AUPR
 
 
 def one_against_rest(outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:

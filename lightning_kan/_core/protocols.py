@@ -1,106 +1,186 @@
-"""What strategies, callbacks and modules may ask of each other, without importing each other."""
+"""The contracts between modules, data modules, callbacks and strategies, which do not import each other.
 
-import functools
+A class takes on a contract by listing the protocol last among its bases. mypy then checks its methods, a missing one
+fails at construction, and `implements` finds it. Any other LightningModule is served without one.
+"""
+
+from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeGuard, TypeVar
 
-from lightning.pytorch import Trainer
 from torch import Tensor
 
-Method = TypeVar("Method")
+from lightning_kan._core.history import Record
+from lightning_kan._core.scaling import JobReport
+
+T = TypeVar("T")
+
+Task = Literal["classification", "regression"]
+Encoding = Literal["standard", "robust", "lookup"]
+"""How a table's columns become `x`.
+
+| | For | Numbers | Categories | Dates |
+|---|---|---|---|---|
+| standard | any module | standardised | one-hot | a number |
+| robust | Falkon, the trees, `recipe="fastkan"` | standardised without outliers | one-hot | a number |
+| lookup | the `tabular` recipe | standardised without outliers | a code | a day and a time |
+
+The last two also take a column that is typed as text for text, and leave out rows of weight 0.
+"""
 
 
-def internal(method: Method) -> Method:
+def implements(value: object, protocol: Callable[..., T]) -> TypeGuard[T]:
+    """Tell whether the value's class declares the protocol. Unlike `isinstance`, this evaluates no property."""
+    return protocol in type(value).__mro__
+
+
+def internal(method: T) -> T:
     """Mark a method of a public class as being for this package's other parts. It is no part of the public API."""
     vars(method)["is_internal"] = True
     return method
 
 
-@dataclass
-class WorkerReport:
-    """What the server has heard of one worker in this fit."""
-
-    rank: int
-    steps: int = 0
-    rows: int = 0
-    exchanges: int = 0
-    staleness: float = 0.0
-    """The mean number of other workers' updates that the server took between two of this worker's."""
-    seconds: dict[str, float] = field(default_factory=dict)
-    """Where its time went, if a `ScalingReport` is measuring that."""
-    refused: int = 0
-    """Updates turned away for holding NaN or infinity."""
-    lost: str | None = None
-    """Why the job went on without this worker, if it did."""
+# What is asked of a module.
 
 
-@dataclass
-class JobReport:
-    """The work of all workers, and the seconds from the start of training to the last worker's last step."""
-
-    workers: list[WorkerReport]
-    seconds: float
+def task_of(module: object) -> Task | None:
+    """Return the `task` attribute by which any module may say what it is for."""
+    task = getattr(module, "task", None)
+    return task if task in ("classification", "regression") else None
 
 
-@runtime_checkable
-class AsynchronousStrategy(Protocol):
-    """A strategy whose ranks do not keep in step, so that nothing may wait for another rank during training."""
+@dataclass(frozen=True)
+class TableRequest:
+    """How a module wants a table to be read.
 
+    Attributes:
+        task: None leaves the choice to the table.
+        preprocessing: The module's own fitted `Preprocessing`, which the table must then use.
+    """
+
+    task: Task | None
+    encoding: Encoding
+    preprocessing: Any = None
+
+
+class TableModel(Protocol):
+    """A model of a table: a KAN, Falkon or BoostedTrees. Its `forward` takes `x` in any precision."""
+
+    task: Task | None
+
+    @internal
+    @abstractmethod
+    def table_request(self, *, fitting: bool) -> TableRequest:
+        """Say how the table must be read. `TableDataModule.bind` settles that, and then sets `task`."""
+
+    @internal
+    @abstractmethod
+    def has_stock_validation(self) -> bool:
+        """Tell whether `validation_step` only collects scores, so that background scoring can replace it."""
+
+    @internal
+    @abstractmethod
+    def tie_breaking_loss(self, outputs: Tensor, y: Tensor) -> float:
+        """Return the loss that chooses between snapshots with equal validation scores."""
+
+
+class Calibrated(Protocol):
+    """A module that calibrates its probabilities on the validation rows."""
+
+    @internal
+    @abstractmethod
+    def refit_calibration(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Fit to `forward`'s logits and to labels of the same shape (0, 1 or NaN), and return the new logits."""
+
+    @internal
+    @abstractmethod
+    def calibration_state(self) -> dict[str, Tensor]:
+        """Return a copy on the host of the entries of the state dict that `refit_calibration` changes."""
+
+
+class ShardedSolver(Protocol):
+    """A module that splits its own state over the ranks, which must therefore keep in step under any strategy."""
+
+    @property
+    @internal
+    @abstractmethod
+    def step_record(self) -> Record:
+        """The history of its steps."""
+
+    @property
+    @abstractmethod
+    def objective(self) -> float:
+        """The objective of its result."""
+
+    @property
+    @abstractmethod
+    def communicator(self) -> Any:
+        """The `Communicator` of the fit that is under way."""
+
+    @internal
+    @abstractmethod
+    def snapshot_interval(self) -> int | None:
+        """Return the default number of steps between background scores, if it has one."""
+
+
+# What is asked of a data module, a callback and a strategy.
+
+
+class SharedData(Protocol):
+    """A data module that can load its data once, in the calling process, for all workers to map."""
+
+    @internal
+    @abstractmethod
+    def prepare_for_workers(self, module: object, checkpoint: dict[str, Any]) -> list[Tensor]:
+        """Load the data for a fit of `module` from `checkpoint`. Return the tensors that may move to shared memory."""
+
+
+class BackgroundScoring(Protocol):
+    """A callback that logs the validation scores itself, from snapshots, so that a module must not log them too."""
+
+    loader: Any
+    """What it scores, if that is not the fit's validation loader."""
+
+
+class AsyncWorker(Protocol):
+    """One of several workers that average their weights through a parameter server, and never wait for each other."""
+
+    @abstractmethod
     def report(self) -> JobReport:
-        """On rank 0: the job so far, or the last one."""
+        """On rank 0: return all workers' figures so far."""
 
-    def _epochs_done(self) -> float | None:
-        """How far the whole job has got, where workers claim their batches from a shared counter."""
+    @abstractmethod
+    def share_seconds(self, seconds: dict[str, float]) -> None:
+        """Put these times, and the time of the exchanges, in this worker's line of the report."""
 
-    def _share_seconds(self, seconds: dict[str, float]) -> None:
-        """Put these times, and the strategy's own as "exchange", in this worker's line of the report."""
+    @abstractmethod
+    def server_version(self) -> int:
+        """On rank 0: return a number that grows whenever the server's weights change."""
 
-    def _server_version(self) -> int:
-        """On rank 0: a number that grows whenever the server's weights change."""
-
-    def _server_weights(self) -> AbstractContextManager[None]:
+    @abstractmethod
+    def server_weights(self) -> AbstractContextManager[None]:
         """On rank 0: within this context the module holds the server's weights in place of its own."""
 
-    def _announce(self, news: Any) -> None:
+    @abstractmethod
+    def announce(self, news: Any) -> None:
         """On rank 0: send a JSON value to every other rank, along with the server's next reply to it."""
 
-    def _take_news(self) -> list[Any]:
-        """On other ranks: what has been announced since the last call, each item once."""
+    @abstractmethod
+    def take_news(self) -> list[Any]:
+        """On other ranks: return what has been announced since the last call."""
 
 
-def asynchronous_strategy(trainer: Trainer) -> AsynchronousStrategy | None:
-    """Return the trainer's strategy if it is asynchronous and has more than one worker."""
-    strategy: Any = trainer.strategy
-    return strategy if trainer.world_size > 1 and _is_asynchronous(type(strategy)) else None
+class JobStrategy(Protocol):
+    """A strategy that runs a solver's ranks in step, and any other module's asynchronously."""
 
+    @internal
+    @abstractmethod
+    def async_worker(self) -> AsyncWorker | None:
+        """Return this process's part in the fit that is under way, if that has several asynchronous workers."""
 
-def is_solver(module: object) -> bool:
-    """Tell whether a module shards its own state, so that its ranks must keep in step under any strategy."""
-    return getattr(module, "_keeps_ranks_in_step", False)
-
-
-def ranks_keep_in_step(trainer: Trainer) -> bool:
-    return trainer.world_size > 1 and asynchronous_strategy(trainer) is None
-
-
-def epochs_done(trainer: Trainer) -> float:
-    """Return how many epochs the whole job has done, counting the present batch."""
-    strategy: Any = trainer.strategy
-    if _is_asynchronous(type(strategy)) and (done := strategy._epochs_done()) is not None:
-        return float(done)
-    within = (trainer.fit_loop.batch_idx + 1) / max(trainer.num_training_batches, 1)
-    return trainer.current_epoch + min(within, 1.0)
-
-
-# The check of a protocol is slow, and this is asked at every step.
-_is_asynchronous: Callable[[type], bool] = functools.cache(lambda kind: issubclass(kind, AsynchronousStrategy))
-
-
-def count_rows(batch: Any) -> int:
-    """Return the length of the first tensor in a batch, or 0 if it holds none."""
-    if isinstance(batch, Tensor):
-        return len(batch) if batch.ndim else 0
-    parts = batch.values() if isinstance(batch, dict) else batch if isinstance(batch, list | tuple) else ()
-    return next(filter(None, map(count_rows, parts)), 0)
+    @internal
+    @abstractmethod
+    def solver_communicator(self) -> Any:
+        """Return the `Communicator` of the solver's fit that is under way, or None if there is only one rank."""

@@ -1,6 +1,6 @@
-"""Random numbers that depend on a seed and a position alone, and so not on which rank draws them.
+"""Random numbers that do not depend on which rank draws them, and a lock on the global generators.
 
-The hash is the output function of SplitMix64, by Steele, Lea and Flood.
+A counter-based number is a hash of a seed and a position: the output function of SplitMix64, by Steele, Lea and Flood.
 """
 
 import threading
@@ -48,7 +48,8 @@ def draw(seed: int, rows: range, columns: range, *, normal: bool = False, dtype:
     return out
 
 
-# A fetch that is stuck draws nothing, and must not stop the training.
+# Background scoring may fetch rows that draw on the global generators, just as a worker seeds them to draw the job's
+# common order. A fetch that is stuck draws nothing, and must not stop the training.
 _SECONDS_FOR_A_FETCH = 30.0
 
 _changed = threading.Condition()

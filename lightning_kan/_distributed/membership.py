@@ -1,36 +1,44 @@
-"""Which workers are still in the job, and waiting for them without waiting for ever."""
+"""Which ranks are alive, and waiting for them without waiting for ever. The server and a solver's ranks both use it."""
 
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+
+START_UP_SECONDS = 1800.0
+_SECONDS_BETWEEN_LOOKS = 0.2
 
 
 class WorkerError(RuntimeError):
     """A worker raised an exception, or the job lost more workers than it can spare."""
 
 
-class Roster:
-    """Every method but `raise_if_failed` is called with `changed` held.
+class Membership:
+    """The ranks that are present, when each was last heard, and the job's first failure.
 
-    Silence costs nothing while the others have work, and may be a long compilation. So a worker is given up for it only
-    while somebody is waiting for that worker: `on_silence(rank, reason)` must then `remove` it.
+    A rank is given up for its silence only while somebody waits, since it costs nothing otherwise and may be a long
+    compilation. `on_silence(rank, reason)` must then `remove` it or `end` the job. Every method but `raise_if_failed`
+    is called with `changed` held.
+
+    Attributes:
+        timeout: The longest silence from the next `hear` on. Until its first word a rank has `START_UP_SECONDS`.
+        deadline: When every rank that is still being waited for is given up, silent or not.
     """
 
-    def __init__(self, workers: int, timeout: float, on_silence: Callable[[int, str], None]) -> None:
+    def __init__(self, ranks: Iterable[int], own: int, timeout: float, on_silence: Callable[[int, str], None]) -> None:
         self.changed = threading.Condition()
-        self.present = set(range(workers))
+        self.present = set(ranks)
         self.timeout = timeout
         self.deadline = math.inf
-        """When every worker that is still being waited for is given up, silent or not."""
         self.ended = False
-        self._failure: str | None = None
-        self._heard = [time.monotonic()] * workers
+        self.failure: str | None = None
+        self._own, self._on_silence = own, on_silence
+        self._awake_at = time.monotonic()
+        self._silent_from = dict.fromkeys(self.present, self._awake_at + START_UP_SECONDS)
         self._waiting: set[int] = set()
-        self._on_silence = on_silence
 
     def hear(self, rank: int) -> None:
-        self._heard[rank] = time.monotonic()
+        self._silent_from[rank] = time.monotonic() + self.timeout
 
     def remove(self, rank: int) -> None:
         self.present.discard(rank)
@@ -39,36 +47,39 @@ class Roster:
     def end(self, failure: str | None = None) -> None:
         """End every wait. Only the first cause is kept."""
         if not self.ended:
-            self.ended, self._failure = True, failure
+            self.ended, self.failure = True, failure
         self.changed.notify_all()
 
     def raise_if_failed(self) -> None:
-        if self._failure is not None:
-            raise WorkerError(self._failure)
+        if self.failure is not None:
+            raise WorkerError(self.failure)
 
     def wait_for(self, rank: int, condition: Callable[[], bool]) -> None:
-        """Wait on behalf of `rank`. Raises `ConnectionError` if the job ends first."""
+        """Wait on behalf of `rank`, which counts as alive meanwhile. Raises `ConnectionError` if the job ends first."""
         self._waiting.add(rank)
         self.changed.notify_all()
         try:
             while not (self.ended or condition()):
                 if not self._give_up_the_silent():
-                    self.changed.wait(0.2)
+                    self._sleep(min(_SECONDS_BETWEEN_LOOKS, self.timeout / 4))
         finally:
             self._waiting.discard(rank)
             self.hear(rank)
         if self.ended:
             raise ConnectionError("the job has ended")
 
+    def _sleep(self, seconds: float) -> None:
+        self._awake_at = time.monotonic()
+        self.changed.wait(seconds)
+        # If this process was itself held up, what the others sent meanwhile has not been read yet.
+        held_up, self._awake_at = max(0.0, time.monotonic() - self._awake_at - seconds), time.monotonic()
+        self._silent_from = {rank: moment + held_up for rank, moment in self._silent_from.items()}
+
     def _give_up_the_silent(self) -> bool:
         now = time.monotonic()
-        # Rank 0 hosts the server, so there is no job without it.
-        for rank in self.present - self._waiting - {0}:
-            if now > self.deadline:
-                self._on_silence(rank, "it did not stop in time")
-            elif now - self._heard[rank] > self.timeout:
-                self._on_silence(rank, f"it made no progress for {self.timeout:g} seconds")
-            else:
-                continue
-            return True
+        for rank in self.present - self._waiting - {self._own}:
+            if now > min(self.deadline, self._silent_from[rank]):
+                silence = f"it made no progress for {self.timeout:g} seconds"
+                self._on_silence(rank, "it did not stop in time" if now > self.deadline else silence)
+                return True
         return False

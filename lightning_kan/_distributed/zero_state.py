@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_kan._lightning import internals
+from lightning_kan._lightning import zero
 
 
 def gather(optimizer: Any, groups: list[list[Tensor]], *, keep: bool) -> dict[str, Any]:
@@ -48,7 +48,7 @@ def scatter(optimizer: Any, groups: list[list[Tensor]], stored: dict[str, Any], 
                 if _is_for_each_weight(value):
                     whole.append((parameter, key, value))
     if whole and not hasattr(optimizer, "fp32_partitioned_groups_flat"):
-        internals.link_optimizer_state(optimizer)
+        zero.link_optimizer_state(optimizer)
     for parameter, key, value in whole:
         _set(parameter, value, key, rank)
 
@@ -56,7 +56,7 @@ def scatter(optimizer: Any, groups: list[list[Tensor]], stored: dict[str, Any], 
 def restore_master_weights(module: nn.Module, weights: dict[str, Any]) -> None:
     """Under half precision, DeepSpeed has made its float32 weights from rounded ones."""
     for name, parameter in module.named_parameters():
-        if name in weights and internals.has_master_weights(parameter):
+        if name in weights and zero.has_master_weights(parameter):
             _set(parameter, weights[name], None, torch.distributed.get_rank())
 
 

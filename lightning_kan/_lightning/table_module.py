@@ -1,37 +1,29 @@
-"""What all models of a table share: the KANs, Falkon and BoostedTrees."""
+"""The base class of the models of a table: the KANs, Falkon and BoostedTrees."""
 
 import os
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
-from lightning_kan._core.buffers import Rows
+from lightning_kan._core.buffers import RowBuffer
 from lightning_kan._core.checkpoint import our_entry, stamp
 from lightning_kan._core.criteria import criterion_for, one_against_rest
-from lightning_kan._lightning import internals
-from lightning_kan._lightning.module import StoredModule
+from lightning_kan._core.protocols import TableModel, Task, internal
+from lightning_kan._lightning.module import BaseModule
+from lightning_kan._lightning.trainer import datamodule
 from lightning_kan.data import DataError, TableDataModule
-from lightning_kan.data.encoding.targets import Task
 from lightning_kan.data.preprocessing import Preprocessing
 
-Method = TypeVar("Method", bound=Callable[..., Any])
 _PREDICTION_ROWS = 4096
 
 
-def _replaced_by_background_score(validation_step: Method) -> Method:
-    """Tell the background callback that, with it, a fit need not run this method."""
-    vars(validation_step)["_replaced_by_background_score"] = True
-    return validation_step
-
-
-class TableModel(StoredModule):
-    """It carries its table's preprocessing, predicts from raw rows, and is scored on every row exactly once.
+class TableModule(BaseModule, TableModel):
+    """A module that carries its table's preprocessing, predicts from raw rows, and scores every row exactly once.
 
     Attributes:
         task: "classification" or "regression".
@@ -43,10 +35,11 @@ class TableModel(StoredModule):
     def __init__(self) -> None:
         super().__init__()
         self.preprocessing: Preprocessing | None = None
-        self._evaluated = EvaluationRows()
+        self._evaluated = RowBuffer()
 
+    @internal
     @abstractmethod
-    def _respond(self, outputs: Tensor) -> Tensor:
+    def inverse_link(self, outputs: Tensor) -> Tensor:
         """Turn what `forward` returns into what the user gets: probabilities, or numbers."""
 
     # The preprocessing.
@@ -56,13 +49,12 @@ class TableModel(StoredModule):
         """The targets or classes, in the order of the outputs, if the model was fitted to a table."""
         return None if self.preprocessing is None else self.preprocessing.output_names
 
-    def _table(self) -> TableDataModule | None:
-        table = internals.datamodule(self)
-        return table if isinstance(table, TableDataModule) else None
-
-    def _give_preprocessing_to_table(self) -> None:
-        if self.preprocessing is not None and (table := self._table()) is not None:
-            table.preprocessing = self.preprocessing
+    def _bind_table(self, *, fitting: bool) -> TableDataModule | None:
+        """Return the Trainer's table, if it has one, with its task and preprocessing settled for this model."""
+        if self._trainer is None or not isinstance(table := datamodule(self.trainer), TableDataModule):
+            return None
+        table.bind(self, fitting=fitting)
+        return table
 
     def _store_preprocessing(self, checkpoint: dict[str, Any]) -> None:
         stamp(checkpoint, self, preprocessing=None if self.preprocessing is None else self.preprocessing.state_dict())
@@ -70,11 +62,13 @@ class TableModel(StoredModule):
     def _restore_preprocessing(self, checkpoint: dict[str, Any]) -> None:
         state = our_entry(checkpoint)["preprocessing"]
         self.preprocessing = None if state is None else Preprocessing.from_state_dict(state)
-        self._give_preprocessing_to_table()
+        if self.preprocessing is not None:
+            self.task = self.preprocessing.task
+        self._bind_table(fitting=False)
 
     @property
     def _input_dtype(self) -> torch.dtype:
-        """Never half precision, which would round a category's code or a date's day."""
+        """The type of `x`. It is never half precision, which would round a category's code or a date's day."""
         return torch.float64 if self.dtype == torch.float64 else torch.float32
 
     def _adopted(self, x: Tensor) -> Tensor:
@@ -84,8 +78,8 @@ class TableModel(StoredModule):
     # Predicting.
 
     def predict_step(self, batch: Tensor | Sequence[Tensor], batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
-        """Respond to `x` or `(x, y)`, in float64 so that confident probabilities do not round into ties."""
-        return self._respond(self(batch if isinstance(batch, Tensor) else batch[0]).cpu().double())
+        """Predict for `x` or `(x, y)`, in float64 so that confident probabilities do not round into ties."""
+        return self.inverse_link(self(batch if isinstance(batch, Tensor) else batch[0]).cpu().double())
 
     @torch.no_grad()
     def _predict(self, rows: Any) -> Tensor:
@@ -93,7 +87,7 @@ class TableModel(StoredModule):
         fitted, training = self.preprocessing, self.training
         chunks = [_as_matrix(rows)] if fitted is None else fitted.transform_chunks(fitted.open(rows))
         try:
-            scores = Rows()
+            scores = RowBuffer()
             for part in (part for x in chunks for part in x.split(_PREDICTION_ROWS)):
                 scores.add(self.eval().predict_step(part.to(self.device, self._input_dtype)))
             return scores.all().clone()
@@ -102,18 +96,20 @@ class TableModel(StoredModule):
 
     # The blocking evaluation pass.
 
-    @_replaced_by_background_score
+    def has_stock_validation(self) -> bool:
+        return type(self).validation_step is TableModule.validation_step
+
     def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
-        self._evaluated.add(*one_against_rest(self(batch[0]), batch[1]))
+        self._collect(*one_against_rest(self(batch[0]), batch[1]))
 
     def test_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
-        self._evaluated.add(*one_against_rest(self(batch[0]), batch[1]))
+        self._collect(*one_against_rest(self(batch[0]), batch[1]))
 
     def on_validation_epoch_start(self) -> None:
-        self._evaluated = EvaluationRows()
+        self._evaluated = RowBuffer()
 
     def on_test_epoch_start(self) -> None:
-        self._evaluated = EvaluationRows()
+        self._evaluated = RowBuffer()
 
     def on_validation_epoch_end(self) -> None:
         self._log_evaluation("val", self.trainer.val_dataloaders)
@@ -121,43 +117,28 @@ class TableModel(StoredModule):
     def on_test_epoch_end(self) -> None:
         self._log_evaluation("test", self.trainer.test_dataloaders)
 
+    def _collect(self, outputs: Tensor, y: Tensor) -> None:
+        self._evaluated.add(torch.stack([outputs.cpu().double(), y.reshape(outputs.shape).cpu().double()], dim=-1))
+
     def _measure(self, prefix: str, outputs: Tensor, y: Tensor) -> dict[str, float]:
-        return criterion_for(self).measure(prefix, outputs, y, self.output_names)
+        return criterion_for(self.task).measure(prefix, outputs, y, self.output_names)
 
     def _log_evaluation(self, prefix: str, loader: Any) -> None:
-        if (rows := self._evaluated.take(self, loader)) is not None:
-            log_on_every_rank(self, self._measure(prefix, *rows), on_the_bar=f"{prefix}/{criterion_for(self).name}")
+        rows, self._evaluated = self._evaluated.all(), RowBuffer()
+        if len(rows) == 0 or self.trainer.sanity_checking:
+            return
+        sampler, in_step = getattr(loader, "sampler", None), torch.distributed.is_initialized()
+        if isinstance(sampler, DistributedSampler) and in_step:
+            # The sampler deals rows out in turn, and repeats some at the end to make the ranks' shares equal.
+            gathered = self.trainer.strategy.all_gather(rows.to(self.device)).cpu()
+            rows = gathered.transpose(0, 1).flatten(0, 1)[: len(sampler.dataset)]  # type: ignore[arg-type]
+        on_the_bar = f"{prefix}/{criterion_for(self.task).name}"
+        for name, value in self._measure(prefix, rows[..., 0], rows[..., 1]).items():
+            # Every rank holds the same value. Saying so stops Lightning from advising `sync_dist` under `ddp`.
+            self.log(name, value, prog_bar=name == on_the_bar, sync_dist=in_step, reduce_fx="max")
 
 
 def _as_matrix(rows: Any) -> Tensor:
     if isinstance(rows, str | os.PathLike):
         raise DataError(f"this model was trained on a loader's own tensors, so it cannot read '{rows}': give a tensor")
     return torch.atleast_2d(rows if isinstance(rows, Tensor) else torch.tensor(np.asarray(rows)))
-
-
-class EvaluationRows:
-    """Collect outputs and labels of one shape batch by batch, and in the end those of all ranks."""
-
-    def __init__(self) -> None:
-        self._rows = Rows()
-
-    def add(self, outputs: Tensor, y: Tensor) -> None:
-        self._rows.add(torch.stack([outputs.cpu().double(), y.reshape(outputs.shape).cpu().double()], dim=-1))
-
-    def take(self, module: LightningModule, loader: Any) -> tuple[Tensor, Tensor] | None:
-        rows, self._rows = self._rows.all(), Rows()
-        if len(rows) == 0 or module.trainer.sanity_checking:
-            return None
-        sampler = getattr(loader, "sampler", None)
-        if isinstance(sampler, DistributedSampler) and torch.distributed.is_initialized():
-            # The sampler deals rows out in turn, and repeats some at the end to make the ranks' shares equal.
-            gathered = module.trainer.strategy.all_gather(rows.to(module.device)).cpu()
-            rows = gathered.transpose(0, 1).flatten(0, 1)[: len(sampler.dataset)]  # type: ignore[arg-type]
-        return rows[..., 0], rows[..., 1]
-
-
-def log_on_every_rank(module: LightningModule, metrics: dict[str, float], on_the_bar: str) -> None:
-    for name, value in metrics.items():
-        # Every rank holds the same value. Saying so stops Lightning from advising `sync_dist` under `ddp`.
-        in_step = torch.distributed.is_initialized()
-        module.log(name, value, prog_bar=name == on_the_bar, sync_dist=in_step, reduce_fx="max")

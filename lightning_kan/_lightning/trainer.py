@@ -1,18 +1,28 @@
-"""What a Trainer has been set up with."""
+"""Questions about a Trainer and its callbacks, some of which only Lightning's private attributes can answer."""
 
 from typing import Any, TypeVar
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import Timer
+import torch
+from lightning.pytorch import Callback, LightningDataModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint, Timer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 
-from lightning_kan._core.protocols import is_solver
-from lightning_kan._lightning import internals
+from lightning_kan._core.protocols import AsyncWorker, BackgroundScoring, JobStrategy, ShardedSolver, implements
 
 C = TypeVar("C")
 
+# Callbacks.
+
+
+def callbacks(trainer: Trainer) -> list[Callback]:
+    """Return the live list, which Lightning's types leave undeclared."""
+    return vars(trainer)["callbacks"]
+
 
 def callbacks_of(trainer: Trainer, kind: type[C]) -> list[C]:
-    return [callback for callback in internals.callbacks(trainer) if isinstance(callback, kind)]
+    return [callback for callback in callbacks(trainer) if isinstance(callback, kind)]
 
 
 def callback_of(trainer: Trainer, kind: type[C]) -> C | None:
@@ -20,22 +30,29 @@ def callback_of(trainer: Trainer, kind: type[C]) -> C | None:
 
 
 def monitored(trainer: Trainer) -> list[str]:
-    """Return the names that its callbacks watch."""
-    return [name for each in internals.callbacks(trainer) if isinstance(name := getattr(each, "monitor", None), str)]
+    """Return the names of the metrics that its callbacks monitor."""
+    return [name for each in callbacks(trainer) if isinstance(name := getattr(each, "monitor", None), str)]
 
 
-def scores_in_background(trainer: Trainer) -> bool:
-    return bool(_background_callbacks(trainer))
+def background_scoring(trainer: Trainer) -> BackgroundScoring | None:
+    return next((each for each in callbacks(trainer) if implements(each, BackgroundScoring)), None)
 
 
 def solver_answers_monitors(trainer: Trainer) -> bool:
-    """Tell whether a solver must score its validation rows at each step, for a callback that watches them.
+    """Tell whether a solver must score its validation rows at each step, for a callback that monitors them.
 
     Its steps can outrun a background thread many times over, so by late scores it would stop wherever chance had it.
     Only a background callback with a loader of its own has scores that the solver cannot give.
     """
-    watched = is_solver(trainer.lightning_module) and any(name.startswith("val/") for name in monitored(trainer))
-    return watched and all(callback.loader is None for callback in _background_callbacks(trainer))
+    watched = fits_a_solver(trainer) and any(name.startswith("val/") for name in monitored(trainer))
+    return watched and ((scoring := background_scoring(trainer)) is None or scoring.loader is None)
+
+
+def last_saved_step(callback: ModelCheckpoint) -> int:
+    return callback._last_global_step_saved
+
+
+# Settings.
 
 
 def has_limit(trainer: Trainer) -> bool:
@@ -43,5 +60,71 @@ def has_limit(trainer: Trainer) -> bool:
     return trainer.max_epochs not in (None, -1) or trainer.max_steps != -1 or bool(callbacks_of(trainer, Timer))
 
 
-def _background_callbacks(trainer: Trainer) -> list[Any]:
-    return [callback for callback in internals.callbacks(trainer) if hasattr(callback, "_scores_in_background")]
+def is_fast_dev_run(trainer: Trainer) -> bool:
+    return bool(vars(trainer)["fast_dev_run"])
+
+
+def steps_between_logs(trainer: Trainer) -> int:
+    return vars(trainer)["log_every_n_steps"]
+
+
+def seconds_between_validations(trainer: Trainer) -> float | None:
+    """Return a `val_check_interval` that was given as a time. The attribute of that name then does not exist."""
+    return vars(trainer)["_val_check_time_interval"]
+
+
+def first_device(accelerator: Any) -> torch.device:
+    """Return the first device that a Trainer would use, given this `accelerator`."""
+    connector = _AcceleratorConnector(accelerator=accelerator, devices=1, plugins=LightningEnvironment())
+    return connector.strategy.root_device
+
+
+# Data.
+
+
+def datamodule(trainer: Trainer) -> LightningDataModule | None:
+    return vars(trainer)["datamodule"]
+
+
+def training_loaders(trainer: Trainer) -> Any:
+    """Return the fit's training loaders as the user gave them, before any sharding."""
+    return trainer.fit_loop._data_source.dataloader()
+
+
+def validation_loaders(trainer: Trainer) -> Any:
+    """Return the fit's validation loaders as the user gave them, or None."""
+    return trainer.fit_loop.epoch_loop.val_loop._data_source.dataloader() if has_validation_data(trainer) else None
+
+
+def has_validation_data(trainer: Trainer) -> bool:
+    return trainer.fit_loop.epoch_loop.val_loop._data_source.is_defined()
+
+
+def training_loaders_are_ready_made(trainer: Trainer) -> bool:
+    """Tell whether the loaders were passed to `fit`, rather than built by a `train_dataloader` hook."""
+    return not trainer.fit_loop._data_source.is_module()
+
+
+def uses_distributed_sampler(trainer: Trainer) -> bool:
+    return trainer._accelerator_connector.use_distributed_sampler
+
+
+# Ranks.
+
+
+def fits_a_solver(trainer: Trainer) -> bool:
+    return implements(trainer.lightning_module, ShardedSolver)
+
+
+def async_worker(trainer: Trainer) -> AsyncWorker | None:
+    """Return this process's part in the present fit, if that has several workers that do not keep in step."""
+    return strategy.async_worker() if implements(strategy := trainer.strategy, JobStrategy) else None
+
+
+def ranks_keep_in_step(trainer: Trainer) -> bool:
+    """Tell whether there are several ranks that may wait for each other, as under `ddp` or for a solver."""
+    return trainer.world_size > 1 and (fits_a_solver(trainer) or not implements(trainer.strategy, JobStrategy))
+
+
+def trains_in_child_processes(trainer: Trainer) -> bool:
+    return isinstance(trainer.strategy, DDPStrategy) and trainer.strategy._start_method != "popen"

@@ -1,6 +1,6 @@
 """Callbacks that work with any LightningModule."""
 
-from lightning_kan._core.protocols import JobReport, WorkerReport
+from lightning_kan._core.scaling import JobReport, WorkerReport
 from lightning_kan.callbacks.background import BackgroundAUPR, BackgroundRMSE, Result
 from lightning_kan.callbacks.best_checkpoint import BestCheckpoint
 from lightning_kan.callbacks.plots import Plots

@@ -13,12 +13,31 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_kan._core.criteria import BY_AUPR, BY_RMSE, Criterion, criterion_for
-from lightning_kan._core.protocols import asynchronous_strategy, ranks_keep_in_step
-from lightning_kan._lightning import internals, zero
-from lightning_kan._lightning.trainer import callbacks_of, solver_answers_monitors
+from lightning_kan._core.protocols import (
+    BackgroundScoring,
+    Calibrated,
+    ShardedSolver,
+    TableModel,
+    implements,
+    internal,
+    task_of,
+)
+from lightning_kan._lightning import zero
+from lightning_kan._lightning.loops import skip_validation
+from lightning_kan._lightning.patches import before_strategy_setup
+from lightning_kan._lightning.trainer import (
+    async_worker,
+    callbacks_of,
+    datamodule,
+    has_validation_data,
+    ranks_keep_in_step,
+    seconds_between_validations,
+    solver_answers_monitors,
+    validation_loaders,
+)
 from lightning_kan.callbacks.evaluator import Evaluator
+from lightning_kan.callbacks.keeper import CheckpointKeeper
 from lightning_kan.callbacks.monitors import Monitors, other_validation_metric_is_monitored, refuse_stock_checkpoints
-from lightning_kan.callbacks.score_keeper import ScoreKeeper
 from lightning_kan.callbacks.scoring import Scorer, steady_loader
 from lightning_kan.callbacks.snapshot import Snapshot, take_snapshot
 
@@ -29,7 +48,19 @@ _SECONDS_TO_END_AFTER_AN_ERROR = 10.0
 
 @dataclass(frozen=True)
 class Result:
-    """The scores of one snapshot, with the step, epoch and seconds of training at which it was taken."""
+    """The scores of one snapshot, as a background callback's `results` hold them.
+
+    Attributes:
+        step: The optimiser step at which it was taken.
+        epoch: The epoch of that step.
+        seconds: The time of training until then.
+        metrics: The logged scores, by name.
+
+    Example:
+        >>> results = [Result(10, 0, 1.5, {"val/aupr": 0.4}), Result(20, 1, 3.0, {"val/aupr": 0.6})]
+        >>> max(results, key=lambda result: result.metrics["val/aupr"]).step
+        20
+    """
 
     step: int
     epoch: int
@@ -37,22 +68,14 @@ class Result:
     metrics: dict[str, float]
 
 
-class BackgroundScore(Callback):
-    """Score a snapshot of the weights in a background thread, and log the result at the snapshot's step.
+class BackgroundScore(Callback, BackgroundScoring):
+    """A callback that scores snapshots of the weights in a background thread, and logs each result at its step.
 
     It scores `module(x)` on `(x, y)` batches. Rank 0 scores all rows, and under `kan_ps` the server's weights.
     The final weights are always scored before `fit` returns. An exception in the thread is raised from `fit`.
-
-    Args:
-        loader: What to score. By default, the fit's validation loader.
-        every_n_steps: Optimiser steps between snapshots. By default they follow the Trainer's `val_check_interval`
-            and `check_val_every_n_epoch`, which is once an epoch. A solver has its own interval.
-        max_waiting: Snapshots that may wait for the thread. When it falls further behind, the oldest is skipped.
     """
 
     _criterion: ClassVar[Criterion]
-    _scores_in_background = True
-    """Tells our models, whose blocking pass would score other weights under the same name, to leave it out."""
 
     def __init__(self, loader: Any = None, *, every_n_steps: int | None = None, max_waiting: int = 4) -> None:
         for name, count in (("every_n_steps", every_n_steps), ("max_waiting", max_waiting)):
@@ -65,8 +88,9 @@ class BackgroundScore(Callback):
         """The results of the last fit, in order."""
         self._seconds_in_training_thread = 0.0
         self._scorer: Scorer | None = None
-        """On rank 0, during and after a fit: the copy of the module that is scored."""
-        self._undo: ExitStack | None = None
+        self._keepers: list[CheckpointKeeper] = []
+        """That of each `BestCheckpoint`, which adds it."""
+        self._undo = ExitStack()
         self._evaluator: Evaluator[Snapshot, Result] | None = None
         self._monitors: Monitors | None = None
         self._scored_version: int | None = None
@@ -74,7 +98,18 @@ class BackgroundScore(Callback):
         self._began = self._due_at = 0.0
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_scorer": None}
+        return vars(self) | {"_scorer": None, "_undo": ExitStack()}
+
+    @property
+    @internal
+    def score_criterion(self) -> Criterion:
+        return self._criterion
+
+    @property
+    @internal
+    def snapshot_scorer(self) -> Scorer | None:
+        """On rank 0, during and after a fit: the copy of the module that is scored."""
+        return self._scorer
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
@@ -84,31 +119,26 @@ class BackgroundScore(Callback):
             raise ValueError(f"{name} needs whole weights, which {type(trainer.strategy).__name__} splits up")
         if len(callbacks_of(trainer, BackgroundScore)) > 1:
             raise ValueError("two background callbacks would each choose a best checkpoint: keep one")
-        task = getattr(pl_module, "task", None)
-        if task in ("classification", "regression") and (suited := criterion_for(pl_module)) != self._criterion:
+        if (task := task_of(pl_module)) is not None and (suited := criterion_for(task)) != self._criterion:
             raise ValueError(f"{type(pl_module).__name__} is for {task}: use Background{suited.title}, not {name}")
-        if self.loader is None and not internals.has_validation_data(trainer):
+        if self.loader is None and not has_validation_data(trainer):
             raise ValueError(f"{name} has nothing to score: give fit a validation loader, or give it its own")
         refuse_stock_checkpoints(trainer, self._criterion)
-        for owner in filter(None, (pl_module, internals.datamodule(pl_module))):
+        for owner in filter(None, (pl_module, datamodule(trainer))):
             for hook in ("on_before_batch_transfer", "on_after_batch_transfer"):
                 if is_overridden(hook, owner):
                     rank_zero_warn(f"{name} scores module(x) on the loader's batches and does not call `{hook}`")
-        self._undo, self._scorer = ExitStack(), None
+        self._scorer, self._keepers = None, []
         if zero.is_sharded(trainer) and trainer.is_global_zero:
-            self._undo.enter_context(internals.before_strategy_setup(trainer, lambda: self._copy_module(trainer)))
+            self._undo.enter_context(before_strategy_setup(trainer, lambda: self._copy_module(trainer)))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        assert self._undo is not None
         self.results, self._seconds_in_training_thread = [], 0.0
-        # The mark is on the method, so a subclass that writes its own validation_step loses it.
-        redundant = getattr(pl_module.validation_step, "_replaced_by_background_score", False)
+        redundant = implements(pl_module, TableModel) and pl_module.has_stock_validation()
         if redundant and not other_validation_metric_is_monitored(trainer, self._criterion):
-            self._undo.callback(setattr, trainer, "limit_val_batches", trainer.limit_val_batches)
-            trainer.limit_val_batches = 0
+            skip_validation(trainer, self._undo)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        assert self._undo is not None
         self._monitors = None if solver_answers_monitors(trainer) else Monitors(trainer, self._criterion, self._undo)
         self._scored_version, self._batches, self._began = None, 0, time.perf_counter()
         self._due_at = self._began
@@ -118,7 +148,7 @@ class BackgroundScore(Callback):
             self._evaluator = Evaluator(self._work(trainer), self.max_waiting)
 
     def _validation_loader(self, trainer: Trainer) -> Any:
-        return steady_loader(internals.validation_loaders(trainer) if self.loader is None else self.loader)
+        return steady_loader(validation_loaders(trainer) if self.loader is None else self.loader)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -126,7 +156,7 @@ class BackgroundScore(Callback):
         self._batches += 1
         if (steps := self._steps_between_snapshots(trainer)) is not None:
             due = trainer.global_step > 0 and trainer.global_step % steps == 0
-        elif (seconds := internals.seconds_between_validations(trainer)) is not None:
+        elif (seconds := seconds_between_validations(trainer)) is not None:
             due = time.perf_counter() - self._due_at >= seconds
             due = trainer.strategy.broadcast(due) if ranks_keep_in_step(trainer) else due
             self._due_at = time.perf_counter() if due else self._due_at
@@ -141,7 +171,7 @@ class BackgroundScore(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         epochs = trainer.current_epoch + 1
-        timed = internals.seconds_between_validations(trainer) is not None
+        timed = seconds_between_validations(trainer) is not None
         by_epoch = (
             self._steps_between_snapshots(trainer) is None
             and not timed
@@ -160,9 +190,9 @@ class BackgroundScore(Callback):
             self._evaluator.take()  # Raises if the thread failed after the results just delivered.
             if self._evaluator.skipped:
                 log.info("Training outran the scoring, so %d snapshots were skipped.", self._evaluator.skipped)
-        if hasattr(pl_module, "_calibrate"):  # The last snapshot was of the module's own final weights.
+        if implements(pl_module, Calibrated):  # The last snapshot was of the module's own final weights.
             fitted = {} if self._scorer is None else self._scorer.calibration()
-            pl_module.load_state_dict(trainer.strategy.broadcast(fitted), strict=False)
+            trainer.lightning_module.load_state_dict(trainer.strategy.broadcast(fitted), strict=False)
         self._clean_up()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -177,7 +207,7 @@ class BackgroundScore(Callback):
     def _work(self, trainer: Trainer) -> Callable[[Snapshot], Result]:
         """Return the work of the background thread, which touches neither the trainer nor the live module."""
         scorer, criterion = self._scorer, self._criterion
-        loader, keepers = self._validation_loader(trainer), _keepers(trainer)
+        loader, keepers = self._validation_loader(trainer), self._keepers
         assert scorer is not None
 
         def score(snapshot: Snapshot) -> Result:
@@ -185,19 +215,25 @@ class BackgroundScore(Callback):
                 rows = scorer.calibrated_rows(snapshot.weights, loader)
                 metrics = criterion.measure("val", *rows, scorer.names)
                 # Easy rows reach an AUPR of 1 within a few steps, long before the probabilities are any good.
-                loss = getattr(scorer.module, "_loss_for_ties", lambda *_: 0.0)(*rows) if keepers else 0.0
+                loss = (
+                    module.tie_breaking_loss(*rows)
+                    if keepers and implements(module := scorer.module, TableModel)
+                    else 0.0
+                )
                 for keeper in keepers:
                     assert snapshot.checkpoint is not None
                     snapshot.checkpoint["state_dict"].update(scorer.calibration())
-                    keeper.keep(snapshot.checkpoint, metrics[criterion.monitor], loss)
+                    keeper.keep(snapshot.checkpoint, criterion, metrics[criterion.monitor], loss)
             return Result(snapshot.step, snapshot.epoch, snapshot.seconds, metrics)
 
         return score
 
     def _steps_between_snapshots(self, trainer: Trainer) -> int | None:
-        if self.every_n_steps is not None or internals.seconds_between_validations(trainer) is not None:
+        if self.every_n_steps is not None or seconds_between_validations(trainer) is not None:
             return self.every_n_steps
-        if (usual := getattr(trainer.lightning_module, "_steps_between_scores", None)) is None:
+        if not implements(module := trainer.lightning_module, ShardedSolver) or not (
+            usual := module.snapshot_interval()
+        ):
             return None
         # Early stopping counts scores, and its patience is meant in steps.
         is_counted = self._monitors is not None and trainer.early_stopping_callbacks
@@ -212,13 +248,13 @@ class BackgroundScore(Callback):
         return None
 
     def _submit(self, trainer: Trainer, *, is_last: bool = False, final: bool = False) -> None:
-        strategy = asynchronous_strategy(trainer)
-        if strategy is None:
+        worker = async_worker(trainer)
+        if worker is None:
             version = trainer.global_step
         elif not trainer.is_global_zero:
             return
         else:
-            version = strategy._server_version()
+            version = worker.server_version()
             # The final average follows at this same step; and before the first exchange the server has learnt nothing.
             if not final and (is_last or trainer.should_stop or version == 0):
                 return
@@ -226,21 +262,21 @@ class BackgroundScore(Callback):
             return
         self._scored_version = version
         began = time.perf_counter()
-        with nullcontext() if strategy is None else strategy._server_weights():
-            snapshot = take_snapshot(trainer, began - self._began, with_checkpoint=bool(_keepers(trainer)))
+        with nullcontext() if worker is None else worker.server_weights():
+            snapshot = take_snapshot(trainer, began - self._began, with_checkpoint=bool(self._keepers))
         self._seconds_in_training_thread += time.perf_counter() - began
         if self._evaluator is not None and snapshot is not None:
             self._evaluator.submit(snapshot)
 
     def _deliver(self, trainer: Trainer) -> None:
         results = [] if self._evaluator is None else self._evaluator.take()
-        if (strategy := asynchronous_strategy(trainer)) is None:
+        if (worker := async_worker(trainer)) is None:
             results = trainer.strategy.broadcast(results)
         elif trainer.is_global_zero:
             for result in results:
-                strategy._announce(astuple(result))
+                worker.announce(astuple(result))
         else:
-            results = [Result(*news) for news in strategy._take_news()]
+            results = [Result(*news) for news in worker.take_news()]
         for result in results:
             self.results.append(result)
             for logger in trainer.loggers if trainer.is_global_zero else ():
@@ -252,29 +288,56 @@ class BackgroundScore(Callback):
     def _clean_up(self) -> None:
         if self._evaluator is not None:
             self._evaluator.abandon(_SECONDS_TO_END_AFTER_AN_ERROR)
-        if self._undo is not None:
-            self._undo.close()
-        self._evaluator = self._monitors = self._undo = None
+        self._undo.close()
+        self._evaluator = self._monitors = None
 
 
 class BackgroundAUPR(BackgroundScore):
-    """Log `val/aupr` from a background thread.
+    """A callback that logs `val/aupr`, the area under the precision-recall curve, from a background thread.
 
-    `y` is shaped (n) or (n, labels), like the scores, with NaN for no label; or it holds the integer indices of three
-    or more classes, whose logits are then shaped (n, classes). For several labels or classes `val/aupr` is their mean,
-    beside `val/aupr_micro` and `val/aupr/<name>`.
+    It scores `module(x)` on `(x, y)` batches. `y` is shaped (n) or (n, labels), like the scores, with NaN for no label;
+    or it holds the integer indices of three or more classes, whose logits are then shaped (n, classes). For several
+    labels or classes `val/aupr` is their mean, beside `val/aupr_micro` and `val/aupr/<name>`.
+
+    Args:
+        loader: What to score. By default, the fit's validation loader.
+        every_n_steps: Optimiser steps between snapshots. By default they follow the Trainer's `val_check_interval`
+            and `check_val_every_n_epoch`, which is once an epoch. A solver has its own interval.
+        max_waiting: Snapshots that may wait for the thread. When it falls further behind, the oldest is skipped.
+
+    Example:
+        >>> import torch
+        >>> from lightning_kan import KANClassifier, TableDataModule
+        >>> x, scoring = torch.randn(400, 3), BackgroundAUPR()
+        >>> trainer = Trainer(accelerator="cpu", max_epochs=2, callbacks=scoring, barebones=True)
+        >>> trainer.fit(KANClassifier(), TableDataModule(x, x.sum(1) > 1))
+        >>> [(result.epoch, *result.metrics) for result in scoring.results]
+        [(0, 'val/aupr'), (1, 'val/aupr')]
     """
 
     _criterion = BY_AUPR
 
 
 class BackgroundRMSE(BackgroundScore):
-    """Log `val/rmse` from a background thread. For several targets it is the mean of `val/rmse/<name>`."""
+    """A callback that logs `val/rmse`, the root mean squared error, from a background thread.
+
+    It scores `module(x)` on `(x, y)` batches, both shaped (n) or (n, targets). For several targets `val/rmse` is the
+    mean of `val/rmse/<name>`.
+
+    Args:
+        loader: What to score. By default, the fit's validation loader.
+        every_n_steps: Optimiser steps between snapshots. By default they follow the Trainer's `val_check_interval`
+            and `check_val_every_n_epoch`, which is once an epoch. A solver has its own interval.
+        max_waiting: Snapshots that may wait for the thread. When it falls further behind, the oldest is skipped.
+
+    Example:
+        >>> import torch
+        >>> from lightning_kan import KANRegressor, TableDataModule
+        >>> x, scoring = torch.randn(400, 3), BackgroundRMSE(every_n_steps=2)
+        >>> trainer = Trainer(accelerator="cpu", max_steps=4, callbacks=scoring, barebones=True)
+        >>> trainer.fit(KANRegressor(), TableDataModule(x, x.sum(1)))
+        >>> [result.step for result in scoring.results]
+        [2, 4]
+    """
 
     _criterion = BY_RMSE
-
-
-def _keepers(trainer: Trainer) -> list[ScoreKeeper]:
-    """Return the keeper of each `BestCheckpoint`."""
-    callbacks = [] if internals.is_fast_dev_run(trainer) else trainer.checkpoint_callbacks
-    return [keeper for each in callbacks if isinstance(keeper := getattr(each, "_keeper", None), ScoreKeeper)]

@@ -12,7 +12,7 @@ Outcome = TypeVar("Outcome")
 
 
 class Evaluator(Generic[Item, Outcome]):
-    """Apply `work` to items in order. When `max_waiting` are already waiting, a new one displaces the oldest."""
+    """A thread that applies `work` to items in order. When `max_waiting` wait, a new one displaces the oldest."""
 
     def __init__(self, work: Callable[[Item], Outcome], max_waiting: int) -> None:
         self.skipped = 0

@@ -1,55 +1,127 @@
-"""What the two ways of keeping checkpoints share."""
+"""The checkpoint files of one run in one folder. There is no Trainer here: `BestCheckpoint` says when to write."""
 
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+import numpy as np
 
-from lightning_kan._core.checkpoint import BEST, LAST, checkpoints_in, run_of
-from lightning_kan._core.files import set_aside
-
-if TYPE_CHECKING:
-    from lightning_kan.callbacks.best_checkpoint import BestCheckpoint
+from lightning_kan._core.checkpoint import (
+    BEST,
+    KEY,
+    LAST,
+    ScoredFile,
+    checkpoints_in,
+    read_any_checkpoint,
+    read_score,
+    run_of,
+    write_checkpoint,
+)
+from lightning_kan._core.criteria import Criterion
+from lightning_kan._core.files import copy_file, set_aside
+from lightning_kan._core.history import PREFIX, Record
 
 log = logging.getLogger(__name__)
 
 
-class Keeper(Callback):
-    """Writes the files of one `BestCheckpoint`, which passes its hooks on."""
+class CheckpointKeeper:
+    """Writes `best.ckpt`, the runners-up and `last.ckpt`. Each file carries the id of its `run`.
 
-    def __init__(self, options: "BestCheckpoint") -> None:
-        self.options = options
-        self.best_model_path = ""
-        self.best_model_score: float | None = None
+    Attributes:
+        kept: The scored files, the best first.
+    """
 
-    @property
-    def folder(self) -> Path:
-        assert self.options.folder is not None
-        return self.options.folder
+    def __init__(self, folder: Path, run: str, *, top_k: int, min_score: float | None, save_last: bool) -> None:
+        self.folder, self.run = folder, run
+        self.kept: list[ScoredFile] = []
+        self._top_k, self._min_score, self._save_last = top_k, min_score, save_last
 
-    @property
-    def run(self) -> str:
-        assert self.options._run is not None
-        return self.options._run
+    def write(self, checkpoint: dict[str, Any], *, best: bool = False, last: bool = False) -> None:
+        for name in [LAST] * (last and self._save_last) + [BEST] * best:
+            write_checkpoint(checkpoint, self.folder / name)
 
-    def take_folder(self) -> list[Path]:
-        """Set other runs' checkpoints aside, and return this run's. Each file carries the id of its run."""
+    def keep(self, checkpoint: dict[str, Any], criterion: Criterion, score: float, loss: float = 0.0) -> None:
+        """Write a scored checkpoint wherever it has earned a place. Of equal scores, a lower `loss` wins."""
+        checkpoint = checkpoint | {KEY: checkpoint[KEY] | {f"val_{criterion.name}": score, "val_loss": loss}}
+        place, top_k = sum(file.rank[:2] <= (-criterion.merit(score), loss) for file in self.kept), self._top_k
+        if place < top_k and self._may_be_kept(score):
+            file = ScoredFile(self.folder / BEST, score, checkpoint["global_step"], self.run, criterion, loss)
+            kept = list(self.kept)
+            if place > 0:
+                file = self._as_runner_up(file)
+            elif kept and kept[0].path == file.path:
+                # The old best is copied, not moved, so that there is a whole best.ckpt at every moment.
+                kept[:1] = [self._copy_as_runner_up(kept[0])] if top_k > 1 else []
+            write_checkpoint(checkpoint, file.path)
+            kept.insert(place, file)
+            self.kept = kept[:top_k]
+            for beaten in kept[top_k:]:
+                beaten.path.unlink(missing_ok=True)
+        self.write(checkpoint, last=True)
+
+    def open_by_scores(self, resumed: str | Path | None, step: int) -> None:
+        """Take the folder over for a fit at `step`, and carry on from the scores that this run's files hold."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        found = {path: read_score(path) for path in self._own_files()}
+        self._set_aside([path for path, file in found.items() if file is None])
+        scored = (file for file in found.values() if file is not None and file.path.name != LAST)
+        self.kept = sorted(scored, key=lambda file: file.rank)
+        others = [] if self.kept else filter(None, map(read_score, self._elsewhere(resumed)))
+        if earlier := [file for file in others if self._may_be_kept(file.score) and file.step <= step]:
+            best = min(earlier, key=lambda file: file.rank)
+            copy_file(best.path, self.folder / BEST)
+            self.kept = [best._replace(path=self.folder / BEST)]
+
+    def open_by_record(self, resumed: str | Path | None, record: Record) -> None:
+        """Take the folder over for a solver, whose own record says which step was the best."""
+
+        def holds_best_step(path: Path) -> bool:
+            return path.exists() and np.array_equal(_scores_in(path), record.scores[: record.best_step], equal_nan=True)
+
+        # After a resume from an earlier step, this fit may never get as far again.
+        self._set_aside([path for path in self._own_files() if len(_scores_in(path)) > record.steps])
+        if record.best_step is None or holds_best_step(best := self.folder / BEST):
+            return
+        self._set_aside([best] * best.exists())
+        if (found := next(filter(holds_best_step, self._elsewhere(resumed)), None)) is not None:
+            copy_file(found, best)
+        else:
+            log.warning("Step %d was the best, but has no file, so %s will hold a later one.", record.best_step, BEST)
+
+    def _own_files(self) -> list[Path]:
+        """Set other runs' checkpoints aside, and return this run's."""
         is_own = {path: run_of(path) == self.run for path in checkpoints_in(self.folder)}
-        self.set_aside([path for path, own in is_own.items() if not own])
+        self._set_aside([path for path, own in is_own.items() if not own])
         return [path for path, own in is_own.items() if own]
 
-    def elsewhere(self, trainer: Trainer) -> list[Path]:
+    def _elsewhere(self, resumed: str | Path | None) -> list[Path]:
         """Return this run's files that may hold its best step, for a resume whose folder does not."""
-        if trainer.ckpt_path is None:
+        if resumed is None:
             return []
-        source = Path(trainer.ckpt_path)
-        places = source.with_name(BEST), source, *self.folder.glob(f"earlier-*/{BEST}")
+        places = Path(resumed).with_name(BEST), Path(resumed), *self.folder.glob(f"earlier-*/{BEST}")
         return [path for path in places if run_of(path) == self.run]
 
-    def set_aside(self, paths: list[Path]) -> None:
+    def _set_aside(self, paths: list[Path]) -> None:
         if moved_to := set_aside(self.folder, paths):
             log.info("Moved an earlier run's checkpoints to %s.", moved_to)
 
-    def say_interrupted(self) -> None:
-        log.warning("Interrupted: saved %s, from which ckpt_path resumes.", self.folder / LAST)
+    def _may_be_kept(self, score: float) -> bool:
+        return score >= (self._min_score or 0)  # Which NaN never is.
+
+    def _as_runner_up(self, file: ScoredFile) -> ScoredFile:
+        stem = f"{file.criterion.name}={file.criterion.shown(file.score)}-step={file.step}"
+        path, copies = self.folder / f"{stem}.ckpt", 1
+        while path.exists():
+            copies += 1
+            path = self.folder / f"{stem}-{copies}.ckpt"
+        return file._replace(path=path)
+
+    def _copy_as_runner_up(self, best: ScoredFile) -> ScoredFile:
+        runner_up = self._as_runner_up(best)
+        copy_file(best.path, runner_up.path)
+        return runner_up
+
+
+def _scores_in(path: Path) -> Any:
+    """Return the validation score, or NaN, of each of a solver's steps up to the file's."""
+    return read_any_checkpoint(path, checksums=False)["state_dict"][f"{PREFIX}scores"]

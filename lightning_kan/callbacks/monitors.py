@@ -12,7 +12,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from lightning_kan._core.criteria import Criterion
-from lightning_kan._lightning import internals
+from lightning_kan._lightning.patches import early_stopping_by_hand
 from lightning_kan._lightning.trainer import monitored
 
 
@@ -31,14 +31,14 @@ def other_validation_metric_is_monitored(trainer: Trainer, criterion: Criterion)
 
 
 class Monitors:
-    """Suspend the own checks of early stopping and plateau schedulers that watch the score, until `stack` closes."""
+    """The early stopping and plateau schedulers that monitor the score. Only `deliver` runs them meanwhile."""
 
     def __init__(self, trainer: Trainer, criterion: Criterion, stack: ExitStack) -> None:
         self._monitor = criterion.monitor
         self._trainer = trainer
         self._delivered = 0
         self._checks = [
-            stack.enter_context(internals.driven_by_hand(callback))
+            stack.enter_context(early_stopping_by_hand(callback))
             for callback in trainer.early_stopping_callbacks
             if isinstance(callback, EarlyStopping) and criterion.covers(callback.monitor)
         ]

@@ -7,8 +7,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_kan._core.checkpoint import read_any_checkpoint
 from lightning_kan._core.criteria import BY_AUPR
-from lightning_kan._lightning import internals, tracking
-from lightning_kan._lightning.trainer import callback_of
+from lightning_kan._lightning import tracking
+from lightning_kan._lightning.trainer import callback_of, is_fast_dev_run
 from lightning_kan.callbacks import effects
 from lightning_kan.callbacks.background import BackgroundScore
 from lightning_kan.callbacks.best_checkpoint import BestCheckpoint
@@ -17,20 +17,24 @@ PLOTS = "plots"
 
 
 class Plots(Callback):
-    """When training ends, draw the best model on the validation rows, and give the pictures to any `WandbLogger`.
+    """A callback that draws the best model on the validation rows, and gives the pictures to any `WandbLogger`.
 
     They are the precision-recall curve (for a regressor, predicted against true), the score against time, the features'
     importance, and the learned curves of the leading ones. The last two need `x` to be a matrix.
 
     Args:
         folder: Where to write. By default, `plots` in the folder of `BestCheckpoint`.
+
+    Example:
+        >>> from lightning_kan.callbacks import BackgroundAUPR
+        >>> trainer = Trainer(accelerator="cpu", callbacks=[BackgroundAUPR(), BestCheckpoint("run"), Plots()])
     """
 
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         self.folder = None if folder is None else Path(folder).expanduser().absolute()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage != "fit" or internals.is_fast_dev_run(trainer):
+        if stage != "fit" or is_fast_dev_run(trainer):
             return
         if callback_of(trainer, BestCheckpoint) is None:
             raise ValueError("Plots draws the best checkpoint: add BestCheckpoint() to the callbacks")
@@ -39,11 +43,11 @@ class Plots(Callback):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         best, background = callback_of(trainer, BestCheckpoint), callback_of(trainer, BackgroundScore)
-        if best is None or not best.best_model_path or background is None or background._scorer is None:
+        if best is None or not best.best_model_path or background is None or background.snapshot_scorer is None:
             return
         from lightning_kan._core import figures  # Importing the package must not load matplotlib.
 
-        scorer, criterion, path = background._scorer, background._criterion, Path(best.best_model_path)
+        scorer, criterion, path = background.snapshot_scorer, background.score_criterion, Path(best.best_model_path)
         scorer.module.load_state_dict(read_any_checkpoint(path)["state_dict"])
         loader = background._validation_loader(trainer)
         outputs, y = scorer.rows(loader)

@@ -2,25 +2,26 @@
 
 import time
 from collections import defaultdict
-from contextlib import ExitStack
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.utilities import rank_zero_info
 
+from lightning_kan._core.buffers import count_rows
 from lightning_kan._core.cores import usable_cores
-from lightning_kan._core.protocols import JobReport, WorkerReport, asynchronous_strategy, count_rows, ranks_keep_in_step
-from lightning_kan._core.scaling import shares_of_time, verdict
-from lightning_kan._lightning import internals
-from lightning_kan._lightning.trainer import callbacks_of
+from lightning_kan._core.scaling import JobReport, WorkerReport, shares_of_time, verdict
+from lightning_kan._lightning.trainer import async_worker, callbacks, callbacks_of, ranks_keep_in_step
 from lightning_kan.callbacks.background import BackgroundScore
 
 _MEASURED = ("total", "step", "data", "evaluation")
+_FETCH = ".train_dataloader_next"
 
 
 class ScalingReport(Callback):
-    """Log each worker's rows per second, staleness and shares of time, and end with a plain verdict.
+    """A callback that logs each worker's rows per second, staleness and shares of time, and ends with a verdict.
 
     The names are `worker<rank>/rows_per_second`, `/staleness`, and the shares `/compute`, `/data`, `/exchange`,
     `/evaluation` and `/other` (Lightning's loop, callbacks and loggers). They are shares of the training thread's time,
@@ -29,6 +30,14 @@ class ScalingReport(Callback):
 
     Args:
         every_n_seconds: How often to log during training.
+
+    Example:
+        >>> from lightning_kan import KANClassifier, TableDataModule
+        >>> x, scaling = torch.randn(400, 3), ScalingReport()
+        >>> trainer = Trainer(accelerator="cpu", max_epochs=2, callbacks=scaling, barebones=True)
+        >>> trainer.fit(KANClassifier(), TableDataModule(x, x.sum(1) > 1))
+        >>> scaling.report.workers[0].steps
+        2
     """
 
     def __init__(self, *, every_n_seconds: float = 30.0) -> None:
@@ -40,20 +49,16 @@ class ScalingReport(Callback):
         self._seconds: dict[str, float] = defaultdict(float)
         self._started: dict[str, float] = {}
         self._logged_at = 0.0
-        self._undo: ExitStack | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # Other callbacks' work at the end of a batch is then timed as theirs, not as part of the step.
-        callbacks = internals.callbacks(trainer)
-        callbacks.insert(0, callbacks.pop(callbacks.index(self)))
+        callbacks(trainer).remove(self)
+        callbacks(trainer).insert(0, self)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._own, self._seconds, self._started = WorkerReport(trainer.global_rank), defaultdict(float), {}
         self._logged_at = time.perf_counter()
-        self._undo = ExitStack()
-        self._undo.enter_context(
-            internals.around_fetches(trainer, lambda: self._start("data"), lambda: self._stop("data"))
-        )
+        _FetchTimer(trainer, self._start, self._stop)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if "total" not in self._started:
@@ -72,8 +77,8 @@ class ScalingReport(Callback):
         self._own.seconds["evaluation"] += sum(
             callback._seconds_in_training_thread for callback in callbacks_of(trainer, BackgroundScore)
         )
-        if (strategy := asynchronous_strategy(trainer)) is not None:
-            strategy._share_seconds(self._own.seconds)
+        if (worker := async_worker(trainer)) is not None:
+            worker.share_seconds(self._own.seconds)
         if now - self._logged_at > self.every_n_seconds and trainer.is_global_zero and not ranks_keep_in_step(trainer):
             self._logged_at = now
             self._log(trainer, self._gather(trainer))
@@ -85,7 +90,7 @@ class ScalingReport(Callback):
         self._stop("evaluation")
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._clean_up()
+        _FetchTimer.remove(trainer)
         if not (trainer.is_global_zero or ranks_keep_in_step(trainer)):
             return
         report = self._gather(trainer)
@@ -97,7 +102,7 @@ class ScalingReport(Callback):
             rank_zero_info(f"Scaling: {self.verdict}")
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._clean_up()
+        _FetchTimer.remove(trainer)
 
     def _start(self, name: str) -> None:
         self._started[name] = time.perf_counter()
@@ -107,8 +112,8 @@ class ScalingReport(Callback):
             self._seconds[name] += time.perf_counter() - self._started.pop(name)
 
     def _gather(self, trainer: Trainer) -> JobReport:
-        if (strategy := asynchronous_strategy(trainer)) is not None:
-            return strategy.report()
+        if (worker := async_worker(trainer)) is not None:
+            return worker.report()
         workers = [self._own]
         if trainer.world_size > 1:
             own = [self._own.steps, self._own.rows, *(self._own.seconds.get(name, 0.0) for name in _MEASURED)]
@@ -131,7 +136,31 @@ class ScalingReport(Callback):
         for logger in trainer.loggers if metrics else ():
             logger.log_metrics(metrics, step=trainer.global_step)
 
-    def _clean_up(self) -> None:
-        if self._undo is not None:
-            self._undo.close()
-        self._undo = None
+
+class _FetchTimer(Profiler):
+    """A profiler around the trainer's own, which times the waits for training batches. No hook sees those."""
+
+    def __init__(self, trainer: Any, start: Callable[[str], None], stop: Callable[[str], None]) -> None:
+        self._inner, self._start, self._stop = trainer.profiler, start, stop
+        trainer.profiler = self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    @staticmethod
+    def remove(trainer: Any) -> None:
+        if isinstance(trainer.profiler, _FetchTimer):
+            trainer.profiler = trainer.profiler._inner
+
+    def profile(self, action_name: str) -> Any:
+        return self._inner.profile(action_name)
+
+    def start(self, action_name: str) -> None:
+        self._inner.start(action_name)
+        if action_name.endswith(_FETCH):
+            self._start("data")
+
+    def stop(self, action_name: str) -> None:
+        if action_name.endswith(_FETCH):
+            self._stop("data")
+        self._inner.stop(action_name)

@@ -18,10 +18,12 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from lightning_kan._core.buffers import Rows
+from lightning_kan._core.buffers import RowBuffer
 from lightning_kan._core.criteria import one_against_rest
+from lightning_kan._core.internals import copy_loader
+from lightning_kan._core.protocols import Calibrated, TableModel, implements
 from lightning_kan._core.rng import fetching
-from lightning_kan._lightning import internals, zero
+from lightning_kan._lightning import zero
 from lightning_kan.callbacks.snapshot import replicate
 from lightning_kan.metrics import check_shapes
 
@@ -49,20 +51,17 @@ def steady_loader(loader: Any) -> Iterable[Any]:
     else:
         slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
         changes[slot] = _fixed_order(getattr(loader, slot))
-    return internals.copy_loader(loader, **changes)
+    return copy_loader(loader, **changes)
 
 
 class Scorer:
-    """A copy of the trainer's module, in evaluation mode, that takes any weights and leaves the original alone.
-
-    Our classifier has `_calibrate(outputs, y)`, which refits the state under `calibration.` and returns new outputs.
-    """
+    """A copy of the trainer's module, in evaluation mode, that takes any weights and leaves the original alone."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.module = replicate(trainer.lightning_module).to(zero.device_for_whole_weights(trainer))
         self.names: list[str] | None = getattr(self.module, "output_names", None)
         # Our own models convert their input for themselves, since half precision would round its codes.
-        as_it_is = zero.is_sharded(trainer) or hasattr(self.module, "_input_dtype")
+        as_it_is = zero.is_sharded(trainer) or implements(self.module, TableModel)
         self._convert = None if as_it_is else trainer.precision_plugin.convert_input
         self._stream = torch.cuda.Stream(self.module.device) if self.module.device.type == "cuda" else None
 
@@ -86,7 +85,7 @@ class Scorer:
     @torch.no_grad()
     def rows(self, loader: Iterable[Any]) -> tuple[Tensor, Tensor]:
         """Return the outputs and `y` of all `(x, y)` batches, on the CPU. Several classes get a column each."""
-        all_scores, all_labels = Rows(), Rows()
+        all_scores, all_labels = RowBuffer(), RowBuffer()
         for batch in _fetched(loader):
             if not isinstance(batch, list | tuple) or len(batch) != 2:
                 got = f"{len(batch)} items" if isinstance(batch, list | tuple) else type(batch).__name__
@@ -105,12 +104,12 @@ class Scorer:
         """Load `weights`, and return `rows` as they are once the module has calibrated itself on them."""
         self.module.load_state_dict(weights)
         scores, labels = self.rows(loader)
-        calibrate = getattr(self.module, "_calibrate", None)
-        return scores if calibrate is None or len(scores) == 0 else calibrate(scores, labels), labels
+        if implements(module := self.module, Calibrated) and len(scores):
+            scores = module.refit_calibration(scores, labels)
+        return scores, labels
 
     def calibration(self) -> dict[str, Tensor]:
-        state = self.module.state_dict() if hasattr(self.module, "_calibrate") else {}
-        return {name: value.to("cpu", copy=True) for name, value in state.items() if name.startswith("calibration.")}
+        return module.calibration_state() if implements(module := self.module, Calibrated) else {}
 
 
 def _fetched(loader: Iterable[Any]) -> Iterator[Any]:

@@ -12,6 +12,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
 from lightning_kan._lightning import zero
+from lightning_kan._lightning.patches import weights_only_checkpoint
 from lightning_kan._lightning.trainer import callbacks_of
 
 
@@ -21,6 +22,8 @@ class Stamper(Callback):
 
 @dataclass
 class Snapshot:
+    """The weights at one step, and perhaps a whole checkpoint of it."""
+
     step: int
     epoch: int
     seconds: float
@@ -77,17 +80,23 @@ class _Capture(CheckpointIO):
 
 def capture_checkpoint(trainer: Trainer) -> dict[str, Any] | None:
     """Return on rank 0 what `trainer.save_checkpoint` would write. It aliases the live weights."""
+    if zero.writes_folders(trainer):
+        return _whole_weights(trainer)
     capture, writer = _Capture(), trainer.strategy.checkpoint_io
     trainer.strategy.checkpoint_io = capture
     try:
-        with zero.whole_checkpoints(trainer) as weights_only:
-            trainer.save_checkpoint("snapshot", weights_only=weights_only)
+        trainer.save_checkpoint("snapshot", weights_only=False)
     finally:
         trainer.strategy.checkpoint_io = writer
-    if weights_only and capture.checkpoint is not None:  # Lightning then calls no callback's hook.
-        for stamper in callbacks_of(trainer, Stamper):
-            stamper.on_save_checkpoint(trainer, trainer.lightning_module, capture.checkpoint)
     return capture.checkpoint
+
+
+def _whole_weights(trainer: Trainer) -> dict[str, Any] | None:
+    module, keep = trainer.lightning_module, trainer.is_global_zero
+    checkpoint = weights_only_checkpoint(trainer, lambda: zero.whole_state_dict(module, keep=keep))
+    for stamper in callbacks_of(trainer, Stamper):  # For weights alone, Lightning calls no callback's hook.
+        stamper.on_save_checkpoint(trainer, module, checkpoint)
+    return checkpoint if keep else None
 
 
 def _uncopyable_attributes(module: LightningModule) -> list[Any]:

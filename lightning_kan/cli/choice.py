@@ -1,4 +1,4 @@
-"""Which model a command line means. The model decides the data's options, so this comes before parsing."""
+"""Which model a command line means. The model decides which flags there are, so this comes before parsing."""
 
 import inspect
 import os
@@ -20,22 +20,31 @@ from lightning_kan.runs.folder import RunFolder
 from lightning_kan.runs.warm_start import load_weights
 
 _PARSERS_OWN = ("help", "class_path", "dict_kwargs", "init_args")
-_SOLVERS = [kind for kind in vars(solvers).values() if isinstance(kind, type) and hasattr(kind, "data_class")]
+_SOLVERS = [kind for kind in vars(solvers).values() if isinstance(kind, type) and solvers.Solver in kind.__mro__[1:]]
 MODELS: dict[str, Any] = {class_path(kind): kind for kind in (KANClassifier, KANRegressor, *_SOLVERS)}
 """Our own classes, by the path that a checkpoint holds."""
 
 
 @dataclass(frozen=True)
 class Choice:
-    """`kind` is None for somebody else's module that is no solver. `checkpoint` is empty if there is none to load."""
+    """The model and the checkpoint that a command line means, from which its parser is built.
 
+    Attributes:
+        arguments: What that parser is to parse.
+        kind: The model's class, or None for somebody else's module that is no solver.
+        is_implied: Whether the arguments leave that class unnamed.
+        checkpoint: Empty if there is none to load.
+    """
+
+    arguments: list[str]
     kind: type[LightningModule] | None
+    is_implied: bool
     checkpoint: dict[str, Any]
     resumed: Path | None = None
 
     @property
     def data_class(self) -> type[LightningDataModule]:
-        return getattr(self.kind, "data_class", TableDataModule)
+        return self.kind.data_class if self.kind and issubclass(self.kind, solvers.Solver) else TableDataModule
 
     @property
     def resume_defaults(self) -> dict[str, Any]:
@@ -71,7 +80,7 @@ def choose(arguments: list[str]) -> Choice:
             raise CheckpointError(f"'{path}' holds {stored or 'an unknown class'}: name that class with --model")
         if kind is not None and MODELS.get(stored, kind) is not kind:
             raise CheckpointError(f"'{path}' holds a {MODELS[stored].__name__}, but --model is {kind.__name__}")
-    return Choice(kind, checkpoint, resumed)
+    return Choice(_with_open_options(arguments, kind), kind, named is None, checkpoint, resumed)
 
 
 def load_model(path: str, kind: type, wanted: str) -> Any:
@@ -98,7 +107,7 @@ def _class_named(name: str) -> Any:
     return found if isinstance(found, type) and issubclass(found, solvers.Solver) else None
 
 
-def with_open_options(arguments: list[str], kind: type | None) -> list[str]:
+def _with_open_options(arguments: list[str], kind: type | None) -> list[str]:
     """Let `--model.name` set any keyword of a class that takes any, as BoostedTrees does LightGBM's."""
     usual = {} if kind is None else inspect.signature(kind).parameters
     if not any(each.kind is each.VAR_KEYWORD for each in usual.values()):

@@ -26,7 +26,7 @@ _TEST_FRACTION = 0.2
 
 
 def run_compare(arguments: list[str]) -> None:
-    options = _parser().parse_args(arguments)
+    options = (parser := _parser()).parse_args(arguments)
     for name in ("threads", "draws"):
         if options[name] < 1:
             raise UsageError(f"--{name} is {options[name]}; give 1 or more")
@@ -34,13 +34,13 @@ def run_compare(arguments: list[str]) -> None:
         raise UsageError(f"--out '{out}' is a file: name a folder")
     contenders.check_trees_are_installed()
     model = chosen_options(KANClassifier, options.model.as_dict())
-    table = _parser().instantiate(options).data
+    table = parser.instantiate(options).data
     kind = KANRegressor if options.data.task == "regression" else KANClassifier
     if foreign := model.keys() - chosen_options(kind, model).keys():
         raise UsageError(f"--model.{min(foreign)} is no option of {kind.__name__}")
-    table._suit(kind(**model))
+    table.bind(kind(**model))
     if not table.has_test_split:
-        table._hold_out_test(_TEST_FRACTION)
+        table.hold_out_test(_TEST_FRACTION)
         log.info("The table has no test rows, so a stratified %.0f%% of it is held out as such.", 100 * _TEST_FRACTION)
     parts = read_parts(table)
     criterion, y = truth(parts)

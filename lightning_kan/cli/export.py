@@ -8,7 +8,7 @@ from lightning_kan.cli.choice import load_model
 from lightning_kan.cli.parser import checked_output, parser_of
 from lightning_kan.data.errors import quoted
 from lightning_kan.export import export_model
-from lightning_kan.models.training import KANModule
+from lightning_kan.models.module import KANModule
 
 
 def run_export(arguments: list[str]) -> None:

@@ -41,20 +41,20 @@ _OWN_PARSERS = {
 
 
 def main() -> None:
-    log = logging.getLogger("lightning_kan")
+    arguments, log = sys.argv[1:], logging.getLogger("lightning_kan")
     log.setLevel(logging.INFO)
     log.addHandler(handler := logging.StreamHandler())
     handler.addFilter(rank_zero_only(lambda record: True, default=False))
     try:
         with quiet.for_a_run(), _warnings_as_lines():
-            if sys.argv[1:] in ([], ["-h"], ["--help"]):
+            if arguments in ([], ["-h"], ["--help"]):
                 print(OVERVIEW)
-            elif sys.argv[1:] == ["--version"]:
+            elif arguments == ["--version"]:
                 print(f"lightning-kan {__version__}")
-            elif sys.argv[1] in _OWN_PARSERS:
-                _OWN_PARSERS[sys.argv[1]](sys.argv[2:])
+            elif arguments[0] in _OWN_PARSERS:
+                _OWN_PARSERS[arguments[0]](arguments[1:])
             else:
-                choice = choose(sys.argv[1:])
+                choice = choose(arguments)
                 (Program if issubclass(choice.data_class, TableDataModule) else SolverProgram)(choice)
     except SIGTERMException:
         sys.exit(128 + signal.SIGTERM)

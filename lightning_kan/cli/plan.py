@@ -4,7 +4,7 @@ from typing import Literal
 
 import torch
 
-from lightning_kan.cli.choice import choose, with_open_options
+from lightning_kan.cli.choice import choose
 from lightning_kan.cli.parser import UsageError, parser_of
 from lightning_kan.solvers import Solver
 
@@ -25,7 +25,7 @@ def run_plan(arguments: list[str]) -> None:
     )
     parser.add_argument("--devices", type=int, default=1, help="The number of ranks.")
     parser.add_argument("--accelerator", type=Literal["cpu", "gpu", "cuda"], default="cpu", help="What they run on.")
-    options = parser.parse_args(with_open_options(arguments, choose(arguments).kind))
+    options = parser.parse_args(choose(arguments).arguments)
     solver = parser.instantiate(options).model
     entries = None if options.entries is None else int(options.entries)
     if entries is not None and entries < 0:

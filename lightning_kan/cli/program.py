@@ -1,7 +1,6 @@
 """The LightningCLI behind `lightning-kan`."""
 
 import inspect
-import sys
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,8 @@ from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCL
 from lightning_kan._core.checkpoint import CheckpointError, class_path, our_entry
 from lightning_kan._core.criteria import CRITERIA
 from lightning_kan._core.hyperparameters import chosen_options, inherited_options
-from lightning_kan._lightning import internals
-from lightning_kan.cli.choice import Choice, with_open_options
+from lightning_kan._lightning.trainer import callbacks
+from lightning_kan.cli.choice import Choice
 from lightning_kan.cli.parser import Parser, UsageError, checked_output
 from lightning_kan.cli.scores_file import ScoresWriter, open_scores
 from lightning_kan.cli.usage import DESCRIPTIONS
@@ -28,17 +27,16 @@ from lightning_kan.solvers import Solver
 
 
 class Program(LightningCLI):
-    """Parse `sys.argv`, of which `choice` was made, and run the subcommand."""
+    """Parses the arguments of `choice`, and runs the subcommand: `fit`, `validate`, `test` or `predict`."""
 
     def __init__(self, choice: Choice) -> None:
         self._run: Run | None = None
-        self._kind, self._checkpoint = choice.kind, choice.checkpoint
-        self._data_class, self._resume_defaults = choice.data_class, choice.resume_defaults
+        self._choice, self._kind, self._checkpoint = choice, choice.kind, choice.checkpoint
         self._as_first_given: dict[str, Any] = {}
         self._subparsers: dict[str, LightningArgumentParser] = {}
         super().__init__(
             LightningModule,
-            self._data_class,
+            self._choice.data_class,
             subclass_mode_model=True,
             save_config_callback=None,
             seed_everything_default=0,
@@ -56,7 +54,7 @@ class Program(LightningCLI):
         return {command: skipped | ours for command, skipped in LightningCLI.subcommands().items()}
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_lightning_class_args(self._data_class, "data")
+        parser.add_lightning_class_args(self._choice.data_class, "data")
         # The first class is the one that `--model.hidden` implies. As a default, its options would leak into others.
         kinds = self._kind or KANClassifier, LightningModule
         parser.add_subclass_arguments(kinds, "model", fail_untyped=False, as_group=False)
@@ -67,6 +65,8 @@ class Program(LightningCLI):
         self._subparsers[command] = parser
         which = "resume from, such as run/last.ckpt" if command == "fit" else "use, such as run/best.ckpt"
         parser.add_argument("--ckpt_path", type=str | None, default=None, help=f"The checkpoint to {which}.")
+        if self._choice.is_implied:
+            parser.set_defaults(model={"class_path": class_path(self._kind or KANClassifier)})
         if command == "fit":
             parser.add_argument("--out", type=str, default="run", help="The run folder. For a resume, its own.")
             parser.add_argument(
@@ -75,20 +75,16 @@ class Program(LightningCLI):
                 default=None,
                 help="A folder whose best checkpoint gives the first weights. The optimiser and epochs start afresh.",
             )
-            parser.set_defaults(self._resume_defaults)
+            parser.set_defaults(self._choice.resume_defaults)
         if command == "predict":
             parser.add_argument("--out", type=str, default="scores.csv", help="The CSV, Parquet or xlsx file to write.")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
-        self.config = parser.parse_args(with_open_options(sys.argv[1:], self._kind))
-        command, kind = self.config["subcommand"], self._kind
-        if self._options["ckpt_path"] is None and command != "fit":
+        self.config = parser.parse_args(self._choice.arguments)
+        if self._options["ckpt_path"] is None and (command := self.config["subcommand"]) != "fit":
             raise UsageError(f"{command} needs --ckpt_path, such as run/best.ckpt")
         if self._options["ckpt_path"] is not None and not self._checkpoint:
             raise UsageError("write --ckpt_path out in full, as a flag or in a config file")
-        if self._options.get("model") is None and kind is not None:
-            model = {"class_path": class_path(kind)}
-            self.config = parser.parse_object({command: {"model": model}}, self.config)
 
     def _parse_ckpt_path(self) -> None:
         """Take the model's options from the checkpoint. LightningCLI's own would forget the class, and undo flags."""
@@ -123,10 +119,9 @@ class Program(LightningCLI):
                 if isinstance(self.datamodule, TableDataModule):  # The task decides the callbacks.
                     if self._checkpoint:
                         _use_stored_preprocessing(self.datamodule, self._checkpoint)
-                    self.datamodule._suit(self.model)
-                self._run = (SolverRun if isinstance(self.model, Solver) else Run)(
-                    self.model, self._options["out"], options
-                )
+                    self.datamodule.bind(self.model)
+                kind = SolverRun if isinstance(self.model, Solver) else Run
+                self._run = kind(self.model, self._options["out"], options, self._repeatable_config())
                 return self._run.trainer
             # One process sees every row once and in order, whatever strategy trained the model.
             options |= {"strategy": "auto", "logger": options["logger"] or False, "enable_checkpointing": None}
@@ -141,11 +136,8 @@ class Program(LightningCLI):
             load_weights(model, self._checkpoint)
         if isinstance(datamodule, TableDataModule):
             # A mistake in the data then shows before any worker has started, rather than after the last epoch.
-            datamodule.train_dataloader()
-            datamodule.val_dataloader()
-            if datamodule.test_path is not None:
-                datamodule.test_dataloader()
-        if summary := self._run.fit(self._repeatable_config(), datamodule=datamodule, ckpt_path=ckpt_path):
+            datamodule.read_for_fit()
+        if summary := self._run.fit(datamodule=datamodule, ckpt_path=ckpt_path):
             _print_summary(summary)
 
     def _repeatable_config(self) -> str:
@@ -174,8 +166,8 @@ class Program(LightningCLI):
     def _write_scores(self, model: LightningModule, datamodule: TableDataModule, out: Path) -> int:
         self._load(model, datamodule)
         with open_scores(out) as write:
-            writer = ScoresWriter(write, datamodule.preprocessing.output_names, datamodule._ids())
-            internals.callbacks(self.trainer).append(writer)
+            writer = ScoresWriter(write, datamodule.preprocessing.output_names, datamodule.row_ids())
+            callbacks(self.trainer).append(writer)
             self.trainer.predict(model, datamodule=datamodule, return_predictions=False)
         return writer.rows
 

@@ -15,11 +15,20 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_kan._core import quiet
+from lightning_kan._core.protocols import (
+    Encoding,
+    SharedData,
+    TableModel,
+    TableRequest,
+    Task,
+    implements,
+    internal,
+    task_of,
+)
 from lightning_kan.data.batches import Batch, BatchNumbers, ShuffledBatches, StreamedBatches, TableRows, collate
 from lightning_kan.data.choices import Choices
 from lightning_kan.data.columns import Labels, names_columns
-from lightning_kan.data.encoding.fitting import Encoding
-from lightning_kan.data.encoding.targets import NO_CLASS, Task
+from lightning_kan.data.encoding.targets import NO_CLASS
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.inputs import Input
 from lightning_kan.data.io.table import CsvOptions, Table
@@ -29,8 +38,8 @@ from lightning_kan.data.splits import TEST, Split, check_split, check_validation
 log = logging.getLogger(__name__)
 
 
-class TableDataModule(LightningDataModule):
-    """A table of any size, for classification or regression.
+class TableDataModule(LightningDataModule, SharedData):
+    """The data module for a table of any size, for classification or regression.
 
     Batches are (x, y). x is float32 (n, width). y is float (n) for one target and (n, targets) for several, with NaN
     for an empty cell; for a target of three or more classes it is int64 (n), with -100 for an empty one. Nothing is
@@ -60,6 +69,12 @@ class TableDataModule(LightningDataModule):
         max_categories: The most one-hot columns that a text column becomes. The default KAN makes none.
         csv: Settles what a text file leaves ambiguous.
         stream: Whether to keep a file on disk, as shards in the cache folder. By default, one of over 512 MB is.
+
+    Example:
+        >>> x = np.random.default_rng(0).normal(size=(200, 3))
+        >>> table = TableDataModule(x, target=x.sum(1) > 1, batch_size=64)
+        >>> [tuple(part.shape) for part in next(iter(table.train_dataloader()))]
+        [(64, 3), (64,)]
     """
 
     def __init__(
@@ -151,30 +166,45 @@ class TableDataModule(LightningDataModule):
         parts = self._input().marks()[1]
         return parts is not None and bool((parts == TEST).any())
 
-    def _hold_out_test(self, fraction: float) -> None:
+    @internal
+    def hold_out_test(self, fraction: float) -> None:
         """Make a seeded, stratified share of the training rows the test rows. Call it before anything is fitted."""
         if self._preprocessing is not None or self.has_test_split:
             raise DataError("test rows can only be held out of a table that has none, before it is fitted")
         self._test_fraction, self._inputs = fraction, {}
 
-    def _suit(self, module: object) -> None:
-        """Read the target as `module.task` needs it, if there is such an attribute. Raises DataError for a conflict.
+    @internal
+    def bind(self, module: object, *, fitting: bool = True) -> None:
+        """Settle the task and the encoding for `module`. This is the one place where they are decided.
 
-        A module with `_take_task` can do either, and is told what this table's target calls for. The features are
-        encoded as its `_encoding` says, and in the standard way for a module that has none.
+        The task is the module's, or else the option's, the preprocessing's or what the target holds, in that order. A
+        preprocessing that the module brings is used as it is; otherwise the table fits one when it is first needed.
+        Binding again changes nothing. Raises DataError if the option `task` conflicts with the module's.
         """
-        self._encode_for(getattr(module, "_encoding", "standard"))
-        if (take_task := getattr(module, "_take_task", None)) is not None:
-            known = self._task or (self._preprocessing and self._preprocessing.task) or self._choices.task
-            take_task(known or self._input().infer_task(self._encoding))
-        task = getattr(module, "task", None)
-        if task not in get_args(Task):
+        request = TableRequest(task_of(module), "standard")
+        if implements(module, TableModel):
+            request = module.table_request(fitting=fitting)
+        if request.preprocessing is not None:
+            self.preprocessing = request.preprocessing
+        self._encode_for(request.encoding)
+        task, present = request.task, self._choices.task if self._preprocessing is None else self._preprocessing.task
+        if implements(module, TableModel):
+            task = module.task = task or self._task or present or self._input().infer_task(self._encoding)
+        if task is None:
             return
         if self._task not in (None, task):
             raise DataError(f"the table has task={self._task!r}, but {type(module).__name__} is for {task}")
-        if task != (self._preprocessing.task if self._preprocessing else self._choices.task or "classification"):
+        if task != (present or "classification"):
             self._preprocessing, self._inputs = None, {}
         self._choices = replace(self._choices, task=task)
+
+    @internal
+    def read_for_fit(self) -> None:
+        """Read, check and encode the rows of a fit now, so that a mistake in them shows before anything starts."""
+        self.encoded_train_rows()
+        self.encoded_val_rows()
+        if self.test_path is not None:
+            self.encoded_test_rows()
 
     def _encode_for(self, encoding: Encoding) -> None:
         self._encoding, fitted = encoding, self._preprocessing
@@ -186,10 +216,10 @@ class TableDataModule(LightningDataModule):
             self._preprocessing, self._inputs = fitted.as_standard(), {}
 
     def setup(self, stage: str) -> None:
-        """Notes the stage, and reads nothing, since a checkpoint's preprocessing may be set after this hook."""
+        """Bind to the module. Nothing is fitted yet, since a checkpoint's preprocessing may be set after this hook."""
         self._training = stage == "fit"
         if self.trainer is not None:
-            self._suit(self.trainer.lightning_module)
+            self.bind(self.trainer.lightning_module, fitting=self._training)
             self._undo.close()
             self._undo.enter_context(quiet.ignoring(quiet.FEW_LOADER_WORKERS))
 
@@ -200,8 +230,8 @@ class TableDataModule(LightningDataModule):
         self._undo.close()
 
     def train_dataloader(self) -> DataLoader[Batch]:
-        """The training rows, shuffled. Records the choice of validation rows in `preprocessing`."""
-        rows = self._training_rows()
+        """The training rows, shuffled."""
+        rows = self.encoded_train_rows()
         if isinstance(rows.x, Tensor):
             return self._loader(rows, batch_size=self.batch_size, shuffle=True)
         batches, trainer = ShuffledBatches(rows, self.batch_size, self._choices.seed), self.trainer
@@ -209,8 +239,9 @@ class TableDataModule(LightningDataModule):
         ranks = (trainer.world_size, trainer.global_rank) if trainer is not None and in_step else (1, 0)
         return self._loader(batches, batch_size=None, sampler=BatchNumbers(batches, *ranks))
 
-    def _training_rows(self) -> TableRows:
-        """The training rows in order, for a solver that takes its share of them whole."""
+    @internal
+    def encoded_train_rows(self) -> TableRows:
+        """The training rows in order. Records the choice of validation rows in `preprocessing`."""
         self._training = True
         table, train = self._fitted_input(), self._training_split().train
         rows = self._rows(table, train, table.weights(train))
@@ -219,30 +250,38 @@ class TableDataModule(LightningDataModule):
 
     def val_dataloader(self) -> DataLoader[Batch]:
         """The validation rows. Outside a fit, all the rows of a new table that has no split column."""
+        return self._loader(self.encoded_val_rows(), batch_size=self.batch_size)
+
+    @internal
+    def encoded_val_rows(self) -> TableRows:
         if self.val_path is not None:
             table = self._fitted_input("val_path")
             if not table.is_encoded:
                 check_validation(table.encoded()[1].numpy(), self.preprocessing.targets)
-            return self._in_order(table, None)
+            return self._rows(table, None)
         table = self._fitted_input()
         if self._training:
-            return self._in_order(table, self._training_split().val)
+            return self._rows(table, self._training_split().val)
         table.encoded()
         record, (column, parts), known = table.record(), table.marks(), self.preprocessing.split
         if known is not None and known.is_of_the_same_table_as(record) and not known.val_fraction:
             raise DataError("this table was trained on whole; give the validation table as path or val_path")
         if parts is None and record != known:
             log.info("this is not the table of the fit, and it has no split column, so every row is validated")
-            return self._in_order(table, None)
+            return self._rows(table, None)
         rows = table.split_by(record).val
         if len(rows) == 0:
             raise DataError(f"split column {column!r} marks no row as val; mark some, or remove it to score every row")
-        return self._in_order(table, rows)
+        return self._rows(table, rows)
 
     def test_dataloader(self) -> DataLoader[Batch]:
         """The test table, or the test rows, or every row where there is no split column."""
+        return self._loader(self.encoded_test_rows(), batch_size=self.batch_size)
+
+    @internal
+    def encoded_test_rows(self) -> TableRows:
         if self.test_path is not None:
-            return self._in_order(self._fitted_input("test_path"), None)
+            return self._rows(self._fitted_input("test_path"), None)
         table = self._fitted_input()
         table.encoded()
         column, parts = table.marks()
@@ -251,7 +290,7 @@ class TableDataModule(LightningDataModule):
         known = self.preprocessing.split
         if parts is None and known is not None and known.is_of_the_same_table_as(table.record()):
             log.warning("This is the table of the fit, and it has no test rows, so the training rows are scored too.")
-        return self._in_order(table, None if parts is None else np.flatnonzero(parts == TEST))
+        return self._rows(table, None if parts is None else np.flatnonzero(parts == TEST))
 
     def predict_dataloader(self) -> DataLoader[Batch]:
         """Every row, in input order, as x alone. With a fitted preprocessing it needs no target column."""
@@ -260,11 +299,13 @@ class TableDataModule(LightningDataModule):
             return self._loader(StreamedBatches(table.feature_chunks, self.batch_size), batch_size=None)
         return self._loader(TableRows(table.features()), batch_size=self.batch_size)
 
-    def _raw_columns(self, option: str) -> tuple[Table, list[str]]:
+    @internal
+    def raw_columns(self, option: str) -> tuple[Table, list[str]]:
         """The table that "path", "val_path" or "test_path" gives, and its name for each of the features."""
         return self._fitted_input(option).raw_columns()
 
-    def _ids(self) -> tuple[str, Iterator[str | None]] | None:
+    @internal
+    def row_ids(self) -> tuple[str, Iterator[str | None]] | None:
         """The id column's name, and its cells as text in input order. None where the table has no id column."""
         return self._fitted_input().ids()
 
@@ -277,20 +318,13 @@ class TableDataModule(LightningDataModule):
         if "preprocessing" in state_dict:
             self.preprocessing = Preprocessing.from_state_dict(state_dict["preprocessing"])
 
-    def _prepare_for_workers(self, module: object, checkpoint: dict[str, Any]) -> list[Tensor]:
-        """Encodes the table before `kan_ps` copies this module, under the preprocessing that the fit will install.
-
-        Returns the tensors that nothing else refers to, which may therefore be moved into shared memory.
-        """
+    def prepare_for_workers(self, module: object, checkpoint: dict[str, Any]) -> list[Tensor]:
         if is_overridden("prepare_data", self) or is_overridden("setup", self, TableDataModule):
             return []  # A subclass's hooks may have to run before there is a table to read.
-        self._suit(module)
-        if isinstance(fitted := getattr(module, "preprocessing", None), Preprocessing):
-            self.preprocessing = fitted
+        self.bind(module)
         self.load_state_dict(checkpoint.get(type(self).__qualname__, {}))
-        self.train_dataloader()
-        if self.val_path is not None:
-            self.val_dataloader()
+        self.encoded_train_rows()
+        self.encoded_val_rows()
         encoded = [part for table in self._inputs.values() if table.is_encoded for part in table.encoded()]
         return [part for part in encoded if isinstance(part, Tensor)]
 
@@ -333,9 +367,6 @@ class TableDataModule(LightningDataModule):
         x, y = table.encoded()
         y = y.squeeze(1) if self.preprocessing.classes is None else y.squeeze(1).nan_to_num(NO_CLASS).long()
         return TableRows(x, y, None if rows is None else torch.from_numpy(rows), weights)
-
-    def _in_order(self, table: Input, rows: np.ndarray | None) -> DataLoader[Batch]:
-        return self._loader(self._rows(table, rows), batch_size=self.batch_size)
 
     def _loader(self, dataset: Dataset[Any], **options: Any) -> DataLoader[Batch]:
         on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"

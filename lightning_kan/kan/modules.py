@@ -71,9 +71,6 @@ class FastKANLayer(nn.Module):
         ValueError: For a size, grid or backend that makes no sense, and from ``forward`` for an input of another width.
     """
 
-    _reads_submodule_weights = True
-    """Tells whatever shards the weights to gather those of the submodules when this layer is called."""
-
     def __init__(
         self,
         input_dim: int,

@@ -27,7 +27,7 @@ def check_class_weight(given: object) -> None:
 
 
 class ClassWeights:
-    """`names` are the classes in order, where a table has named them. Raises DataError if the weights do not fit."""
+    """A weight for each class. `names` are the classes in order, if a table has named them."""
 
     def __init__(self, given: ClassWeight, plan: Plan, names: Sequence[str] | None, device: torch.device) -> None:
         self._exclusive = plan.kind == "classes"

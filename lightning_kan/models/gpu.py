@@ -2,46 +2,37 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
-from lightning_kan._lightning import internals
+from lightning_kan._lightning.patches import before_transfers
+from lightning_kan._lightning.trainer import datamodule, steps_between_logs
 from lightning_kan.kan import GraphedStep
 
 _BATCHES_AHEAD = 3
 
 
-class Prefetch(Callback):
-    """Copy each training batch from pinned memory on a stream of its own, while earlier steps are still running."""
+def prefetching(trainer: Trainer, check: Callable[[Any], None]) -> AbstractContextManager[None]:
+    """Copy each batch from pinned memory on a stream of its own, while earlier steps are still running.
 
-    _undo: ExitStack | None = None
+    `check` sees each training batch while it is on the host.
+    """
+    owners = filter(None, (trainer.lightning_module, datamodule(trainer)))
+    hooked = any(is_overridden("transfer_batch_to_device", owner) for owner in owners)
+    copier = _Copier(trainer.lightning_module.device)
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        owners = filter(None, (pl_module, internals.datamodule(pl_module)))
-        hooked = any(is_overridden("transfer_batch_to_device", owner) for owner in owners)
-        copier, check = _Copier(pl_module.device), getattr(pl_module, "_check_batch", lambda batch: None)
+    def prepare(batch: Any) -> Any:
+        if trainer.training:
+            check(batch)
+        return batch if hooked else copier.transfer(batch)
 
-        def prepare(batch: Any) -> Any:
-            if trainer.training:
-                check(batch)
-            return batch if hooked else copier.transfer(batch)
-
-        self._undo = ExitStack()
-        self._undo.enter_context(internals.before_transfers(trainer, prepare))
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._undo is not None:
-            self._undo.close()
-        self._undo = None
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self.on_train_end(trainer, pl_module)
+    return before_transfers(trainer, prepare)
 
 
 class _Copier:
@@ -70,7 +61,7 @@ class _Copier:
 
 
 class LateLoss:
-    """Log `train/loss` at its own step once it has reached the host. Lightning would wait for it."""
+    """Logs `train/loss` at its own step once it has reached the host. Lightning would wait for it."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -80,7 +71,7 @@ class LateLoss:
     def add(self, loss: Tensor) -> None:
         trainer, step = self._trainer, self._trainer.global_step
         self.deliver(wait=False)
-        if step != self._last_step and (every := internals.steps_between_logs(trainer)) and (step + 1) % every == 0:
+        if step != self._last_step and (every := steps_between_logs(trainer)) and (step + 1) % every == 0:
             value, self._last_step = loss.detach().to("cpu", non_blocking=True), step
             self._under_way.append((step, trainer.current_epoch, value, torch.cuda.current_stream().record_event()))
 

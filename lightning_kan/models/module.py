@@ -1,74 +1,94 @@
-"""A KAN's network: planned from the data, built, run and stored."""
+"""The LightningModule that both KANs are: an adapter between a Trainer and `planning.py` and `step.py`."""
 
-from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
+from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
 from lightning_kan._core.checkpoint import CheckpointError, our_entry, stamp
-from lightning_kan._core.hyperparameters import chosen_options, inherited_options, refuse_other_options
+from lightning_kan._core.criteria import criterion_for
+from lightning_kan._core.hyperparameters import refuse_other_options
+from lightning_kan._core.protocols import Calibrated, TableRequest, Task, implements, internal
 from lightning_kan._lightning import zero
-from lightning_kan._lightning.table_module import TableModel
+from lightning_kan._lightning.patches import batches_unrounded
+from lightning_kan._lightning.table_module import TableModule
+from lightning_kan._lightning.trainer import (
+    background_scoring,
+    callbacks,
+    ranks_keep_in_step,
+    training_loaders,
+    trains_in_child_processes,
+)
 from lightning_kan.data import DataError, TableDataModule
-from lightning_kan.data.encoding.fitting import Encoding
-from lightning_kan.kan import FastKAN
-from lightning_kan.models.defaults import Defaults, defaults_for
+from lightning_kan.models import gpu
+from lightning_kan.models.defaults import MOST_EPOCHS, defaults_for
 from lightning_kan.models.derived import DerivedColumns
-from lightning_kan.models.plan import Kind, Plan
-from lightning_kan.models.planning import Draft, draw_plan, with_standardised_targets
-from lightning_kan.models.sample import Sample, all_training_rows, sample_training_rows
+from lightning_kan.models.objectives import Objective, by_member
+from lightning_kan.models.options import KANOptions
+from lightning_kan.models.plan import Plan
+from lightning_kan.models.planning import Draft, TrainingData, plan_from_sample
+from lightning_kan.models.sampling import sample_rows
+from lightning_kan.models.schedule import DefaultEarlyStopping, Schedule
+from lightning_kan.models.soap import as_adamw
 from lightning_kan.models.statistics import recount_tables
+from lightning_kan.models.step import TrainingStep, WeightAverage, as_input, make_optimizer
 from lightning_kan.models.tabular import TabularKAN
 
 _BUILT_WITH = ("num_grids", "dropout")
 
 
-class KANBase(TableModel):
-    """The network exists from the start of `fit`, or once a checkpoint is loaded, since its shape follows the data."""
+class KANModule(TableModule):
+    """The base of `KANClassifier` and `KANRegressor`.
 
+    The network's shape follows the data, so it exists only from the start of `fit`, or once a checkpoint is loaded.
+    """
+
+    task: Task
+    _most_epochs = MOST_EPOCHS
     _shape_options: ClassVar[tuple[str, ...]] = ("hidden", "recipe", "members", "num_grids")
     """The options that a checkpoint's weights depend on."""
+    _objective: Objective
 
     def __init__(self) -> None:
         super().__init__()
+        self._options.check()
         self.network: nn.Module | None = None
         self._plan: Plan | None = None
         self._batches: int | None = None
         self._weighted = False
+        self._forget_training()
 
-    # What differs between the classifier and the regressor.
+    def _forget_training(self) -> None:
+        self._step: TrainingStep | None = None
+        self._late_loss: gpu.LateLoss | None = None
+        self._unaveraged: dict[str, Tensor] | None = None
+        """Where the state dict is a checkpoint's moving average, the weights from which a resume goes on."""
 
-    @abstractmethod
-    def _read_targets(self, y: Tensor) -> tuple[Kind, Tensor]:
-        """Return what a sample's `y` (n, targets) holds, and its float64 value for each output, with NaN for none."""
-
-    @abstractmethod
-    def _build_head(self, plan: Plan) -> None:
-        """Make whatever follows the network."""
-
-    @abstractmethod
-    def _head(self, outputs: Tensor) -> Tensor:
-        """Turn the mean of the members (n, outputs) into what `forward` returns."""
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_step": None, "_late_loss": None}
 
     @property
-    def _encoding(self) -> Encoding:
-        if self.preprocessing is not None:
-            return self.preprocessing.encoding
-        return "lookup" if self.hparams["recipe"] == "tabular" else "robust"
-
-    # Predicting.
-
-    def forward(self, x: Tensor) -> Tensor:
-        """Map `x` (..., features), as the training loader gave it, to (...) for one output, or (..., outputs)."""
-        outputs = self._head(self._members(self._network(self._as_input(x.reshape(-1, x.shape[-1])))).mean(1))
-        return outputs.reshape(x.shape[:-1] if outputs.shape[1] == 1 else (*x.shape[:-1], outputs.shape[1]))
+    def _options(self) -> KANOptions:
+        return KANOptions.of(self.hparams)
 
     def _check_is_fitted(self) -> None:
         if self.network is None:
             raise RuntimeError(f"this {type(self).__name__} has no weights yet: fit it, or use load_from_checkpoint")
+
+    @property
+    @internal
+    def network_plan(self) -> Plan:
+        self._check_is_fitted()
+        assert self._plan is not None
+        return self._plan
 
     @property
     def _network(self) -> nn.Module:
@@ -76,129 +96,235 @@ class KANBase(TableModel):
         assert self.network is not None
         return self.network
 
-    def _as_input(self, x: Tensor) -> Tensor:
-        # DeepSpeed changes the weights' type without telling the module.
-        x, dtype = self._adopted(x), next(self._network.parameters()).dtype
-        # Half precision would round a code or a day.
-        return x.to(dtype if self._derived is None else torch.promote_types(dtype, torch.float32))
-
     @property
     def _derived(self) -> DerivedColumns | None:
         return self.network.derive if isinstance(self.network, TabularKAN) else None
 
-    @staticmethod
-    def _members(outputs: Tensor) -> Tensor:
-        """Return a network's outputs as (n, members, outputs), in at least float32."""
-        outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
-        return outputs if outputs.ndim == 3 else outputs[:, None]
+    # Predicting.
 
-    # Building.
+    def forward(self, x: Tensor) -> Tensor:
+        """Map `x` (..., features), as the training loader gave it, to (...) for one output, or (..., outputs)."""
+        rows = as_input(network := self._network, self._adopted(x.reshape(-1, x.shape[-1])))
+        outputs = self._head(by_member(network(rows)).mean(1))
+        return outputs.reshape(x.shape[:-1] if outputs.shape[1] == 1 else (*x.shape[:-1], outputs.shape[1]))
+
+    def _head(self, outputs: Tensor) -> Tensor:
+        return self._objective.in_own_units(outputs)
+
+    def inverse_link(self, outputs: Tensor) -> Tensor:
+        return self._objective.inverse_link(outputs)
+
+    # Setting up a fit.
+
+    def table_request(self, *, fitting: bool) -> TableRequest:
+        if self.preprocessing is not None:
+            return TableRequest(self.task, self.preprocessing.encoding, self.preprocessing)
+        if self._plan is not None:
+            raise DataError(
+                "this model was trained on a loader's own tensors, which a TableDataModule would rescale: "
+                "give it a DataLoader, or call predict_proba or predict"
+            )
+        return TableRequest(self.task, "lookup" if self._options.recipe == "tabular" else "robust")
+
+    def configure_callbacks(self) -> list[Callback]:
+        added = super().configure_callbacks()
+        if self._sets_own_limit and not self.trainer.early_stopping_callbacks:
+            # At the tabular recipe's high learning rate, much of the gain comes only as that falls.
+            share = 0.5 if self._options.recipe == "tabular" else 0.0
+            added.append(DefaultEarlyStopping(criterion_for(self.task), share))
+        return added
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        self._forget_training()
+        trainer, table = self.trainer, self._bind_table(fitting=stage == TrainerFn.FITTING)
+        if stage == TrainerFn.FITTING:
+            self._check_it_can_be_trained()
+            self._plan_the_fit(table)
+            if self._sets_own_limit:
+                epochs = defaults_for(self.network_plan, self._batches, trainer.world_size).epochs
+                trainer.fit_loop.max_epochs = max(epochs, trainer.min_epochs or 0)
+            zero.allow_torch_optimizer(trainer)
+            zero.keep_layers_whole(trainer, self)
+        if "16" in str(trainer.precision):
+            self._undo.enter_context(batches_unrounded(trainer))
+
+    def _check_it_can_be_trained(self) -> None:
+        zero.refuse_split_weights(self)
+        for callback in callbacks(self.trainer) if self._plan is None else ():
+            if isinstance(callback, WeightAveraging | StochasticWeightAveraging):
+                raise ValueError(
+                    f"{type(callback).__name__} copies the model before it has been built from the data: leave it out, "
+                    "since the tabular recipe averages its own weights"
+                )
+        if self._plan is None and trains_in_child_processes(self.trainer):
+            rank_zero_warn("this strategy leaves your model with no weights: load a checkpoint, or use kan_ps or ddp")
 
     def _plan_the_fit(self, table: TableDataModule | None) -> None:
-        trainer, sample = self.trainer, sample_training_rows(self.trainer)
+        trainer, sample = self.trainer, sample_rows(self._data.loading)
         # The first rank that has rows speaks for all, so that all build the same network.
-        precedence = trainer.world_size - trainer.global_rank
-        own = [0, 0, 0] if sample is None else [precedence, sample.batches or 0, sample.weighted]
-        agreed = trainer.strategy.reduce(torch.tensor(own, device=self.device), reduce_op="max")
-        first, batches, weighted = agreed.tolist()
+        own = (
+            [0, 0, 0]
+            if sample is None
+            else [trainer.world_size - trainer.global_rank, sample.batches or 0, sample.weighted]
+        )
+        first, batches, weighted = trainer.strategy.reduce(
+            torch.tensor(own, device=self.device), reduce_op="max"
+        ).tolist()
         if first == 0:
             raise DataError("the training loader gave no rows")
-        self._batches, self._weighted = batches or None, bool(weighted)
+        self._batches, self._weighted, speaker = batches or None, bool(weighted), trainer.world_size - first
         if self._plan is None:
             self.preprocessing = None if table is None else table.preprocessing
-            self._build_on_every_rank(sample, trainer.world_size - first)
+            speaks = trainer.global_rank == speaker
+            draft = plan_from_sample(sample, self._data, self._options) if speaks and sample is not None else None
+            draft = trainer.strategy.broadcast(draft, speaker)
+            assert draft is not None
+            self._build(draft._replace(batches=self._batches))
         elif sample is not None:
             wanted = self._plan.widths[0], 1 if self._plan.kind == "classes" else self._plan.widths[-1]
             if (given := (self._adopted(sample.x).shape[1], sample.y.shape[1])) != wanted:
                 raise DataError(f"the model has (features, targets) = {wanted}, but the data has {given}")
             self._recount()
 
-    def _build_on_every_rank(self, sample: Sample | None, speaker: int) -> None:
-        draft: Draft | None = None
-        if sample is not None and self.trainer.global_rank == speaker:
-            kind, y = self._read_targets(sample.y)
-            draft = draw_plan(
-                self._as_planned(sample.x), kind, y, self._training_rows, self.preprocessing, self.hparams
-            )
-        draft = self.trainer.strategy.broadcast(draft, speaker)
-        assert draft is not None
-        self._build(draft.plan)
-        self._network.load_state_dict(draft.buffers, strict=False)
-        if self._derived is not None:
-            self._derived.load_tables(draft.tables)
+    @property
+    def _data(self) -> TrainingData:
+        loading = partial(training_loaders, self.trainer)
+        return TrainingData(loading, self.task, self._options.num_classes, self.preprocessing, self._input_dtype)
 
-    def _as_planned(self, x: Tensor) -> Tensor:
-        """Return x as the network will see it, since rounding can make two values one."""
-        return self._adopted(x).to(self._input_dtype)
-
-    def _training_rows(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        for x, y, weights in all_training_rows(self.trainer):
-            yield self._as_planned(x), self._read_targets(y)[1], weights
+    def _build(self, draft: Draft) -> None:
+        self.network = draft.build(self._options, self.dtype).train(self.training)  # type: ignore[arg-type]
+        self._plan, self._objective = draft.plan, draft.objective
 
     def _recount(self) -> None:
-        """A checkpoint lacks the sums by fold, and a warm start may be on other rows."""
-        if (derived := self._derived) is not None and self._plan is not None:
+        """Count the target statistics again. A checkpoint lacks the folds' sums, and a warm start has other rows."""
+        if (derived := self._derived) is not None:
             device = next(self._network.parameters()).device
-            recount_tables(derived.cpu(), with_standardised_targets(self._training_rows, self._plan))
+            recount_tables(derived.cpu(), self._data.for_statistics(self.network_plan))
             derived.to(device)
 
-    def _build(self, plan: Plan) -> None:
-        options = self.hparams
-        network: nn.Module
-        if plan.columns is None:
-            network = FastKAN(plan.widths, num_grids=options["num_grids"], backend=options["backend"])
-        else:
-            dropout = self._defaults(plan).dropout if options["dropout"] is None else options["dropout"]
-            network = TabularKAN(plan, num_grids=options["num_grids"], dropout=dropout, backend=options["backend"])
-        self.network, self._plan = network.to(self.dtype).train(self.training), plan
-        self._build_head(plan)
-
-    def _defaults(self, plan: Plan) -> Defaults:
-        return defaults_for(plan, self._batches)
-
-    def _give_preprocessing_to_table(self) -> None:
-        if self._plan is not None and self.preprocessing is None and self._table() is not None:
-            raise DataError(
-                "this model was trained on a loader's own tensors, which a TableDataModule would rescale: "
-                "give it a DataLoader, or call predict_proba or predict"
-            )
-        super()._give_preprocessing_to_table()
-
-    # Checkpoints.
+    # Training.
 
     @property
-    def _fitting(self) -> bool:
-        return self._trainer is not None and self.trainer.state.fn == TrainerFn.FITTING
+    def _optimizer_options(self) -> KANOptions:
+        # DeepSpeed steps on flat pieces of the weights, and Apple's GPUs have no eigenvalue solver.
+        no_soap = zero.is_sharded(self.trainer) or self.trainer.strategy.root_device.type == "mps"
+        return replace(self._options, optimizer="adamw") if no_soap else self._options
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        trainer = self.trainer
+        in_step = ranks_keep_in_step(trainer) and torch.distributed.is_initialized()
+        optimizer = make_optimizer(
+            self.parameters(),
+            self._optimizer_options,
+            defaults_for(self.network_plan, self._batches),
+            trainer.world_size,
+            # Lightning cannot clip for a fused optimiser under mixed precision.
+            fused=not (trainer.gradient_clip_val and str(trainer.precision).endswith("mixed")),
+            agree=partial(torch.distributed.broadcast, src=0) if in_step else None,
+        )
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": Schedule(optimizer, trainer), "interval": "step"}}
+
+    def on_train_start(self) -> None:
+        trainer, options, self._step = self.trainer, self._options, TrainingStep(self._network, self._objective)
+        # Several workers' weights are an average already, or are split up.
+        if options.recipe == "tabular" and trainer.world_size == 1 and not zero.is_sharded(trainer):
+            self._step.average = WeightAverage(self, self._unaveraged)
+        if self.device.type == "cuda":
+            self._late_loss = gpu.LateLoss(trainer)
+            self._undo.enter_context(gpu.prefetching(trainer, self._step.check))
+            if options.cuda_graph and zero.is_sharded(trainer):
+                raise ValueError("DeepSpeed moves the weights between steps, so cuda_graph=True cannot be used with it")
+            if options.cuda_graph:
+                self._step.graph = gpu.GraphedLoss(
+                    self._network, self._objective.loss, getattr(trainer, "scaler", None)
+                )
+
+    def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
+        x, *rest = batch
+        if not isinstance(x, Tensor):
+            raise DataError("Lightning takes a list for several loaders: give DataLoader(batches, batch_size=None)")
+        loss = (self._step or TrainingStep(self._network, self._objective)).loss((self._adopted(x), *rest))
+        if self._late_loss is None:
+            self._log_each_step("train/loss", loss, prog_bar=True, batch_size=len(x))
+        else:
+            self._log_each_step("train/loss", loss, logger=False, batch_size=len(x))
+            self._late_loss.add(loss)
+        return loss
+
+    def optimizer_step(self, *arguments: Any, **keywords: Any) -> None:
+        super().optimizer_step(*arguments, **keywords)
+        if self._step is not None:
+            self._step.finish(self.global_step)
+
+    def _show_average(self, average: bool) -> None:
+        if self._step is not None and self._step.average is not None:
+            self._step.average.show(average)
+
+    def on_train_end(self) -> None:
+        self._show_average(True)
+        if self._late_loss is not None:
+            self._late_loss.deliver(wait=True)
+        self._forget_training()
+        if self._derived is not None:
+            self._derived.load_tables(self._derived.stored_tables)
+
+    # Validating.
+
+    def on_validation_epoch_start(self) -> None:
+        self._show_average(True)
+        super().on_validation_epoch_start()
+
+    def on_validation_epoch_end(self) -> None:
+        self._show_average(False)
+        super().on_validation_epoch_end()
+
+    def _measure(self, prefix: str, outputs: Tensor, y: Tensor) -> dict[str, float]:
+        metrics = {}
+        if not (self._fitting and background_scoring(self.trainer)):
+            if self._fitting and implements(module := self, Calibrated):
+                outputs = module.refit_calibration(outputs, y)
+            metrics = super()._measure(prefix, outputs, y)
+        return metrics | {f"{prefix}/loss": self._evaluation_loss(outputs, y)}
+
+    def _evaluation_loss(self, outputs: Tensor, y: Tensor) -> float:
+        return self._objective.evaluation_loss(outputs.reshape(len(y), -1), y.reshape(len(y), -1)).item()
+
+    def tie_breaking_loss(self, outputs: Tensor, y: Tensor) -> float:
+        return 0.0
+
+    # Checkpoints.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._plan is not None:
             tables = {} if self._derived is None else self._derived.stored_tables
             stamp(checkpoint, self, plan=self._plan.stored(), tables=tables)
             self._store_preprocessing(checkpoint)
+        if self._step is not None and self._step.average is not None:
+            trained = self._step.average.store(checkpoint["state_dict"])
+            if "optimizer_states" in checkpoint:
+                stamp(checkpoint, self, unaveraged=trained)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         entry = our_entry(checkpoint)
         if "plan" not in entry or (entry["plan"]["kind"] == "numbers") != (self.task == "regression"):
             raise CheckpointError(f"the checkpoint is not one of a trained {type(self).__name__}")
         plan, built_with = Plan.from_stored(entry["plan"]), (self._plan, *map(self.hparams.get, _BUILT_WITH))
-        self._adopt_options(checkpoint, plan)
+        shape = {name: self.hparams[name] for name in KANModule._shape_options}
+        planned = {"hidden": plan.widths[1:-1], "members": plan.members}
+        refuse_other_options(type(self), shape, shape | checkpoint.get("hyper_parameters", {}) | planned)
+        self._inherit_options(checkpoint, self.hparams.keys() if self._fitting else self._shape_options)
         if built_with != (plan, *map(self.hparams.get, _BUILT_WITH)):
             if zero.is_split(self):
                 raise CheckpointError("the checkpoint has other rows or options, from which DeepSpeed cannot resume")
-            self._build(plan)
-        if self._fitting:
-            zero.keep_layers_whole(self.trainer, self)
+            self._build(Draft(plan, {}, {}, self._batches))
         self._restore_preprocessing(checkpoint)
         if self._derived is not None:
             self._derived.load_tables(entry["tables"])
-            if self._fitting and self.trainer.state.status == TrainerStatus.RUNNING:
+        self._step, self._unaveraged = None, entry.get("unaveraged")
+        if self._fitting:
+            zero.keep_layers_whole(self.trainer, self)
+            if self.trainer.state.status == TrainerStatus.RUNNING:
                 self._recount()
-
-    def _adopt_options(self, checkpoint: dict[str, Any], plan: Plan) -> None:
-        """Take the options that were left at their defaults: all for a resume, and otherwise those of the shape."""
-        shape = {name: self.hparams[name] for name in KANBase._shape_options}
-        planned = {"hidden": plan.widths[1:-1], "members": plan.members}
-        refuse_other_options(type(self), shape, shape | checkpoint.get("hyper_parameters", {}) | planned)
-        inherited = inherited_options(chosen_options(type(self), self.hparams), checkpoint)
-        names = self.hparams.keys() if self._fitting else self._shape_options
-        self.hparams.update({name: inherited[name] for name in names if name in inherited})
+            if not self._optimizer_options.uses_soap and "optimizer_states" in checkpoint:
+                checkpoint["optimizer_states"] = [*map(as_adamw, checkpoint["optimizer_states"])]

@@ -1,6 +1,5 @@
-"""When our models stop if nobody says, and their rate along the way."""
+"""A KAN's early stopping and learning rate schedule under a Trainer."""
 
-import math
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -9,16 +8,15 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from lightning_kan._core.criteria import Criterion
-from lightning_kan._core.protocols import epochs_done, ranks_keep_in_step
-from lightning_kan._lightning.trainer import callbacks_of
+from lightning_kan._lightning.loops import epochs_done
+from lightning_kan._lightning.trainer import callbacks_of, ranks_keep_in_step
+from lightning_kan.models.step import rate_factor
 
 _PATIENCE = 10
-_WARM_UP_STEPS, _LONGEST_WARM_UP = 10, 0.1
-_FINAL_RATE = 0.02
 
 
 class DefaultEarlyStopping(EarlyStopping):
-    """Wait for ten scores with no gain, or for `share` of the budget's epochs if that is more."""
+    """Early stopping that waits for ten scores with no gain, or for `share` of the budget's epochs if that is more."""
 
     def __init__(self, criterion: Criterion, share: float) -> None:
         super().__init__(criterion.monitor, mode=criterion.mode, patience=_PATIENCE, strict=False, check_finite=False)
@@ -28,8 +26,8 @@ class DefaultEarlyStopping(EarlyStopping):
         self.patience = max(_PATIENCE, int(self._share * (trainer.max_epochs or 0)))
 
 
-def rate_factor(trainer: Trainer) -> float:
-    """Return the share of the full rate for the next step: a short warm-up, then a cosine down to a fiftieth.
+def _progress(trainer: Trainer) -> float:
+    """Return the share of the fit that is done, by whichever limit is nearest.
 
     It is worked out from where the trainer stands, so it stays right on a resume with other limits or workers.
     """
@@ -42,16 +40,14 @@ def rate_factor(trainer: Trainer) -> float:
     for timer in () if ranks_keep_in_step(trainer) else callbacks_of(trainer, Timer):
         if (remaining := timer.time_remaining()) is not None:
             progress = max(progress, (elapsed := timer.time_elapsed()) / max(elapsed + remaining, 1e-9))
-    cosine = (1 + math.cos(math.pi * min(progress, 1.0))) / 2
-    warmth = max((trainer.global_step + 1) / _WARM_UP_STEPS, progress / _LONGEST_WARM_UP)
-    return min(1.0, warmth) * (_FINAL_RATE + (1 - _FINAL_RATE) * cosine)
+    return progress
 
 
 class Schedule(LambdaLR):
-    """Follow `rate_factor`. A resume keeps the peak rate and weight decay that this fit's optimiser was built with."""
+    """A scheduler that follows `rate_factor`. A resume keeps this fit's own peak learning rate and weight decay."""
 
     def __init__(self, optimizer: Optimizer, trainer: Trainer) -> None:
-        super().__init__(optimizer, lambda _: rate_factor(trainer))
+        super().__init__(optimizer, lambda _: rate_factor(trainer.global_step, _progress(trainer)))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         peaks = self.base_lrs

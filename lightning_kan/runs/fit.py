@@ -38,6 +38,13 @@ def fit(
 
     Raises:
         ValueError: No snapshot had a score, as when the validation rows hold no positive.
+
+    Example:
+        >>> import torch
+        >>> x = torch.randn(400, 3)
+        >>> batches = torch.utils.data.DataLoader([*zip(x, x.sum(1) > 1)], batch_size=200)
+        >>> fit(batches, batches, devices=1, max_epochs=2, enable_progress_bar=False, enable_model_summary=False).task
+        'classification'
     """
     for_model = {name: options.pop(name) for name in inspect.signature(KANClassifier).parameters if name in options}
     if unknown := options.keys() - inspect.signature(Trainer).parameters.keys():
@@ -56,8 +63,8 @@ def fit(
         "trainer": _plain(options),
     }
     with quiet.for_a_run():
-        run = Run(model.train(), out, options)
-        run.fit(yaml.safe_dump(config), train_dataloaders=train_loader, val_dataloaders=val_loader, ckpt_path=ckpt_path)
+        run = Run(model.train(), out, options, yaml.safe_dump(config))
+        run.fit(train_dataloaders=train_loader, val_dataloaders=val_loader, ckpt_path=ckpt_path)
     return run.model.eval()
 
 

@@ -21,7 +21,7 @@ CONFIG, SUMMARY = "config.yaml", "summary.json"
 
 
 class RunFolder:
-    """The summary's `results` names the files that a solver wrote, by which a later run knows them."""
+    """A run's folder. The summary's `results` names the files that a solver wrote, by which a later run knows them."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()

@@ -14,7 +14,7 @@ METRICS = "metrics.csv"
 
 
 class RunLogger(Logger):
-    """Append each row to `metrics.csv` at once. Lightning's `CSVLogger` would erase the file when a run resumes."""
+    """A logger that appends each row to `metrics.csv` at once. Lightning's would erase the file when a run resumes."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__()

@@ -11,7 +11,9 @@ from lightning.pytorch.loggers import Logger
 
 from lightning_kan._core.checkpoint import BEST, read_any_checkpoint, score_in, stamp
 from lightning_kan._core.criteria import BY_AUPR, criterion_for
-from lightning_kan._lightning import internals, tracking, zero
+from lightning_kan._core.protocols import task_of
+from lightning_kan._lightning import tracking, zero
+from lightning_kan._lightning.trainer import datamodule, first_device, is_fast_dev_run
 from lightning_kan.callbacks import BackgroundAUPR, BackgroundRMSE, BestCheckpoint, JobReport, Plots, ScalingReport
 from lightning_kan.callbacks.background import BackgroundScore
 from lightning_kan.callbacks.plots import PLOTS
@@ -28,20 +30,28 @@ def with_default_strategy(options: dict[str, Any]) -> dict[str, Any]:
     """Return Trainer options in which "auto" means `kan_ps` on CPUs and CUDA. Even one worker then resumes exactly."""
     if options.get("strategy", "auto") != "auto":
         return options
-    device = internals.first_device(options.get("accelerator", "auto"))
+    device = first_device(options.get("accelerator", "auto"))
     return options | {"strategy": "kan_ps"} if device.type in ("cpu", "cuda") else options
 
 
 class Run:
-    """One fit of `model` into `folder`. Our callbacks are added to `trainer_options` unless they are there."""
+    """One fit of `model` into `folder`. Our callbacks are added to `trainer_options` unless they are there.
 
-    def __init__(self, model: LightningModule, folder: str | os.PathLike[str], trainer_options: dict[str, Any]) -> None:
+    `config` is the text of `config.yaml`.
+    """
+
+    def __init__(
+        self, model: LightningModule, folder: str | os.PathLike[str], trainer_options: dict[str, Any], config: str
+    ) -> None:
         self.model = model
         """After `fit`, on rank 0, it holds the best weights. Under DeepSpeed it is then a whole copy."""
         self.folder = RunFolder(folder)
         self._background: BackgroundScore | None = None
         options = dict(with_default_strategy(trainer_options))
-        options["callbacks"] = callbacks = _as_list(options.get("callbacks"), Callback)
+        options["callbacks"] = callbacks = [
+            _OpenFolder(self.folder, config),
+            *_as_list(options.get("callbacks"), Callback),
+        ]
         self._best = _find_or_add(callbacks, BestCheckpoint)
         self._best.folder = self._best.folder or self.folder.path.absolute()
         self._add_callbacks(callbacks)
@@ -49,16 +59,15 @@ class Run:
         options["default_root_dir"] = options.get("default_root_dir") or self.folder.path
         self.trainer = Trainer(**options)
 
-    def fit(self, config: str, **fit_arguments: Any) -> dict[str, Any]:
-        """Train, and write the folder. On rank 0, return the summary. `config` is the text of `config.yaml`.
+    def fit(self, **fit_arguments: Any) -> dict[str, Any]:
+        """Train, and write the folder. On rank 0, return the summary.
 
         Raises ValueError if no snapshot had a score, as when the validation rows hold no positive.
         """
-        internals.callbacks(self.trainer).insert(0, _OpenFolder(self.folder, config))
         self.trainer.fit(self.model, **fit_arguments)
-        if not self.trainer.is_global_zero or internals.is_fast_dev_run(self.trainer):
+        if not self.trainer.is_global_zero or is_fast_dev_run(self.trainer):
             return {}
-        criterion = self._background and self._background._criterion
+        criterion = self._background and self._background.score_criterion
         summary: dict[str, Any] = {f"best_val_{criterion.name}": None} if criterion else {}
         summary |= {"workers": self.trainer.world_size} | self._work_done()
         if not summary["rows_seen"]:  # The resume of a run that had finished.
@@ -82,7 +91,7 @@ class Run:
         self._scaling = _find_or_add(callbacks, ScalingReport)
 
     def _add_scoring(self, callbacks: list[Callback]) -> None:
-        suited = BackgroundAUPR if criterion_for(self.model) == BY_AUPR else BackgroundRMSE
+        suited = BackgroundAUPR if criterion_for(task_of(self.model)) == BY_AUPR else BackgroundRMSE
         self._background = _find_or_add(callbacks, BackgroundScore, suited)
         plots = _find_or_add(callbacks, Plots)
         plots.folder = plots.folder or self.folder.path.absolute() / PLOTS
@@ -98,11 +107,11 @@ class Run:
     def _assess_best(self) -> dict[str, Any]:
         """Load the best weights into the model, and return their scores."""
         assert self._background is not None
-        path, criterion, scorer = self._best_path, self._background._criterion, self._background._scorer
+        path, criterion, scorer = self._best_path, self._background.score_criterion, self._background.snapshot_scorer
         if not path.exists() or (best := score_in(checkpoint := read_any_checkpoint(path), path)) is None:
             return {}
         summary = {f"best_val_{criterion.name}": best.score, "best_step": best.step, "best_checkpoint": str(path)}
-        weights, table = checkpoint["state_dict"], internals.datamodule(self.model)
+        weights, table = checkpoint["state_dict"], datamodule(self.trainer)
         if scorer is None and not zero.is_sharded(self.trainer):  # It trained in another process, or not at all.
             scorer = Scorer(self.trainer)
         if scorer is not None:
@@ -118,7 +127,7 @@ class Run:
 
 
 class _OpenFolder(Stamper):
-    """Set an earlier run aside only once this one is ready to train, so that a mistake changes nothing.
+    """A callback that sets an earlier run aside once this one is ready to train, so that a mistake changes nothing.
 
     Checkpoints get the config's data and model options, for a resume to take.
     """
@@ -129,7 +138,7 @@ class _OpenFolder(Stamper):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.ckpt_path is not None:  # Every rank must have read it before it can be moved.
             trainer.strategy.barrier()
-        if trainer.is_global_zero and not internals.is_fast_dev_run(trainer):
+        if trainer.is_global_zero and not is_fast_dev_run(trainer):
             self._folder.open(self._config, trainer.ckpt_path)
             tracking.record_config(trainer, self._options)
 

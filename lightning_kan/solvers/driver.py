@@ -1,23 +1,19 @@
-"""Driving an engine from Lightning's loop: its steps, limits, logs and stopping."""
+"""Running an engine to convergence: its steps, history and stopping rule. It needs no Trainer."""
 
-import itertools
 import logging
 import math
 import time
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
 
 from lightning_kan._core.checkpoint import CheckpointError
 from lightning_kan._core.history import Record
-from lightning_kan._lightning import internals
-from lightning_kan._lightning.trainer import has_limit, monitored, scores_in_background, solver_answers_monitors
+from lightning_kan._core.scaling import solver_verdict
 from lightning_kan.matrix.memory import return_freed_memory
-from lightning_kan.solvers.engine import Engine, Job, State
+from lightning_kan.solvers.engine import Engine, Job, Progress, State
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +36,10 @@ class Effort:
 
 @dataclass(frozen=True)
 class Stopping:
-    """When a solver stops, beside its tolerance.
+    """A solver's own stopping rule, beside its tolerance.
 
     Attributes:
-        budget: The most steps, where the Trainer sets no limit.
+        budget: The most steps, where the caller sets no limit.
         patience: The most steps without a better validation score.
         planned: The steps that the user has asked for, after which it has ended well.
     """
@@ -53,53 +49,68 @@ class Stopping:
     planned: int | None = None
 
 
-class Endless:
-    """The "batches" of a fit that is one epoch."""
+@dataclass(frozen=True)
+class Limits:
+    """The caller's limits on a fit.
 
-    def __iter__(self) -> Iterator[int]:
-        return itertools.count()
+    Attributes:
+        max_steps: Takes the place of the solver's budget. It is infinite where only a time will end the fit.
+        min_steps: What the budget is raised to.
+        stops_early: Whether the caller itself stops by the validation score.
+    """
+
+    max_steps: float | None = None
+    min_steps: int = 0
+    stops_early: bool = False
 
 
-def counts_epochs(trainer: Trainer) -> bool:
-    """Tell whether each step must be an epoch. Otherwise Lightning's own checkpoint would be written at every step."""
-    by_epoch = any(
-        getattr(each, "every_n_epochs", 0) and (getattr(each, "save_top_k", 1) != 1 or each.every_n_epochs > 1)  # type: ignore[attr-defined]
-        for each in trainer.checkpoint_callbacks
-    )
-    return trainer.max_epochs not in (None, -1) or bool(trainer.min_epochs or by_epoch or monitored(trainer))
+class Driver:
+    """One rank's fit of an engine, from `state` if that is not None. Every method is collective.
 
+    `run` takes it to its end. Under Lightning, the module calls `step` once for each `training_step`, then `finish`.
 
-class Loop:
-    """One rank's fit, from `state` if that is not None."""
+    Example:
+        >>> from lightning_kan.solvers import NMF
+        >>> solver = NMF(rank=1)
+        >>> driver = solver.make_driver(torch.outer(torch.rand(20), torch.rand(10)))
+        >>> effort = driver.run()
+        >>> _ = solver.load_state_dict(driver.state())
+        >>> solver.converged, solver.objective < 1e-6
+        (True, True)
+    """
 
-    def __init__(self, trainer: Trainer, job: Job, engine: Engine, state: State | None, stopping: Stopping) -> None:
-        budget, patience, self._planned = stopping.planned or stopping.budget, stopping.patience, stopping.planned
-        self.job, self.engine = job, engine
+    def __init__(
+        self, name: str, engine: Engine, job: Job, stopping: Stopping, limits: Limits, state: State | None = None
+    ) -> None:
+        self.engine, self.job = engine, job
         self.record = Record(signature=engine.signature) if state is None else Record.from_state(state)
         stored, own = self.record.signature, engine.signature
         if len(stored) != len(own) or not np.allclose(stored, own, rtol=1e-5, atol=0):
             raise CheckpointError(
                 "the checkpoint was fitted to other data, or with other data options: give those again"
             )
-        self.record.stops_early = patience is not None or bool(trainer.early_stopping_callbacks)
-        self._trainer, self._patience = trainer, patience
-        limits = [limit for limit in (trainer.max_steps, trainer.max_epochs) if limit not in (None, -1)]
-        self._limit = min(limits, default=math.inf) if has_limit(trainer) else max(budget, trainer.min_steps or 0)
-        self._logs_scores = not scores_in_background(trainer)
-        self._validates = solver_answers_monitors(trainer)
-        self._first_step = self.record.steps
+        self.record.stops_early = stopping.patience is not None or limits.stops_early
+        budget = max(stopping.planned or stopping.budget, limits.min_steps)
+        self.max_steps = budget if limits.max_steps is None else limits.max_steps
+        self._name, self._stopping, self._first_step = name, stopping, self.record.steps
         self._began = self._ended = self._busy = self._waited = 0.0
         self._tidied_at = time.perf_counter()
         self._gathered: State | None = None
         engine.start(state)
+        self._judge()
 
-    def begin(self) -> None:
-        trainer, steps = self._trainer, self.record.steps
-        internals.restart_at_step(trainer, steps, min(steps, self._limit) if counts_epochs(trainer) else 0)  # type: ignore[arg-type]
-        self._decide()
+    @property
+    def done(self) -> bool:
+        return self.record.ended_well or self.record.steps >= self.max_steps
 
-    def step(self) -> None:
-        trainer, communicator, self._gathered = self._trainer, self.job.communicator, None
+    def run(self) -> Effort:
+        while not self.done:
+            self.step()
+        return self.finish()
+
+    @torch.no_grad()
+    def step(self) -> Progress:
+        communicator, self._gathered = self.job.communicator, None
         began, waited = time.perf_counter(), communicator.seconds
         progress = self.engine.step()
         self._began, self._ended = self._began or began, time.perf_counter()
@@ -115,81 +126,44 @@ class Loop:
                 "rescale the input, raise the regularization, or use float64"
             )
         self.record.add(progress.objective, progress.change, progress.score)
-        internals.count_step(trainer)
-        self._decide()
-        metrics = ({} if progress.objective is None else {"objective": progress.objective}) | progress.metrics
-        if is_last := trainer.should_stop or self.record.steps >= self._limit:
-            self._settle()
-        if self._validates or (self._logs_scores and is_last):
-            metrics |= self.engine.validate()
-        self._log(metrics)
+        self._judge()
+        return progress
 
     def state(self) -> State:
-        """Collective. It is gathered once for all who ask between two steps."""
+        """Return the engine's state and the history. It is gathered once for all who ask between two steps."""
         if self._gathered is None:
             self._gathered = self.engine.state()
         return self._gathered | self.record.stored()
 
-    def finish(self, name: str) -> Effort:
-        record, steps = self.record, self.record.steps - self._first_step
-        self._settle()
-        if not record.ended_well and record.steps >= self._limit and self._trainer.is_global_zero:
+    def record_final_objective(self) -> None:
+        if math.isnan(self.record.final) and (final := self.engine.final_objective()) is not None:
+            self.record.final = final
+
+    def finish(self) -> Effort:
+        """Warn on rank 0 if the steps ran out, or if one process would have been faster."""
+        record, communicator, verdict = self.record, self.job.communicator, None
+        self.record_final_objective()
+        if not record.ended_well and self.done and communicator.rank == 0:
             change = next((change for change in reversed(record.changes) if math.isfinite(change)), None)
             moving = "" if change is None else f", still changing by {change:.2g} a step"
             warnings.warn(
-                f"{name} ran out of steps at {record.steps}{moving}, before it converged "
+                f"{self._name} ran out of steps at {record.steps}{moving}, before it converged "
                 f"(tolerance={self.job.options['tolerance']:g}): raise max_steps or the tolerance",
                 ConvergenceWarning,
                 stacklevel=1,
             )
-        return Effort(steps, steps * self.engine.rows, self._ended - self._began, self._verdict())
+        busy, waited = communicator.reduce_numbers([self._busy, self._waited])
+        if communicator.size > 1 and busy:
+            verdict, paid = solver_verdict(communicator.size, waited / busy)
+            if communicator.rank == 0 and not paid:
+                log.warning(verdict)
+        steps = record.steps - self._first_step
+        return Effort(steps, steps * self.engine.rows, self._ended - self._began, verdict)
 
-    def _settle(self) -> None:
-        if math.isnan(self.record.final) and (final := self.engine.final_objective()) is not None:
-            self.record.final = final
-
-    def _decide(self) -> None:
-        record = self.record
-        stale = self._patience is not None and record.steps - (record.best_step or record.steps) >= self._patience
+    def _judge(self) -> None:
+        record, patience = self.record, self._stopping.patience
         record.ended_well = (
-            stale
-            or record.steps >= (self._planned or math.inf)
+            (patience is not None and record.steps - (record.best_step or record.steps) >= patience)
+            or record.steps >= (self._stopping.planned or math.inf)
             or record.is_calm(self.engine.calm_steps, self.job.options["tolerance"])
         )
-        self._trainer.should_stop |= record.ended_well or (record.steps >= self._limit and not has_limit(self._trainer))
-
-    def _log(self, metrics: dict[str, float]) -> None:
-        """Log every step in full precision, where `self.log` would keep one in 50, in float32."""
-        trainer = self._trainer
-        logged = {name: x for name, x in metrics.items() if self._logs_scores or not name.startswith("val/")}
-        shown = metrics if self._validates else logged
-        trainer.callback_metrics.update({name: torch.tensor(x, dtype=torch.float64) for name, x in shown.items()})
-        trainer.progress_bar_metrics.update(itertools.islice(shown.items(), 2))
-        for logger in trainer.loggers if logged and trainer.is_global_zero else ():
-            logger.log_metrics(logged, step=trainer.global_step)
-
-    def _verdict(self) -> str | None:
-        communicator = self.job.communicator
-        busy, waited = communicator.reduce_numbers([self._busy, self._waited])
-        if communicator.size == 1 or not busy:
-            return None
-        said = verdict(communicator.size, waited / busy)
-        if communicator.rank == 0 and _gain(communicator.size, waited / busy) < 1:
-            log.warning(said)
-        return said
-
-
-def verdict(ranks: int, waiting: float) -> str:
-    """Say what the split has gained, given the share of the steps' time that went on collectives."""
-    gain, cause = _gain(ranks, waiting), f"communicate or wait for {waiting:.0%} of each step"
-    if gain >= 1:
-        return f"{ranks} ranks are at most {gain:.1f}x as fast as one, and {cause}."
-    return (
-        f"Splitting this data over {ranks} ranks is slower than one process, which would take at most {gain:.2f} of "
-        f"the time: the ranks {cause}. Use devices=1."
-    )
-
-
-def _gain(ranks: int, waiting: float) -> float:
-    # One rank would do all ranks' computing, less whatever they each repeat.
-    return ranks * (1 - waiting)

@@ -1,38 +1,40 @@
-"""The LightningModule that every solver is."""
+"""The LightningModule that every solver is: an adapter between a Trainer and a `Driver`."""
 
+import itertools
+import math
 import os
 from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import pyarrow as pa
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelSummary
+from lightning.pytorch.callbacks import ModelCheckpoint, ModelSummary
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.utils.data import DataLoader
 
-from lightning_kan._core import quiet
 from lightning_kan._core.checkpoint import CheckpointError, our_entry, stamp
 from lightning_kan._core.history import PREFIX, Record
-from lightning_kan._core.hyperparameters import (
-    MACHINE_OPTIONS,
-    as_builtins,
-    chosen_options,
-    inherited_options,
-    refuse_other_options,
+from lightning_kan._core.hyperparameters import MACHINE_OPTIONS, as_builtins, refuse_other_options
+from lightning_kan._core.protocols import JobStrategy, ShardedSolver, implements, internal
+from lightning_kan._lightning.loops import SolverFitLoop, install_solver_loop
+from lightning_kan._lightning.module import BaseModule
+from lightning_kan._lightning.trainer import (
+    background_scoring,
+    callbacks,
+    callbacks_of,
+    has_limit,
+    monitored,
+    solver_answers_monitors,
 )
-from lightning_kan._lightning import internals
-from lightning_kan._lightning.module import StoredModule
-from lightning_kan._lightning.trainer import callbacks_of, has_limit
 from lightning_kan.matrix import Communicator
 from lightning_kan.matrix.memory import own_share, parse_bytes, shared_bytes
 from lightning_kan.matrix.planner import MemoryPlan, Problem, make_plan
 from lightning_kan.solvers import checks
-from lightning_kan.solvers.driver import Effort, Endless, Loop, Stopping, counts_epochs
+from lightning_kan.solvers.driver import Driver, Effort, Limits, Stopping
 from lightning_kan.solvers.engine import Engine, Job, Size, State
 
 if TYPE_CHECKING:
@@ -44,8 +46,8 @@ class _Keys(NamedTuple):
     unexpected_keys: list[str]
 
 
-class Solver(StoredModule):
-    """A thin module over an `Engine`, which holds each rank's share for the length of a fit.
+class Solver(BaseModule, ShardedSolver):
+    """The base class of the solvers: a module whose `Engine` holds each rank's share, and takes one iteration a step.
 
     After a fit, rank 0's module holds the whole result on the host. A fit starts afresh unless it is given `ckpt_path`,
     or continues on the same Trainer. A subclass's constructor takes `tolerance`, `memory` and `memory_slack`, and its
@@ -53,9 +55,16 @@ class Solver(StoredModule):
 
     Attributes:
         memory_plan: This rank's plan in the last fit.
+
+    Example:
+        >>> from lightning_kan.solvers import NMF
+        >>> solver = NMF(rank=1)
+        >>> Trainer(accelerator="cpu", devices=1, barebones=True).fit(solver, torch.ones(20, 10))
+        >>> solver.converged, solver.objective < 1e-6
+        (True, True)
     """
 
-    _keeps_ranks_in_step = True
+    _most_epochs = -1
     data_class: ClassVar[type[LightningDataModule]]
     budget: ClassVar[int] = 1000
     """The most steps, where the Trainer sets no limit."""
@@ -67,8 +76,6 @@ class Solver(StoredModule):
 
     def __init__(self) -> None:
         super().__init__()
-        self.save_hyperparameters()
-        self.hparams.update(as_builtins(dict(self.hparams)))
         if missing := [name for name in ("tolerance", "memory", "memory_slack") if name not in self.hparams]:
             raise TypeError(f"the constructor of {type(self).__name__} must take {', '.join(missing)}")
         checks.amounts(self.hparams, "tolerance")
@@ -80,11 +87,10 @@ class Solver(StoredModule):
         self._effort: Effort | None = None
         self.memory_plan: MemoryPlan | None = None
         self._stored: State = {}
-        self._loop: Loop | None = None
-        self._undo: ExitStack | None = None
+        self._driver: Driver | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_loop": None, "_undo": None}
+        return super().__getstate__() | {"_driver": None}
 
     # What each solver has of its own.
 
@@ -110,7 +116,7 @@ class Solver(StoredModule):
         """Return the pictures of the result, by name. This loads matplotlib."""
         from lightning_kan.solvers import figures
 
-        return {"objective": figures.by_step(self._record.objectives, "objective", type(self).__name__)}
+        return {"objective": figures.by_step(self.step_record.objectives, "objective", type(self).__name__)}
 
     def predictions(self, data: Any) -> Iterator[pa.Table]:
         """Yield a row for each row of a data module, in order, as the program's `predict` writes them."""
@@ -124,45 +130,54 @@ class Solver(StoredModule):
         """Return what a run's summary says beyond the objective."""
         return {}
 
-    def _stopping(self) -> Stopping:
-        return Stopping(self.budget, None if has_limit(self.trainer) else self.hparams.get("patience"))
+    def _stopping(self, limits: Limits) -> Stopping:
+        return Stopping(self.budget, self.hparams.get("patience") if limits.max_steps is None else None)
+
+    def snapshot_interval(self) -> int | None:
+        return None
 
     # The result.
 
     @property
     def fitted(self) -> State:
         """The whole state. During a fit it is gathered, so every rank must ask, and only rank 0's is whole."""
-        if self._loop is not None:
-            return self._loop.state()
+        if self._driver is not None:
+            return self._driver.state()
         self._check_is_fitted()
         return self._stored
 
     def _check_is_fitted(self) -> None:
-        if self._loop is None and not self._stored:
+        if self._driver is None and not self._stored:
             raise RuntimeError(
                 f"this {type(self).__name__} has no result: fit it, or use load_from_checkpoint. Only rank 0 keeps one."
             )
 
     @property
-    def _record(self) -> Record:
-        return Record.from_state(self.fitted) if self._loop is None else self._loop.record
+    def step_record(self) -> Record:
+        return Record.from_state(self.fitted) if self._driver is None else self._driver.record
+
+    @property
+    @internal
+    def last_effort(self) -> Effort:
+        assert self._effort is not None, "it has not been fitted"
+        return self._effort
 
     @property
     def objective(self) -> float:
-        return self._record.objective
+        return self.step_record.objective
 
     @property
     def history(self) -> list[float]:
         """The objective after each step."""
-        return list(self._record.objectives)
+        return list(self.step_record.objectives)
 
     @property
     def converged(self) -> bool:
-        return self._record.ended_well
+        return self.step_record.ended_well
 
     def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
         destination = OrderedDict() if destination is None else destination
-        state = self._stored if self._loop is None else self.fitted
+        state = self._stored if self._driver is None else self.fitted
         destination.update((prefix + name, value) for name, value in state.items())
         return destination
 
@@ -221,7 +236,7 @@ class Solver(StoredModule):
             raise CheckpointError(f"the checkpoint holds {held}, not {type(self).__name__}")
         fixed = {name: value for name, value in self.hparams.items() if name not in self._free_on_resume}
         refuse_other_options(type(self), fixed, checkpoint.get("hyper_parameters", {}))
-        self.hparams.update(inherited_options(chosen_options(type(self), self.hparams), checkpoint))
+        self._inherit_options(checkpoint)
         checkpoint.pop("loops", None)  # The record has the step, and whether steps are epochs may have changed.
 
     def _kind(self) -> str:
@@ -230,60 +245,26 @@ class Solver(StoredModule):
 
     # The fit.
 
-    @LightningModule.trainer.setter  # type: ignore[attr-defined]
-    def trainer(self, trainer: Trainer | None) -> None:
-        LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
-        if trainer is None or trainer.state.fn != TrainerFn.FITTING:
-            return
-        if not (isinstance(trainer.strategy, SingleDeviceStrategy) or hasattr(trainer.strategy, "communicator")):
-            raise ValueError(
-                f"{type(self).__name__} shards its own state, which {type(trainer.strategy).__name__} cannot: "
-                'use strategy="kan_ps", or one device'
-            )
-        # By the first hook, Lightning has replaced "no limit" with 1,000 epochs and a warning.
-        if trainer.max_epochs is None:
-            trainer.fit_loop.max_epochs = -1
-
-    def configure_optimizers(self) -> Any:
-        return []
-
-    def setup(self, stage: str) -> None:
-        if stage != TrainerFn.FITTING:
-            return
-        trainer, self._undo = self.trainer, ExitStack()
-        if trainer.precision not in ("32-true", "64-true"):
-            raise ValueError(f"a solver computes in float32 or float64, but precision is {trainer.precision!r}")
-        self._undo.enter_context(quiet.ignoring(quiet.FEW_BATCHES))
-        given = self._undo.enter_context(
-            internals.training_on(trainer, range(1) if counts_epochs(trainer) else Endless())
-        )
-        self._undo.enter_context(internals.checks_at_epoch_end(trainer))
-        callbacks = internals.callbacks(trainer)
-        for summary in callbacks_of(trainer, ModelSummary):  # It would be an empty table.
-            self._undo.callback(callbacks.insert, callbacks.index(summary), summary)
-            callbacks.remove(summary)
-        # That is after any checkpoint is loaded, and before any callback takes the fit as begun.
-        self._undo.enter_context(internals.before_strategy_setup(trainer, lambda: self._start(given)))
-
-    @property
-    def communicator(self) -> Communicator:
-        """The ranks of the fit that is under way."""
-        strategy = self.trainer.strategy
-        return getattr(strategy, "communicator", None) or Communicator(device=strategy.root_device)
-
-    def _start(self, given: Any) -> None:
-        trainer = self.trainer
-        communicator = self.communicator
-        resuming = trainer.ckpt_path is not None or trainer.global_step > 0
+    @internal
+    def make_driver(
+        self,
+        given: Any,
+        limits: Limits | None = None,
+        *,
+        communicator: Communicator | None = None,
+        state: State | None = None,
+        double: bool = False,
+    ) -> Driver:
+        """Plan the memory, read this rank's share of the data, and start the engine. This needs no Trainer."""
+        communicator, limits = communicator or Communicator(), limits or Limits()
         with communicator.together():
-            if resuming and not self._stored:
+            if state is not None and not state:
                 raise CheckpointError("there is no state to go on from: use a new Trainer, with ckpt_path to resume")
             data = self._open(given)
-        job = self._job(communicator, double=trainer.precision == "64-true")
-        engine = self.engine_class()(data, job)
-        self._loop = Loop(trainer, job, engine, self._stored if resuming else None, self._stopping())
+        job = self._job(communicator, double=double)
+        driver = Driver(type(self).__name__, self.engine_class()(data, job), job, self._stopping(limits), limits, state)
         self.memory_plan = job.plan
-        self._loop.begin()
+        return driver
 
     def _job(self, communicator: Communicator, *, double: bool = False) -> Job:
         seed = self.hparams.get("seed")
@@ -292,19 +273,96 @@ class Solver(StoredModule):
         seed, options = int(communicator.agree(seed)), dict(self.hparams)
         return Job(communicator, options, self._problem, seed, double, on_host, self._plans_on_host)
 
+    @property
+    def communicator(self) -> Communicator:
+        """The ranks of the fit that is under way."""
+        shared = strategy.solver_communicator() if implements(strategy := self.trainer.strategy, JobStrategy) else None
+        return shared or Communicator(device=self.trainer.strategy.root_device)
+
+    @property
+    def _loop(self) -> SolverFitLoop:
+        assert isinstance(self.trainer.fit_loop, SolverFitLoop)
+        return self.trainer.fit_loop
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage != TrainerFn.FITTING:
+            return
+        trainer = self.trainer
+        if self._sets_own_limit:
+            self._undo.callback(setattr, trainer.fit_loop, "max_epochs", None)
+        if not (isinstance(trainer.strategy, SingleDeviceStrategy) or implements(trainer.strategy, JobStrategy)):
+            raise ValueError(
+                f"{type(self).__name__} shards its own state, which {type(trainer.strategy).__name__} cannot: "
+                'use strategy="kan_ps", or one device'
+            )
+        if trainer.precision not in ("32-true", "64-true"):
+            raise ValueError(f"a solver computes in float32 or float64, but precision is {trainer.precision!r}")
+        install_solver_loop(trainer, range(1) if _counts_epochs(trainer) else _Endless(), self._undo)
+        for summary in callbacks_of(trainer, ModelSummary):  # It would be an empty table.
+            self._undo.callback(callbacks(trainer).insert, callbacks(trainer).index(summary), summary)
+            callbacks(trainer).remove(summary)
+
+    def configure_optimizers(self) -> Any:
+        """Start the engine, which is the optimiser. Any checkpoint is loaded by now, and no callback has begun."""
+        trainer = self.trainer
+        ends = [limit for limit in (trainer.max_steps, trainer.max_epochs) if limit is not None and limit != -1]
+        max_steps = min(ends, default=math.inf) if has_limit(trainer) else None
+        self._driver = driver = self.make_driver(
+            self._loop.given,
+            Limits(max_steps, trainer.min_steps or 0, bool(trainer.early_stopping_callbacks)),
+            communicator=self.communicator,
+            state=self._stored if trainer.ckpt_path is not None or trainer.global_step > 0 else None,
+            double=trainer.precision == "64-true",
+        )
+        steps = driver.record.steps
+        self._loop.restart_at_step(steps, int(min(steps, driver.max_steps)) if _counts_epochs(trainer) else 0)
+        self._stop_if_done(driver)
+        return []
+
     def training_step(self, batch: Any, batch_idx: int) -> None:
-        assert self._loop is not None
+        trainer, driver = self.trainer, self._driver
+        assert driver is not None
+        progress = driver.step()
+        self._loop.count_step()
+        self._stop_if_done(driver)
+        metrics = ({} if progress.objective is None else {"objective": progress.objective}) | progress.metrics
+        logs_scores, is_monitored = background_scoring(trainer) is None, solver_answers_monitors(trainer)
         with torch.no_grad():
-            self._loop.step()
+            if is_last := trainer.should_stop or driver.done:
+                driver.record_final_objective()
+            if is_monitored or (logs_scores and is_last):
+                metrics |= driver.engine.validate()
+        # Every step is logged in full precision, where `self.log` would keep one in 50, in float32.
+        logged = {name: x for name, x in metrics.items() if logs_scores or not name.startswith("val/")}
+        shown = metrics if is_monitored else logged
+        trainer.callback_metrics.update({name: torch.tensor(x, dtype=torch.float64) for name, x in shown.items()})
+        trainer.progress_bar_metrics.update(itertools.islice(shown.items(), 2))
+        for logger in trainer.loggers if logged and trainer.is_global_zero else ():
+            logger.log_metrics(logged, step=trainer.global_step)
+
+    def _stop_if_done(self, driver: Driver) -> None:
+        self.trainer.should_stop |= driver.record.ended_well or (driver.done and not has_limit(self.trainer))
 
     def on_fit_end(self) -> None:
-        assert self._loop is not None
-        self._effort = self._loop.finish(type(self).__name__)
-        state = self._loop.state()
-        self._stored = state if self.trainer.is_global_zero else {}
-        self._loop = None
+        assert self._driver is not None
+        self._effort, state = self._driver.finish(), self._driver.state()
+        self._stored, self._driver = state if self.trainer.is_global_zero else {}, None
 
     def teardown(self, stage: str) -> None:
-        if self._undo is not None:
-            self._undo.close()
-        self._loop = self._undo = None
+        super().teardown(stage)
+        self._driver = None
+
+
+class _Endless:
+    """The "batches" of a fit that is one epoch."""
+
+    def __iter__(self) -> Iterator[int]:
+        return itertools.count()
+
+
+def _counts_epochs(trainer: Trainer) -> bool:
+    """Tell whether each step must be an epoch. Otherwise Lightning's own checkpoint would be written at every step."""
+    savers = callbacks_of(trainer, ModelCheckpoint)
+    by_epoch = any(each.every_n_epochs and (each.save_top_k != 1 or each.every_n_epochs > 1) for each in savers)
+    return trainer.max_epochs not in (None, -1) or bool(trainer.min_epochs or by_epoch or monitored(trainer))

@@ -6,16 +6,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from lightning_kan._core.criteria import criterion_for, one_against_rest
-from lightning_kan._lightning.table_module import TableModel
+from lightning_kan._core.protocols import TableRequest, Task
+from lightning_kan._lightning.table_module import TableModule
 from lightning_kan.data import DataError, TableDataModule
 from lightning_kan.data.batches import TableRows
-from lightning_kan.data.encoding.fitting import Encoding
-from lightning_kan.data.encoding.targets import NO_CLASS, Task
+from lightning_kan.data.encoding.targets import NO_CLASS
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.solvers.module import Solver
 
@@ -58,16 +56,15 @@ class Examples:
         return [*y.shape, float((places * weights * (1 + y.abs())).sum()), float(sample.double().abs().mean())]
 
 
-class SupervisedSolver(Solver, TableModel):
-    """Its task follows the target: numbers with fractions or over 20 values are for regression, the rest are classes.
+class SupervisedSolver(Solver, TableModule):
+    """A solver that predicts a table's target.
 
+    The task follows the target: numbers with fractions or over 20 values are for regression, the rest are classes.
     `forward` maps preprocessed rows (n, width) to logits or numbers, in float64: (n) for one output, else (n, outputs).
     """
 
     data_class = TableDataModule
-    _encoding: ClassVar[Encoding] = "robust"
     _steps_between_scores: ClassVar[int] = 1
-    """How often a background callback takes a snapshot, unless it is told."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -81,10 +78,13 @@ class SupervisedSolver(Solver, TableModel):
         """Return the task that the options call for, if they do."""
         return None
 
-    def _take_task(self, offered: Task) -> None:
-        is_fitting = self._trainer is None or self.trainer.state.fn in (None, TrainerFn.FITTING)
-        if self.preprocessing is None or is_fitting:
-            self.task = self._wanted_task() or offered
+    def table_request(self, *, fitting: bool) -> TableRequest:
+        if fitting or self.preprocessing is None:  # A new fit starts afresh, with the table's own preprocessing.
+            return TableRequest(self._wanted_task(), "robust")
+        return TableRequest(self.preprocessing.task, self.preprocessing.encoding, self.preprocessing)
+
+    def snapshot_interval(self) -> int:
+        return self._steps_between_scores
 
     def _open(self, given: Any) -> Examples:
         if not isinstance(given, TableDataModule):
@@ -92,17 +92,13 @@ class SupervisedSolver(Solver, TableModel):
             raise ValueError(
                 f"{type(self).__name__} takes a TableDataModule, which also wraps arrays; fit was given {got}"
             )
-        given._suit(self)
-        train, self.preprocessing = given._training_rows(), given.preprocessing
-        self.task, val = self.preprocessing.task, given.val_dataloader()
-        assert isinstance(val, DataLoader)
-        assert isinstance(val.dataset, TableRows)
-        return Examples(train, val.dataset, self.preprocessing)
+        given.bind(self)
+        train, self.preprocessing = given.encoded_train_rows(), given.preprocessing
+        return Examples(train, given.encoded_val_rows(), self.preprocessing)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        if stage != "fit":
-            self._give_preprocessing_to_table()
+        self._bind_table(fitting=stage == "fit")
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
@@ -111,8 +107,6 @@ class SupervisedSolver(Solver, TableModel):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         self._restore_preprocessing(checkpoint)
-        assert self.preprocessing is not None
-        self.task = self.preprocessing.task
 
     # Predicting.
 
@@ -122,7 +116,7 @@ class SupervisedSolver(Solver, TableModel):
             raise DataError(f"x is shaped {tuple(x.shape)}, but the model takes (n, {self.preprocessing.width})")
         return self._outputs(x).squeeze(1)
 
-    def _respond(self, outputs: Tensor) -> Tensor:
+    def inverse_link(self, outputs: Tensor) -> Tensor:
         if self.task == "regression":
             return outputs
         return outputs.softmax(1) if self.preprocessing and self.preprocessing.classes else outputs.sigmoid()
@@ -139,7 +133,7 @@ class SupervisedSolver(Solver, TableModel):
             raise ValueError(f"this {type(self).__name__} was fitted for classification: call predict_proba")
         return self._predict(rows)
 
-    def _loss_for_ties(self, outputs: Tensor, y: Tensor) -> float:
+    def tie_breaking_loss(self, outputs: Tensor, y: Tensor) -> float:
         return 0.0 if self.task == "regression" else _log_loss(outputs, y)
 
 
@@ -147,7 +141,7 @@ def measure(examples: Examples, outputs: Tensor) -> tuple[dict[str, float], floa
     """Return the validation figures of the outputs (n, outputs) for all validation rows, and their merit."""
     assert examples.val.y is not None
     fitted, y = examples.preprocessing, examples.val.y[examples.val.rows]
-    criterion = criterion_for(fitted)
+    criterion = criterion_for(fitted.task)
     rows = one_against_rest(outputs.cpu().squeeze(1), y)
     metrics = criterion.measure("val", *rows, fitted.output_names)
     merit = np.nan if np.isnan(score := metrics[criterion.monitor]) else criterion.merit(score)

@@ -10,18 +10,19 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, Strategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.seed import isolate_rng
+from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_kan._distributed import zero_state
-from lightning_kan._lightning import internals, zero
+from lightning_kan._lightning import zero
 
 # DeepSpeed allocates a bucket whole, and Lightning's default of 200 million values is 800 MB.
 _BUCKET = 25_000_000
 
 
 class KANDeepSpeedStrategy(DeepSpeedStrategy):
-    """Split the optimiser's state (ZeRO 1), also the gradients (2), or also the weights (3) over the devices.
+    """DeepSpeed ZeRO, which splits the optimiser's state (stage 1), gradients (2) and weights (3) over the devices.
 
     A checkpoint is one ordinary file, gathered in rank 0's host memory. It loads with no DeepSpeed, and resumes under
     any strategy, stage and number of devices.
@@ -31,10 +32,14 @@ class KANDeepSpeedStrategy(DeepSpeedStrategy):
         offload_optimizer: Keep the optimiser's state in host memory, and step there.
         offload_parameters: In stage 3, keep the weights in host memory too.
         options: Further arguments of Lightning's `DeepSpeedStrategy`.
+
+    Example:
+        >>> strategy = KANDeepSpeedStrategy(stage=3, offload_optimizer=True)  # For Trainer(strategy=strategy).
+        >>> strategy.zero_stage_3
+        True
     """
 
     strategy_name = "kan_deepspeed"
-    _saves_whole_checkpoints = True
 
     def __init__(
         self,
@@ -86,7 +91,7 @@ class KANDeepSpeedStrategy(DeepSpeedStrategy):
 
     def setup_distributed(self) -> None:
         if self.root_device.type == "cpu":
-            internals.start_deepspeed_on_cpus(self)
+            zero.start_on_cpus(self)
         else:
             super().setup_distributed()
 
@@ -94,14 +99,16 @@ class KANDeepSpeedStrategy(DeepSpeedStrategy):
         module = trainer.lightning_module
         zero.allow_torch_optimizer(trainer)
         zero.keep_layers_whole(trainer, module)
-        with internals.seeing_the_optimizer(self, self._note_groups):
-            super().setup(trainer)
+        super().setup(trainer)
         if trainer.state.fn == TrainerFn.FITTING:
             zero_state.restore_master_weights(module, self._resumed_weights)
         self._resumed_weights = {}
 
-    def _note_groups(self, optimizer: Optimizer) -> None:
+    def _init_optimizers(self) -> tuple[Optimizer, LRSchedulerConfig | None]:
+        """Note the parameter groups, before DeepSpeed replaces their parameters."""
+        optimizer, scheduler = super()._init_optimizers()
         self._groups = [list(group["params"]) for group in optimizer.param_groups]
+        return optimizer, scheduler
 
     # Checkpoints.
 
@@ -129,11 +136,11 @@ class KANDeepSpeedStrategy(DeepSpeedStrategy):
         return Strategy.load_checkpoint(self, checkpoint_path, weights_only)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        from deepspeed import zero
+        from deepspeed.runtime.zero import GatheredParameters
 
         assert self.lightning_module is not None
         self._resumed_weights = checkpoint["state_dict"]
-        with zero.GatheredParameters(list(self.lightning_module.parameters()), modifier_rank=0):
+        with GatheredParameters(list(self.lightning_module.parameters()), modifier_rank=0):
             self.lightning_module.load_state_dict(self._resumed_weights, strict=strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:

@@ -24,7 +24,7 @@ def test_the_curves_are_in_the_users_own_units_and_names(tmp_path):
     trainer.fit(KANClassifier([8]), TableDataModule(rows, "y", batch_size=128))
     written = {path.stem for path in (tmp_path / "plots").iterdir() if path.read_bytes().startswith(b"\x89PNG")}
     assert written == {"precision_recall", "aupr", "importance", "curves"}
-    found = effects.measure(scoring._scorer, scoring._validation_loader(trainer), probabilities=True)
+    found = effects.measure(scoring.snapshot_scorer, scoring._validation_loader(trainer), probabilities=True)
     assert list(found.importance) == ["price in $_$", "town", "day", "noise"]
     price, town, day, _ = found.curves
     assert np.unique(price.values, return_counts=True)[1].max() < 3  # No gap is drawn as the mean.
@@ -42,7 +42,7 @@ def test_among_many_features_of_any_module_the_leading_ones_and_their_sizes_are_
 
     batches, scoring = [toys.rows(1024, 300)], BackgroundAUPR([toys.rows(1024, 300)])
     toys.trainer(max_steps=1, callbacks=[scoring]).fit(Wide(), torch.utils.data.DataLoader(batches, batch_size=None))
-    found = effects.measure(scoring._scorer, batches, probabilities=True).importance
+    found = effects.measure(scoring.snapshot_scorer, batches, probabilities=True).importance
     assert list(found)[:2] == ["x250", "x7"]
     # Two standard normal numbers are 2 / sqrt(pi) apart on average.
     assert [found["x250"], found["x7"]] == pytest.approx([6 / np.pi**0.5, 2 / np.pi**0.5], rel=0.08)

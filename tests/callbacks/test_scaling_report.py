@@ -4,8 +4,7 @@ import pytest
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_kan._core.cores import usable_cores
-from lightning_kan._core.protocols import JobReport, WorkerReport
-from lightning_kan._core.scaling import verdict
+from lightning_kan._core.scaling import JobReport, WorkerReport, verdict
 from lightning_kan.callbacks import ScalingReport
 from tests import toys
 

@@ -21,7 +21,7 @@ N = 600
 
 
 def suited(source, model=None, target="label", **options):
-    (table := TableDataModule(source, target, **options))._suit(model or KANClassifier())
+    (table := TableDataModule(source, target, **options)).bind(model or KANClassifier())
     return table
 
 

@@ -119,7 +119,7 @@ def test_separate_tables_for_validation_and_test(awkward):
 def test_arrays_for_validation_survive_a_pickle_and_are_checked():
     x, y = np.arange(40.0).reshape(20, 2), np.arange(20) % 2
     table = TableDataModule(x, y, val_path=x[:4], val_labels=y[:4])
-    table._prepare_for_workers(None, {})
+    table.prepare_for_workers(None, {})
     assert whole(pickle.loads(pickle.dumps(table)).val_dataloader())[1].tolist() == [0, 1, 0, 1]
     with pytest.raises(DataError, match="no positives among the 1 validation rows"):
         TableDataModule(x, y, val_path=x[:1], val_labels=y[:1]).val_dataloader()

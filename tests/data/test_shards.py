@@ -63,7 +63,7 @@ def test_fitting_and_every_loader_match_the_table_in_memory(awkward, tmp_path, n
     new = TableDataModule("shards")
     new.preprocessing = memory.preprocessing
     torch.testing.assert_close(torch.cat([*new.predict_dataloader()]), memory.preprocessing.transform(name), **close)
-    assert (new._ids()[0], list(new._ids()[1])) == ("id", awkward.id.tolist())
+    assert (new.row_ids()[0], list(new.row_ids()[1])) == ("id", awkward.id.tolist())
     torch.testing.assert_close(whole(new.test_dataloader()), whole(memory.test_dataloader()), **close)
     torch.testing.assert_close(stored.preprocessing.transform(name), memory.preprocessing.transform(name), **close)
 
@@ -91,7 +91,7 @@ def test_ids_that_look_like_numbers_come_back_as_written_though_convert_was_not_
     frame.to_csv("t.csv", index=False)
     convert("t.csv", "shards", dtype="float16")
     for name in ("code", "long"):
-        assert list(TableDataModule("shards", "label", id_column=name)._ids()[1]) == frame[name].astype(str).tolist()
+        assert list(TableDataModule("shards", "label", id_column=name).row_ids()[1]) == frame[name].astype(str).tolist()
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)

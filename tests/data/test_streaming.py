@@ -75,7 +75,7 @@ def test_converting_shards_again_keeps_what_each_column_is():
     convert("full", "half", dtype="float16")
     assert TableDataModule("half", "label").preprocessing.feature_names == ["a", "code=7"]
     with pytest.raises(DataError, match="'a' was rounded"):
-        TableDataModule("half", "label", id_column="a")._ids()
+        TableDataModule("half", "label", id_column="a").row_ids()
 
 
 def test_the_present_folder_can_be_the_destination(tmp_path, monkeypatch):

@@ -94,7 +94,7 @@ def test_a_graph_trains_as_the_same_steps_do_one_by_one(options):
 
     class Watch(L.Callback):
         def on_train_epoch_end(self, trainer, module):
-            captured.append(module._graphed is not None and module._graphed.step.is_captured)
+            captured.append(module._step.graph is not None and module._step.graph.step.is_captured)
 
     for graph in (False, True):
         torch.manual_seed(0)

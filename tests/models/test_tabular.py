@@ -13,10 +13,14 @@ from sklearn.metrics import log_loss, mean_squared_error
 from lightning_kan.models.calibration import Calibration
 from lightning_kan.models.columns import sort_columns
 from lightning_kan.models.defaults import defaults_for
-from lightning_kan.models.objectives import class_loss, label_loss, squared_loss
+from lightning_kan.models.objectives import objective_for
 from lightning_kan.models.plan import Plan
 from lightning_kan.models.tabular import Dropout, TabularKAN
 from lightning_kan.models.terms import Ranked
+
+label_loss, class_loss, squared_loss = (
+    objective_for(Plan(kind, [], 1, None, None, [0.0], [1.0])).loss for kind in ("labels", "classes", "numbers")
+)
 
 
 def network(x, y, widths, members=1):

@@ -103,7 +103,7 @@ def test_shards_hold_their_table(folder):
     assert stored.preprocessing.feature_names == direct.preprocessing.feature_names
     ours, theirs = (next(iter(each.test_dataloader())) for each in (stored, direct))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=5e-3 if "16" in folder.name else 1e-5)
-    assert [*stored._ids()[1]] == table["id"].tolist()
+    assert [*stored.row_ids()[1]] == table["id"].tolist()
 
 
 @pytest.mark.parametrize("sample", [sample for sample in SAMPLES if sample.parent == PRESENT], ids=named)

@@ -48,9 +48,9 @@ def test_other_targets_compare_on_test_rows_that_it_holds_out(cli, table, option
 def test_held_out_test_rows_take_no_part_in_the_fit():
     x, y = toys.rows(1000)
     table = TableDataModule(x, y)
-    table._hold_out_test(0.2)
-    table._suit(KANRegressor())
-    table._suit(KANClassifier())
+    table.hold_out_test(0.2)
+    table.bind(KANRegressor())
+    table.bind(KANClassifier())
     parts = read_parts(table)
     assert [len(part.y) for part in parts[:3]] == [680, 120, 200]
     assert len(np.unique(np.concatenate([part.cells for part in parts[:3]]), axis=0)) == 1000
@@ -86,7 +86,7 @@ def test_the_interval_is_scipys_and_the_draws_are_shared():
 def test_the_trees_get_every_level_natively_and_a_date_in_parts():
     rows = toys.shop_table(600).assign(split=np.resize(["train", "val", "test"], 600))
     module = TableDataModule(rows, "y", "split", max_categories=4)
-    module._suit(KANClassifier())
+    module.bind(KANClassifier())
     parts, raw = read_parts(module), rows[rows.split == "test"]
     cells, when = parts.test.cells, raw.when.dt
     assert parts.categorical == [0, 1, 2]

@@ -42,7 +42,7 @@ def test_nmf_is_interrupted_resumed_on_two_ranks_repeated_and_used(cli):
     np.save("x.npy", x := cases.low_rank())
     with pytest.raises(SystemExit, match="143"):
         cli(f"fit --model NMF --model.rank 3 --data.path x.npy --trainer.callbacks+ {__name__}.Interrupting {QUIET}")
-    assert solvers.NMF.load_from_checkpoint("run/last.ckpt")._record.steps == 5
+    assert solvers.NMF.load_from_checkpoint("run/last.ckpt").step_record.steps == 5
     assert "converged" in cli(f"fit --ckpt_path run/last.ckpt --data.path x.npy --trainer.devices 2 {QUIET}")
     found, w, h = summary("W.npy", "H.npy"), np.load("run/W.npy"), np.load("run/H.npy")
     assert (found["objective"], found["workers"]) == (pytest.approx(((x - w @ h) ** 2).sum()), 2)
@@ -195,7 +195,7 @@ def test_a_resume_in_another_folder_keeps_the_best_step_and_every_option(cli):
         f"--data.path i.parquet --data.val_fraction 0.3 {QUIET}"
     )
     cli("fit --config run/config.yaml --ckpt_path run/last.ckpt --out more --model.patience 2 --model.tolerance 0")
-    first, second = (solvers.ALS.load_from_checkpoint(f"{folder}/best.ckpt")._record for folder in ("run", "more"))
+    first, second = (solvers.ALS.load_from_checkpoint(f"{folder}/best.ckpt").step_record for folder in ("run", "more"))
     assert second.scores[-1] == max(second.scores) >= first.scores[-1]
     line = f"--data.path t.parquet --data.target label --out trees {QUIET}"
     cli(f"fit --model BoostedTrees --model.max_depth 2 --model.eta 0.5 --model.num_iterations 2 {line}")

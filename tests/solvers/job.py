@@ -40,7 +40,7 @@ def main(folder, options):
         except Exception as error:
             notes[name] = f"{type(error).__name__}: {error}"
         else:
-            notes[name] = solver._record.steps if solver.trainer.is_global_zero else solver.trainer.global_step
+            notes[name] = solver.step_record.steps if solver.trainer.is_global_zero else solver.trainer.global_step
             if solver.trainer.is_global_zero:
                 solver.trainer.save_checkpoint(folder / f"{name}.ckpt")
         (folder / f"notes-{os.environ['TEST_PROCESS']}.json").write_text(json.dumps(notes))

@@ -51,6 +51,16 @@ def test_it_stops_by_itself_and_logs_each_step(name, strategy, tmp_path):
 
 
 @each_solver
+def test_a_driver_with_no_trainer_ends_where_a_fit_does(name):
+    case = CASES[name]
+    driver = (alone := case.solver()).make_driver(case.data())
+    steps = driver.run().steps
+    alone.load_state_dict(driver.state())
+    assert (alone.converged, steps) == (True, len((fitted := fit(case.solver(), case.data())).history))
+    assert_same(case, alone, fitted)
+
+
+@each_solver
 def test_a_limit_stops_it_with_a_warning_and_a_stock_checkpoint_resumes(name, tmp_path):
     case, keeper = CASES[name], ModelCheckpoint(tmp_path)
     trainer, solver = cases.trainer(max_steps=3, callbacks=[keeper], enable_checkpointing=True), case.solver()
@@ -134,9 +144,9 @@ def test_early_stopping_ends_every_rank_and_keeps_the_best_round(job):
     last, best = (
         solvers.BoostedTrees.load_from_checkpoint(folder / name) for name in ("early.ckpt", "early/best.ckpt")
     )
-    assert [own["early"] for own in notes] == [last._record.steps] * len(notes)
-    assert best.rounds == last.rounds == last._record.steps - 3
-    assert read_score(folder / "early/best.ckpt").score == pytest.approx(max(last._record.scores))
+    assert [own["early"] for own in notes] == [last.step_record.steps] * len(notes)
+    assert best.rounds == last.rounds == last.step_record.steps - 3
+    assert read_score(folder / "early/best.ckpt").score == pytest.approx(max(last.step_record.scores))
 
 
 @pytest.mark.parametrize("name", ["BoostedTrees", "Falkon"])

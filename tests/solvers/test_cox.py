@@ -150,7 +150,7 @@ def test_the_penalty_is_chosen_on_held_out_concordance():
     assert solver.chosen_regularization == path.regularization[np.argmax(expected)] > path.regularization[-1]
     assert solver.concordance(data, "val") == pytest.approx(max(expected))
     assert_optimal(solver, x[train], time[train], event[train])
-    assert fit(CoxLasso("auto"), SurvivalDataModule(x, (time, event)))._effort.rows % 240 == 0
+    assert fit(CoxLasso("auto"), SurvivalDataModule(x, (time, event))).last_effort.rows % 240 == 0
 
 
 def test_concordance_counts_ties_as_scikit_survival_does():

@@ -146,7 +146,7 @@ def test_the_background_callbacks_keep_a_checkpoint_that_reproduces_its_score(tm
         score
     )
     stopped = fit(Falkon(80), table, callbacks=[EarlyStopping("val/aupr", min_delta=1, patience=2, mode="max")])
-    assert stopped._record.steps == 3
+    assert stopped.step_record.steps == 3
     score = average_precision_score(NEW_Y > 0.8, stopped.predict_proba(NEW))
     assert float(stopped.trainer.callback_metrics["val/aupr"]) == pytest.approx(score)
 

@@ -182,10 +182,10 @@ def test_repeats_add_up_and_neither_order_nor_disk_nor_a_zero_changes_anything(k
 def test_held_out_pairs_are_scored_alike_on_any_ranks_and_stop_the_fit(kind):
     data = InteractionsDataModule(PAIRS, val_fraction=0.3)
     alone, three = stepped(made(kind, k=5), data, 3), stepped(made(kind, k=5), data, 3, 3)
-    assert three._record.scores == pytest.approx(alone._record.scores, abs=1e-3)
-    assert three.evaluate(data, 5, part="val")["ndcg"] == pytest.approx(three._record.scores[-1])
+    assert three.step_record.scores == pytest.approx(alone.step_record.scores, abs=1e-3)
+    assert three.evaluate(data, 5, part="val")["ndcg"] == pytest.approx(three.step_record.scores[-1])
     stopped = fit(made(kind, patience=2, tolerance=0), data)
-    assert stopped._record.steps == stopped._record.best_step + 2
+    assert stopped.step_record.steps == stopped.step_record.best_step + 2
     assert {"val/recall", "val/map", "val/ndcg"} <= stopped.trainer.callback_metrics.keys()
 
 

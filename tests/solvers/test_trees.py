@@ -7,9 +7,9 @@ from lightning.pytorch.callbacks import EarlyStopping
 from sklearn.metrics import average_precision_score, log_loss
 
 from lightning_kan import TableDataModule
+from lightning_kan._core.scaling import solver_verdict
 from lightning_kan.callbacks import BackgroundAUPR
 from lightning_kan.solvers import BoostedTrees
-from lightning_kan.solvers.driver import verdict
 from tests.ranks import outcomes
 from tests.solvers.cases import fit, stepped, table
 
@@ -58,7 +58,7 @@ def test_one_class_shards_give_the_trees_of_one_process(objective):
         stepped(BoostedTrees(**options), data(TARGETS[objective], X[order], Y[order]), 5, ranks) for ranks in (1, 3)
     ]
     np.testing.assert_allclose(*map(responses, solvers), atol=1e-6)
-    assert solvers[0]._record.scores == pytest.approx(solvers[1]._record.scores)
+    assert solvers[0].step_record.scores == pytest.approx(solvers[1].step_record.scores)
 
 
 def test_several_targets_have_a_booster_each_and_empty_labels_count_for_nothing():
@@ -75,8 +75,8 @@ def test_early_stopping_keeps_the_best_round(how):
     options = {"early_stopping_rounds": 7} if how == "a parameter" else {}
     callbacks = [EarlyStopping("val/aupr", patience=7, mode="max")] if how == "a callback" else []
     solver = fit(BoostedTrees(learning_rate=0.5, **options), data(TARGETS["binary"]), callbacks=callbacks)
-    assert solver._record.steps == solver.rounds + (100 if how == "its own" else 7)
-    assert average_precision_score(NEW_Y > 0.8, responses(solver)) == pytest.approx(max(solver._record.scores))
+    assert solver.step_record.steps == solver.rounds + (100 if how == "its own" else 7)
+    assert average_precision_score(NEW_Y > 0.8, responses(solver)) == pytest.approx(max(solver.step_record.scores))
     assert lightgbm.Booster(model_str=solver.results()["model.txt"]).num_trees() == solver.rounds
 
 
@@ -103,8 +103,8 @@ def test_a_rank_that_leaves_mid_round_ends_the_other():
 
 
 def test_a_slower_split_is_reported():
-    assert "at most 1.6x as fast as one" in verdict(2, waiting=0.2)
-    assert "slower than one process, which would take at most 0.40 of the time" in verdict(2, waiting=0.8)
+    assert "at most 1.6x as fast as one" in solver_verdict(2, waiting=0.2)[0]
+    assert "slower than one process, which would take at most 0.40 of the time" in solver_verdict(2, waiting=0.8)[0]
 
 
 @pytest.mark.parametrize(
@@ -141,8 +141,8 @@ def test_the_probabilities_are_lightgbms_under_any_booster(options):
 def test_a_round_with_no_split_is_not_the_end_where_features_are_drawn():
     table = TableDataModule(X, 3 * X[:, 0], val_path=NEW, val_labels=3 * NEW[:, 0])
     solver = fit(BoostedTrees(feature_fraction=0.5, min_gain_to_split=200, early_stopping_round=20), table)
-    assert np.sqrt(np.mean((responses(solver) - 3 * NEW[:, 0]) ** 2)) == pytest.approx(-max(solver._record.scores))
-    assert -max(solver._record.scores) < 1.5
+    assert np.sqrt(np.mean((responses(solver) - 3 * NEW[:, 0]) ** 2)) == pytest.approx(-max(solver.step_record.scores))
+    assert -max(solver.step_record.scores) < 1.5
 
 
 def test_a_resume_with_more_rounds_goes_on(tmp_path):

@@ -11,7 +11,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_kan import FastKAN, KANClassifier
-from lightning_kan._lightning import internals
+from lightning_kan._lightning import zero
 from lightning_kan.callbacks import BackgroundAUPR, BestCheckpoint
 from lightning_kan.kan.cpu import launch
 from lightning_kan.strategies import KANDeepSpeedStrategy
@@ -29,7 +29,7 @@ class LightningsOwn(DeepSpeedStrategy):
         super(DeepSpeedStrategy, self).setup_environment()
 
     def setup_distributed(self):
-        internals.start_deepspeed_on_cpus(self)
+        zero.start_on_cpus(self)
 
 
 class BuiltInPieces(toys.Logistic):

@@ -9,7 +9,7 @@ import torch
 from lightning_kan._distributed.exchange.client import Client, ServerGoneError
 from lightning_kan._distributed.exchange.rules import RULES
 from lightning_kan._distributed.exchange.server import Server
-from lightning_kan._distributed.exchange.synchronizer import Exchange
+from lightning_kan._distributed.exchange.synchronizer import Synchronizer
 from lightning_kan._distributed.transport import Link
 from lightning_kan.strategies import WorkerError
 
@@ -24,7 +24,7 @@ class Worker:
         self.module = torch.nn.Linear(1, 1, bias=False)
         self.module.weight.data.zero_()
         self.optimizer = torch.optim.SGD(self.module.parameters(), lr=1, momentum=momentum)
-        self.exchange = Exchange(client, self.module, [self.optimizer], rule, sync_every=100)
+        self.exchange = Synchronizer(client, self.module, [self.optimizer], rule, sync_every=100)
 
     @property
     def weight(self):

@@ -5,26 +5,29 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from lightning.pytorch import Trainer
-
 from lightning_kan._distributed.batches.ledger import Claims
 from lightning_kan._distributed.batches.order import drawing
-from lightning_kan._distributed.batches.position import Position, planned_steps
-from lightning_kan._distributed.batches.sampler import Share
-from lightning_kan._lightning import internals
+from lightning_kan._distributed.batches.position import DataPosition, planned_steps
+from lightning_kan._distributed.batches.sampler import WorkerSampler
+from lightning_kan._lightning.loops import AsyncFitLoop
+from lightning_kan._lightning.patches import progress_bar_showing
+from lightning_kan._lightning.trainer import seconds_between_validations
 
 
 class ClaimedEpochs:
-    """Until `stack` closes, each of this worker's epochs is its claims up to the first from a later epoch.
+    """The loop's `OpenEpochs`: each of this worker's epochs is its claims up to the first from a later epoch.
 
     It never waits for the others at the end of an epoch, and it skips an epoch of which it has claimed nothing.
     """
 
-    def __init__(self, trainer: Trainer, share: Share, claims: Claims, start: Position, stack: ExitStack) -> None:
+    def __init__(
+        self, loop: AsyncFitLoop, sampler: WorkerSampler, claims: Claims, start: DataPosition, stack: ExitStack
+    ) -> None:
         self.reached = start.reached
         """The whole job's position, as far as this worker knows."""
-        self._trainer = trainer
-        self._share = share
+        self._loop = loop
+        self._trainer = trainer = loop.trainer
+        self._sampler = sampler
         self._claims = claims
         self._start = start
         self._batches = start.batches
@@ -37,10 +40,8 @@ class ClaimedEpochs:
         self._schedules_follow = epochs > 0 and not 0 <= trainer.max_steps <= epochs * planned_steps(trainer)
         self._scheduled = self._steps_at(start.reached)
         self._validated = self._intervals_until(start.reached)
-        hooks = self._choose_epoch, self._one_pass, self._dealing, self._validation_is_due
-        stack.enter_context(internals.open_ended_epochs(trainer, *hooks))
-        stack.enter_context(internals.schedulers_stepped(trainer, self._scheduler_steps))
-        stack.enter_context(internals.progress_bar_showing(trainer, self._batches, self._batch_on_the_bar))
+        loop.open_epochs(self)
+        stack.enter_context(progress_bar_showing(trainer, self._batches, self._batch_on_the_bar))
 
     @property
     def progress(self) -> float:
@@ -49,9 +50,9 @@ class ClaimedEpochs:
 
     def settle(self) -> int:
         """Return how many of its claims this worker has been through."""
-        if processed := min(internals.batches_processed(self._trainer), len(self._done_after)):
+        if processed := min(self._loop.batches_processed, len(self._done_after)):
             self._claims.drop_until(self._done_after[processed - 1])
-            if (stepped := processed - internals.batches_awaiting_a_step(self._trainer)) > 0:
+            if (stepped := processed - self._loop.batches_awaiting_a_step) > 0:
                 self._in_weights = self._done_after[stepped - 1]
         return self._claims.done
 
@@ -69,32 +70,32 @@ class ClaimedEpochs:
         self._claims.start_again()
         if self._claims.get(self._claims.done) is not None:
             self._mopping_up = True
-            internals.run_another_pass(self._trainer)
+            self._loop.advance()  # One more epoch's batches, without its hooks and without counting it.
 
-    def _choose_epoch(self) -> int | None:
+    def next_epoch(self) -> int | None:
         claim = self._claims.get(self._claims.done)
         return None if claim is None else claim.position // self._batches
 
     @contextmanager
-    def _one_pass(self) -> Iterator[None]:
+    def one_pass(self) -> Iterator[None]:
         try:
             yield
         finally:
             self.settle()
             self._done_after = []
-        if not internals.is_stopping(self._trainer):
+        if not self._loop.is_stopping:
             # Anything left is what the module chose to skip, by returning -1 from `on_train_batch_start`.
             self._claims.drop_until(self._claims.done + sum(1 for _ in self._positions()))
             self._in_weights = self._claims.done
 
     @contextmanager
-    def _dealing(self) -> Iterator[None]:
+    def making_iterator(self) -> Iterator[None]:
         # Only Lightning's own iterator gets the claims. A hook that reads the loader sees an ordinary share.
-        self._share.claimed = self._claimed_batches
+        self._sampler.claimed = self._claimed_batches
         try:
             yield
         finally:
-            self._share.claimed = None
+            self._sampler.claimed = None
 
     def _positions(self) -> Iterator[tuple[int, int]]:
         index = self._claims.done
@@ -114,7 +115,7 @@ class ClaimedEpochs:
 
     def _order_of(self, epoch: int) -> list[Any]:
         if self._order is None or self._order[0] != epoch:
-            whole = self._share.whole
+            whole = self._sampler.whole
             with drawing(whole, epoch, self._start.recorded.get(epoch, self._start.seed)):
                 order = list(whole)
             self._order = epoch, order[: self._batches] if self._start.limited else order
@@ -123,7 +124,7 @@ class ClaimedEpochs:
     def _intervals_until(self, position: int) -> int:
         """Count the validations that the whole job owes by this position, if they are spaced by batches."""
         trainer = self._trainer
-        if internals.seconds_between_validations(trainer) is not None:
+        if seconds_between_validations(trainer) is not None:
             return 0
         given: Any = trainer.val_check_interval
         # As under `ddp`, a whole number counts the batches of one worker with an equal share.
@@ -133,17 +134,17 @@ class ClaimedEpochs:
         interval, (epoch, within) = min(interval, self._batches), divmod(position, self._batches)
         return epoch * (self._batches // interval) + within // interval
 
-    def _validation_is_due(self, is_last: bool) -> bool:
+    def validation_is_due(self, is_last_batch: bool) -> bool:
         # Whatever falls at the end of an epoch waits for this worker's own last batch of it.
         end = (self._trainer.current_epoch + 1) * self._batches
-        owed = self._intervals_until(end if is_last else min(self.reached, end - 1))
+        owed = self._intervals_until(end if is_last_batch else min(self.reached, end - 1))
         earlier, self._validated = self._validated, max(owed, self._validated)
-        return owed > earlier or (self._mopping_up and is_last)
+        return owed > earlier or (self._mopping_up and is_last_batch)
 
     def _steps_at(self, position: int) -> int:
         return position * self._planned_steps // self._batches
 
-    def _scheduler_steps(self, interval: str) -> int:
+    def scheduler_steps(self, interval: str) -> int:
         if interval == "epoch":
             return 0 if self._mopping_up else 1
         if not self._schedules_follow:

@@ -5,61 +5,59 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from lightning.pytorch import Trainer
-
 from lightning_kan._distributed.batches.epochs import ClaimedEpochs
 from lightning_kan._distributed.batches.ledger import Chunk, Claims, Ledger, Undone
-from lightning_kan._distributed.batches.position import Position, starting_position
-from lightning_kan._distributed.batches.sampler import Share, has_length, share_in, with_share
+from lightning_kan._distributed.batches.position import DataPosition, starting_position
+from lightning_kan._distributed.batches.sampler import WorkerSampler, has_length, with_worker_sampler, worker_sampler_of
 from lightning_kan._distributed.exchange.client import Client
-from lightning_kan._lightning import internals
+from lightning_kan._lightning.loops import AsyncFitLoop
 
 
 class Feed:
-    """Choose among three ways.
+    """Decides which training batches this worker gets, in one of three ways.
 
     - Claims from a shared counter, for a single loader over a map-style data set.
     - Fixed shares or the user's own loaders, for anything else. A checkpoint then holds no position.
     - Lightning's own loop, for a lone worker that is not resuming. Its position is only recorded.
     """
 
-    def __init__(self, trainer: Trainer, seed: int) -> None:
+    def __init__(self, loop: AsyncFitLoop, seed: int) -> None:
         self.seed = seed
-        self.stored: Position | None = None
+        self.stored: DataPosition | None = None
         """The position in the checkpoint from which this fit resumes."""
         self.epochs: ClaimedEpochs | None = None
-        self._trainer = trainer
-        self._fixed = not internals.fetches_from_lasting_loaders(trainer)
-        self._share: Share | None = None
-        self._start: Position | None = None
+        self._loop, self._trainer = loop, loop.trainer
+        self._fixed = not loop.has_lasting_loaders
+        self._sampler: WorkerSampler | None = None
+        self._start: DataPosition | None = None
         self._own_ledger: Ledger | None = None
 
     def wrap(self, loader: object) -> object:
-        return with_share(loader, self._trainer, self.seed, exact=self._fixed)
+        return with_worker_sampler(loader, self._trainer, self.seed, exact=self._fixed)
 
     def begin(self, client: Client | None, stack: ExitStack) -> None:
         """Load the data and choose. `client` is None for a lone worker."""
         trainer = self._trainer
-        loaders = internals.load_training_data(trainer)
-        shares = [share for share in map(share_in, loaders) if share is not None]
-        if self._fixed or not shares:
+        loaders = self._loop.load_data()
+        samplers = [sampler for sampler in map(worker_sampler_of, loaders) if sampler is not None]
+        if self._fixed or not samplers:
             return
         # A scheduler that the module steps itself cannot follow the job, and may refuse more steps than were planned.
         by_hand = bool(trainer.lr_scheduler_configs) and not trainer.lightning_module.automatic_optimization
-        if len(loaders) > 1 or not has_length(shares[0].whole) or (by_hand and client is not None):
+        if len(loaders) > 1 or not has_length(samplers[0].whole) or (by_hand and client is not None):
             self._fixed = True
-            if client is not None and any(has_length(share.whole) for share in shares):
-                internals.load_training_data(trainer, again=True)
+            if client is not None and any(has_length(sampler.whole) for sampler in samplers):
+                self._loop.load_data(again=True)
             return
-        share, dataset = shares[0], loaders[0].dataset
-        if len(share.whole) == 0:
+        sampler, dataset = samplers[0], loaders[0].dataset
+        if len(sampler.whole) == 0:
             return
-        self._share = share
-        size: dict[str, Any] = {"rows": len(dataset) if has_length(dataset) else None, "batches": len(share.whole)}
+        self._sampler = sampler
+        size: dict[str, Any] = {"rows": len(dataset) if has_length(dataset) else None, "batches": len(sampler.whole)}
         if client is None and self.stored is None:
-            self._start = Position.at_start_of(0, trainer, seed=self.seed, **size)
+            self._start = DataPosition.at_start_of(0, trainer, seed=self.seed, **size)
             return
-        self._start = start = starting_position(trainer, self.stored, seed=self.seed, **size)
+        self._start = start = starting_position(self._loop, self.stored, seed=self.seed, **size)
         epochs = None if trainer.max_epochs == -1 else trainer.max_epochs
         if client is None:
             self._own_ledger = Ledger(start.batches, epochs, 1, start.undone)
@@ -68,20 +66,20 @@ class Feed:
             claims = Claims(
                 _asking_server(client, {"batches": start.batches, "epochs": epochs, "undone": start.undone})
             )
-        self.epochs = ClaimedEpochs(trainer, share, claims, start, stack)
+        self.epochs = ClaimedEpochs(self._loop, sampler, claims, start, stack)
 
     def trained(self) -> int:
         return 0 if self.epochs is None else self.epochs.trained()
 
-    def position(self, undone: Undone | None = None) -> Position | None:
+    def position(self, undone: Undone | None = None) -> DataPosition | None:
         """Return the position for a checkpoint. With several workers, `undone` is the server's."""
-        if self._start is None or self._share is None:
+        if self._start is None or self._sampler is None:
             return None
         if self.epochs is None:
-            epoch = internals.epoch_under_way(self._trainer)
-            stepped = internals.batches_into_epoch(self._trainer) - internals.batches_awaiting_a_step(self._trainer)
+            epoch = self._loop.epoch_under_way
+            stepped = self._loop.batches_into_epoch - self._loop.batches_awaiting_a_step
             reached = epoch * self._start.batches + stepped
-            return replace(self._start, recorded=self._share.recorded).moved_to(Undone(reached, []), reached)
+            return replace(self._start, recorded=self._sampler.recorded).moved_to(Undone(reached, []), reached)
         if self._own_ledger is not None:
             self._own_ledger.confirm(0, self.trained())
             undone = self._own_ledger.undone()

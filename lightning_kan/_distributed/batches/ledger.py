@@ -1,4 +1,4 @@
-"""The shared counter from which workers claim batches. Numbers in, numbers out: no transport, threads or Lightning.
+"""The shared counter of batches, and a worker's claims on it. There is no transport, thread or Lightning here.
 
 Batch `i` of epoch `e` has the position `e * batches + i`.
 """
@@ -20,7 +20,7 @@ class Undone(NamedTuple):
 
 
 class Ledger:
-    """Hand each batch of each epoch to one worker, and again to another if that one leaves without confirming it.
+    """The counter. It hands each batch to one worker, and again to another if that one leaves without confirming it.
 
     The first batch of every epoch is kept for rank 0. It owns the loggers and checkpoints, and so takes part in every
     epoch however slow it is.
@@ -98,7 +98,7 @@ class Claim(NamedTuple):
 
 
 class Claims:
-    """A queue that refills itself ahead of need. `ask` starts a claim, and returns a function that waits for it."""
+    """A worker's queue of claimed batches, refilled ahead of need. `ask` starts a claim, and returns its wait."""
 
     def __init__(self, ask: Callable[[], Callable[[], Chunk]]) -> None:
         self.done = 0

@@ -10,14 +10,14 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_kan._core.checkpoint import FORMAT, CheckpointError
 from lightning_kan._distributed.batches.ledger import Undone
 from lightning_kan._distributed.batches.order import RandomState
-from lightning_kan._lightning import internals
+from lightning_kan._lightning.loops import AsyncFitLoop
 
 KEY = "kan_ps"
 
 
 @dataclass(frozen=True)
-class Position:
-    """It names batches, not workers, so a job can resume with any number of them."""
+class DataPosition:
+    """The batches that a job has trained on. It names no worker, so a job can resume with any number of them."""
 
     rows: int | None
     """The length of the data set, by which to tell that the data has changed."""
@@ -69,13 +69,14 @@ def planned_steps(trainer: Trainer) -> int:
 
 
 def starting_position(
-    trainer: Trainer, stored: Position | None, *, rows: int | None, batches: int, seed: int
-) -> Position:
+    loop: AsyncFitLoop, stored: DataPosition | None, *, rows: int | None, batches: int, seed: int
+) -> DataPosition:
     """Return where this fit starts. On a resume, also put the trainer at the start of the epoch under way."""
+    trainer = loop.trainer
     if trainer.ckpt_path is None:
-        return Position.at_start_of(trainer.current_epoch, trainer, rows=rows, batches=batches, seed=seed)
-    epoch = internals.epoch_under_way(trainer)
-    start = Position.at_start_of(epoch, trainer, rows=rows, batches=batches, seed=seed)
+        return DataPosition.at_start_of(trainer.current_epoch, trainer, rows=rows, batches=batches, seed=seed)
+    epoch = loop.epoch_under_way
+    start = DataPosition.at_start_of(epoch, trainer, rows=rows, batches=batches, seed=seed)
     if stored is not None and (stored.rows, stored.batches) == (start.rows, start.batches):
         start = stored
         if trainer.max_epochs is not None and trainer.max_epochs > 0:
@@ -87,5 +88,5 @@ def starting_position(
             f"The checkpoint was taken within an epoch of {stored.rows} rows in {stored.batches} batches, but there "
             f"are now {start.rows} in {start.batches}. Epoch {epoch} starts from its beginning."
         )
-    internals.restart_at_epoch(trainer, epoch)
+    loop.restart_at_epoch(epoch)
     return start

@@ -9,12 +9,13 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
+from lightning_kan._core.internals import copy_loader
 from lightning_kan._distributed.batches.order import RandomState, drawing, random_state
-from lightning_kan._lightning import internals
+from lightning_kan._lightning.trainer import training_loaders_are_ready_made, uses_distributed_sampler
 
 
-class Share:
-    """Stands in for a sampler of batches, `whole`, and passes other attributes on to it.
+class WorkerSampler:
+    """One worker's part of a sampler of batches, `whole`, to which it passes other attributes on.
 
     Left to itself it gives a lone worker all the batches, and each of several workers every n-th one, so that no row
     is repeated as padding and none is dropped. While `claimed` is set it gives those instead, and has no length.
@@ -61,9 +62,9 @@ class Share:
         yield from mine
 
 
-def with_share(loader: object, trainer: Trainer, seed: int, *, exact: bool) -> object:
-    """Return a copy of a training loader that draws from a `Share`, or the loader itself if it is one worker's own."""
-    workers, ready_made = trainer.world_size, internals.training_loaders_are_ready_made(trainer)
+def with_worker_sampler(loader: object, trainer: Trainer, seed: int, *, exact: bool) -> object:
+    """Return a copy of a training loader with a `WorkerSampler`, or the loader itself if it is one worker's own."""
+    workers, ready_made = trainer.world_size, training_loaders_are_ready_made(trainer)
     if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
         slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
         whole = getattr(loader, slot)
@@ -75,8 +76,8 @@ def with_share(loader: object, trainer: Trainer, seed: int, *, exact: bool) -> o
             return loader
         if workers == 1 and hasattr(loader, "state_dict"):
             return loader  # It keeps its own position.
-        if internals.uses_distributed_sampler(trainer):
-            return internals.copy_loader(loader, **{slot: Share(whole, trainer, seed, exact=exact)})
+        if uses_distributed_sampler(trainer):
+            return copy_loader(loader, **{slot: WorkerSampler(whole, trainer, seed, exact=exact)})
     if ready_made and workers > 1:
         rank_zero_warn(
             f"kan_ps does not split this training loader (an iterable, or use_distributed_sampler=False), and workers "
@@ -86,9 +87,9 @@ def with_share(loader: object, trainer: Trainer, seed: int, *, exact: bool) -> o
     return loader
 
 
-def share_in(loader: object) -> Share | None:
+def worker_sampler_of(loader: object) -> WorkerSampler | None:
     samplers = (getattr(loader, slot, None) for slot in ("batch_sampler", "sampler"))
-    return next((sampler for sampler in samplers if isinstance(sampler, Share)), None)
+    return next((sampler for sampler in samplers if isinstance(sampler, WorkerSampler)), None)
 
 
 def has_length(sampler: Any) -> bool:

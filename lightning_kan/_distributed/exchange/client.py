@@ -23,7 +23,7 @@ class ServerGoneError(WorkerError):
 
 
 class Client:
-    """Send requests over `link`, in order. `timeout` is how long the server will wait for a word from this worker."""
+    """A worker's connection, which sends requests in order. The server waits `timeout` seconds for a word from it."""
 
     def __init__(self, link: Link, rank: int, timeout: float) -> None:
         self.rank = rank

@@ -24,20 +24,19 @@ from typing import Any
 
 import numpy as np
 
-from lightning_kan._core.protocols import JobReport, WorkerReport
+from lightning_kan._core.scaling import JobReport, WorkerReport
 from lightning_kan._distributed.batches.ledger import Chunk, Ledger, Undone
 from lightning_kan._distributed.exchange.rules import Rule, Vector, faded
-from lightning_kan._distributed.membership import Roster
+from lightning_kan._distributed.membership import START_UP_SECONDS, Membership
 from lightning_kan._distributed.transport import Link, Message
 
 log = logging.getLogger(__name__)
 
-START_UP_SECONDS = 1800.0
 _SECONDS_TO_STOP = 10.0
 
 
 class Server:
-    """Serve `links[rank]` to each worker until `close`.
+    """The parameter server, which answers each worker on `links[rank]` until `close`.
 
     A worker other than rank 0 is lost if it dies, or makes no progress for `timeout` seconds while the job waits for
     it. Its batches are then handed out again, and `on_drop(rank)` is called. That fails the job if training has not
@@ -53,9 +52,9 @@ class Server:
         self._timeout = timeout
         self._min_workers = min_workers
         self._on_drop = on_drop
-        self._roster = Roster(len(links), START_UP_SECONDS, self._drop)
-        self._lock = self._roster.changed
-        self.raise_if_failed = self._roster.raise_if_failed
+        self._members = Membership(range(len(links)), 0, START_UP_SECONDS, self._drop)
+        self._lock = self._members.changed
+        self.raise_if_failed = self._members.raise_if_failed
         self._workers = [WorkerReport(rank) for rank in range(len(links))]
         self._version_seen = [0] * len(links)
         self._finished: dict[int, bool] = {}
@@ -81,10 +80,10 @@ class Server:
 
     def begin(self, rule: Rule) -> None:
         with self._lock:
-            self._rule, self._roster.timeout = rule, self._timeout
+            self._rule, self._members.timeout = rule, self._timeout
             self._began = self._last_step = time.perf_counter()
-            for rank in self._roster.present:
-                self._roster.hear(rank)
+            for rank in self._members.present:
+                self._members.hear(rank)
 
     def state(self, trained_by_rank_zero: int = 0) -> tuple[Vector, Undone | None]:
         """Return the weights, and the batches that are not in them, as of one moment."""
@@ -99,7 +98,7 @@ class Server:
         """Ask all workers to hand in their work, and give up those that have not within a few seconds."""
         with self._lock:
             self._stop, self._min_workers = True, 0
-            self._roster.deadline = time.monotonic() + _SECONDS_TO_STOP
+            self._members.deadline = time.monotonic() + _SECONDS_TO_STOP
 
     def report(self) -> JobReport:
         with self._lock:
@@ -108,20 +107,20 @@ class Server:
     def wait_until_others_leave(self) -> None:
         with self._lock:
             try:
-                self._roster.wait_for(0, lambda: self._roster.present <= {0})
+                self._members.wait_for(0, lambda: self._members.present <= {0})
             except ConnectionError:
                 self.raise_if_failed()
 
     def close(self) -> None:
         with self._lock:
-            self._roster.end()
+            self._members.end()
         for link in self._links:
             link.close()
         for thread in self._threads:
             thread.join()
 
     def _serve(self, rank: int) -> None:
-        link, roster = self._links[rank], self._roster
+        link, members = self._links[rank], self._members
         answers = {
             "gather": self._gather,
             "claim": self._claim,
@@ -133,9 +132,9 @@ class Server:
         try:
             while (request := link.receive()).header["ask"] in answers:
                 with self._lock:
-                    if rank not in roster.present:
+                    if rank not in members.present:
                         return
-                    roster.hear(rank)
+                    members.hear(rank)
                     header, blocks = answers[request.header["ask"]](rank, request)
                 link.send(header | {"stop": self._stop}, blocks)
             if request.header["ask"] == "fail":
@@ -148,14 +147,14 @@ class Server:
         finally:
             with self._lock:
                 if failure is not None:
-                    roster.end(failure)
-                roster.remove(rank)
+                    members.end(failure)
+                members.remove(rank)
             link.close()
 
     def _gather(self, rank: int, request: Message) -> Message:
         blocks = self._gathering
         blocks[rank] = request.blocks[0]
-        self._roster.wait_for(rank, lambda: self._roster.present <= blocks.keys())
+        self._members.wait_for(rank, lambda: self._members.present <= blocks.keys())
         if self._gathering is blocks:
             self._gathering = {}
         return Message({}, [blocks[sender] for sender in sorted(blocks)])
@@ -165,7 +164,7 @@ class Server:
         if self._ledger is None:
             self._ledger = ledger = Ledger(job["batches"], job["epochs"], len(self._links), Undone(*job["undone"]))
             # Everyone gets a first chunk, so that a short job is not over before the slower starters have asked.
-            training = sorted(self._roster.present - self._finished.keys())
+            training = sorted(self._members.present - self._finished.keys())
             self._first_chunks = {worker: (ledger.frontier, ledger.claim(worker)) for worker in training}
         elif job is not None and job["batches"] != self._ledger.batches:
             raise ValueError(
@@ -190,7 +189,7 @@ class Server:
         self._finished[rank] = request.header["willing"]
         self.rule.finish(rank)
         self._take_back_batches(rank)
-        present = self._roster.present
+        present = self._members.present
 
         def is_needed(worker: int) -> bool:
             return (
@@ -200,7 +199,7 @@ class Server:
         def all_done() -> bool:
             return present <= self._finished.keys() and not any(map(is_needed, present))
 
-        self._roster.wait_for(rank, lambda: is_needed(rank) or all_done())
+        self._members.wait_for(rank, lambda: is_needed(rank) or all_done())
         if not is_needed(rank):
             return Message({}, [])
         del self._finished[rank]
@@ -246,14 +245,14 @@ class Server:
             self._ledger.release(rank)
 
     def _drop(self, rank: int, reason: str) -> None:
-        roster = self._roster
-        if roster.ended or rank not in roster.present:
+        members = self._members
+        if members.ended or rank not in members.present:
             return
-        roster.remove(rank)
+        members.remove(rank)
         self._links[rank].close()
         self._on_drop(rank)
         if self._rule is None:
-            roster.end(f"worker {rank} was lost before training began: {reason}")
+            members.end(f"worker {rank} was lost before training began: {reason}")
             return
         self._workers[rank].lost = reason
         if rank in self._finished:
@@ -264,7 +263,7 @@ class Server:
         self._take_back_batches(rank)
         left = sum(worker.lost is None for worker in self._workers)
         if left < self._min_workers:
-            roster.end(f"worker {rank} was lost ({reason}), which leaves {left}, but min_workers={self._min_workers}")
+            members.end(f"worker {rank} was lost ({reason}), which leaves {left}, but min_workers={self._min_workers}")
         else:
             rows = (
                 "the rows of its own loader" if self._ledger is None else "it; its unfinished rows are handed out again"

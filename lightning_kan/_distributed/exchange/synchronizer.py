@@ -10,15 +10,13 @@ from torch.optim import Optimizer
 
 from lightning_kan._distributed.exchange.client import Client, RoundTrip
 from lightning_kan._distributed.exchange.rules import Rule, Vector
-from lightning_kan._distributed.exchange.vectors import ModuleVector
-from lightning_kan.strategies.gradients import GradientBlend
-from lightning_kan.strategies.staging import Staging
+from lightning_kan._distributed.exchange.vectors import ModuleVector, Staging
 
 Reply = tuple[dict[str, Any], list[Tensor]]
 
 
-class Exchange:
-    """Send a module's weights every `sync_every` steps, and take each reply in when it has come.
+class Synchronizer:
+    """Sends a module's weights to the server every `sync_every` steps, and takes each reply in when it has come.
 
     One request is under way at a time. An exchange that falls due meanwhile is put off, never waited for.
     """
@@ -35,9 +33,10 @@ class Exchange:
         self.seconds: dict[str, float] = {}
         self.stop = False
         """Whether this worker asks all to stop."""
-        self.news: list[Any] = []
         self.reached = 0
         """How far the whole job had got when this worker last had to start again from the server's weights."""
+        self._news: list[Any] = []
+        self._news_taken = 0
         self._client = client
         self._staging = Staging(self.vector.device)
         self._optimizers = optimizers
@@ -71,9 +70,13 @@ class Exchange:
             self._start_again(self.vector.view(reply.blocks[0]))
         return bool(reply.blocks)
 
+    def take_news(self) -> list[Any]:
+        news, self._news_taken = self._news[self._news_taken :], len(self._news)
+        return news
+
     def _header(self, ask: str) -> dict[str, Any]:
         work = {"steps": self.steps, "rows": self.rows, "trained": self.trained, "seconds": self.seconds}
-        return {"ask": ask, "stop": self.stop, "heard": len(self.news), **work}
+        return {"ask": ask, "stop": self.stop, "heard": len(self._news), **work}
 
     def _send(self) -> None:
         sent, header = self.vector.snapshot(), self._header("exchange")
@@ -92,7 +95,7 @@ class Exchange:
         self._under_way = None
         self._staging.adopt(blocks)
         weights, *gradients = blocks
-        self.news += header["news"]
+        self._news += header["news"]
         if header["start_again"]:
             self.reached = header["reached"]
             self._start_again(weights)
@@ -111,3 +114,41 @@ class Exchange:
                 for value in state.values():
                     if isinstance(value, torch.Tensor) and value.is_floating_point():
                         value.nan_to_num_(0.0, 0.0, 0.0)
+
+
+class GradientBlend:
+    """The ensemble mode's gradients: it sends this worker's recent mean, and blends the server's into the next step.
+
+    Sparse and complex gradients are neither sent nor blended; their weights are averaged like any others.
+    """
+
+    def __init__(self, vector: ModuleVector) -> None:
+        self._vector = vector
+        self._sums: dict[Tensor, tuple[Tensor, int]] = {}
+        self._received: dict[Tensor, Tensor] = {}
+
+    @torch.no_grad()
+    def before_step(self, optimizer: Optimizer, loss_scale: float | Tensor) -> None:
+        """Call between the backward pass and the step, while the gradients are `loss_scale` times their true size."""
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                gradient = parameter.grad
+                if gradient is None or gradient.is_sparse or gradient.is_complex():
+                    continue
+                total, count = self._sums.get(parameter) or (torch.zeros_like(gradient), 0)
+                self._sums[parameter] = total.add_(gradient / loss_scale), count + 1
+                if (received := self._received.pop(parameter, None)) is not None:
+                    gradient.lerp_((received * loss_scale).to(gradient), 0.5)
+
+    def take_mean(self) -> Tensor:
+        """Return the mean of this worker's own gradients since the last call."""
+        mean = self._vector.zeros()
+        for tensor, part in self._vector.parts(mean):
+            if tensor in self._sums:
+                total, count = self._sums[tensor]
+                part.copy_(total).div_(count)
+        self._sums.clear()
+        return mean
+
+    def receive(self, gradient: Tensor) -> None:
+        self._received = dict(self._vector.parts(gradient))

@@ -1,6 +1,6 @@
 """A module's tensors as flat vectors, which is how they travel."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -107,3 +107,39 @@ def _state_tensors(module: nn.Module) -> list[Tensor]:
 
 def _real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+class Staging:
+    """Copies vectors between a GPU and the host, through pinned memory, on a stream that training never waits for."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def download(self, vectors: Sequence[Tensor]) -> Callable[[], list[Vector]]:
+        """On the training thread: return what, on another thread, gives the vectors once the steps so far are done."""
+        ready = None if self._stream is None else torch.cuda.current_stream(self._device).record_event()
+
+        def wait() -> list[Vector]:
+            return [vector.numpy() for vector in self._copy(vectors, torch.device("cpu"), ready)]
+
+        return wait
+
+    def upload(self, vectors: Sequence[Vector]) -> list[Tensor]:
+        """On another thread: return the vectors, whole, on the device. The training thread must then `adopt` them."""
+        return self._copy([*map(torch.from_numpy, vectors)], self._device, None)
+
+    def adopt(self, vectors: Sequence[Tensor]) -> None:
+        """Keep their memory from being used again before the training stream has done with it."""
+        for vector in vectors if self._stream is not None else ():
+            vector.record_stream(torch.cuda.current_stream(self._device))
+
+    def _copy(self, vectors: Sequence[Tensor], device: torch.device, ready: torch.cuda.Event | None) -> list[Tensor]:
+        if self._stream is None:
+            return list(vectors)
+        with torch.cuda.stream(self._stream):
+            if ready is not None:
+                self._stream.wait_event(ready)
+            copies = [(each.pin_memory() if each.is_cpu else each).to(device, non_blocking=True) for each in vectors]
+            self._stream.record_event().synchronize()
+        return copies

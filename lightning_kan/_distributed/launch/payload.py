@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lightning_kan._lightning import internals
+from lightning_kan._core import internals
 
 _SHARED_FROM_BYTES = 1 << 20
 _MOVED_FROM_BYTES = 16 << 20

@@ -9,6 +9,8 @@ from lightning.pytorch.plugins.environments import ClusterEnvironment, Lightning
 
 @dataclass(frozen=True)
 class Placement:
+    """This process's place in the job."""
+
     world_size: int = 1
     local_workers: int = 1
     rank: int = 0
@@ -31,7 +33,7 @@ class Placement:
 
 
 def place(environment: ClusterEnvironment, local_workers: int, machines: int) -> Placement:
-    """Accept one process for each machine, which starts that machine's workers, or one for each worker."""
+    """Place this process. Either each machine has one, which starts its workers, or each worker was started apart."""
     world_size = local_workers * machines
     if isinstance(environment, LightningEnvironment):
         by_hand = "LOCAL_RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > machines

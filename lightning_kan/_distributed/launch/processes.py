@@ -24,7 +24,7 @@ _SECONDS_TO_EXIT = 10.0
 
 
 class Children:
-    """`start` each, `brief` them all, and in the end `close`, which leaves none running."""
+    """This process's workers. `start` each, `brief` them all, and in the end `close`, which leaves none running."""
 
     def __init__(self) -> None:
         from lightning_kan._distributed.launch import payload  # Only a job of several workers needs cloudpickle.

@@ -17,9 +17,8 @@ from datetime import timedelta
 
 import torch
 
-from lightning_kan._distributed.exchange.server import START_UP_SECONDS
 from lightning_kan._distributed.launch.placement import Placement
-from lightning_kan._distributed.membership import WorkerError
+from lightning_kan._distributed.membership import START_UP_SECONDS, WorkerError
 
 _GREETING = struct.Struct("!32sI")
 _SECONDS_TO_GREET = 5.0

@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Literal, Protocol
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
 
+from lightning_kan._core.protocols import Encoding
 from lightning_kan.data.encoding.encoders import Feature, Numeric, OneHot, Ordinal, Timestamp
 from lightning_kan.data.encoding.outliers import moments, without_outliers
 from lightning_kan.data.errors import DataError, quoted
@@ -20,18 +21,6 @@ from lightning_kan.data.io.table import Table
 from lightning_kan.data.io.values import Reading, interpret, stays_text
 
 log = logging.getLogger(__name__)
-
-Encoding = Literal["standard", "robust", "lookup"]
-"""What a module asks of a table.
-
-| | For | Numbers | Categories | Dates |
-|---|---|---|---|---|
-| standard | any module | standardised | one-hot | a number |
-| robust | Falkon, the trees, `recipe="fastkan"` | standardised without outliers | one-hot | a number |
-| lookup | the `tabular` recipe | standardised without outliers | a code | a day and a time |
-
-The last two also take a column that is typed as text for text, and leave out rows of weight 0.
-"""
 
 _SAMPLE_ROWS = 8192
 # Outliers are left out of a scale that they would multiply by more than this.

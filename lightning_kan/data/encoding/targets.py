@@ -4,19 +4,17 @@ import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
+from lightning_kan._core.protocols import Task
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.io.cells import as_text, categories, category
 from lightning_kan.data.io.table import Table
 from lightning_kan.data.io.values import interpret, needs_float64, read_values
 
 log = logging.getLogger(__name__)
-
-Task = Literal["classification", "regression"]
 
 NO_CLASS = -100
 """The index of an empty label among several classes, which is the one that torch's cross-entropy leaves out."""

@@ -1,7 +1,7 @@
 """A table's training, validation and test rows, with the raw columns in the form that trees take."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -42,7 +42,7 @@ def read_parts(table: TableDataModule) -> Parts:
     def part(rows: Callable[[], TableRows], option: str) -> Part:
         held, option = rows(), option if getattr(table, option) is not None else "path"
         if option not in cells:
-            raw, names = table._raw_columns(option)
+            raw, names = table.raw_columns(option)
             blocks = [_cells(raw, name, feature, levels) for name, feature in zip(names, fitted.features, strict=True)]
             starts = np.cumsum([0, *(block.shape[1] for block in blocks)]).tolist()
             categorical[:] = [at for at, each in zip(starts, fitted.features, strict=False) if each.column in levels]
@@ -51,11 +51,8 @@ def read_parts(table: TableDataModule) -> Parts:
         weights = None if held.weights is None else held.weights[held.rows].numpy()
         return Part(rows, cells[option][held.rows.numpy()], held.y[held.rows], weights)
 
-    def rows_of(loader: Callable[[], Any]) -> Callable[[], TableRows]:
-        return lambda: loader().dataset
-
-    train = part(table._training_rows, "path")
-    val, test = part(rows_of(table.val_dataloader), "val_path"), part(rows_of(table.test_dataloader), "test_path")
+    train = part(table.encoded_train_rows, "path")
+    val, test = part(table.encoded_val_rows, "val_path"), part(table.encoded_test_rows, "test_path")
     return Parts(train, val, test, categorical, fitted)
 
 

@@ -15,7 +15,7 @@ from lightning_kan.data.matrices import MatrixSource
 from lightning_kan.data.splits import SPELLINGS
 from lightning_kan.solvers import checks, texts
 from lightning_kan.solvers.cox.path import Point
-from lightning_kan.solvers.driver import Stopping
+from lightning_kan.solvers.driver import Limits, Stopping
 from lightning_kan.solvers.engine import Engine
 from lightning_kan.solvers.module import Solver
 from lightning_kan.solvers.outputs import as_tables
@@ -81,7 +81,7 @@ class CoxLasso(Solver):
 
         return CoxEngine
 
-    def _stopping(self) -> Stopping:
+    def _stopping(self, limits: Limits) -> Stopping:
         return Stopping(self.budget + 10 * self.hparams["path_length"])
 
     @property

@@ -137,7 +137,7 @@ class Recommender(Solver):
         return self.evaluate(data, self.hparams["k"], part=part if data._is_split else None)
 
     def findings(self) -> dict[str, float]:
-        record = self._record
+        record = self.step_record
         return {} if record.best_step is None else {"best_val_ndcg": record.scores[-1]}
 
     def _problem(self, size: Size) -> Problem:
@@ -157,9 +157,9 @@ class Recommender(Solver):
         from lightning_kan.solvers import figures
 
         pictures = super().pictures()
-        if self._record.best_step is not None:
+        if self.step_record.best_step is not None:
             pictures["ndcg"] = figures.by_step(
-                self._record.scores, f"validation NDCG at {self.hparams['k']}", type(self).__name__
+                self.step_record.scores, f"validation NDCG at {self.hparams['k']}", type(self).__name__
             )
         return pictures
 

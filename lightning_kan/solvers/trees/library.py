@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_kan._lightning import internals
+from lightning_kan._core import internals
 
 _FROM_THE_TRAINER = (
     "num_machines",

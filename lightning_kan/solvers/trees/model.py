@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from lightning_kan._core.hyperparameters import chosen_options
-from lightning_kan._lightning.trainer import has_limit
 from lightning_kan.data.encoding.targets import Task
 from lightning_kan.solvers import checks, texts
-from lightning_kan.solvers.driver import Stopping
+from lightning_kan.solvers.driver import Limits, Stopping
 from lightning_kan.solvers.engine import Engine
 from lightning_kan.solvers.supervised import SupervisedSolver
 from lightning_kan.solvers.trees.engine import TreesEngine, as_outputs, parameters_in
@@ -86,9 +85,9 @@ class BoostedTrees(SupervisedSolver):
             return None
         return "classification" if _FOR_CLASSES.fullmatch(objective) else "regression"
 
-    def _stopping(self) -> Stopping:
-        planned, trainer = self.hparams.get("num_iterations"), self.trainer
-        has_end = has_limit(trainer) or planned or trainer.early_stopping_callbacks
+    def _stopping(self, limits: Limits) -> Stopping:
+        planned = self.hparams.get("num_iterations")
+        has_end = limits.max_steps is not None or planned or limits.stops_early
         return Stopping(
             self.budget, self.hparams.get("early_stopping_round", 0 if has_end else _PATIENCE) or None, planned
         )
@@ -96,7 +95,7 @@ class BoostedTrees(SupervisedSolver):
     @property
     def rounds(self) -> int:
         """The number of rounds with which it predicts."""
-        record = self._record
+        record = self.step_record
         # DART rescales its earlier trees, so that they no longer make the model that they once did.
         can_go_back = record.stops_early and self.hparams.get("boosting") != "dart"
         return (record.best_step if can_go_back else None) or record.steps

@@ -1,20 +1,22 @@
-"""Looks at the training rows before a fit: a sample of them, or all. Rows of weight 0 are left out."""
+"""Reading a training loader before a fit: a sample of its rows, or all. Rows of weight 0 are left out."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 
-from lightning_kan._lightning import internals
+from lightning_kan._core.internals import copy_loader
 from lightning_kan.data import DataError
 from lightning_kan.data.batches import ShuffledBatches
 
 _MOST_ROWS, _FEWEST_ROWS, _MOST_VALUES = 65536, 1024, 1 << 22
+
+Loading = Callable[[], Any]
+"""Returns the training loader, or any other batches that can be read again."""
 
 
 class Sample(NamedTuple):
@@ -27,10 +29,10 @@ class Sample(NamedTuple):
     """How many batches an epoch has, if the loader knows."""
 
 
-def sample_training_rows(trainer: Trainer) -> Sample | None:
-    """Return some rows, or None if this rank has none. They neither depend on the random state nor change it."""
+def sample_rows(loading: Loading) -> Sample | None:
+    """Return some rows, or None if there are none. They neither depend on the random state nor change it."""
     with _fixed_random_state():
-        loader = _training_loader(trainer)
+        loader = _shuffled(loading())
         xs, ys, rows = [], [], 0
         for batch in loader:
             x, y, _ = _checked(batch)
@@ -47,10 +49,10 @@ def sample_training_rows(trainer: Trainer) -> Sample | None:
     return Sample(torch.cat(xs), torch.cat(ys), len(batch) == 3, batches)
 
 
-def all_training_rows(trainer: Trainer) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+def all_rows(loading: Loading) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Yield x, y (n, targets) and the weights (n) of an epoch, many batches at a time. The order is always the same."""
     with _fixed_random_state():
-        batches = _training_loader(trainer)
+        batches = _shuffled(loading())
         if isinstance(shards := getattr(batches, "dataset", None), ShuffledBatches):  # The loader has one rank's share.
             batches = (shards[0, number] for number in range(len(shards)))
         held, values = [], 0
@@ -75,16 +77,15 @@ def _fixed_random_state() -> Iterator[None]:
         yield
 
 
-def _training_loader(trainer: Trainer) -> Any:
-    loader = internals.training_loaders(trainer)
+def _shuffled(loader: Any) -> Any:
     if isinstance(loader, Iterator):
         raise DataError(f"a {type(loader).__name__} can be read only once: give a DataLoader")
     if isinstance(loader, DataLoader):
-        loader = internals.copy_loader(loader, persistent_workers=False)
+        loader = copy_loader(loader, persistent_workers=False)
         if type(loader.batch_sampler) is BatchSampler and type(loader.batch_sampler.sampler) is SequentialSampler:
             # The first rows of a sorted table would give knots that span only a part of it.
             shuffled = BatchSampler(RandomSampler(loader.batch_sampler.sampler), loader.batch_sampler.batch_size, False)
-            loader = internals.copy_loader(loader, batch_sampler=shuffled) if len(loader) else loader
+            loader = copy_loader(loader, batch_sampler=shuffled) if len(loader) else loader
     return loader
 
 

@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from lightning_kan._core.buffers import Rows
+from lightning_kan._core.buffers import RowBuffer
 
 
 def test_rows_equal_the_concatenation_and_are_copies():
     parts = [torch.randn(count, 2, dtype=dtype) for count in (0, 3, 1, 40) for dtype in (torch.half, torch.double)]
-    rows, expected = Rows(), torch.cat(parts)
+    rows, expected = RowBuffer(), torch.cat(parts)
     for part in parts:
         rows.add(part)
         part.zero_()

@@ -1,0 +1,35 @@
+"""The uses of private names of torch and LightGBM. `tests/test_internals.py` fails when one moves."""
+
+import copy
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+
+def tensors_on_storage(tensor: torch.Tensor) -> int:
+    """Return how many tensors, anywhere in this process, are views of this one's memory."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def copy_loader(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any]:
+    """Return a copy of a loader of any subclass with some attributes replaced, which `setattr` would refuse."""
+    clone = copy.copy(loader)
+    vars(clone).update(attributes, _iterator=None)
+    return clone
+
+
+def gloo_group(store: Any, rank: int, size: int, host: str, timeout: timedelta) -> Any:
+    """Connect a gloo group that listens on `host` alone, unless `GLOO_SOCKET_IFNAME` names an interface."""
+    gloo: Any = torch.distributed.ProcessGroupGloo
+    options, interface = gloo._Options(), os.environ.get("GLOO_SOCKET_IFNAME")
+    device = gloo.create_device(interface=interface.split(",")[0]) if interface else gloo.create_device(hostname=host)
+    options._devices, options._timeout, options._threads = [device], timeout, 1
+    return gloo(store, rank, size, options)
+
+
+def lightgbm_library(lightgbm: Any) -> Any:
+    return lightgbm.basic._LIB
