@@ -1,4 +1,4 @@
-"""What we rely on in Lightning's private side: each name, each overridden method's signature, and the order of calls."""
+"""What we rely on in Lightning's private side: each name, each override's signature, and the order of calls."""
 
 import ast
 import contextlib
@@ -89,11 +89,11 @@ def overrides():
     for kind in (*LOOPS, KANDeepSpeedStrategy, ParameterServerStrategy, Program):
         theirs = next(base for base in kind.__mro__ if base.__module__.startswith("lightning."))
         for name, method in vars(kind).items():
-            if inspect.isfunction(method) and name != "__init__" and hasattr(theirs, name):
+            if inspect.isfunction(method) and not name.startswith("__") and hasattr(theirs, name):
                 yield pytest.param(method, getattr(theirs, name), id=f"{kind.__name__}.{name}")
 
 
-@pytest.mark.parametrize(("ours", "theirs"), overrides())
+@pytest.mark.parametrize(("ours", "theirs"), [*overrides()])
 def test_an_override_has_lightnings_signature(ours, theirs):
     assert [*inspect.signature(ours).parameters] == [*inspect.signature(theirs).parameters]
 

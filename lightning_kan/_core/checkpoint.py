@@ -37,6 +37,8 @@ class CheckpointError(ValueError):
 
 
 class ScoredFile(NamedTuple):
+    """A checkpoint file with the validation score that it holds."""
+
     path: Path
     score: float
     step: int
@@ -47,7 +49,7 @@ class ScoredFile(NamedTuple):
 
     @property
     def rank(self) -> tuple[float, float, int, bool]:
-        """Sorts the best first. Of equal scores and losses, the earlier one wins."""
+        """A key that sorts the best first. Of equal scores and losses, the earlier one wins."""
         return -self.criterion.merit(self.score), self.loss, self.step, self.path.name != BEST
 
 
@@ -173,7 +175,7 @@ def find_best_checkpoint(folder: str | os.PathLike[str]) -> Path:
 
 
 def _check_sums(path: str | os.PathLike[str]) -> None:
-    """torch writes a checksum for each tensor, unless told not to, but loads a changed one without a word."""
+    """Check the checksum that torch writes for each tensor, unless told not to. It loads a changed one silently."""
     with zipfile.ZipFile(path) as archive:
         if any(member.CRC for member in archive.infolist()) and (changed := archive.testzip()):
             raise zipfile.BadZipFile(f"the checksum of {changed} is wrong")

@@ -10,7 +10,7 @@ import torch
 from lightning_kan._core.checkpoint import CheckpointError
 
 MACHINE_OPTIONS = frozenset({"memory", "memory_slack", "backend", "cuda_graph"})
-"""These describe where a fit runs, so a resume does not take them from its checkpoint."""
+"""The options that describe where a fit runs, which a resume does not take from its checkpoint."""
 
 
 def as_builtins(value: Any) -> Any:

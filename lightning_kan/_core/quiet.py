@@ -31,7 +31,7 @@ def hide_banners() -> None:
 
 @contextlib.contextmanager
 def ignoring(*patterns: str) -> Iterator[None]:
-    """Unlike `warnings.catch_warnings`, this may span hooks: it leaves alone what others change meanwhile."""
+    """Ignore these warnings. Unlike `catch_warnings` this may span hooks, since it keeps others' changes meanwhile."""
     earlier = list(warnings.filters)
     for pattern in patterns:
         warnings.filterwarnings("ignore", pattern)
@@ -44,7 +44,7 @@ def ignoring(*patterns: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def for_a_run() -> Iterator[None]:
-    """Where we build the Trainer ourselves, nothing in it is the user's to mend."""
+    """Hide the remarks on a Trainer that we build ourselves, in which nothing is the user's to mend."""
     seeds = logging.getLogger("lightning.fabric.utilities.seed")
     seeds.addFilter(_is_a_warning)
     try:

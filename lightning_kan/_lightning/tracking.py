@@ -25,7 +25,7 @@ def upload_pictures(trainer: Trainer, paths: list[Path]) -> None:
 
 
 def upload_model(trainer: Trainer, path: Path, metadata: dict[str, Any]) -> None:
-    """Call once nothing will write `path` again. The names are those of Lightning's own artifacts."""
+    """Upload a checkpoint that nothing will write again, under the names of Lightning's own artifacts."""
     for logger in _loggers(trainer):
         import wandb
 

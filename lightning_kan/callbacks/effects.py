@@ -32,7 +32,7 @@ class Effects(NamedTuple):
 
 
 def measure(scorer: Scorer, loader: Iterable[Any], *, probabilities: bool) -> Effects | None:
-    """Return None unless `x` is a matrix of floats. With `probabilities`, the outputs are taken as logits."""
+    """Return the features' effects, if `x` is a matrix of floats. With `probabilities`, the outputs are logits."""
     if (rows := _some_rows(loader)) is None:
         return None
     x, y = rows

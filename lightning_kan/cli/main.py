@@ -21,12 +21,10 @@ from lightning_kan.cli.choice import choose
 from lightning_kan.cli.compare import run_compare
 from lightning_kan.cli.convert import run_convert
 from lightning_kan.cli.export import run_export
-from lightning_kan.cli.parser import UsageError
+from lightning_kan.cli.parser import OVERVIEW, UsageError
 from lightning_kan.cli.plan import run_plan
-from lightning_kan.cli.program import Program
+from lightning_kan.cli.program import Program, SolverProgram
 from lightning_kan.cli.recommend import run_recommend
-from lightning_kan.cli.solver_program import SolverProgram
-from lightning_kan.cli.usage import OVERVIEW
 from lightning_kan.data import TableDataModule
 from lightning_kan.matrix import RankLostError
 from lightning_kan.strategies import WorkerError

@@ -14,14 +14,12 @@ from lightning_kan._core.criteria import CRITERIA
 from lightning_kan._core.hyperparameters import chosen_options, inherited_options
 from lightning_kan._lightning.trainer import callbacks
 from lightning_kan.cli.choice import Choice
-from lightning_kan.cli.parser import Parser, UsageError, checked_output
-from lightning_kan.cli.scores_file import ScoresWriter, open_scores
-from lightning_kan.cli.usage import DESCRIPTIONS
+from lightning_kan.cli.parser import DESCRIPTIONS, Parser, UsageError, checked_output
+from lightning_kan.cli.scores_file import ScoresWriter, open_scores, write_tables
 from lightning_kan.data import TableDataModule
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.models import KANClassifier
-from lightning_kan.runs.run import Run, with_default_strategy
-from lightning_kan.runs.solver_run import SolverRun
+from lightning_kan.runs.run import Run, SolverRun, with_default_strategy
 from lightning_kan.runs.warm_start import load_weights
 from lightning_kan.solvers import Solver
 
@@ -204,3 +202,22 @@ def _use_stored_preprocessing(table: TableDataModule, checkpoint: dict[str, Any]
         table.preprocessing = Preprocessing.from_state_dict(state)
     else:
         raise CheckpointError("the checkpoint was trained on a loader's own tensors, so it cannot read a table")
+
+
+class SolverProgram(Program):
+    """The same for a solver that has a data module of its own, and so no loaders."""
+
+    def validate(self, model: Any, datamodule: Any, **arguments: Any) -> None:
+        self._assess(model, datamodule, "val")
+
+    def test(self, model: Any, datamodule: Any, **arguments: Any) -> None:
+        self._assess(model, datamodule, "test")
+
+    def _write_scores(self, model: Any, datamodule: Any, out: Path) -> int:
+        load_weights(model, self._checkpoint)
+        return write_tables(out, model.predictions(datamodule))
+
+    def _assess(self, model: Any, datamodule: Any, part: str) -> None:
+        load_weights(model, self._checkpoint)
+        for name, value in model.assess(datamodule, part).items():
+            print(f"{part}/{name}: {value:.6g}")

@@ -22,7 +22,7 @@ _FORMULA = re.compile(r"[\t\r]|\s*(?![-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\Z)[-+
 
 
 class ScoresWriter(Callback):
-    """Write the scores as they come: any id, then a column `score`, or one for each of several targets or classes."""
+    """A callback that writes scores as they come: any id, then `score`, or a column for each target or class."""
 
     def __init__(self, write: Write, target_names: list[str], ids: tuple[str, Iterator[str | None]] | None) -> None:
         self.rows = 0

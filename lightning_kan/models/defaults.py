@@ -15,7 +15,7 @@ _NOISY_SIGNAL, _CLEAN_SIGNAL = 0.1, 0.55
 _FEW_LABELS, _FEW_NUMBERS = 1500, 400
 
 
-class _Restraint(NamedTuple):
+class _Regularization(NamedTuple):
     rate: float
     weight_decay: float
     dropout: float
@@ -24,11 +24,13 @@ class _Restraint(NamedTuple):
 
 
 # A target that the features all but determine repays a long, free fit. Noise, or few rows, are soon memorised.
-_NOISY = _Restraint(rate=0.018, weight_decay=1.1, dropout=0.28, effort=60)
-_CLEAN = _Restraint(rate=0.036, weight_decay=0.36, dropout=0.03, effort=105)
+_NOISY = _Regularization(rate=0.018, weight_decay=1.1, dropout=0.28, effort=60)
+_CLEAN = _Regularization(rate=0.036, weight_decay=0.36, dropout=0.03, effort=105)
 
 
 class Defaults(NamedTuple):
+    """The default of each option that follows the data. `rate` is the peak learning rate."""
+
     hidden: list[int]
     members: int
     gains: Gains | None
@@ -41,13 +43,13 @@ class Defaults(NamedTuple):
     """1 for a table of few batches, and near 0 for a large one."""
 
     def rate_for(self, workers: int) -> float:
-        """Workers who share a small table get few steps each, so they need more than the usual square root."""
+        """Return the learning rate. Workers that share a small table get few steps each, so need over a square root."""
         more = math.pow(min(workers, _MOST_WORKERS_TRIED), _SHORT_FIT_POWER * self.scarcity)
         return self.rate * math.sqrt(workers) * more
 
 
 def defaults_for(plan: Plan, batches: int | None, workers: int = 1) -> Defaults:
-    """`batches` are those of an epoch over all `workers`, if known."""
+    """Return the defaults for a plan. `batches` are those of an epoch over all `workers`, if known."""
     if (columns := plan.columns) is None:
         return Defaults([64], 1, None, 0.001, 0.01, 0.0, min(_epochs(5000, batches), 100))
     plenty = plan.rows / (plan.rows + (_FEW_NUMBERS if plan.kind == "numbers" else _FEW_LABELS))
@@ -66,10 +68,10 @@ def defaults_for(plan: Plan, batches: int | None, workers: int = 1) -> Defaults:
     # The outputs can only differ in as many ways as the last hidden layer has units.
     hidden = [min(max(width, 4 * plan.widths[-1]), 128)] * depth
     members = 2 if len(columns.curves) > _MANY_CURVES else 8
-    # More rows need less holding back, and their many steps a lower rate.
+    # More rows need less holding back, and their many steps a lower learning rate.
     scarcity = min(1.0, _FEW_BATCHES / (batches or 1))
     rate, dropout = rate * scarcity ** (1 / 3), dropout * scarcity
-    # Weights forget in 1 / (rate x decay) steps, which must not be much less than an epoch.
+    # The time scale of weight decay is 1 / (learning rate x weight decay) steps. It must not be far below an epoch.
     decay *= scarcity if batches else 0.05
     steps = effort * math.sqrt(max(batches or 1, _FEWEST_BATCHES_COUNTED))
     epochs = _epochs(max(steps, workers * _FEWEST_STEPS_A_WORKER), batches)

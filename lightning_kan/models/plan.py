@@ -27,7 +27,7 @@ class Gains:
 
 @dataclass(frozen=True)
 class Plan:
-    """Builtins only, so that it loads with `weights_only=True`.
+    """The shape of a KAN, and its targets' statistics. It holds builtins only, so it loads with `weights_only=True`.
 
     Attributes:
         kind: Whether the outputs are independent labels, classes of which each row has one, or numbers.

@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import Logger
 
 from lightning_kan._core.checkpoint import BEST, read_any_checkpoint, score_in, stamp
 from lightning_kan._core.criteria import BY_AUPR, criterion_for
-from lightning_kan._core.protocols import task_of
+from lightning_kan._core.protocols import TableModel, implements, task_of
 from lightning_kan._lightning import tracking, zero
 from lightning_kan._lightning.trainer import datamodule, first_device, is_fast_dev_run
 from lightning_kan.callbacks import BackgroundAUPR, BackgroundRMSE, BestCheckpoint, JobReport, Plots, ScalingReport
@@ -20,8 +20,8 @@ from lightning_kan.callbacks.plots import PLOTS
 from lightning_kan.callbacks.scoring import Scorer
 from lightning_kan.callbacks.snapshot import Stamper
 from lightning_kan.data import TableDataModule
-from lightning_kan.runs.folder import RunFolder
-from lightning_kan.runs.logger import METRICS, RunLogger
+from lightning_kan.runs.folder import METRICS, RunFolder, RunLogger
+from lightning_kan.solvers import Solver
 
 C = TypeVar("C", bound=Callback)
 
@@ -98,7 +98,7 @@ class Run:
 
     def _work_done(self) -> dict[str, Any]:
         report = self._scaling.report or JobReport([], 0.0)
-        return rates(sum(worker.rows for worker in report.workers), report.seconds) | {
+        return _rates(sum(worker.rows for worker in report.workers), report.seconds) | {
             "lost_workers": [worker.rank for worker in report.workers if worker.lost],
             "verdict": self._scaling.verdict,
             "per_worker": [asdict(worker) for worker in report.workers],
@@ -148,7 +148,7 @@ class _OpenFolder(Stamper):
             stamp(checkpoint, pl_module, data_options=self._options["data"], model_options=given)
 
 
-def rates(rows: int, seconds: float) -> dict[str, Any]:
+def _rates(rows: int, seconds: float) -> dict[str, Any]:
     return {"rows_seen": rows, "fit_seconds": seconds, "rows_per_second": seconds and rows / seconds}
 
 
@@ -162,3 +162,35 @@ def _find_or_add(callbacks: list[Callback], kind: type[C], default: type[C] | No
             return callback
     callbacks.append(added := (default or kind)())
     return added
+
+
+class SolverRun(Run):
+    """A solver's fit into a folder, which also gets the results of `best.ckpt`, and the pictures."""
+
+    model: Solver
+
+    def _add_callbacks(self, callbacks: list[Callback]) -> None:
+        if implements(self.model, TableModel):
+            self._add_scoring(callbacks)
+
+    def _work_done(self) -> dict[str, Any]:
+        effort, solver = self.model.last_effort, self.model
+        ending = {"verdict": effort.verdict, "steps": solver.step_record.steps, "converged": solver.converged}
+        return _rates(effort.rows, effort.seconds) | ending
+
+    def _assess_best(self) -> dict[str, Any]:
+        from lightning_kan._core import figures  # Importing the package must not load matplotlib.
+
+        solver, pictures = self.model, self.model.pictures()
+        if self._background is not None:
+            summary: dict[str, Any] = {"objective": solver.objective} | super()._assess_best()
+        else:
+            if solver.step_record.best_step not in (None, solver.step_record.steps):
+                solver.load_state_dict(read_any_checkpoint(self._best_path)["state_dict"])
+            summary = {"objective": solver.objective, "best_checkpoint": str(self._best_path)}
+            if solver.step_record.best_step is not None:
+                summary["best_step"] = solver.step_record.steps
+        self.folder.write_results(results := solver.results())
+        paths = [figures.save(figure, self.folder.path / PLOTS / f"{name}.png") for name, figure in pictures.items()]
+        tracking.upload_pictures(self.trainer, paths)
+        return summary | solver.findings() | {"results": [*results]}

@@ -56,7 +56,8 @@ def test_a_driver_with_no_trainer_ends_where_a_fit_does(name):
     driver = (alone := case.solver()).make_driver(case.data())
     steps = driver.run().steps
     alone.load_state_dict(driver.state())
-    assert (alone.converged, steps) == (True, len((fitted := fit(case.solver(), case.data())).history))
+    fitted = fit(case.solver(), case.data())
+    assert (alone.converged, steps) == (True, len(fitted.history))
     assert_same(case, alone, fitted)
 
 

@@ -24,7 +24,7 @@ class Trial(NamedTuple):
 
 
 def run_trial(fit: Fit, table: TableDataModule, parts: Parts, seed: int, threads: int) -> Trial:
-    """Both times leave out reading and encoding the table, which is done once for all."""
+    """Fit and time one model. Both times leave out reading and encoding the table, which is done once for all."""
     began = time.perf_counter()
     predict = fit(table, parts, seed, threads)
     fit_seconds, seconds = time.perf_counter() - began, []
