@@ -10,15 +10,14 @@ from torch import Tensor
 
 from lightning_kan._core import rng
 from lightning_kan._core.partition import checked_counts, parts
-from lightning_kan.matrix import dispatch, elementwise, products, reductions, sparse
+from lightning_kan.matrix import elementwise, products, reductions, sparse
 from lightning_kan.matrix.communicator import Communicator
-from lightning_kan.matrix.partitioned import Shards
-from lightning_kan.matrix.views import Split, View, axis_of, oriented
+from lightning_kan.matrix.partitioned import RowPartitioned, Split, View, axis_of, oriented
 
 _FLOATS = (torch.float32, torch.float64)
 
 
-def _operator(operation: dispatch.Operation, *, reflected: bool = False) -> Callable[..., "DistMatrix"]:
+def _operator(operation: elementwise.Operation, *, reflected: bool = False) -> Callable[..., "DistMatrix"]:
     def method(self: "DistMatrix", other: Any) -> "DistMatrix":
         return _combined(operation, other, self) if reflected else _combined(operation, self, other)
 
@@ -46,7 +45,7 @@ class DistMatrix:
         found = communicator.gather_objects((rows.shape[0], (rows.shape[1], str(rows.dtype), str(rows.layout), split)))
         if len(kinds := {kind for _, kind in found}) > 1:
             raise ValueError(f"the ranks' shares must agree in width, type, layout and split; got {sorted(kinds)}")
-        self._view = View(Shards(rows, [count for count, _ in found], communicator), split)
+        self._view = View(RowPartitioned(rows, [count for count, _ in found], communicator), split)
 
     # Making one.
 
@@ -74,7 +73,7 @@ class DistMatrix:
                 nothing = rows.flatten()
                 rows = sparse.from_entries(nothing, nothing, nothing, rows.shape)
         held = [total * (rank == source) for rank in range(ranks.size)]
-        return cls._of(View(Shards(rows, held, ranks), split).resplit(split, counts))
+        return cls._of(View(RowPartitioned(rows, held, ranks), split).resplit(split, counts))
 
     @classmethod
     def load(
@@ -97,7 +96,7 @@ class DistMatrix:
             axis = axis_of(split)
             shares = checked_counts(counts, source.shape[axis], ranks.size)
             rows = sparse.as_matrix(source.read(parts(shares)[ranks.rank], axis, dtype)).to(ranks.device)
-        return cls._of(View(Shards(rows, shares, ranks), split))
+        return cls._of(View(RowPartitioned(rows, shares, ranks), split))
 
     @classmethod
     def random(
@@ -119,7 +118,7 @@ class DistMatrix:
         ranges = [range(size) for size in shape]
         ranges[axis] = ranges[axis][parts(shares)[ranks.rank]]
         local = rng.draw(seed, *ranges, normal=distribution == "normal", dtype=dtype).to(ranks.device)
-        return cls._of(View(Shards(oriented(local, split), shares, ranks), split))
+        return cls._of(View(RowPartitioned(oriented(local, split), shares, ranks), split))
 
     @classmethod
     def from_dtensor(cls, tensor: Any) -> Self:
@@ -141,34 +140,34 @@ class DistMatrix:
     @property
     def communicator(self) -> Communicator:
         """The ranks that hold it."""
-        return self._shards.communicator
+        return self._stored.communicator
 
     @property
     def local(self) -> Tensor:
         """This rank's share, as a view. If sparse it is CSR for rows and CSC for columns."""
-        return self._shards.rows if self.split == "rows" else self._shards.rows.t()
+        return self._stored.rows if self.split == "rows" else self._stored.rows.t()
 
     @property
     def part(self) -> slice:
         """Which rows or columns this rank holds."""
-        return self._shards.part
+        return self._stored.part
 
     @property
     def counts(self) -> list[int]:
         """How many each rank holds."""
-        return list(self._shards.counts)
+        return list(self._stored.counts)
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._shards.rows.dtype
+        return self._stored.rows.dtype
 
     @property
     def device(self) -> torch.device:
-        return self._shards.rows.device
+        return self._stored.rows.device
 
     @property
     def is_sparse(self) -> bool:
-        return sparse.is_sparse(self._shards.rows)
+        return sparse.is_sparse(self._stored.rows)
 
     def __repr__(self) -> str:
         layout = "sparse" if self.is_sparse else "dense"
@@ -190,14 +189,14 @@ class DistMatrix:
     @property
     def T(self) -> Self:
         """The transpose. Nothing moves: rows become columns."""
-        return self._of(View(self._shards, "columns" if self.split == "rows" else "rows"))
+        return self._of(View(self._stored, "columns" if self.split == "rows" else "rows"))
 
     def to(self, *arguments: Any, **keywords: Any) -> Self:
         """Change the type or device, as `Tensor.to` does."""
-        return self._holding(self._shards.rows.to(*arguments, **keywords))
+        return self._with_rows(self._stored.rows.to(*arguments, **keywords))
 
     def to_dense(self) -> Self:
-        return self._holding(sparse.dense(self._shards.rows))
+        return self._with_rows(sparse.dense(self._stored.rows))
 
     def resplit(self, split: Split, counts: Sequence[int] | None = None) -> Self:
         """Return the same matrix in other shares, by default even ones."""
@@ -210,7 +209,7 @@ class DistMatrix:
             return self._view.gathered()
         if not 0 <= to < ranks.size:
             raise ValueError(f"to is {to}, but the ranks are 0 to {ranks.size - 1}")
-        rows = self._shards.redivided([self._shards.shape[0] * (rank == to) for rank in range(ranks.size)]).rows
+        rows = self._stored.repartitioned([self._stored.shape[0] * (rank == to) for rank in range(ranks.size)]).rows
         return oriented(rows, self.split) if ranks.rank == to else None
 
     def to_dtensor(self, mesh: Any) -> Any:
@@ -219,7 +218,7 @@ class DistMatrix:
 
         if self.is_sparse:
             raise ValueError("a DTensor cannot be sparse: call to_dense() first")
-        total, ranks = self._shards.shape[0], len(self.counts)
+        total, ranks = self._stored.shape[0], len(self.counts)
         chunk = -(-total // ranks)
         local = self.resplit(self.split, [max(0, min(chunk, total - rank * chunk)) for rank in range(ranks)]).local
         placement, shape = Shard(self._view.axis), torch.Size(self.shape)
@@ -229,7 +228,7 @@ class DistMatrix:
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Self:
         """Apply an element-wise function. For a sparse matrix it must keep zero at zero."""
-        return self._holding(elementwise.apply(function, self._shards.rows))
+        return self._with_rows(elementwise.apply(function, self._stored.rows))
 
     __add__, __radd__ = _operator(operator.add), _operator(operator.add, reflected=True)
     __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, reflected=True)
@@ -248,13 +247,13 @@ class DistMatrix:
         """Serve `torch.exp(matrix)`, `tensor + matrix` and their like."""
         name, keywords = function.__name__.strip("_"), keywords or {}
         rest = [*arguments[1:], *keywords.values()]
-        if name in dispatch.FUNCTIONS and all(each is None or isinstance(each, int | float) for each in rest):
+        if name in elementwise.FUNCTIONS and all(each is None or isinstance(each, int | float) for each in rest):
             return arguments[0].map(lambda values: function(values, *arguments[1:], **keywords))
         in_place = function.__name__ == f"{name}_"  # A plain tensor cannot take a split result.
         if len(arguments) == 2 and not keywords and not in_place:
             left, right = arguments
-            if name in dispatch.OPERATIONS:
-                return _combined(dispatch.OPERATIONS[name], left, right)
+            if name in elementwise.OPERATIONS:
+                return _combined(elementwise.OPERATIONS[name], left, right)
             if name in ("matmul", "mm"):
                 return left @ right if isinstance(left, cls) else right.__rmatmul__(left)
         raise TypeError(
@@ -264,44 +263,44 @@ class DistMatrix:
     # Reductions. Each returns a plain tensor, the same on every rank.
 
     def sum(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
-        return self._reduced(reductions.total(self._shards, self._axis(dim)), dim, keepdim)
+        return self._reduced(reductions.total(self._stored, self._axis(dim)), dim, keepdim)
 
     def mean(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
         axis = self._axis(dim)
-        return self._reduced(reductions.total(self._shards, axis) / reductions.count(self._shards, axis), dim, keepdim)
+        return self._reduced(reductions.total(self._stored, axis) / reductions.count(self._stored, axis), dim, keepdim)
 
     def var(self, dim: int | None = None, keepdim: bool = False, *, correction: int = 1) -> Tensor:
         axis = self._axis(dim)
-        freedom = max(0, reductions.count(self._shards, axis) - correction)
-        return self._reduced(reductions.squared_deviations(self._shards, axis) / freedom, dim, keepdim)
+        freedom = max(0, reductions.count(self._stored, axis) - correction)
+        return self._reduced(reductions.squared_deviations(self._stored, axis) / freedom, dim, keepdim)
 
     def std(self, dim: int | None = None, keepdim: bool = False, *, correction: int = 1) -> Tensor:
         return self.var(dim, keepdim, correction=correction).sqrt()
 
     def norm(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
         """Return the Frobenius norm, or the Euclidean norms along `dim`."""
-        return self._reduced(reductions.total((self * self)._shards, self._axis(dim)).sqrt(), dim, keepdim)
+        return self._reduced(reductions.total((self * self)._stored, self._axis(dim)).sqrt(), dim, keepdim)
 
     def amax(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
-        return self._reduced(reductions.extreme(self._shards, self._axis(dim), "max"), dim, keepdim)
+        return self._reduced(reductions.extreme(self._stored, self._axis(dim), "max"), dim, keepdim)
 
     def amin(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
-        return self._reduced(reductions.extreme(self._shards, self._axis(dim), "min"), dim, keepdim)
+        return self._reduced(reductions.extreme(self._stored, self._axis(dim), "min"), dim, keepdim)
 
     def diagonal(self, offset: int = 0) -> Tensor:
-        return reductions.diagonal(self._shards, offset if self.split == "rows" else -offset)
+        return reductions.diagonal(self._stored, offset if self.split == "rows" else -offset)
 
     def fill_diagonal_(self, values: Tensor | float) -> Self:
         """Write a number, or one for each place, on the diagonal of a dense matrix."""
         if self.is_sparse:
             raise ValueError("a sparse matrix cannot be written in place: call to_dense() first")
         whole = torch.as_tensor(values, dtype=self.dtype, device=self.device).expand(min(self.shape))
-        self._shards.rows.diagonal(self.part.start).copy_(whole[self.part])
+        self._stored.rows.diagonal(self.part.start).copy_(whole[self.part])
         return self
 
     def cumsum(self, dim: int) -> Self:
         """Return the running sums, which are dense."""
-        return self._of(View(reductions.running_sums(self._shards, self._axis(dim) or 0), self.split))
+        return self._of(View(reductions.running_sums(self._stored, self._axis(dim) or 0), self.split))
 
     # Products. They are dense.
 
@@ -312,7 +311,7 @@ class DistMatrix:
         over the ranks, and comes back replicated. `split` asks for a split result in any case. A vector is replicated.
         """
         right = other._view if isinstance(other, DistMatrix) else sparse.as_matrix(other).to(self.device)
-        product = dispatch.multiply(self._view, right, split)
+        product = products.multiply(self._view, right, split)
         return self._of(product) if isinstance(product, View) else product
 
     def __matmul__(self, other: Any) -> Any:
@@ -332,8 +331,8 @@ class DistMatrix:
         theirs = ours if other is None else other._view.split_by("rows")
         if theirs.shape[1] != self.shape[1]:
             raise ValueError(f"the points have {self.shape[1]} and {theirs.shape[1]} coordinates; give them the same")
-        points = theirs.shards.holding(theirs.shards.rows.to(self.dtype))
-        return self._of(View(products.distances(ours.shards, points, p), "rows"))
+        points = theirs.stored.with_rows(theirs.stored.rows.to(self.dtype))
+        return self._of(View(products.distances(ours.stored, points, p), "rows"))
 
     @classmethod
     def _of(cls, view: View) -> Self:
@@ -343,14 +342,14 @@ class DistMatrix:
         return matrix
 
     @property
-    def _shards(self) -> Shards:
-        return self._view.shards
+    def _stored(self) -> RowPartitioned:
+        return self._view.stored
 
-    def _holding(self, rows: Tensor) -> Self:
-        return self._of(self._view.holding(rows))
+    def _with_rows(self, rows: Tensor) -> Self:
+        return self._of(self._view.with_rows(rows))
 
     def _axis(self, dim: int | None) -> int | None:
-        """Return the axis of the shards that `dim` stands for."""
+        """Return the axis of the stored matrix that `dim` stands for."""
         if dim not in (None, -2, -1, 0, 1):
             raise ValueError(f"dim is {dim}, but a matrix has only 0 and 1")
         return None if dim is None else (dim + self._view.axis) % 2
@@ -362,11 +361,11 @@ class DistMatrix:
         return result.reshape(1, 1) if dim is None else result.unsqueeze(dim)
 
 
-def _combined(operation: dispatch.Operation, left: Any, right: Any) -> DistMatrix:
-    return DistMatrix._of(dispatch.combine(operation, _operand(left), _operand(right)))
+def _combined(operation: elementwise.Operation, left: Any, right: Any) -> DistMatrix:
+    return DistMatrix._of(elementwise.combine_split(operation, _operand(left), _operand(right)))
 
 
-def _operand(given: Any) -> dispatch.Operand:
+def _operand(given: Any) -> elementwise.Operand:
     if isinstance(given, DistMatrix):
         return given._view
     return given if isinstance(given, int | float) else sparse.as_matrix(given)

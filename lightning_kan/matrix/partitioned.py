@@ -1,21 +1,23 @@
 """A matrix whose rows are split over ranks, and the ways in which they move."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
 
-from lightning_kan._core.partition import overlaps, parts, shifted, steps
+from lightning_kan._core.partition import checked_counts, overlaps, parts, shifted, steps
 from lightning_kan.matrix import sparse
 from lightning_kan.matrix.communicator import Communicator
+
+Split = Literal["rows", "columns"]
 
 BLOCK_VALUES = 1 << 22
 
 
 @dataclass(frozen=True)
-class Shards:
+class RowPartitioned:
     """`rows` is this rank's share, dense or CSR, and `counts` says how many rows each rank has."""
 
     rows: Tensor
@@ -30,10 +32,10 @@ class Shards:
     def part(self) -> slice:
         return parts(self.counts)[self.communicator.rank]
 
-    def holding(self, rows: Tensor) -> Self:
+    def with_rows(self, rows: Tensor) -> Self:
         return replace(self, rows=rows)
 
-    def redivided(self, counts: list[int]) -> Self:
+    def repartitioned(self, counts: list[int]) -> Self:
         """Return the same matrix in other shares."""
         if counts == self.counts:
             return self
@@ -64,7 +66,7 @@ class Shards:
         rows, columns, values = map(self.communicator.all_gather, (rows + self.part.start, columns, values))
         return sparse.from_entries(rows, columns, values, self.shape)
 
-    def visiting(self, width: int) -> Iterator[tuple[slice, Tensor]]:
+    def broadcast_blocks(self, width: int) -> Iterator[tuple[slice, Tensor]]:
         """Yield all rows on every rank, a dense block at a time. A row of a block costs the caller `width` values."""
         step = max(1, BLOCK_VALUES // max(width, self.shape[1], 1))
         for source, part in enumerate(parts(self.counts)):
@@ -86,3 +88,47 @@ class Shards:
             rows - shares[communicator.rank].start, columns, values, (counts[communicator.rank], width)
         )
         return replace(self, rows=own, counts=counts)
+
+
+def axis_of(split: Split) -> int:
+    """Return the axis along which the matrix is cut. Raises ValueError for an unknown split."""
+    if split not in ("rows", "columns"):
+        raise ValueError(f"split must be 'rows' or 'columns'; got {split!r}")
+    return 0 if split == "rows" else 1
+
+
+def oriented(matrix: Tensor, split: Split) -> Tensor:
+    """Transpose a matrix if it is split by columns, which puts the split axis first, or back."""
+    return sparse.transposed(matrix) if axis_of(split) else matrix
+
+
+@dataclass(frozen=True)
+class View:
+    """`stored` is the matrix, or for a split by columns its transpose."""
+
+    stored: RowPartitioned
+    split: Split
+
+    @property
+    def axis(self) -> int:
+        return axis_of(self.split)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        total, width = self.stored.shape
+        return (width, total) if self.axis else (total, width)
+
+    def with_rows(self, rows: Tensor) -> "View":
+        return View(self.stored.with_rows(rows), self.split)
+
+    def resplit(self, split: Split, counts: Sequence[int] | None = None) -> "View":
+        """Return the same matrix in other shares, by default even ones."""
+        shares = checked_counts(counts, self.shape[axis_of(split)], self.stored.communicator.size)
+        return View(self.stored.repartitioned(shares) if split == self.split else self.stored.transposed(shares), split)
+
+    def split_by(self, split: Split) -> "View":
+        """As `resplit`, but nothing moves if the matrix is already split that way."""
+        return self if split == self.split else self.resplit(split)
+
+    def gathered(self) -> Tensor:
+        return oriented(self.stored.gathered(), self.split)

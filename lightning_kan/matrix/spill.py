@@ -41,8 +41,8 @@ def result_zeros(shape: Sequence[int], dtype: torch.dtype, communicator: Communi
         return host_zeros(shape, dtype, on_disk=math.prod(shape) * dtype.itemsize >= _SPILLED_FROM_BYTES)
 
 
-def collect(rows: Tensor, communicator: Communicator, *, dealt: bool = False) -> Tensor:
-    """Return all ranks' rows on rank 0's host, and none elsewhere: one share after another, or if `dealt` in turn."""
+def collect(rows: Tensor, communicator: Communicator, *, interleaved: bool = False) -> Tensor:
+    """Return all ranks' rows on rank 0's host, and none elsewhere: one share after another, or if `interleaved` in turn."""
     size, rank = communicator.size, communicator.rank
     if size == 1:
         return rows.cpu()
@@ -50,7 +50,7 @@ def collect(rows: Tensor, communicator: Communicator, *, dealt: bool = False) ->
     whole = result_zeros((sum(counts), *rows.shape[1:]), rows.dtype, communicator)
     step = max(1, _PIECE_BYTES // max(rows.shape[1:].numel() * rows.element_size(), 1))
     for source, count in enumerate(counts):
-        share = whole[source::size] if dealt else whole[sum(counts[:source]) :]
+        share = whole[source::size] if interleaved else whole[sum(counts[:source]) :]
         for part in steps(count, step):
             piece, length = rows[part if rank == source else slice(0)].cpu(), part.stop - part.start
             received = [length * (rank == 0 and other == source) for other in range(size)]

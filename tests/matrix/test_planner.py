@@ -110,7 +110,7 @@ def test_a_large_result_is_gathered_on_disk(monkeypatch):
     monkeypatch.setattr(spill, "_SPILLED_FROM_BYTES", 1)
     monkeypatch.setattr(spill, "_PIECE_BYTES", 16)
     whole = torch.arange(22.0).view(11, 2).half()
-    first, *others = on_ranks(3, lambda ranks: spill.collect(whole[ranks.rank :: 3], ranks, dealt=True))
+    first, *others = on_ranks(3, lambda ranks: spill.collect(whole[ranks.rank :: 3], ranks, interleaved=True))
     assert torch.equal(first, whole)
     assert not first.untyped_storage().resizable()
     assert [len(other) for other in others] == [0, 0]

@@ -79,7 +79,7 @@ class BPREngine(FactorEngine):
         return self._progress(self._losses[-1], change)
 
     def state(self) -> State:
-        user, item = (collect(history, self._communicator, dealt=True) for history in self._histories)
+        user, item = (collect(history, self._communicator, interleaved=True) for history in self._histories)
         return super().state() | {
             "user_history": user,
             "item_history": item,

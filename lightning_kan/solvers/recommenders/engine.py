@@ -101,7 +101,7 @@ class FactorEngine(Engine):
             spans = torch.from_numpy(np.stack([own.starts[:-1], own.starts[1:]], 1) + before)
             items = torch.from_numpy(own.columns)
             self._seen = {
-                "seen_spans": collect(spans, communicator, dealt=True),
+                "seen_spans": collect(spans, communicator, interleaved=True),
                 "seen_items": collect(items, communicator),
             }
         ids = {"user_ids": self._ids[0].to_tensor(), "item_ids": self._ids[1].to_tensor()}

@@ -48,7 +48,7 @@ class Factors:
             self.own[part] = whole[self._communicator.rank :: self._communicator.size][part]
 
     def collected(self) -> Tensor:
-        return collect(self.own, self._communicator, dealt=True)
+        return collect(self.own, self._communicator, interleaved=True)
 
     def gram(self) -> Tensor:
         """Return the float64 sum over all ranks' rows of their outer products."""
