@@ -1,5 +1,6 @@
 """What a solver's arithmetic is given, and what it gives back. An engine knows nothing of Lightning."""
 
+import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -148,3 +149,12 @@ def relative_fall(before: float, after: float, floor: float = 0.0) -> float:
 
 def number(value: float) -> Tensor:
     return torch.tensor(value, dtype=torch.float64, device="cpu")
+
+
+def pack_json(value: Any) -> Tensor:
+    """Encode names or other text as bytes, so that a solver's whole state is one dict of tensors."""
+    return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+
+
+def unpack_json(stored: Tensor) -> Any:
+    return json.loads(stored.cpu().numpy().tobytes())

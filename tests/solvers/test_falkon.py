@@ -15,7 +15,7 @@ from lightning_kan.callbacks import BackgroundAUPR, BestCheckpoint
 from lightning_kan.matrix import MemoryPlanError
 from lightning_kan.solvers import Falkon
 from lightning_kan.solvers.falkon import products
-from lightning_kan.solvers.falkon.formulas import Kernel
+from lightning_kan.solvers.falkon.kernel_functions import Kernel
 from lightning_kan.solvers.falkon.kernels import Packed
 from tests.solvers.cases import fit, stepped, table, trainer
 

@@ -1,9 +1,10 @@
 """What every reader of a matrix offers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from lightning_kan._core.partition import even_counts, parts
@@ -100,6 +101,14 @@ class MatrixSource:
     def names(self) -> list[str]:
         """The column names, made up where there are none."""
         return self.column_names() or positional_names(self.shape[1])
+
+    def result_tables(self, blocks: Iterable[torch.Tensor], columns: list[str]) -> Iterator[pa.Table]:
+        """Turn blocks (n, columns) of results for this matrix's rows into tables, with any row names as `id`."""
+        first, names = 0, self.row_names()
+        for block in blocks:
+            ids = {} if names is None else {"id": pa.array(names[first : first + len(block)], pa.string())}
+            yield pa.table(ids | dict(zip(columns, block.double().T.contiguous().numpy(), strict=True)))
+            first += len(block)
 
     def place(self, row: int, column: int) -> str:
         """Name a cell, for a message."""

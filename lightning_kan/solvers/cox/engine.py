@@ -16,13 +16,13 @@ import torch
 from lightning_kan.data import DataError, SurvivalDataModule
 from lightning_kan.data.splits import TRAIN, VAL
 from lightning_kan.matrix.planner import Needs
-from lightning_kan.solvers import signatures, texts
+from lightning_kan.solvers import signatures
 from lightning_kan.solvers.cox import path
 from lightning_kan.solvers.cox.features import Features
 from lightning_kan.solvers.cox.likelihood import Evaluation, Likelihood, concordance
 from lightning_kan.solvers.cox.path import Point
 from lightning_kan.solvers.cox.working_set import WorkingSet, allowed_slack
-from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State
+from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State, pack_json
 
 log = logging.getLogger(__name__)
 
@@ -75,10 +75,10 @@ class CoxEngine(Engine):
             likelihood, order, len(rows), cohort.covariates, kind, plan.spare, job.communicator.device
         )
         self._fixed = {
-            "feature_names": texts.pack(
+            "feature_names": pack_json(
                 {"columns": names, "named": source.column_names() is not None, "covariates": cohort.covariate_names}
             ),
-            "alleles": texts.pack(source.alleles()),
+            "alleles": pack_json(source.alleles()),
             "fills_gaps": torch.tensor(is_small),
         }
         self.rows, self.signature = len(rows), self._signature()

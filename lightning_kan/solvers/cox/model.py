@@ -13,12 +13,11 @@ from lightning_kan._core.hyperparameters import MACHINE_OPTIONS
 from lightning_kan.data import DataError, SurvivalDataModule
 from lightning_kan.data.matrices import MatrixSource
 from lightning_kan.data.splits import SPELLINGS
-from lightning_kan.solvers import checks, texts
+from lightning_kan.solvers import checks
 from lightning_kan.solvers.cox.path import Point
 from lightning_kan.solvers.driver import Stopping
-from lightning_kan.solvers.engine import Engine
+from lightning_kan.solvers.engine import Engine, unpack_json
 from lightning_kan.solvers.module import Solver
-from lightning_kan.solvers.outputs import as_tables
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +86,7 @@ class CoxLasso(Solver):
     @property
     def feature_names(self) -> list[str]:
         """The matrix's columns, and then any covariates."""
-        names = texts.unpack(self.fitted["feature_names"])
+        names = unpack_json(self.fitted["feature_names"])
         return [*names["columns"], *names["covariates"]]
 
     @property
@@ -129,7 +128,7 @@ class CoxLasso(Solver):
 
     def predictions(self, data: SurvivalDataModule) -> Iterator[pa.Table]:
         source, blocks = self._scores(data)
-        return as_tables((block + self._centre for block in blocks), ["score"], source.row_names())
+        return source.result_tables((block + self._centre for block in blocks), ["score"])
 
     def concordance(self, data: SurvivalDataModule, part: str | None = None) -> float:
         """Return Harrell's C on all rows of the data, or on those that it marks or holds out as "val" or "test"."""
@@ -158,7 +157,7 @@ class CoxLasso(Solver):
         }
         figures |= {} if np.isnan(path.concordance).all() else {"val_concordance": path.concordance}
         coef = {"feature": self.feature_names, "coef": self.coef.numpy()}
-        if (alleles := texts.unpack(self.fitted["alleles"])) is not None:
+        if (alleles := unpack_json(self.fitted["alleles"])) is not None:
             coef["allele"] = alleles[0] + [None] * (len(self.feature_names) - len(alleles[0]))
         return {"coef.csv": pa.table(coef), "path.csv": pa.table(figures)}
 
@@ -181,7 +180,7 @@ class CoxLasso(Solver):
 
     def _scores(self, data: SurvivalDataModule) -> tuple[MatrixSource, Iterator[Tensor]]:
         """Return the features, and blocks (m, 1) of centred scores. Only the features that count are read."""
-        stored, chosen = texts.unpack(self.fitted["feature_names"]), self._chosen
+        stored, chosen = unpack_json(self.fitted["feature_names"]), self._chosen
         names, known = stored["columns"], stored["columns"] if stored["named"] else None
         used = np.flatnonzero(chosen.values)
         used = used[np.argsort(chosen.positions[used])]
@@ -192,7 +191,7 @@ class CoxLasso(Solver):
         source, covariates = data._open_features(known, wanted)
         columns = source.find_columns(known, len(names), positions[:count])
         assert columns is not None
-        swapped = _swapped(texts.unpack(self.fitted["alleles"]), source, positions[:count], columns)
+        swapped = _swapped(unpack_json(self.fitted["alleles"]), source, positions[:count], columns)
         fills_gaps = bool(self.fitted["fills_gaps"])
         beside = values[count:] @ (covariates - means[count:, None])
 

@@ -16,7 +16,7 @@ from lightning_kan._core import rng
 from lightning_kan._core.partition import even_part
 from lightning_kan.matrix.planner import Needs
 from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State, number, relative_fall
-from lightning_kan.solvers.falkon.formulas import Kernel, default_sigma
+from lightning_kan.solvers.falkon.kernel_functions import Kernel, default_sigma
 from lightning_kan.solvers.falkon.preconditioner import Preconditioner
 from lightning_kan.solvers.falkon.products import KernelProducts
 from lightning_kan.solvers.supervised import Examples, measure

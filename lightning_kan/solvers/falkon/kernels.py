@@ -10,7 +10,7 @@ from lightning_kan._core.jit import compiled, vectorised
 from lightning_kan.kan.cpu.basis import halve
 from lightning_kan.kan.cpu.simd import LANES, Pointer, Vector, at, fma, inline_kernel, kernel, load, root, splat, store
 from lightning_kan.solvers import threads
-from lightning_kan.solvers.falkon.formulas import Kernel
+from lightning_kan.solvers.falkon.kernel_functions import Kernel
 
 PANEL = 2 * LANES
 _TILE_ROWS = 32

@@ -12,7 +12,7 @@ from lightning_kan.matrix.blocks import Blocks
 from lightning_kan.solvers import checks
 from lightning_kan.solvers.engine import Engine
 from lightning_kan.solvers.falkon.engine import FalkonEngine, as_outputs
-from lightning_kan.solvers.falkon.formulas import KERNELS, Kernel
+from lightning_kan.solvers.falkon.kernel_functions import KERNELS, Kernel
 from lightning_kan.solvers.falkon.products import KernelProducts
 from lightning_kan.solvers.supervised import SupervisedSolver
 

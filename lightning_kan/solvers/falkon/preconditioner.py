@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lightning_kan._core.partition import steps
-from lightning_kan.solvers.falkon.formulas import Kernel
+from lightning_kan.solvers.falkon.kernel_functions import Kernel
 
 _BLOCK = 256
 

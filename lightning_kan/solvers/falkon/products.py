@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lightning_kan.matrix.blocks import Blocks, is_out_of_memory
-from lightning_kan.solvers.falkon.formulas import Kernel
+from lightning_kan.solvers.falkon.kernel_functions import Kernel
 
 
 def plain(kernel: Tensor, vectors: Tensor, weights: Tensor | None, shifts: Tensor | None) -> tuple[Tensor, Tensor]:

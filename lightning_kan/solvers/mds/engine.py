@@ -14,10 +14,20 @@ from lightning_kan._core.partition import even_part, shifted
 from lightning_kan.data import MatrixDataModule
 from lightning_kan.matrix import DistMatrix
 from lightning_kan.matrix.planner import Needs
-from lightning_kan.solvers import signatures, texts
-from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State, number, relative_fall
+from lightning_kan.solvers import signatures
+from lightning_kan.solvers.engine import (
+    Engine,
+    Job,
+    Options,
+    Progress,
+    Size,
+    State,
+    number,
+    pack_json,
+    relative_fall,
+)
 from lightning_kan.solvers.mds import inputs, stress
-from lightning_kan.solvers.mds.start import by_shortest_paths, classical
+from lightning_kan.solvers.mds.initialisation import by_shortest_paths, classical
 
 _MEMORY, _TRIES = 8, 3
 
@@ -46,7 +56,7 @@ class MDSEngine(Engine):
         dtype = job.float_type(data.dtype, source.float_type)
         job.make_plan(Size(*source.shape, itemsize=dtype.itemsize, weighted=weighing is not None, on_host=job.kernels))
         self._part = even_part(n, communicator.size, communicator.rank)
-        self._fixed = {"row_names": texts.pack(source.row_names()), "column_names": texts.pack(source.column_names())}
+        self._fixed = {"row_names": pack_json(source.row_names()), "column_names": pack_json(source.column_names())}
         given, weights = inputs.read_pairs(source, weighing, dtype, communicator, points=from_points)
         self._weights, self._from_points = None if weights is None else weights.local, from_points
         if given is None:

@@ -11,13 +11,11 @@ from lightning_kan._core.partition import shifted, steps
 from lightning_kan.data import DataError, MatrixDataModule
 from lightning_kan.data.matrices import MatrixSource
 from lightning_kan.matrix import sparse
-from lightning_kan.solvers import checks, texts
-from lightning_kan.solvers.engine import Engine
+from lightning_kan.solvers import checks
+from lightning_kan.solvers.engine import Engine, unpack_json
 from lightning_kan.solvers.mds import stress
 from lightning_kan.solvers.mds.engine import MDSEngine
-from lightning_kan.solvers.mds.placing import place
 from lightning_kan.solvers.module import Solver
-from lightning_kan.solvers.outputs import as_tables
 
 
 class MDS(Solver):
@@ -68,7 +66,7 @@ class MDS(Solver):
 
     def predictions(self, data: MatrixDataModule) -> Iterator[pa.Table]:
         source, blocks = self._placed(data)
-        return as_tables(blocks, [f"dim{k}" for k in range(self.hparams["dim"])], source.row_names())
+        return source.result_tables(blocks, [f"dim{k}" for k in range(self.hparams["dim"])])
 
     def results(self) -> dict[str, Any]:
         return {"embedding.npy": self.embedding}
@@ -77,11 +75,11 @@ class MDS(Solver):
         from lightning_kan.solvers import figures
 
         return super().pictures() | {
-            "embedding": figures.embedding(self.embedding, texts.unpack(self.fitted["row_names"]))
+            "embedding": figures.embedding(self.embedding, unpack_json(self.fitted["row_names"]))
         }
 
     def _placed(self, data: MatrixDataModule) -> tuple[MatrixSource, Iterator[Tensor]]:
-        state, n, names = self.fitted, len(self.embedding), texts.unpack(self.fitted["column_names"])
+        state, n, names = self.fitted, len(self.embedding), unpack_json(self.fitted["column_names"])
         source, points = data._open(names), state.get("points")
         columns = source.find_columns(names, n if points is None else points.shape[1])
         weighing = data._open_weights((source.shape[0], n), source)
@@ -100,7 +98,7 @@ class MDS(Solver):
             if (alone := weights.sum(1) == 0).any():
                 row = rows.start + int(alone.byte().argmax())
                 raise DataError(f"row {row} of {source.origin}, counted from 0, has no known dissimilarity; remove it")
-            return place(self.embedding, wanted.nan_to_num(0), weights)
+            return stress.place(self.embedding, wanted.nan_to_num(0), weights)
 
         def blocks() -> Iterator[Tensor]:
             first = 0

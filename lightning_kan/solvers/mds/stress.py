@@ -1,7 +1,9 @@
-"""The stress and its gradient in plain torch, a block of rows at a time."""
+"""The stress and its gradient in plain torch, and the placing of new points in a fixed embedding by minimising it."""
 
 import torch
 from torch import Tensor
+
+_MOST_STEPS, _NEIGHBOURS = 300, 3
 
 
 def distances(left: Tensor, right: Tensor) -> Tensor:
@@ -20,3 +22,30 @@ def of_rows(own: Tensor, embedding: Tensor, wanted: Tensor, weights: Tensor | No
     weighted = errors if weights is None else errors * weights
     pulls = (weighted / found).masked_fill_(found == 0, 0)
     return (weighted * errors).sum(1), pulls.sum(1, keepdim=True) * own - pulls @ embedding
+
+
+def place(embedding: Tensor, wanted: Tensor, weights: Tensor) -> Tensor:
+    """Return the points (m, dim) of least stress against the embedding (n, dim). `wanted` and `weights` are (m, n).
+
+    The stress has local minima, so each point starts from Gower's (1968) formula and from beside its nearest
+    neighbours, and keeps the best result.
+    """
+    centred = embedding - (centre := embedding.mean(0))
+    total = weights.sum(1, keepdim=True)
+    squares = torch.where(weights > 0, wanted**2, (weights * wanted**2).sum(1, keepdim=True) / total)
+    gower = ((centred**2).sum(1) - squares) @ torch.linalg.pinv(centred, rtol=1e-6).T / 2
+    nearest = wanted.masked_fill(weights == 0, torch.inf).topk(min(_NEIGHBOURS, len(embedding)), largest=False).indices
+    found = [_descend(start, centred, wanted, weights, total) for start in (gower, *centred[nearest.T])]
+    points, stresses = (torch.stack(each) for each in zip(*found, strict=True))
+    return points[stresses.argmin(0), torch.arange(len(wanted))] + centre
+
+
+def _descend(x: Tensor, embedding: Tensor, wanted: Tensor, weights: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
+    """Take SMACOF steps, made longer by the factor of 1.9 that they can bear, on the points that still move."""
+    x, moving, least = x.clone(), torch.arange(len(x)), 1e-7 * float(embedding.abs().max())
+    for step in range(_MOST_STEPS):
+        moves = of_rows(x[moving], embedding, wanted[moving], weights[moving])[1] / total[moving]
+        x[moving] -= moves * (1.9 if step % 2 else 1.0)
+        if not len(moving := moving[moves.abs().amax(1) > least]):
+            break
+    return x, of_rows(x, embedding, wanted, weights)[0]

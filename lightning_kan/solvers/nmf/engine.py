@@ -12,10 +12,20 @@ from lightning_kan.data import MatrixDataModule
 from lightning_kan.matrix import DistMatrix, sparse
 from lightning_kan.matrix.planner import Needs
 from lightning_kan.matrix.spill import collect
-from lightning_kan.solvers import checks, signatures, texts
-from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State, number, relative_fall
+from lightning_kan.solvers import checks, signatures
+from lightning_kan.solvers.engine import (
+    Engine,
+    Job,
+    Options,
+    Progress,
+    Size,
+    State,
+    number,
+    pack_json,
+    relative_fall,
+)
 from lightning_kan.solvers.nmf import entries, updates
-from lightning_kan.solvers.nmf.start import Filled, first_factors
+from lightning_kan.solvers.nmf.initialisation import MeanImputed, first_factors
 
 _BLOCK_BYTES = 8 << 20
 _FIRST_MOMENTUM, _GROWTH, _CEILING_GROWTH, _CUT = 0.5, 1.1, 1.02, 1.5
@@ -90,7 +100,7 @@ class NMFEngine(Engine):
         self._penalties = options["regularization"] / self._unit**2, options["l1"] / self._unit**3
         own_norm = sum(job.blocks.map(self._own_rows, lambda block: own.take(block).squared_norm()))
         self._norm = communicator.reduce_numbers([own_norm])[0]
-        self._names = texts.pack(source.column_names())
+        self._names = pack_json(source.column_names())
         self._update = _update_for(job)
         # Sweeps are repeated while they cost little beside the product that precedes them (Gillis and Glineur, 2012).
         count, most = stored or math.prod(source.shape), 10 if self._update is not updates.hals and not weighted else 2
@@ -105,7 +115,7 @@ class NMFEngine(Engine):
     def start(self, state: State | None) -> None:
         matrix, extrapolates = self._matrix, self._job.options["method"] == "hals"
         if state is None:
-            filled = Filled(matrix, self._entries.weights, self._job.blocks)
+            filled = MeanImputed(matrix, self._entries.weights, self._job.blocks)
             left, right = first_factors(filled, self._job.options["rank"], self._job.seed)
             self._iterate = _Iterate(left, right, left, right, math.inf)
             self._momentum, self._ceiling, self._precise = _FIRST_MOMENTUM * extrapolates, 1.0, False

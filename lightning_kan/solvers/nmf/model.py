@@ -12,12 +12,11 @@ from lightning_kan.data import MatrixDataModule
 from lightning_kan.data.matrices import MatrixSource
 from lightning_kan.data.matrices.source import RowFeed
 from lightning_kan.matrix import sparse
-from lightning_kan.solvers import checks, texts
-from lightning_kan.solvers.engine import Engine
+from lightning_kan.solvers import checks
+from lightning_kan.solvers.engine import Engine, unpack_json
 from lightning_kan.solvers.module import Solver
 from lightning_kan.solvers.nmf import entries, updates
 from lightning_kan.solvers.nmf.engine import NMFEngine, penalised
-from lightning_kan.solvers.outputs import as_tables
 
 _SWEEPS_AT_A_TIME, _MOST_ROUNDS = 25, 200
 
@@ -76,7 +75,7 @@ class NMF(Solver):
 
     def predictions(self, data: MatrixDataModule) -> Iterator[pa.Table]:
         source, blocks = self._transformed(data)
-        return as_tables(blocks, [f"component{k}" for k in range(len(self.H))], source.row_names())
+        return source.result_tables(blocks, [f"component{k}" for k in range(len(self.H))])
 
     def results(self) -> dict[str, Any]:
         return {"W.npy": self.W, "H.npy": self.H}
@@ -87,7 +86,7 @@ class NMF(Solver):
         return super().pictures() | {"components": figures.components(self.W, self.H)}
 
     def _transformed(self, data: MatrixDataModule) -> tuple[MatrixSource, Iterator[Tensor]]:
-        names = texts.unpack(self.fitted["column_names"])
+        names = unpack_json(self.fitted["column_names"])
         source = data._open(names)
         weighing, columns = data._open_weights(source.shape, source), source.find_columns(names, self.H.shape[1])
 

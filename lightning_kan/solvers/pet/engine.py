@@ -18,9 +18,8 @@ from lightning_kan.matrix import sparse
 from lightning_kan.matrix.planner import Needs
 from lightning_kan.solvers import checks, signatures
 from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State, number, relative_fall
-from lightning_kan.solvers.pet import projection
-from lightning_kan.solvers.pet.penalties import Penalty
-from lightning_kan.solvers.pet.ring import detectors_for, image_shape, ring_system
+from lightning_kan.solvers.pet import em
+from lightning_kan.solvers.pet.scanner import detectors_for, image_shape, ring_system
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +61,7 @@ class PETEngine(Engine):
             log.warning("%g counts are left out, as their bins see no pixel and have no background", lost)
         self._level = self._total / float(self._sensitivity.sum())
         penalty = job.options["penalty"]
-        self._penalty = Penalty(penalty, 0.0 if penalty == "none" else job.options["regularization"])
+        self._penalty = em.Penalty(penalty, 0.0 if penalty == "none" else job.options["regularization"])
         marked = counts, background, self._sensitivity.flatten().cpu().numpy()
         self.rows, self.signature = len(counts), [len(counts), *shape, *map(signatures.of_vector, marked)]
 
@@ -149,7 +148,7 @@ class PETEngine(Engine):
 
             return [work(kernels, slice(None), self._system)]
         return self._job.blocks.map(
-            len(self._counts), lambda part: work(projection, part, sparse.take_rows(self._system, part))
+            len(self._counts), lambda part: work(em, part, sparse.take_rows(self._system, part))
         )
 
     def _evaluate(self, image: Tensor) -> tuple[float, Tensor]:

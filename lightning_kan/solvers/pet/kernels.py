@@ -1,4 +1,4 @@
-"""The CPU twins of `projection`, for a sparse matrix. Each row is projected back while it is still in cache."""
+"""Compiled twins of `em.project` and `em.sums`, for a sparse matrix. A row is projected back while it is in cache."""
 
 import numpy as np
 import torch

@@ -9,7 +9,7 @@ from lightning_kan.solvers import checks
 from lightning_kan.solvers.engine import Engine
 from lightning_kan.solvers.module import Solver
 from lightning_kan.solvers.pet.engine import PETEngine
-from lightning_kan.solvers.pet.ring import image_shape
+from lightning_kan.solvers.pet.scanner import image_shape
 
 
 class PET(Solver):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lightning_kan.matrix.planner import Needs
 from lightning_kan.solvers.engine import Options, Progress, Size, State, number, relative_fall
-from lightning_kan.solvers.recommenders import als_plain
+from lightning_kan.solvers.recommenders import kernels, plain
 from lightning_kan.solvers.recommenders.engine import FactorEngine, shared_needs, table_bytes
 from lightning_kan.solvers.recommenders.factors import Factors
 from lightning_kan.solvers.recommenders.lists import Lists
@@ -125,15 +125,13 @@ class ALSEngine(FactorEngine):
     ) -> tuple[Tensor, float]:
         x, confidence = x.to(torch.float32, copy=True), self._job.options["confidence"]
         if self._job.kernels:
-            from lightning_kan.solvers.recommenders import als_kernels
-
-            return x, als_kernels.solve(x, gram, lists, slots, own, fetched, confidence, self._steps)
+            return x, kernels.solve(x, gram, lists, slots, own, fetched, confidence, self._steps)
         owners, places, extra = self._on_device(lists, slots)
         factors = (fetched[-1 - places] if len(fetched) else own[places]).float()
         if self._steps is None:
-            return als_plain.solve(len(x), gram, owners, factors, extra)
-        return als_plain.iterate(
-            x, gram.float(), lambda v, base: als_plain.weighted_sums(v, owners, factors, extra, base), self._steps
+            return plain.solve(len(x), gram, owners, factors, extra)
+        return plain.conjugate_gradients(
+            x, gram.float(), lambda v, base: plain.weighted_sums(v, owners, factors, extra, base), self._steps
         )
 
     def _solve_items_together(self, gram: Tensor) -> float:
@@ -145,21 +143,17 @@ class ALSEngine(FactorEngine):
             def work(cost: slice) -> tuple[Tensor, float]:
                 block = lists.take(rows := lists.rows_at(cost))
                 users, items, extra = self._on_device(block, block.columns)
-                return als_plain.weighted_sums(vectors, items, self._users.own[rows][users].float(), extra, base)
+                return plain.weighted_sums(vectors, items, self._users.own[rows][users].float(), extra, base)
 
             if job.kernels:
-                from lightning_kan.solvers.recommenders import als_kernels
-
-                out, total = als_kernels.sums_by_column(
-                    vectors, lists, self._users.own, job.options["confidence"], base
-                )
+                out, total = kernels.sums_by_column(vectors, lists, self._users.own, job.options["confidence"], base)
             else:
                 out, total = torch.zeros_like(vectors), 0.0
                 for block_out, block_total in job.blocks.map(lists.cost, work):
                     out, total = out.add_(block_out), total + block_total
             return communicator.all_reduce(out.contiguous())[communicator.rank :: communicator.size], total
 
-        self._items.own[:], loss = als_plain.iterate(self._items.own.float(), gram, sums, self._steps or 0)
+        self._items.own[:], loss = plain.conjugate_gradients(self._items.own.float(), gram, sums, self._steps or 0)
         return loss
 
     def _on_device(self, lists: Lists, columns: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:

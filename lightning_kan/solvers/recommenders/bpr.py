@@ -16,7 +16,7 @@ from lightning_kan.matrix.planner import Needs
 from lightning_kan.matrix.spill import collect
 from lightning_kan.solvers import threads
 from lightning_kan.solvers.engine import Options, Progress, Size, State
-from lightning_kan.solvers.recommenders import bpr_steps, indexing
+from lightning_kan.solvers.recommenders import indexing, kernels, plain
 from lightning_kan.solvers.recommenders.engine import FactorEngine, shared_needs
 from lightning_kan.solvers.recommenders.lists import Lists
 
@@ -98,13 +98,13 @@ class BPREngine(FactorEngine):
                 wanted = np.concatenate([block.columns, unseen_items(block, keys, self._items.total)])
             fetched = self._items.fetch(wanted, own_too=True)
             with communicator.together():
-                for_users, for_items, loss = self._slopes(
+                for_users, for_items, loss = self._gradients(
                     self._users.own[rows].float(), fetched.rows.float(), block, fetched.slots
                 )
             return rows, for_users, fetched.lent, self._items.hand_back(fetched, for_items), loss
 
         for rows, for_users, items, for_items, block_loss in job.blocks.map_together(communicator, lists.cost, work):
-            bpr_steps.descend(self._users.own, self._histories[0], rows, for_users, rate)
+            plain.adagrad_step(self._users.own, self._histories[0], rows, for_users, rate)
             loss += block_loss
             pieces.append((items, for_items))
             if len(pieces) > 1 or communicator.size > 1:
@@ -112,14 +112,12 @@ class BPREngine(FactorEngine):
                 ways = torch.cat([ways for _, ways in pieces])
                 pieces = [(items, ways.new_zeros(len(items), ways.shape[1]).index_add_(0, places, ways))]
         for items, ways in pieces:
-            bpr_steps.descend(self._items.own, self._histories[1], items, ways, rate)
+            plain.adagrad_step(self._items.own, self._histories[1], items, ways, rate)
         return loss
 
-    def _slopes(self, users: Tensor, items: Tensor, lists: Lists, slots: np.ndarray) -> tuple[Tensor, Tensor, float]:
+    def _gradients(self, users: Tensor, items: Tensor, lists: Lists, slots: np.ndarray) -> tuple[Tensor, Tensor, float]:
         ridge = self._job.options["regularization"]
         if self._job.kernels:
-            from lightning_kan.solvers.recommenders import bpr_kernels
-
-            return bpr_kernels.slopes(users, items, lists.starts, slots, ridge)
+            return kernels.bpr_gradients(users, items, lists.starts, slots, ridge)
         owners, places = (torch.from_numpy(each).to(users.device) for each in (lists.entry_rows(), -1 - slots))
-        return bpr_steps.slopes(users, items, owners, places[: len(owners)], places[len(owners) :], ridge)
+        return plain.bpr_gradients(users, items, owners, places[: len(owners)], places[len(owners) :], ridge)

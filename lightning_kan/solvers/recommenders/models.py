@@ -10,7 +10,7 @@ from lightning_kan._core import rng
 from lightning_kan._core.partition import steps
 from lightning_kan.solvers import checks
 from lightning_kan.solvers.engine import Engine
-from lightning_kan.solvers.recommenders import als_plain, bpr_steps
+from lightning_kan.solvers.recommenders import plain
 from lightning_kan.solvers.recommenders.base import Recommender
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ class ALS(Recommender):
                 torch.from_numpy(block.entry_rows()),
                 options["confidence"] * torch.from_numpy(block.weights).double(),
             )
-            solved.append(als_plain.solve(len(block), gram, owners, items[block.columns].double(), extra)[0])
+            solved.append(plain.solve(len(block), gram, owners, items[block.columns].double(), extra)[0])
         return torch.cat(solved).float()
 
 
@@ -130,7 +130,7 @@ class BPR(Recommender):
         return BPREngine
 
     def _solve_users(self, lists: "Lists") -> Tensor:
-        from lightning_kan.solvers.recommenders import bpr_kernels, indexing
+        from lightning_kan.solvers.recommenders import indexing, kernels
         from lightning_kan.solvers.recommenders.bpr import unseen_items
 
         items, options = self.item_factors, self.hparams
@@ -142,6 +142,6 @@ class BPR(Recommender):
             # All users have the same draws, so that none depends on who else is folded in.
             unseen = unseen_items(lists, rng.hashed(0, np.full(len(lists), epoch)), len(items))
             slots, rows, _ = indexing.compact(np.concatenate([lists.columns, unseen]), len(items), 0, 1, True)
-            ways = bpr_kernels.slopes(users, items[rows].float(), lists.starts, slots, options["regularization"])[0]
-            bpr_steps.descend(users, history, slice(None), ways, options["learning_rate"])
+            ways = kernels.bpr_gradients(users, items[rows].float(), lists.starts, slots, options["regularization"])[0]
+            plain.adagrad_step(users, history, slice(None), ways, options["learning_rate"])
         return users

@@ -14,8 +14,18 @@ from lightning_kan._core.partition import even_part
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.matrix import Communicator
 from lightning_kan.matrix.planner import Needs
-from lightning_kan.solvers import texts
-from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State, number, relative_fall
+from lightning_kan.solvers.engine import (
+    Engine,
+    Job,
+    Options,
+    Progress,
+    Size,
+    State,
+    number,
+    pack_json,
+    relative_fall,
+    unpack_json,
+)
 from lightning_kan.solvers.supervised import Examples, measure
 from lightning_kan.solvers.trees.library import lightgbm, rows_for_bins
 from lightning_kan.solvers.trees.network import Network
@@ -69,7 +79,7 @@ class TreesEngine(Engine):
 
     def start(self, state: State | None) -> None:
         targets = len(self._examples.preprocessing.targets)
-        self._models: list[str | None] = [None] * targets if state is None else texts.unpack(state["models"])
+        self._models: list[str | None] = [None] * targets if state is None else unpack_json(state["models"])
         self._loss = math.inf if state is None else float(state["loss"])
         self._loss_round = 0 if state is None else int(state["loss_round"])
         self._grown: list[list[int]] = [] if state is None else state["grown"].tolist()
@@ -102,7 +112,7 @@ class TreesEngine(Engine):
         models = [booster.model_to_string(num_iteration=-1) for booster in self._boosters] or self._models
         grown = torch.from_numpy(np.array(self._grown, np.int64))
         return {
-            "models": texts.pack(models),
+            "models": pack_json(models),
             "grown": grown,
             "loss": number(self._loss),
             "loss_round": number(self._loss_round),

@@ -11,9 +11,9 @@ from torch import Tensor
 from lightning_kan._core.hyperparameters import chosen_options
 from lightning_kan._lightning.trainer import has_limit
 from lightning_kan.data.encoding.targets import Task
-from lightning_kan.solvers import checks, texts
+from lightning_kan.solvers import checks
 from lightning_kan.solvers.driver import Stopping
-from lightning_kan.solvers.engine import Engine
+from lightning_kan.solvers.engine import Engine, unpack_json
 from lightning_kan.solvers.supervised import SupervisedSolver
 from lightning_kan.solvers.trees.engine import TreesEngine, as_outputs, parameters_in
 from lightning_kan.solvers.trees.library import by_main_names, lightgbm
@@ -106,7 +106,7 @@ class BoostedTrees(SupervisedSolver):
         """A `lightgbm.Booster` for each target, which predicts with `rounds` rounds. They take preprocessed rows."""
         stored = self.fitted["models"]
         if self._parsed is None or self._parsed[0] is not stored:
-            self._parsed = stored, [lightgbm().Booster(model_str=model) for model in texts.unpack(stored)]
+            self._parsed = stored, [lightgbm().Booster(model_str=model) for model in unpack_json(stored)]
         for booster, grown in zip(self._parsed[1], self.fitted["grown"][self.rounds - 1].tolist(), strict=True):
             booster.best_iteration = grown
         return self._parsed[1]

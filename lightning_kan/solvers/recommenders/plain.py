@@ -1,8 +1,8 @@
-"""The least squares of Hu, Koren and Volinsky (2008) for a batch of rows, in plain torch.
+"""The arithmetic of ALS and BPR for a batch of rows, in plain torch.
 
-Each row solves `(gram + sum(extra y y^T)) x = sum((1 + extra) y)`, over its entries' factors `y` and their confidence
-above 1, `extra`. Entries are sorted by `owners`, the row to which each belongs. The functions return the new rows, and
-the float64 sum of `x.A.x - 2 b.x`.
+In ALS (Hu, Koren and Volinsky, 2008) each row solves `A x = b`, with `A = gram + sum(extra y y^T)` and
+`b = sum((1 + extra) y)` over its entries' factors `y` and their confidence above 1, `extra`. Entries are sorted by
+`owners`, the row to which each belongs. The solvers return the new rows, and the float64 sum of `x.A.x - 2 b.x`.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ def weighted_sums(vectors: Tensor, owners: Tensor, factors: Tensor, extra: Tenso
     return sums, float(((1 + extra) * products).sum(dtype=torch.float64)) if base else 0.0
 
 
-def iterate(
+def conjugate_gradients(
     x: Tensor, gram: Tensor, sums: Callable[[Tensor, float], tuple[Tensor, float]], steps: int
 ) -> tuple[Tensor, float]:
     """Take conjugate-gradient steps from `x` (Takacs, Pilaszy and Tikk, 2011). `sums` is as `weighted_sums`."""
@@ -55,3 +55,23 @@ def solve(rows: int, gram: Tensor, owners: Tensor, factors: Tensor, extra: Tenso
     diagonals += torch.finfo(factors.dtype).eps * diagonals.amax(1, keepdim=True) + 1e-30
     x = torch.linalg.solve(systems, targets)
     return x.to(factors.dtype), -float((x * targets).sum())
+
+
+def bpr_gradients(
+    users: Tensor, items: Tensor, owners: Tensor, seen: Tensor, unseen: Tensor, ridge: float
+) -> tuple[Tensor, Tensor, float]:
+    """Return the ways down for the users and the items, and the sum of the loss, over triples of their rows."""
+    x, liked, other = users[owners], items[seen], items[unseen]
+    margins = (x * (liked - other)).sum(1, keepdim=True)
+    pulls = torch.sigmoid(-margins)
+    for_users = torch.zeros_like(users).index_add_(0, owners, pulls * (liked - other) - 2 * ridge * x)
+    for_items = torch.zeros_like(items).index_add_(0, seen, pulls * x - 2 * ridge * liked)
+    for_items.index_add_(0, unseen, -pulls * x - 2 * ridge * other)
+    losses = torch.nn.functional.softplus(-margins[:, 0]) + ridge * (x * x + liked * liked + other * other).sum(1)
+    return for_users, for_items, float(losses.sum(dtype=torch.float64))
+
+
+def adagrad_step(table: Tensor, history: Tensor, rows: Tensor | slice, ways: Tensor, rate: float) -> None:
+    """Take an AdaGrad step (Duchi, Hazan and Singer, 2011) on distinct rows, with one running sum for each."""
+    history[rows] = sums = history[rows] + torch.linalg.vector_norm(ways, dim=1).square_()
+    table[rows] = table[rows].float().addcmul_(ways, (sums[:, None] + 1e-12).rsqrt_(), value=rate).to(table.dtype)

@@ -15,7 +15,7 @@ _SPARE_VECTORS, _POWERS = 4, 2
 _FLOOR = 0.01
 
 
-class Filled:
+class MeanImputed:
     """The matrix with its mean wherever a weight falls short of the greatest, for products only.
 
     Were the gaps left at 0, the start would fit their pattern, and with many of them end far from the truth.
@@ -58,7 +58,7 @@ class Filled:
         return torch.cat([basis[:0], *blocks])
 
 
-def first_factors(filled: Filled, rank: int, seed: int) -> tuple[Tensor, Tensor]:
+def first_factors(filled: MeanImputed, rank: int, seed: int) -> tuple[Tensor, Tensor]:
     """Return this rank's part of W's transpose (rank, rows), and H (rank, columns). Both grow as the root of X."""
     x = filled.weighted
     communicator, (_, columns) = x.communicator, x.shape

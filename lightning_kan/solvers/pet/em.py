@@ -1,4 +1,4 @@
-"""Roughness penalties, and the M step under them.
+"""The two halves of MLEM in plain torch: the projections of the E step, and the M step under a roughness penalty.
 
 The M step minimises `sum(sensitivity * x - emissions * log(x)) + penalty(x)`, by Chambolle and Pock's (2011) method.
 """
@@ -8,7 +8,23 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lightning_kan.matrix import sparse
+
 _STEPS_IN_A_ROUND, _MOST_ROUNDS = 10, 100
+
+
+def project(system: Tensor, counts: Tensor, background: Tensor, image: Tensor) -> tuple[Tensor, Tensor]:
+    """For some bins, return the sum of `count * log(count / mean)`, and `count / mean` projected back (pixels)."""
+    system = system.double()
+    ratios = torch.where(counts > 0, counts / (sparse.times(system, image[:, None])[:, 0] + background), 0)
+    return torch.xlogy(counts, ratios).sum(), sparse.transposed_times(system, ratios[:, None])[:, 0]
+
+
+def sums(system: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the float64 sums of the rows and of the columns."""
+    system = system.double()
+    down, across = (sparse.stored(system).new_ones(count, 1) for count in system.shape)
+    return sparse.times(system, across)[:, 0], sparse.transposed_times(system, down)[:, 0]
 
 
 def differences(image: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The system matrix of a ring of evenly spaced detectors that passes through the corners of the image."""
+"""A simulated ring scanner: its system matrix, a head phantom, and the counts of a scan."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,20 @@ from typing import Any
 import numpy as np
 
 from lightning_kan._core.partition import steps
+
+# The ellipses of Shepp and Logan (1974) with Toft's (1996) contrasts: value, half axes, centre, and turn in degrees.
+_ELLIPSES = (
+    (1.0, 0.69, 0.92, 0.0, 0.0, 0),
+    (-0.8, 0.6624, 0.874, 0.0, -0.0184, 0),
+    (-0.2, 0.11, 0.31, 0.22, 0.0, -18),
+    (-0.2, 0.16, 0.41, -0.22, 0.0, 18),
+    (0.1, 0.21, 0.25, 0.0, 0.35, 0),
+    (0.1, 0.046, 0.046, 0.0, 0.1, 0),
+    (0.1, 0.046, 0.046, 0.0, -0.1, 0),
+    (0.1, 0.046, 0.023, -0.08, -0.605, 0),
+    (0.1, 0.023, 0.023, 0.0, -0.606, 0),
+    (0.1, 0.023, 0.046, 0.06, -0.605, 0),
+)
 
 
 def image_shape(size: int | Sequence[int]) -> tuple[int, ...]:
@@ -25,8 +39,9 @@ def detectors_for(bins: int) -> int | None:
 def ring_system(size: int | Sequence[int], detectors: int, bins: slice = slice(None)) -> Any:
     """Return some rows of the float32 SciPy CSR matrix (pairs, pixels) of how far each pair's line runs in each pixel.
 
-    Pairs are in the order of `numpy.triu_indices(detectors, 1)`, and pixels row by row from the top left. Detector k
-    lies at the angle `2 pi (k + 1/2) / detectors`, anticlockwise from the right. The tracing is Siddon's (1985).
+    Pairs are in the order of `numpy.triu_indices(detectors, 1)`, and pixels row by row from the top left. The ring
+    passes through the image's corners, with detector k at the angle `2 pi (k + 1/2) / detectors`, anticlockwise from
+    the right. The tracing is Siddon's (1985).
     """
     from scipy.sparse import csr_array
 
@@ -58,3 +73,24 @@ def _trace(starts: np.ndarray, ends: np.ndarray, shape: tuple[int, ...]) -> tupl
     down, across = (np.floor(starts[:, [axis]] + middles * runs[:, [axis]]).astype(np.int32) for axis in (0, 1))
     inside = (lengths > 1e-9) & (down >= 0) & (down < shape[0]) & (across >= 0) & (across < shape[1])
     return inside.sum(1), (down * shape[1] + across)[inside], lengths[inside].astype(np.float32)
+
+
+def phantom(size: int | Sequence[int] = 128) -> np.ndarray:
+    """Return the Shepp-Logan head, with values from 0 to 1."""
+    height, width = image_shape(size)
+    y, x = 1 - (2 * np.arange(height)[:, None] + 1) / height, (2 * np.arange(width) + 1) / width - 1
+    image = np.zeros((height, width))
+    for value, a, b, centre_x, centre_y, degrees in _ELLIPSES:
+        turned = (x - centre_x + 1j * (y - centre_y)) * np.exp(-1j * np.radians(degrees))
+        image += value * ((turned.real / a) ** 2 + (turned.imag / b) ** 2 <= 1)
+    return image.round(12).clip(min=0)
+
+
+def simulate(image: np.ndarray, detectors: int, total: float = 1e6, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """Return Poisson counts for each pair of a ring, about `total` in all, and the image on their scale."""
+    image = np.asarray(image, np.float64)
+    if image.ndim != 2 or not (np.isfinite(image).all() and image.min() >= 0 and image.any() and total > 0):
+        raise ValueError("simulate needs a 2-D image of values that are 0 or more and not all 0, and a total above 0")
+    means = ring_system(image.shape, detectors) @ image.ravel()
+    scale = total / means.sum()
+    return np.random.default_rng(seed).poisson(means * scale), image * scale

@@ -1,16 +1,22 @@
-"""The CPU twins of `als_plain`. A row's factors are gathered once, and stay in cache for all its steps."""
+"""Compiled CPU twins of `plain`, on factors that are padded to whole SIMD vectors."""
 
 import numpy as np
 import torch
+from llvmlite import ir
+from numba import types
 from torch import Tensor
 
 from lightning_kan._core.jit import compiled, vectorised
-from lightning_kan.kan.cpu.simd import LANES, Pointer, at, fma, kernel, load, prefetch, splat, store, total
+from lightning_kan.kan.cpu import simd
+from lightning_kan.kan.cpu.simd import LANES, Pointer, at, fma, inline_kernel, kernel, load, prefetch, splat, store
 from lightning_kan.solvers import threads
 from lightning_kan.solvers.recommenders.lists import Lists
-from lightning_kan.solvers.recommenders.vectors import add, add_four, as_array, dot, four_dots, gather, padded_width
 
 _HELD_ENTRIES, _ROWS_AT_A_TIME = 1024, 8
+_ROWS_AHEAD, _TRIPLES_AHEAD = 12, 4
+
+
+# ALS. A row's factors are gathered once, and stay in cache for all its steps.
 
 
 def solve(
@@ -77,7 +83,7 @@ def _sums_by_column(
                 for j in range(0, width, LANES):
                     prefetch(given + (coming + j))
                     products = fma(load(y + j), load(given + (place + j)), products)
-                product, extra = total(products), confidence * weights[entry]
+                product, extra = simd.total(products), confidence * weights[entry]
                 along_targets += product + extra * product
                 for j in range(0, width, LANES):
                     prefetch(sums + (coming + j))
@@ -239,3 +245,156 @@ def _cholesky_solve(system: np.ndarray, target: np.ndarray, factor: np.ndarray, 
         out[j] = value = factor[n, j] / factor[j, j]
         for k in range(j):
             factor[n, k] -= value * factor[j, k]
+
+
+# BPR.
+
+
+def bpr_gradients(
+    users: Tensor, items: Tensor, starts: np.ndarray, slots: np.ndarray, ridge: float
+) -> tuple[Tensor, Tensor, float]:
+    """`slots` holds the seen items and then the unseen ones, as `Fetched` numbers them."""
+    width = users.shape[1]
+    padding = padded_width(width) - width
+    x, y = ((torch.nn.functional.pad(each, (0, padding)) if padding else each).numpy() for each in (users, items))
+    for_users = np.zeros_like(x)
+
+    def work(share: int, shares: int) -> tuple[np.ndarray, float]:
+        return (own := np.zeros_like(y)), _bpr_gradients(
+            x, y, starts, slots, np.float32(ridge), for_users, own, share, shares
+        )
+
+    (for_items, *others), losses = zip(*threads.spread(len(slots) * width, work), strict=True)
+    for other in others:
+        for_items += other
+    return torch.from_numpy(for_users)[:, :width], torch.from_numpy(for_items)[:, :width], sum(losses)
+
+
+@compiled
+def _bpr_gradients(
+    users: np.ndarray,
+    items: np.ndarray,
+    starts: np.ndarray,
+    slots: np.ndarray,
+    ridge: float,
+    for_users: np.ndarray,
+    for_items: np.ndarray,
+    share: int,
+    shares: int,
+) -> float:
+    width, count, loss, shrink = users.shape[1], len(slots) // 2, 0.0, -ridge - ridge
+    table, ways, odds = at(items.ctypes.data), at(for_items.ctypes.data), 1.0
+    for user in range(len(users)):
+        if not count * share <= starts[user] * shares < count * (share + 1):
+            continue
+        x, way = at(users.ctypes.data) + user * width, at(for_users.ctypes.data) + user * width
+        loss += ridge * dot(x, x, width) * (starts[user + 1] - starts[user])
+        for entry in range(starts[user], starts[user + 1]):
+            ahead = min(entry + _TRIPLES_AHEAD, count - 1)
+            for line in range(0, width, 16):
+                for slot in (slots[ahead], slots[count + ahead]):
+                    prefetch(table + ((-1 - slot) * width + line))
+                    prefetch(ways + ((-1 - slot) * width + line))
+            seen, unseen = (-1 - slots[entry]) * width, (-1 - slots[count + entry]) * width
+            margins = norms = splat(0.0)
+            for j in range(0, width, LANES):
+                liked, other = load(table + (seen + j)), load(table + (unseen + j))
+                margins, norms = fma(load(x + j), liked - other, margins), norms + fma(liked, liked, other * other)
+            margin = simd.total(margins)
+            tail = np.exp(-abs(margin))
+            pull = (tail if margin > 0 else np.float32(1)) / (np.float32(1) + tail)
+            loss += max(-margin, np.float32(0)) + ridge * simd.total(norms)
+            # One logarithm serves for many triples.
+            if (odds := odds * (1.0 + tail)) > 1e250:
+                loss, odds = loss + np.log(odds), 1.0
+            for j in range(0, width, LANES):
+                own, liked, other = load(x + j), load(table + (seen + j)), load(table + (unseen + j))
+                store(way + j, fma(liked - other, pull, fma(own, shrink, load(way + j))))
+                store(ways + (seen + j), fma(own, pull, fma(liked, shrink, load(ways + (seen + j)))))
+                store(ways + (unseen + j), fma(own, -pull, fma(other, shrink, load(ways + (unseen + j)))))
+    return loss + np.log(odds)
+
+
+# Loading factors, and vector arithmetic on up to four of them at a time.
+
+
+def _widened(builder: ir.IRBuilder, address: ir.Value, lanes: int) -> ir.Value:
+    """Move float16 bits into place and rescale them, which needs no instruction that a processor may lack."""
+    narrow, wide, floats = (ir.VectorType(kind, lanes) for kind in (ir.IntType(16), ir.IntType(32), ir.FloatType()))
+    bits = builder.sext(builder.load(builder.inttoptr(address, narrow.as_pointer()), align=2), wide)
+    bits = builder.and_(builder.shl(bits, wide([13] * lanes)), wide([0x8FFFE000 - 2**32] * lanes))
+    return builder.fmul(builder.bitcast(bits, floats), floats([2.0**112] * lanes))
+
+
+@simd.instruction(simd.vector, types.int64)
+def load_halves(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    return _widened(builder, address, LANES)
+
+
+@simd.instruction(types.float32, types.int64)
+def half_at(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    return builder.extract_element(_widened(builder, address, 1), ir.IntType(32)(0))
+
+
+def padded_width(width: int) -> int:
+    return -(-width // LANES) * LANES
+
+
+def as_array(table: Tensor) -> np.ndarray:
+    """Numba has no float16, so that goes as its bits."""
+    return (table.view(torch.uint16) if table.dtype == torch.float16 else table).numpy()
+
+
+@compiled
+def gather(slots: np.ndarray, first: int, count: int, own: np.ndarray, fetched: np.ndarray, out: np.ndarray) -> None:
+    """Copy the factors at some slots, as `Fetched` numbers them, into the float32 rows of `out`."""
+    width, size, last = own.shape[1], own.shape[1] * own.itemsize, len(slots) - 1
+    # By addresses, since choosing between two arrays would count references to them for every row.
+    here, there, targets = np.int64(own.ctypes.data), np.int64(fetched.ctypes.data), at(out.ctypes.data)
+    stride, whole, is_half = out.shape[1], width // LANES * LANES, own.itemsize == 2
+    for k in range(count):
+        ahead, slot = np.int64(slots[min(first + k + _ROWS_AHEAD, last)]), np.int64(slots[first + k])
+        coming = here + ahead * size if ahead >= 0 else there + (-1 - ahead) * size
+        source, target = here + slot * size if slot >= 0 else there + (-1 - slot) * size, targets + k * stride
+        if is_half:
+            for j in range(0, whole, LANES):
+                prefetch(at(coming + 2 * j))
+                store(target + j, load_halves(source + 2 * j))
+        else:
+            for j in range(0, whole, LANES):
+                prefetch(at(coming) + j)
+                store(target + j, load(at(source) + j))
+        for j in range(whole, width):
+            target[j] = half_at(source + 2 * j) if is_half else at(source)[j]
+
+
+@inline_kernel
+def dot(a: Pointer, b: Pointer, width: int) -> float:
+    sums = splat(0.0)
+    for j in range(0, width, LANES):
+        sums = fma(load(a + j), load(b + j), sums)
+    return simd.total(sums)
+
+
+@inline_kernel
+def add(out: Pointer, amount: float, row: Pointer, width: int) -> None:
+    for j in range(0, width, LANES):
+        store(out + j, fma(load(row + j), amount, load(out + j)))
+
+
+@inline_kernel
+def four_dots(rows: Pointer, other: Pointer, width: int) -> tuple[float, float, float, float]:
+    a = b = c = d = splat(0.0)
+    for j in range(0, width, LANES):
+        v = load(other + j)
+        a, b = fma(load(rows + j), v, a), fma(load(rows + (width + j)), v, b)
+        c, d = fma(load(rows + (2 * width + j)), v, c), fma(load(rows + (3 * width + j)), v, d)
+    return simd.total(a), simd.total(b), simd.total(c), simd.total(d)
+
+
+@inline_kernel
+def add_four(out: Pointer, a: float, b: float, c: float, d: float, rows: Pointer, width: int, length: int) -> None:
+    """Add those amounts of four rows that lie `width` apart to the first `length` of `out`."""
+    for j in range(0, length, LANES):
+        first = fma(load(rows + (width + j)), b, fma(load(rows + j), a, load(out + j)))
+        store(out + j, first + fma(load(rows + (3 * width + j)), d, load(rows + (2 * width + j)) * c))
