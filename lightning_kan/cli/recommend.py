@@ -29,5 +29,5 @@ def run_recommend(arguments: list[str]) -> None:
         tables = model.similar_items(options.similar_to, options.k)
     else:
         data = options.data.path and InteractionsDataModule(**parser.instantiate(options).data)
-        tables = model._recommendations(options.users, options.k, interactions=data, filter_seen=options.filter_seen)
+        tables = model.recommend_in_chunks(options.users, options.k, interactions=data, filter_seen=options.filter_seen)
     print(f"Wrote {write_tables(out, tables):,} rows to {out}")

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from lightning.pytorch import LightningDataModule
 
+from lightning_kan._core.protocols import internal
 from lightning_kan._core.rng import as_share, hashed
 from lightning_kan.data.errors import DataError, after_rows
 from lightning_kan.data.ids import IdCollector, Ids, check_present
@@ -69,10 +70,12 @@ class InteractionsDataModule(LightningDataModule):
         self.val_fraction, self.seed = val_fraction, seed
 
     @property
-    def _is_split(self) -> bool:
+    @internal
+    def has_split(self) -> bool:
         return self.val_fraction > 0 or self._columns["split_column"] is not None
 
-    def _open(self) -> "Interactions":
+    @internal
+    def open_interactions(self) -> "Interactions":
         return Interactions(self)
 
 

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from lightning.pytorch import LightningDataModule
 
+from lightning_kan._core.protocols import internal
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.io.table import CsvOptions
 from lightning_kan.data.matrices.opening import open_matrix
@@ -41,10 +42,12 @@ class MatrixDataModule(LightningDataModule):
         self.path, self.weights, self.dtype, self.csv = path, weights, dtype, csv
         self._aside = {"id_column": id_column, "ignore_columns": ignore_columns}
 
-    def _open(self, only: list[str] | None = None) -> MatrixSource:
+    @internal
+    def open_matrix(self, only: list[str] | None = None) -> MatrixSource:
         return open_matrix(self.path, self.csv, self._aside, only)
 
-    def _open_weights(self, shape: tuple[int, int], beside: MatrixSource) -> MatrixSource | None:
+    @internal
+    def open_weights(self, shape: tuple[int, int], beside: MatrixSource) -> MatrixSource | None:
         if self.weights is None:
             return None
         source = open_matrix(self.weights, self.csv)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from lightning.pytorch import LightningDataModule
 
+from lightning_kan._core.protocols import internal
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.io.arrays import NumpyFile, as_array
 from lightning_kan.data.io.table import CsvOptions
@@ -36,7 +37,8 @@ class ScanDataModule(LightningDataModule):
         super().__init__()
         self.path, self.system, self.background, self.csv = path, system, background, csv
 
-    def _open(self) -> tuple[np.ndarray, np.ndarray, MatrixSource | None]:
+    @internal
+    def read_scan(self) -> tuple[np.ndarray, np.ndarray, MatrixSource | None]:
         """Return the counts (bins), the background (bins), and any system matrix, not yet read."""
         counts, system = self._read(self.path, "the counts"), None
         if self.system is not None:

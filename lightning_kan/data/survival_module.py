@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from lightning.pytorch import LightningDataModule
 
+from lightning_kan._core.protocols import internal
 from lightning_kan._core.rng import hashed
 from lightning_kan.data.columns import Labels, labels_of_rows
 from lightning_kan.data.errors import DataError, quoted
@@ -99,7 +100,8 @@ class SurvivalDataModule(LightningDataModule):
         self._special["sample_weight"] = sample_weight if self._weights is None else None
         self._id_column, self._ignored = id_column, ignore_columns
 
-    def _open(self, *, hold_out: bool = False, fitting: bool = True) -> Cohort:
+    @internal
+    def read_cohort(self, *, hold_out: bool = False, fitting: bool = True) -> Cohort:
         """Read all but the features. With `hold_out` there will be validation rows. Raises DataError for a mistake."""
         if self._special["target"] is None:
             raise DataError("no target is given; name the columns of the time and the event, as in '[time,event]'")
@@ -135,7 +137,8 @@ class SurvivalDataModule(LightningDataModule):
             raise DataError(f"sample_weight is {weight[row]:g} in data row {row + 1}; give a weight of 0 or more")
         return weight
 
-    def _open_features(self, only: list[str] | None, covariates: list[str]) -> tuple[MatrixSource, np.ndarray]:
+    @internal
+    def open_features(self, only: list[str] | None, covariates: list[str]) -> tuple[MatrixSource, np.ndarray]:
         """Open the features for prediction, and read the named covariates (k, n), from `labels` or else from `path`."""
         # Without names, the features are found by position, once the other columns are out of the way.
         special: dict[str, Any] = self._special if only is None and self.labels is None else {}

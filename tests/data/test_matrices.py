@@ -129,7 +129,7 @@ def test_ids_of_any_kind_are_told_apart_and_found_again(chunks, expected):
 def test_bad_interactions_are_named(text, complaint, tmp_path):
     (tmp_path / "i.csv").write_text(text)
     with pytest.raises(DataError, match=complaint):
-        [*InteractionsDataModule(tmp_path / "i.csv")._open().numbered()]
+        [*InteractionsDataModule(tmp_path / "i.csv").open_interactions().numbered()]
 
 
 def test_a_list_column_of_one_number_is_one_column():

@@ -55,7 +55,7 @@ class CoxEngine(Engine):
         self._job, self._communicator, options = job, job.communicator, job.options
         self._chooses = options["regularization"] == "auto"
         with job.communicator.together():
-            self._cohort = cohort = data._open(hold_out=self._chooses)
+            self._cohort = cohort = data.read_cohort(hold_out=self._chooses)
             source, names = cohort.features, cohort.features.names()
             self._free = _find(options["unpenalized"], names, cohort.covariate_names)
             fitted, self._held = (np.flatnonzero((cohort.parts == part) & (cohort.weight > 0)) for part in (TRAIN, VAL))

@@ -134,7 +134,7 @@ class CoxLasso(Solver):
         """Return Harrell's C on all rows of the data, or on those that it marks or holds out as "val" or "test"."""
         from lightning_kan.solvers.cox.likelihood import concordance
 
-        cohort = data._open(hold_out=part == "val" and self.hparams["regularization"] == "auto", fitting=False)
+        cohort = data.read_cohort(hold_out=part == "val" and self.hparams["regularization"] == "auto", fitting=False)
         rows = cohort.parts == SPELLINGS[part] if part and cohort.parts.any() else np.ones(len(cohort.time), bool)
         if not rows.any():
             raise DataError(f"no row is marked as {part}; mark some, or leave the split out to score every row")
@@ -188,7 +188,7 @@ class CoxLasso(Solver):
         means = self.fitted["chosen.means"].numpy()[used]
         count = int(np.searchsorted(positions, len(names)))
         wanted = [stored["covariates"][position - len(names)] for position in positions[count:]]
-        source, covariates = data._open_features(known, wanted)
+        source, covariates = data.open_features(known, wanted)
         columns = source.find_columns(known, len(names), positions[:count])
         assert columns is not None
         swapped = _swapped(unpack_json(self.fitted["alleles"]), source, positions[:count], columns)

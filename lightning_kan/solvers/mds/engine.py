@@ -48,11 +48,11 @@ class MDSEngine(Engine):
         self._job, self._communicator = job, job.communicator
         communicator, from_points = job.communicator, not job.options["precomputed"]
         with communicator.together():
-            source = data._open()
+            source = data.open_matrix()
             if not from_points:
                 inputs.check_square(source)
             self.rows = n = source.shape[0]
-            weighing = data._open_weights((n, n), source)
+            weighing = data.open_weights((n, n), source)
         dtype = job.float_type(data.dtype, source.float_type)
         job.make_plan(Size(*source.shape, itemsize=dtype.itemsize, weighted=weighing is not None, on_host=job.kernels))
         self._part = even_part(n, communicator.size, communicator.rank)

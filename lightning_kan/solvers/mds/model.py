@@ -80,9 +80,9 @@ class MDS(Solver):
 
     def _placed(self, data: MatrixDataModule) -> tuple[MatrixSource, Iterator[Tensor]]:
         state, n, names = self.fitted, len(self.embedding), unpack_json(self.fitted["column_names"])
-        source, points = data._open(names), state.get("points")
+        source, points = data.open_matrix(names), state.get("points")
         columns = source.find_columns(names, n if points is None else points.shape[1])
-        weighing = data._open_weights((source.shape[0], n), source)
+        weighing = data.open_weights((source.shape[0], n), source)
 
         def placed(given: Tensor, rows: slice) -> Tensor:
             if points is None:

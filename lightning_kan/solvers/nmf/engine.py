@@ -76,8 +76,8 @@ class NMFEngine(Engine):
         self._job, self._communicator, options = job, job.communicator, job.options
         communicator = job.communicator
         with communicator.together():
-            source = data._open()
-            weighing = data._open_weights(source.shape, source)
+            source = data.open_matrix()
+            weighing = data.open_weights(source.shape, source)
         dtype = job.float_type(data.dtype, source.float_type)
         part = source.row_shares(communicator.size)[communicator.rank]
         stored = source.entries if weighing is None or weighing.entries is not None else None

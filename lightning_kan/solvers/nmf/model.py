@@ -87,8 +87,8 @@ class NMF(Solver):
 
     def _transformed(self, data: MatrixDataModule) -> tuple[MatrixSource, Iterator[Tensor]]:
         names = unpack_json(self.fitted["column_names"])
-        source = data._open(names)
-        weighing, columns = data._open_weights(source.shape, source), source.find_columns(names, self.H.shape[1])
+        source = data.open_matrix(names)
+        weighing, columns = data.open_weights(source.shape, source), source.find_columns(names, self.H.shape[1])
 
         def blocks() -> Iterator[Tensor]:
             first, feed = 0, RowFeed(iter(()) if weighing is None else weighing.blocks(columns))

@@ -45,7 +45,7 @@ class PETEngine(Engine):
     def __init__(self, data: ScanDataModule, job: Job) -> None:
         self._job, self._communicator, communicator = job, job.communicator, job.communicator
         with communicator.together():
-            counts, background, source = data._open()
+            counts, background, source = data.read_scan()
             self._shape = shape = _shape_of_image(
                 job.options["size"], len(counts), None if source is None else source.shape[1]
             )

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_kan._core.partition import steps
+from lightning_kan._core.protocols import internal
 from lightning_kan.data import DataError, InteractionsDataModule
 from lightning_kan.data.errors import quoted
 from lightning_kan.data.ids import Ids, as_id_column
@@ -69,9 +70,10 @@ class Recommender(Solver):
 
         With `interactions`, the users are those in it. Their items there count as seen, and new users are folded in.
         """
-        return pa.concat_tables(self._recommendations(users, k, interactions=interactions, filter_seen=filter_seen))
+        return pa.concat_tables(self.recommend_in_chunks(users, k, interactions=interactions, filter_seen=filter_seen))
 
-    def _recommendations(
+    @internal
+    def recommend_in_chunks(
         self, users: Any = None, k: int = 10, *, interactions: Any = None, filter_seen: bool = True
     ) -> Iterator[pa.Table]:
         """As `recommend`, some users at a time."""
@@ -124,7 +126,7 @@ class Recommender(Solver):
 
     def predictions(self, data: InteractionsDataModule) -> Iterator[pa.Table]:
         """A pair with an unknown user or item has an empty score."""
-        for chunk in data._open().chunks():
+        for chunk in data.open_interactions().chunks():
             users, items = self._ids("user").find(chunk.users), self._ids("item").find(chunk.items)
             scores = [
                 (self.user_factors[users[part]].float() * self.item_factors[items[part]].float()).sum(1)
@@ -134,7 +136,7 @@ class Recommender(Solver):
             yield pa.table({"user": chunk.users, "item": chunk.items, "score": known})
 
     def assess(self, data: InteractionsDataModule, part: str) -> dict[str, float]:
-        return self.evaluate(data, self.hparams["k"], part=part if data._is_split else None)
+        return self.evaluate(data, self.hparams["k"], part=part if data.has_split else None)
 
     def findings(self) -> dict[str, float]:
         record = self._record
@@ -193,7 +195,8 @@ class Recommender(Solver):
         """Return the users in some interactions, and their lists of the fitted items."""
         from lightning_kan.solvers.recommenders.lists import sorted_lists
 
-        opened = self._open(interactions)._open()
+        data: InteractionsDataModule = self._open(interactions)
+        opened = data.open_interactions()
         (users, items, _), fitted = opened.ids, self._ids("item")
         if not ((rows := fitted.find(items.take(slice(None)))) >= 0).any():
             raise DataError(

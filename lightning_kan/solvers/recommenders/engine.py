@@ -104,7 +104,7 @@ class FactorEngine(Engine):
         if job.double:
             raise ValueError("ALS and BPR compute in float32: leave the Trainer's precision as it is")
         with communicator.together():
-            interactions = data._open()
+            interactions = data.open_interactions()
             *self._ids, rows = interactions.ids
         users, items = map(len, self._ids)
         self._size = Size(users, items, rows, on_host=job.kernels)
@@ -124,7 +124,7 @@ class FactorEngine(Engine):
                 return sorted_lists(chunks, shapes, communicator.rank, communicator.size, on_disk=on_disk)
 
             self._lists = lists_of(TRAIN, shapes)
-            held = lists_of(VAL, shapes[:1])[0] if data._is_split else None
+            held = lists_of(VAL, shapes[:1])[0] if data.has_split else None
             kept = None
             pa.default_memory_pool().release_unused()
             dtype = getattr(torch, job.options["storage"])
