@@ -1,6 +1,6 @@
 """The LightningDataModule for what users did with items."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -108,11 +108,9 @@ class Interactions:
     def chunks(self) -> Iterator[Chunk]:
         """Yield the rows in order, with their ids as Arrow columns."""
         rows = 0
-        if self._matrix is not None:
-            for users, items, values in self._matrix.entry_chunks():
-                if (row := _first_wrong(values)) is not None:
-                    raise _refusal(values[row], self._matrix.place(users[row], items[row]))
-                weights = values.astype(np.float32)
+        if (matrix := self._matrix) is not None:
+            for users, items, values in matrix.entry_chunks():
+                weights = _as_weights(values, lambda k: matrix.place(users[k], items[k]))  # noqa: B023
                 yield Chunk(pa.array(users), pa.array(items), weights, np.full(len(weights), TRAIN, np.int8))
             return
         for table in self._source.chunks():
@@ -148,20 +146,15 @@ class Interactions:
         weights, parts = np.ones(table.rows, np.float32), np.full(table.rows, TRAIN, np.int8)
         if "weight" in names:
             values = read_values(table, names["weight"], "number", None, 1)[:, 0]
-            if (row := _first_wrong(values)) is not None:
-                raise _refusal(values[row], f"data row {row + 1} of column {names['weight']!r}")
-            weights = values.astype(np.float32)
+            weights = _as_weights(values, lambda row: f"data row {row + 1} of column {names['weight']!r}")
         if "split_column" in names:
             parts = read_parts(table, names["split_column"])
         return Chunk(users, items, weights, parts)
 
 
-def _first_wrong(weights: np.ndarray) -> int | None:
-    wrong = ~((weights >= 0) & (weights < 1e30))
-    return int(wrong.argmax()) if wrong.any() else None
-
-
-def _refusal(weight: float, place: str) -> DataError:
-    return DataError(
-        f"the weight is {'empty' if np.isnan(weight) else f'{weight:g}'} in {place}; give one of 0 or more"
-    )
+def _as_weights(values: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
+    """Return the values in float32. Raises DataError, naming its `place`, for the first that is no weight."""
+    if (wrong := ~((values >= 0) & (values < 1e30))).any():
+        held = "empty" if np.isnan(value := values[wrong][0]) else f"{value:g}"
+        raise DataError(f"the weight is {held} in {place(int(wrong.argmax()))}; give one of 0 or more")
+    return values.astype(np.float32)

@@ -12,6 +12,7 @@ from lightning_kan.matrix.planner import MemoryPlanError
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+ALONE = Communicator()
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -33,16 +34,7 @@ class Blocks:
 
     def map(self, total: int, work: Callable[[slice], T]) -> Iterator[T]:
         """Yield the result of each block of `range(total)`, in order. The work must hold no collective."""
-        start = 0
-        while start < total:
-            part = slice(start, min(start + self.rows, total))
-            try:
-                result = self.attempt(work, part)
-            except Exception as error:
-                self._shrink(error, part.stop - start)
-                continue
-            yield result
-            start = part.stop
+        return self.map_together(ALONE, total, work)
 
     def run(self, total: int, work: Callable[[slice], object]) -> None:
         for _ in self.map(total, work):
@@ -79,8 +71,6 @@ class Blocks:
         return work(part)
 
     def _shrink(self, error: Exception, rows: int) -> None:
-        if not is_out_of_memory(error):
-            raise error
         if self.before_halving():
             log.info("Out of memory, so the cache is given up.")
         elif rows == 1:

@@ -70,10 +70,8 @@ def _both_sparse(operation: Operation, left: Tensor, right: Tensor) -> Tensor:
         raise ValueError(f"this operation {_FILLS}")
     (rows, columns, ours), (other_rows, other_columns, theirs) = sparse.entries(left), sparse.entries(right)
     places = torch.cat([rows, other_rows]), torch.cat([columns, other_columns])
-    a, b = (
-        sparse.from_entries(*places, torch.cat(values), left.shape)
-        for values in ((ours, ours.new_zeros(len(theirs))), (theirs.new_zeros(len(ours)), theirs))
-    )
+    a = sparse.from_entries(*places, torch.cat([ours, ours.new_zeros(len(theirs))]), left.shape)
+    b = sparse.from_entries(*places, torch.cat([theirs.new_zeros(len(ours)), theirs]), left.shape)
     return sparse.with_values(a, operation(a.values(), b.values()))
 
 

@@ -40,15 +40,13 @@ def shared_bytes(device: torch.device) -> int:
     """Return what is free on a device for whichever process asks first."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    return min([_available_on_the_host(), *container_room()])
-
-
-def _available_on_the_host() -> int:
     if sys.platform == "linux":
-        return 1024 * int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0])
-    import psutil
+        free = 1024 * int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0])
+    else:
+        import psutil
 
-    return int(psutil.virtual_memory().available)
+        free = int(psutil.virtual_memory().available)
+    return min([free, *container_room()])
 
 
 def own_share(device: torch.device, shared: float) -> int:

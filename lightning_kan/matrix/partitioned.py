@@ -79,14 +79,12 @@ class RowPartitioned:
 
     def _from_entries(self, rows: Tensor, columns: Tensor, values: Tensor, counts: list[int], width: int) -> Self:
         """Send each entry to the rank that is to hold its row. `rows` must be sorted."""
-        communicator, shares = self.communicator, parts(counts)
+        communicator, rank, shares = self.communicator, self.communicator.rank, parts(counts)
         ends = torch.tensor([0, *(share.stop for share in shares)], device=rows.device)
         sent = torch.searchsorted(rows, ends).diff().tolist()
         received = communicator.counts_from(sent)
         rows, columns, values = (communicator.exchange(each, sent, received) for each in (rows, columns, values))
-        own = sparse.from_entries(
-            rows - shares[communicator.rank].start, columns, values, (counts[communicator.rank], width)
-        )
+        own = sparse.from_entries(rows - shares[rank].start, columns, values, (counts[rank], width))
         return replace(self, rows=own, counts=counts)
 
 

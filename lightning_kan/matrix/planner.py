@@ -57,10 +57,8 @@ class MemoryPlan:
         return sum(self._lines().values())
 
     def __str__(self) -> str:
-        lines = {name: size for name, size in self._lines().items() if size} | {
-            "peak": self.peak,
-            "budget": self.budget,
-        }
+        lines = {name: size for name, size in self._lines().items() if size}
+        lines |= {"peak": self.peak, "budget": self.budget}
         width = max(map(len, lines))
         return "\n".join(f"{name:<{width}}  {show_bytes(size):>10}" for name, size in lines.items())
 

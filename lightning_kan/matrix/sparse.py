@@ -102,15 +102,10 @@ def transposed_times(matrix: Tensor, factor: Tensor) -> Tensor:
         return (factor.T @ matrix).T
     if not matrix.is_cpu:
         return matrix.t() @ factor.contiguous()
-    return torch.from_numpy(to_scipy(matrix).T @ factor.contiguous().numpy())
-
-
-def to_scipy(matrix: Tensor) -> Any:
-    """Return a SciPy CSR array on the memory of a CSR tensor that is on the host."""
     from scipy.sparse import csr_array
 
-    arrays = (part.numpy() for part in (matrix.values(), matrix.col_indices(), matrix.crow_indices()))
-    return csr_array(tuple(arrays), shape=tuple(matrix.shape))
+    arrays = tuple(part.numpy() for part in (matrix.values(), matrix.col_indices(), matrix.crow_indices()))
+    return torch.from_numpy(csr_array(arrays, shape=tuple(matrix.shape)).T @ factor.contiguous().numpy())
 
 
 @functools.cache

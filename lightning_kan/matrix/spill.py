@@ -34,21 +34,16 @@ def host_zeros(shape: Sequence[int], dtype: torch.dtype, *, on_disk: bool) -> Te
         return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=dtype).view(tuple(shape))
 
 
-def result_zeros(shape: Sequence[int], dtype: torch.dtype, communicator: Communicator) -> Tensor:
-    """Return on rank 0 room for a whole result, which is on disk if it is large, and elsewhere none. Collective."""
-    with communicator.together():
-        shape = (shape[0] if communicator.rank == 0 else 0, *shape[1:])
-        return host_zeros(shape, dtype, on_disk=math.prod(shape) * dtype.itemsize >= _SPILLED_FROM_BYTES)
-
-
 def collect(rows: Tensor, communicator: Communicator, *, interleaved: bool = False) -> Tensor:
-    """Return all ranks' rows on rank 0's host, and none elsewhere: one share after another, or if `interleaved` in turn."""
+    """Gather all ranks' rows, end to end or `interleaved`, on rank 0's host, or its disk if they are large."""
     size, rank = communicator.size, communicator.rank
     if size == 1:
         return rows.cpu()
     counts = communicator.counts_from([len(rows)] * size)
-    whole = result_zeros((sum(counts), *rows.shape[1:]), rows.dtype, communicator)
-    step = max(1, _PIECE_BYTES // max(rows.shape[1:].numel() * rows.element_size(), 1))
+    total, row_bytes = sum(counts) * (rank == 0), rows.shape[1:].numel() * rows.element_size()
+    with communicator.together():
+        whole = host_zeros((total, *rows.shape[1:]), rows.dtype, on_disk=total * row_bytes >= _SPILLED_FROM_BYTES)
+    step = max(1, _PIECE_BYTES // max(row_bytes, 1))
     for source, count in enumerate(counts):
         share = whole[source::size] if interleaved else whole[sum(counts[:source]) :]
         for part in steps(count, step):

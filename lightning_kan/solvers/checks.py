@@ -1,7 +1,6 @@
 """Refusing a solver's bad options when it is made, and a matrix's bad entries on all ranks together."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -32,41 +31,34 @@ def choice(options: Options, name: str, *allowed: object) -> None:
 
 
 def refuse_entries(
-    rows: Tensor, first: int, source: MatrixSource, is_wrong: Callable[[Tensor], Tensor], advice: str
-) -> None:
-    """Raise DataError for the first wrong entry of a source's rows, the first of which is row `first`."""
-    for part in steps(rows.shape[0], max(1, (1 << 20) * rows.shape[0] // max(sparse.stored(rows).numel(), 1))):
-        block = sparse.take_rows(rows, part)
-        if (wrong := is_wrong(sparse.stored(block)).flatten()).any():
+    rows: Tensor, first: int, source: MatrixSource, advice: str, *, signed: bool = False, gaps: bool = False
+) -> bool:
+    """Raise DataError for the first entry that is infinite, negative unless `signed`, or missing unless `gaps`.
+
+    `rows` are those of `source` from row `first` on. Returns whether any entry is missing.
+    """
+    least, greatest = extremes(rows)
+    if math.isfinite(least) and math.isfinite(greatest) and (signed or least >= 0):
+        return False
+    for part in steps(rows.shape[0], max(1, (1 << 20) * rows.shape[0] // sparse.stored(rows).numel())):
+        values = sparse.stored(block := sparse.take_rows(rows, part)).flatten()
+        if (wrong := values.isinf() | ((values < 0) & (not signed)) | (values.isnan() & (not gaps))).any():
             index = int(wrong.byte().argmax())
             row, column = divmod(index, rows.shape[1])
             if sparse.is_sparse(block):
                 row, column = (int(places[index]) for places in sparse.entries(block)[:2])
-            value = float(sparse.stored(block).flatten()[index])
-            held = "a missing value" if math.isnan(value) else f"{value:g}"
+            held = "a missing value" if values[index].isnan() else f"{float(values[index]):g}"
             raise DataError(f"there is {held} in {source.place(first + part.start + row, column)}; {advice}")
+    return True
 
 
 def refuse_weights(weights: Tensor, first: int, source: MatrixSource) -> None:
-    refuse_entries(weights, first, source, is_no_weight, "give a weight of 0 or more")
-
-
-def is_negative_or_infinite(values: Tensor) -> Tensor:
-    return (values < 0) | (values == math.inf)
-
-
-def is_no_weight(values: Tensor) -> Tensor:
-    return ~((values >= 0) & (values < math.inf))
-
-
-def is_not_finite(values: Tensor) -> Tensor:
-    return ~values.isfinite()
+    refuse_entries(weights, first, source, "give a weight of 0 or more")
 
 
 def extremes(rows: Tensor) -> tuple[float, float]:
-    """Return the least and greatest stored value, which are NaN if any is. One pass thus clears most matrices."""
-    values = sparse.stored(rows)
-    least, greatest = (
-        torch.aminmax(values.byte() if values.dtype == torch.bool else values) if values.numel() else (0.0, 0.0)
-    )
+    """Return the least and greatest stored value, in one pass. Both are NaN if any value is."""
+    if not (values := sparse.stored(rows)).numel():
+        return 0.0, 0.0
+    least, greatest = torch.aminmax(values.byte() if values.dtype == torch.bool else values)
     return float(least), float(greatest)

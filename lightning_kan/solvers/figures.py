@@ -60,20 +60,16 @@ def cox_path(penalties: np.ndarray, coef: Any, concordance: np.ndarray, names: l
     used = np.unique(coef.indices)
     paths = coef[:, used].toarray()
     for place, k in enumerate(np.argsort(-abs(paths).max(0, initial=0))[:200]):
-        leading: dict[str, Any] = (
-            {"label": shown(names[used[k]]), "zorder": 3} if place < _MOST_LINES else {"color": "0.8", "linewidth": 0.6}
-        )
-        axes.plot(penalties, paths[:, k], **leading)
+        if place < _MOST_LINES:
+            axes.plot(penalties, paths[:, k], label=shown(names[used[k]]), zorder=3)
+        else:
+            axes.plot(penalties, paths[:, k], color="0.8", linewidth=0.6)
     axes.axvline(chosen, color="grey", linestyle="--", label="the result")
-    axes.set(
-        xlabel="regularization",
-        ylabel="coefficient",
-        xscale="log" if len(penalties) and penalties.min() > 0 else "linear",
-    )
-    if axes.get_xscale() == "log":
-        axes.xaxis.set(
-            major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter=NullFormatter()
-        )
+    axes.set(xlabel="regularization", ylabel="coefficient")
+    if len(penalties) and penalties.min() > 0:
+        axes.set_xscale("log")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.xaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
     axes.invert_xaxis()
     if not np.isnan(concordance).all():
         (beside := axes.twinx()).plot(penalties, concordance, "k:", label="concordance")

@@ -16,7 +16,7 @@ from lightning_kan.matrix import MemoryPlanError
 from lightning_kan.solvers import Falkon
 from lightning_kan.solvers.falkon import products
 from lightning_kan.solvers.falkon.kernel_functions import Kernel
-from lightning_kan.solvers.falkon.kernels import Packed
+from lightning_kan.solvers.falkon.kernels import PackedCentres
 from tests.solvers.cases import fit, stepped, table, trainer
 
 pytestmark = pytest.mark.timeout(120)
@@ -59,7 +59,7 @@ def test_the_kernel_equals_its_twin(options, _, rows, centres, width):
     x, c = torch.randn(rows, width), torch.randn(centres, width)
     c[0] = x[0]
     vectors, weights = torch.randn(centres, 2, dtype=torch.float64), torch.randn(rows, 2, dtype=torch.float64)
-    packed = Packed(function, c)
+    packed = PackedCentres(function, c)
     cache = torch.empty(rows * 2 // 3, packed.padded)
     for amounts, filled in (((weights, None), False), ((None, weights), True)):
         expected = products.plain(function(x.double(), c.double()), vectors, *amounts)

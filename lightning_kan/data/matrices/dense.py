@@ -22,9 +22,9 @@ class ArraySource(MatrixSource):
     def read(self, part: slice, axis: int, dtype: torch.dtype | None = None) -> Any:
         view = (self._array.T if axis else self._array)[part]
         usable = view.flags.c_contiguous and view.flags.writeable and type(view) is np.ndarray
-        return (
-            view if usable and view.dtype == numpy_type(dtype or self.float_type) else super().read(part, axis, dtype)
-        )
+        if usable and view.dtype == numpy_type(dtype or self.float_type):
+            return view
+        return super().read(part, axis, dtype)
 
     def fill(self, out: np.ndarray, rows: slice, columns: Positions) -> None:
         array = self._array

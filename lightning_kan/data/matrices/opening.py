@@ -22,10 +22,7 @@ from lightning_kan.data.matrices.tabular import COPIES, TableSource
 
 
 def open_matrix(
-    given: Any,
-    csv: CsvOptions | None = None,
-    aside: Mapping[str, Any] | None = None,
-    only: list[str] | None = None,
+    given: Any, csv: CsvOptions | None = None, aside: Mapping[str, Any] | None = None, only: list[str] | None = None
 ) -> MatrixSource:
     """Open an array, a tensor, a SciPy sparse matrix, a `.npy`, `.npz`, `.mtx` or `.bed` file, or any table.
 

@@ -62,12 +62,11 @@ class MatrixSource:
         A missing value is NaN, or `MISSING_GENOTYPE` in int8. The result may be a view of the user's array.
         """
         out = np.empty((part.stop - part.start, self.shape[1 - axis]), numpy_type(dtype or self.float_type))
-        if len(out):
-            everything = slice(0, self.shape[1 - axis])
-            if axis:
-                self.fill(out.T, everything, part)
-            else:
-                self.fill(out, part, everything)
+        everything = slice(0, self.shape[1 - axis])
+        if len(out) and axis:
+            self.fill(out.T, everything, part)
+        elif len(out):
+            self.fill(out, part, everything)
         return out
 
     def blocks(self, columns: np.ndarray | None = None) -> Iterator[Any]:
@@ -117,7 +116,7 @@ class MatrixSource:
         return f"row {row}{named[0]}, column {column}{named[1]} of {self.origin}, counted from 0"
 
 
-class RowFeed:
+class RowReader:
     """Hands out the rows of `blocks` in runs of any length. A text file cannot be entered in the middle."""
 
     def __init__(self, blocks: Iterator[Any]) -> None:

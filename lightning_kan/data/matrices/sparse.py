@@ -74,19 +74,14 @@ class NpzSource(SparseSource):
     def _lines(self, parts: list[slice]) -> Iterator[Any]:
         from scipy.sparse import csr_array
 
+        width = self.shape[1 - self._axis]
         try:
-            with (
-                zipfile.ZipFile(self._path) as file,
-                file.open("data.npy") as data,
-                file.open("indices.npy") as indices,
-            ):
-                members = [(member, _read_header(member), member.tell()) for member in (data, indices)]
+            with zipfile.ZipFile(self._path) as file, file.open("data.npy") as data, file.open("indices.npy") as places:
+                members = [(member, _read_header(member), member.tell()) for member in (data, places)]
                 for part in parts:
                     starts = self._starts[part.start : part.stop + 1]
                     arrays = [_read_run(*member, int(starts[0]), int(starts[-1])) for member in members]
-                    lines = csr_array(
-                        (*arrays, starts - starts[0]), shape=(len(starts) - 1, self.shape[1 - self._axis])
-                    )
+                    lines = csr_array((*arrays, starts - starts[0]), shape=(len(starts) - 1, width))
                     lines.check_format(full_check=True)
                     yield lines
         except (ValueError, EOFError, KeyError, zipfile.BadZipFile, zlib.error) as error:

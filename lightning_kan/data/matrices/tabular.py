@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -48,10 +48,10 @@ class TableSource(MatrixSource):
             kept = {first.find(name) for name in only}
             names = [name for name in names if name in kept] or names
         kinds = [_contents(first, name) for name in names]
-        self._kinds, self._widths = [held.kind for held in kinds], [held.width for held in kinds]
+        self._kinds, self._widths = [kind for kind, _, _ in kinds], [width for _, _, width in kinds]
         self._names, self._starts = names, np.cumsum([0, *self._widths])
         self._named = first.named
-        dtype = np.result_type(np.int8, *{held.dtype for held in kinds})
+        dtype = np.result_type(np.int8, *{dtype for _, dtype, _ in kinds})
         super().__init__(source.origin, (rows, int(self._starts[-1])), dtype)
 
     def row_names(self) -> list[str] | None:
@@ -100,10 +100,8 @@ class TableSource(MatrixSource):
         return [self._names[index] for index in np.unique(self._owners(positions))]
 
     def _convert(self, chunk: Table, rows: slice, positions: np.ndarray, out: np.ndarray) -> None:
-        values, held = np.empty(0), -1
-        for place, (position, index) in enumerate(
-            zip(positions.tolist(), self._owners(positions).tolist(), strict=True)
-        ):
+        values, held, owners = np.empty(0), -1, self._owners(positions).tolist()
+        for place, (position, index) in enumerate(zip(positions.tolist(), owners, strict=True)):
             if index != held:
                 values = read_values(chunk, self._names[index], self._kinds[index], None, self._widths[index])
                 held = index
@@ -138,18 +136,11 @@ def _row_labels(table: Table, names: list[str]) -> str | None:
     return None
 
 
-class _Contents(NamedTuple):
-    """`width` is how many values a column has in a row."""
-
-    kind: Kind
-    dtype: np.dtype
-    width: int
-
-
-def _contents(table: Table, name: str) -> _Contents:
+def _contents(table: Table, name: str) -> tuple[Kind, np.dtype, int]:
+    """Return how to read a column, its type, and how many values it has in a row."""
     kind = table.read(table.position(name)).type
     if pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind):
-        return _Contents("number", np.dtype(kind.to_pandas_dtype()), 1)
+        return "number", np.dtype(kind.to_pandas_dtype()), 1
     reading = interpret(table, name, 0)
     if reading is None or reading.kind == "date":
         some = as_text(table.column(name)[: rows_in_a_chunk(1 << 13)]).drop_null().unique().to_pylist()
@@ -157,4 +148,4 @@ def _contents(table: Table, name: str) -> _Contents:
             f"column {name!r} of {table.origin} holds {quoted(some[:3])}, not numbers; "
             "code it as numbers, or list it in ignore_columns"
         )
-    return _Contents(reading.kind, np.dtype(np.float32 if reading.single else np.float64), reading.values.shape[1])
+    return reading.kind, np.dtype(np.float32 if reading.single else np.float64), reading.values.shape[1]

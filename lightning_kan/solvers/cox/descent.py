@@ -42,10 +42,8 @@ def descend(
                 tried[j] = tried[j] if tried[j] * point[j] > 0 or not penalties[j] else 0.0
                 if tried[j] != point[j]:
                     _add(tried_image, tried[j] - point[j], matrix[j])
-            values = [
-                _value(is_root, slopes, start, penalties, *pair) for pair in ((point, image), (tried, tried_image))
-            ]
-            if values[1] < values[0]:
+            problem = is_root, slopes, start, penalties
+            if _value(*problem, tried, tried_image) < _value(*problem, point, image):
                 point, image = tried, tried_image
     return point
 

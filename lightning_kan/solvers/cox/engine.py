@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from lightning_kan.data import DataError, SurvivalDataModule
+from lightning_kan.data.matrices.source import numpy_type
 from lightning_kan.data.splits import TRAIN, VAL
 from lightning_kan.matrix.planner import Needs
 from lightning_kan.solvers import signatures
@@ -39,17 +40,15 @@ class CoxEngine(Engine):
     @staticmethod
     def needs(size: Size, ranks: int, options: Options) -> Needs:
         members, own = min(size.rows, size.columns, _PLANNED_MEMBERS), -(-size.columns // ranks)
+        member = size.rows * (3 * size.itemsize + 4) * size.on_host + 16 * members
         held = {
             "the features": replace(size, rows=size.columns, columns=size.rows).share(ranks),
             "their means and slopes": 64 * own,
             "the times and scores": 160 * size.rows,
-            f"a working set of {members}": members
-            * (size.rows * (3 * size.itemsize + 4) * size.on_host + 16 * members),
+            f"a working set of {members}": members * member,
         }
-        batched = not size.on_host or size.entries is not None
-        return Needs(
-            held, 40 * size.rows * batched, max(1, min(own, (1 << 19 if size.on_host else 1 << 25) // size.rows))
-        )
+        row = 40 * size.rows * (not size.on_host or size.entries is not None)
+        return Needs(held, row, max(1, min(own, (1 << 19 if size.on_host else 1 << 25) // size.rows)))
 
     def __init__(self, data: SurvivalDataModule, job: Job) -> None:
         self._job, self._communicator, options = job, job.communicator, job.options
@@ -70,14 +69,11 @@ class CoxEngine(Engine):
         self._features = Features(source, dtype, np.isin(np.arange(source.shape[0]), fitted), job)
         self._rows = rows = fitted[np.argsort(-cohort.time[fitted], kind="stable")]
         likelihood = Likelihood(cohort.time[rows], cohort.event[rows], cohort.weight[rows], options["ties"] == "efron")
-        kind, order = np.dtype(str(dtype).removeprefix("torch.")), np.concatenate([rows, self._held])
-        self._set = WorkingSet(
-            likelihood, order, len(rows), cohort.covariates, kind, plan.spare, job.communicator.device
-        )
+        order, device = np.concatenate([rows, self._held]), job.communicator.device
+        self._set = WorkingSet(likelihood, order, len(rows), cohort.covariates, numpy_type(dtype), plan.spare, device)
+        described = {"columns": names, "named": source.column_names() is not None, "covariates": cohort.covariate_names}
         self._fixed = {
-            "feature_names": pack_json(
-                {"columns": names, "named": source.column_names() is not None, "covariates": cohort.covariate_names}
-            ),
+            "feature_names": pack_json(described),
             "alleles": pack_json(source.alleles()),
             "fills_gaps": torch.tensor(is_small),
         }
@@ -88,12 +84,8 @@ class CoxEngine(Engine):
         probe = signatures.probe(range(len(cohort.time)))
         own = signatures.of_vector(self._features.products(probe - probe.mean()), self._features.part.start)
         marked = cohort.time, cohort.event, cohort.weight, cohort.parts, cohort.covariates.ravel()
-        return [
-            *cohort.features.shape,
-            *map(signatures.of_vector, marked),
-            *self._communicator.reduce_numbers([own]),
-            signatures.of_names(self._fixed["feature_names"]),
-        ]
+        sums = [*map(signatures.of_vector, marked), *self._communicator.reduce_numbers([own])]
+        return [*cohort.features.shape, *sums, signatures.of_names(self._fixed["feature_names"])]
 
     def start(self, state: State | None) -> None:
         self._members = np.empty(0, np.int64)
@@ -214,9 +206,8 @@ class CoxEngine(Engine):
                 self._evaluation, solved = self._set.evaluate(scores), True
             else:
                 ahead = self._guess(penalty, positions) if guess else None
-                self._evaluation, scores, solved = self._set.solve(
-                    penalty * penalised, self._job.options["tolerance"], ahead
-                )
+                tolerance = self._job.options["tolerance"]
+                self._evaluation, scores, solved = self._set.solve(penalty * penalised, tolerance, ahead)
             news[self._rows], news[n:-3] = self._evaluation.slopes, self._set.coefficients
             news[-3:] = self._evaluation.loss, self._concordance(scores[len(self._rows) :]), solved
         self._communicator.broadcast(torch.from_numpy(news))
@@ -237,9 +228,8 @@ class CoxEngine(Engine):
 
     def _concordance(self, scores: np.ndarray) -> float:
         cohort, held = self._cohort, self._held
-        return (
-            concordance(scores, cohort.time[held], cohort.event[held], cohort.weight[held]) if len(held) else math.nan
-        )
+        outcomes = cohort.time[held], cohort.event[held], cohort.weight[held]
+        return concordance(scores, *outcomes) if len(held) else math.nan
 
     def _choose(self) -> None:
         """Make the present solution the result."""
@@ -263,12 +253,10 @@ def _find(wanted: list[str | int], names: list[str], covariates: list[str]) -> n
     for item in wanted:
         if isinstance(item, int):
             matches = [item % len(names)] if -len(names) <= item < len(names) else []
+        elif item in names:
+            matches = [names.index(item)]
         else:
-            matches = (
-                [names.index(item)]
-                if item in names
-                else [i for i, name in enumerate(names) if fnmatch.fnmatchcase(name, item)]
-            )
+            matches = [i for i, name in enumerate(names) if fnmatch.fnmatchcase(name, item)]
         if not matches and item not in covariates:
             close = difflib.get_close_matches(str(item), names[:100_000], n=1)
             advice = f"did you mean {close[0]!r}?" if close else f"give a name, or a position below {len(names)}"

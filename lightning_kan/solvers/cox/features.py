@@ -9,6 +9,7 @@ from lightning_kan.data import DataError
 from lightning_kan.data.matrices import MISSING_GENOTYPE, MatrixSource
 from lightning_kan.matrix import sparse
 from lightning_kan.solvers import threads
+from lightning_kan.solvers.cox import kernels
 from lightning_kan.solvers.engine import Job
 
 
@@ -37,8 +38,6 @@ class Features:
         """Return the product of each of this rank's centred features with a vector (n) whose sum is 0. It is local."""
         out = np.empty(len(self.means))
         if self._fused:
-            from lightning_kan.solvers.cox import kernels
-
             arrays = self._lines.numpy(), np.arange(len(out)), self.means, vector, out
             threads.spread(self._lines.numel(), lambda *share: kernels.products(*arrays, *share))
         else:
@@ -46,7 +45,7 @@ class Features:
 
             def work(part: slice) -> None:
                 block = sparse.take_rows(self._lines, part)
-                block = block.double() if sparse.is_sparse(block) else self._gaps(block, self.means[part])
+                block = block.double() if sparse.is_sparse(block) else self._centred(block, self.means[part])
                 out[part] = sparse.times(block, column)[:, 0].cpu().numpy()
 
             self._job.blocks.run(len(out), work)
@@ -69,8 +68,6 @@ class Features:
     def _moments(self, fitted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         means, spreads = np.empty((2, self._lines.shape[0]))
         if self._fused:
-            from lightning_kan.solvers.cox import kernels
-
             arrays = self._lines.numpy(), fitted, means, spreads
             threads.spread(self._lines.numel(), lambda *share: kernels.moments(*arrays, *share))
             return means, spreads
@@ -89,6 +86,6 @@ class Features:
         return means, spreads
 
     @staticmethod
-    def _gaps(block: Tensor, means: np.ndarray) -> Tensor:
+    def _centred(block: Tensor, means: np.ndarray) -> Tensor:
         gaps = block - torch.from_numpy(means).to(block.device)[:, None]
         return gaps.masked_fill_(block == MISSING_GENOTYPE, 0) if block.dtype == torch.int8 else gaps

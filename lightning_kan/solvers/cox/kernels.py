@@ -93,11 +93,7 @@ def hessian_root(
             f = (0.0 if _is_missing(q[row], lines) else q[row] - mean_q) - b
             g = (0.0 if _is_missing(r[row], lines) else r[row] - mean_r) - c
             h = (0.0 if _is_missing(s[row], lines) else s[row] - mean_s) - d
-            out[j, i], out[k, i], out[m, i], out[n, i] = (
-                root * e * scale_p,
-                root * f * scale_q,
-                root * g * scale_r,
-                root * h * scale_s,
-            )
+            out[j, i], out[k, i] = root * e * scale_p, root * f * scale_q
+            out[m, i], out[n, i] = root * g * scale_r, root * h * scale_s
             a, b, c, d = a + weight * e, b + weight * f, c + weight * g, d + weight * h
         running[j], running[k], running[m], running[n] = a, b, c, d

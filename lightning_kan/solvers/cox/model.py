@@ -108,10 +108,9 @@ class CoxLasso(Solver):
         state, points = self.fitted, Point.read_all(self.fitted, "path")
         arrays = state["path.values"].numpy(), state["path.positions"].numpy(), np.cumsum([0, *state["path.sizes"]])
         coef = csr_array(arrays, shape=(len(points), len(self.feature_names)), copy=True).sorted_indices()
-        figures = (
-            [getattr(point, name) for point in points] for name in ("regularization", "objective", "concordance")
-        )
-        return CoxPath(*map(np.array, figures), coef)  # type: ignore[call-arg]
+        penalties, concordances = (state[f"path.{name}"].numpy().copy() for name in ("regularization", "concordance"))
+        objectives = np.array([point.objective for point in points])
+        return CoxPath(penalties, objectives, concordances, coef)
 
     def predict(self, rows: Any) -> Tensor:
         """Return the risk scores (n), `x @ coef`. `rows` is a `SurvivalDataModule` or its `path`, with no target."""
@@ -121,9 +120,8 @@ class CoxLasso(Solver):
         """Return the times (t), by default those of the fitted events, and each row's chance (n, t) to outlast them."""
         known, log_hazards = self.fitted["chosen.times"], self.fitted["chosen.log_hazards"]
         times = known if times is None else torch.as_tensor(times, dtype=torch.float64).reshape(-1)
-        at = torch.cat([log_hazards.new_tensor([-torch.inf]), log_hazards])[
-            torch.searchsorted(known, times, right=True)
-        ]
+        log_hazards = torch.cat([log_hazards.new_tensor([-torch.inf]), log_hazards])
+        at = log_hazards[torch.searchsorted(known, times, right=True)]
         return times, torch.exp(-torch.exp(torch.cat([*self._scores(self._open(rows))[1]]) + at))
 
     def predictions(self, data: SurvivalDataModule) -> Iterator[pa.Table]:
@@ -150,11 +148,8 @@ class CoxLasso(Solver):
 
     def results(self) -> dict[str, Any]:
         path = self.path
-        figures = {
-            "regularization": path.regularization,
-            "objective": path.objective,
-            "nonzero": np.diff(path.coef.indptr),
-        }
+        nonzero = np.diff(path.coef.indptr)
+        figures = {"regularization": path.regularization, "objective": path.objective, "nonzero": nonzero}
         figures |= {} if np.isnan(path.concordance).all() else {"val_concordance": path.concordance}
         coef = {"feature": self.feature_names, "coef": self.coef.numpy()}
         if (alleles := unpack_json(self.fitted["alleles"])) is not None:
@@ -164,10 +159,8 @@ class CoxLasso(Solver):
     def pictures(self) -> dict[str, Any]:
         from lightning_kan.solvers import figures
 
-        path = self.path
-        drawn = figures.cox_path(
-            path.regularization, path.coef, path.concordance, self.feature_names, self.chosen_regularization
-        )
+        path, chosen = self.path, self.chosen_regularization
+        drawn = figures.cox_path(path.regularization, path.coef, path.concordance, self.feature_names, chosen)
         return super().pictures() | {"path": drawn}
 
     @property

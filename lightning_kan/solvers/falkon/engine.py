@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from lightning_kan._core import rng
 from lightning_kan._core.partition import even_part
@@ -45,11 +46,9 @@ def as_outputs(values: Tensor, *, logistic: bool, task: str, classes: int) -> Te
         return values
     if not logistic:
         # Least squares estimates a probability. This keeps the order beyond 0 and 1, and bends only near them.
-        above, below = (
-            torch.nn.functional.softplus(each, beta=50).clamp(min=1e-300).log() for each in (values, 1 - values)
-        )
+        above, below = (functional.softplus(each, beta=50).clamp(min=1e-300).log() for each in (values, 1 - values))
         values = above - below
-    return torch.nn.functional.logsigmoid(values) if classes else values
+    return functional.logsigmoid(values) if classes else values
 
 
 class FalkonEngine(Engine):
@@ -73,9 +72,8 @@ class FalkonEngine(Engine):
         # Centres that are drawn are at most the rows, but the user's own may be more.
         most = max(self.rows, 0 if self._given_centres is None else len(self._given_centres))
         self._plan = job.make_plan(Size(most, fitted.width, None, self._dtype.itemsize, targets, on_host=job.kernels))
-        self._logistic = job.options["loss"] == "logistic" or (
-            job.options["loss"] is None and fitted.task != "regression"
-        )
+        loss = job.options["loss"] or ("squared" if fitted.task == "regression" else "logistic")
+        self._logistic = loss == "logistic"
         part = even_part(self.rows, communicator.size, communicator.rank)
         with communicator.together():
             self._x = examples.features(examples.train, part).to(communicator.device, self._dtype)
@@ -97,14 +95,7 @@ class FalkonEngine(Engine):
         self._function = Kernel(options["kernel"], sigma, options["nu"], options["degree"])
         with self._communicator.together():
             self._preconditioner = Preconditioner(self._function, self._centres, torch.finfo(self._dtype).eps)
-        self._products = KernelProducts(
-            self._function,
-            self._x,
-            self._centres,
-            self._job.blocks,
-            fused=self._job.kernels,
-            cached_rows=self._plan.cached_rows,
-        )
+        self._products = self._products_with(self._x, self._plan.cached_rows)
         self._job.blocks.before_halving = self._products.drop_cache
         if state is None:
             self._now = _Iterate(*self._y.new_zeros(5, len(centres), self._y.shape[1]))
@@ -149,16 +140,10 @@ class FalkonEngine(Engine):
         if self._validation is None:
             part = even_part(len(examples.val), communicator.size, communicator.rank)
             x = self._job.blocks.whole(lambda: examples.features(examples.val, part).to(self._x))
-            self._validation = KernelProducts(
-                self._function, x, self._centres, self._job.blocks, fused=self._job.kernels
-            )
-        values = (
-            communicator.all_gather(self._validation(self._preconditioner.coefficients(self._now.beta))[0])
-            + self._offset
-        )
-        outputs = as_outputs(
-            values, logistic=self._logistic, task=examples.preprocessing.task, classes=examples.classes
-        )
+            self._validation = self._products_with(x, 0)
+        own = self._validation(self._preconditioner.coefficients(self._now.beta))[0]
+        values, task = communicator.all_gather(own) + self._offset, examples.preprocessing.task
+        outputs = as_outputs(values, logistic=self._logistic, task=task, classes=examples.classes)
         return measure(examples, outputs)[0]
 
     def state(self) -> State:
@@ -173,6 +158,10 @@ class FalkonEngine(Engine):
         figures |= {"is_logistic": self._logistic, "is_double": self._dtype == torch.float64}
         return {name: value.cpu() for name, value in state.items()} | {name: number(x) for name, x in figures.items()}
 
+    def _products_with(self, x: Tensor, cached_rows: int) -> KernelProducts:
+        job = self._job
+        return KernelProducts(self._function, x, self._centres, job.blocks, fused=job.kernels, cached_rows=cached_rows)
+
     def _first_centres(self) -> tuple[Tensor, float]:
         """Return the centres and sigma: the user's own, or else from rows that the seed picks."""
         options, examples = self._job.options, self._examples
@@ -185,9 +174,7 @@ class FalkonEngine(Engine):
 
     def _objectives(self, values: Tensor, beta: Tensor) -> Tensor:
         if self._logistic:
-            losses = torch.nn.functional.binary_cross_entropy_with_logits(
-                values + self._offset, self._y, reduction="none"
-            )
+            losses = functional.binary_cross_entropy_with_logits(values + self._offset, self._y, reduction="none")
         else:
             losses = (values - self._y) ** 2
         # Rank 0 alone adds the penalty, so that all ranks hold the very same sum.

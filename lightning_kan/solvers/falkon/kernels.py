@@ -18,7 +18,7 @@ _GAUSSIAN, _MATERN, _POWER = range(3)
 _LOG2_E = math.log2(math.e)
 
 
-class Packed:
+class PackedCentres:
     """Centres in panels (panels, width, PANEL), and a kernel as the numbers that the compiled code takes."""
 
     def __init__(self, function: Kernel, centres: Tensor) -> None:
@@ -75,32 +75,16 @@ def _products(
     shares: int,
 ) -> None:
     scratch = np.empty((_TILE_ROWS, vectors.shape[1]), np.float32)
+    centres, numbers = at(panels.ctypes.data), at(form.ctypes.data)
     for top in range(share * _TILE_ROWS, len(x), shares * _TILE_ROWS):
         rows = min(_TILE_ROWS, len(x) - top)
         is_cached = top + rows <= len(cache)
         tile = cache[top : top + rows] if is_cached else scratch[:rows]
         if not (is_cached and filled):
-            _fill(
-                at(x[top:].ctypes.data),
-                rows,
-                x.shape[1],
-                at(panels.ctypes.data),
-                len(panels),
-                at(form.ctypes.data),
-                at(tile.ctypes.data),
-            )
+            _fill(at(x[top:].ctypes.data), rows, x.shape[1], centres, len(panels), numbers, at(tile.ctypes.data))
         for first in range(0, rows, 4):
             for target in range(len(vectors)):
-                _use(
-                    tile[first : first + 4],
-                    top + first,
-                    target,
-                    vectors[target],
-                    weights,
-                    shifts,
-                    forward,
-                    back[target],
-                )
+                _use(tile[first : first + 4], top + first, target, vectors, weights, shifts, forward, back)
 
 
 @vectorised
@@ -108,14 +92,14 @@ def _use(
     rows: np.ndarray,
     first: int,
     target: int,
-    vector: np.ndarray,
+    vectors: np.ndarray,
     weights: np.ndarray,
     shifts: np.ndarray,
     forward: np.ndarray,
     back: np.ndarray,
 ) -> None:
-    """Multiply up to four rows by a vector, and add them, weighted by the results, to `back`."""
-    last = len(rows) - 1
+    """Multiply up to four rows by a target's vector, and add them, weighted by the results, to its row of `back`."""
+    last, vector, sums = len(rows) - 1, vectors[target], back[target]
     p, q, r, s = rows[0], rows[min(1, last)], rows[min(2, last)], rows[last]
     a = b = c = d = 0.0
     for j in range(len(vector)):
@@ -124,16 +108,10 @@ def _use(
         if k <= last:
             forward[first + k, target] = total
     if len(weights) or len(shifts):
-        a, b = (
-            _amount(0, last, first, target, weights, shifts, forward),
-            _amount(1, last, first, target, weights, shifts, forward),
-        )
-        c, d = (
-            _amount(2, last, first, target, weights, shifts, forward),
-            _amount(3, last, first, target, weights, shifts, forward),
-        )
+        given = last, first, target, weights, shifts, forward
+        a, b, c, d = _amount(0, *given), _amount(1, *given), _amount(2, *given), _amount(3, *given)
         for j in range(len(vector)):
-            back[j] += a * p[j] + b * q[j] + c * r[j] + d * s[j]
+            sums[j] += a * p[j] + b * q[j] + c * r[j] + d * s[j]
 
 
 @compiled

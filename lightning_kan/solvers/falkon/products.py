@@ -21,9 +21,9 @@ class KernelProducts:
         self._function, self._x, self._centres, self._blocks = function, x, centres.to(x), blocks
         self._packed, self._filled, width = None, False, len(centres)
         if fused and x.dtype == torch.float32:
-            from lightning_kan.solvers.falkon.kernels import Packed
+            from lightning_kan.solvers.falkon.kernels import PackedCentres
 
-            self._packed = Packed(function, centres)
+            self._packed = PackedCentres(function, centres)
             width = self._packed.padded
         self._cache: Tensor | None = None
         try:
@@ -54,9 +54,8 @@ class KernelProducts:
                 kernel = self._function(self._x[part], self._centres)
                 if cached is not None:
                     cached.copy_(kernel[: len(cached)])
-            forward[part], own = plain(
-                kernel, vectors, *(None if each is None else each[part] for each in (weights, shifts))
-            )
+            amounts = (None if each is None else each[part] for each in (weights, shifts))
+            forward[part], own = plain(kernel, vectors, *amounts)
             return own
 
         for own in self._blocks.map(len(self._x), work):

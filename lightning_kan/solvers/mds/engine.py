@@ -12,20 +12,9 @@ from torch import Tensor
 
 from lightning_kan._core.partition import even_part, shifted
 from lightning_kan.data import MatrixDataModule
-from lightning_kan.matrix import DistMatrix
 from lightning_kan.matrix.planner import Needs
 from lightning_kan.solvers import signatures
-from lightning_kan.solvers.engine import (
-    Engine,
-    Job,
-    Options,
-    Progress,
-    Size,
-    State,
-    number,
-    pack_json,
-    relative_fall,
-)
+from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State, number, pack_json, relative_fall
 from lightning_kan.solvers.mds import inputs, stress
 from lightning_kan.solvers.mds.initialisation import by_shortest_paths, classical
 
@@ -77,17 +66,11 @@ class MDSEngine(Engine):
             self._known = communicator.reduce_numbers([int(weights.local.count_nonzero())])[0]
             typical_weight = float(weights.mean()) or 1.0
         self._rounding = typical_weight * self._scale * (1e-14 if dtype == torch.float32 else 1e-22)
-        self.signature = [*source.shape, *self._marks(given, weights)]
-
-    def _marks(self, given: DistMatrix | None, weights: DistMatrix | None) -> list[float]:
-        """Return the part of the signature that tells the values from others of the same shape."""
-        own = [0.0 if each is None else signatures.of_rows(each.local, self._part.start) for each in (given, weights)]
-        return [
-            math.sqrt(self._scale) * self._unit,
-            0.0 if weights is None else float(weights.sum()),
-            *self._communicator.reduce_numbers(own),
-            signatures.of_rows(self._given.T.abs()) if self._from_points else 0.0,
-        ]
+        first = self._part.start
+        marks = [0.0 if each is None else signatures.of_rows(each.local, first) for each in (given, weights)]
+        mass = 0.0 if weights is None else float(weights.sum())
+        self.signature = [*source.shape, math.sqrt(self._scale) * self._unit, mass, *communicator.reduce_numbers(marks)]
+        self.signature.append(signatures.of_rows(self._given.T.abs()) if from_points else 0.0)
 
     def start(self, state: State | None) -> None:
         device = self._communicator.device
@@ -119,11 +102,8 @@ class MDSEngine(Engine):
         return Progress(self._stress * self._unit**2, relative_fall(before, self._stress, self._rounding))
 
     def state(self) -> State:
-        history = (
-            torch.stack([*map(torch.stack, self._history)])
-            if self._history
-            else self._x.new_empty(0, 2, *self._x.shape)
-        )
+        pairs = [*map(torch.stack, self._history)]
+        history = torch.stack(pairs) if pairs else self._x.new_empty(0, 2, *self._x.shape)
         return self._fixed | {"embedding": (self._x * self._unit).cpu(), "history": history.cpu()}
 
     def _first_embedding(self) -> Tensor:
@@ -161,11 +141,10 @@ class MDSEngine(Engine):
 
             def work(part: slice) -> Tensor:
                 own, weights = shifted(part, self._part.start), None if self._weights is None else self._weights[part]
-                wanted = (
-                    stress.distances(self._given.T[own], self._given.T)
-                    if self._from_points
-                    else self._given[part].to(torch.float64, copy=True)
-                )
+                if self._from_points:
+                    wanted = stress.distances(self._given.T[own], self._given.T)
+                else:
+                    wanted = self._given[part].to(torch.float64, copy=True)
                 wanted.diagonal(own.start).zero_()
                 stresses, gradient[own] = stress.of_rows(x[own], x, wanted, weights)
                 return stresses.sum() / 2

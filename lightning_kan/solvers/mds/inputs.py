@@ -19,16 +19,12 @@ _ASYMMETRY = 1e-5
 def read_points(source: MatrixSource, dtype: torch.dtype) -> tuple[Tensor, Tensor, float]:
     """Return all points, centred and in a unit of their own size, as (coordinates, n); their centre; and that unit."""
     points = sparse.dense(sparse.as_matrix(source.read(slice(0, source.shape[0]), 0, torch.float64)))
-    checks.refuse_entries(points, 0, source, checks.is_not_finite, "MDS needs every coordinate of every point")
+    checks.refuse_entries(points, 0, source, "MDS needs every coordinate of every point", signed=True)
     centre = points[0] + (points - points[0]).mean(0)
     points = points - centre
-    unit = unit_for(float(points.abs().max()))
+    greatest = float(points.abs().max())
+    unit = 2.0 ** round(math.log2(greatest)) if greatest else 1.0  # Dividing by a power of 2 changes no digit.
     return points.div_(unit).T.to(dtype).contiguous(), centre, unit
-
-
-def unit_for(greatest: float) -> float:
-    """Return a power of 2, since dividing by one changes no digit."""
-    return 2.0 ** round(math.log2(greatest)) if greatest else 1.0
 
 
 def read_pairs(
@@ -49,14 +45,9 @@ def read_pairs(
             checks.refuse_weights(weights, part.start, weighing)
         if not points:
             values = read(source) if weights is None else read(source).masked_fill(weights == 0, 0)
-            checks.refuse_entries(
-                values,
-                part.start,
-                source,
-                checks.is_negative_or_infinite,
-                "a dissimilarity must be finite, and 0 or more; leave an unknown one empty",
-            )
-    if values is not None and communicator.reduce_numbers([math.isnan(checks.extremes(values)[0])])[0]:
+            advice = "a dissimilarity must be finite, and 0 or more; leave an unknown one empty"
+            has_gaps = checks.refuse_entries(values, part.start, source, advice, gaps=True)
+    if values is not None and communicator.reduce_numbers([has_gaps])[0]:
         weights = (~values.isnan()).to(dtype) if weights is None else weights.masked_fill(values.isnan(), 0)
         weights.diagonal(part.start).zero_()
         values = values.nan_to_num(0)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_kan._core.partition import shifted, steps
 from lightning_kan.data import DataError, MatrixDataModule
-from lightning_kan.data.matrices import MatrixSource
+from lightning_kan.data.matrices import MatrixSource, RowReader
 from lightning_kan.matrix import sparse
 from lightning_kan.solvers import checks
 from lightning_kan.solvers.engine import Engine, unpack_json
@@ -74,26 +74,26 @@ class MDS(Solver):
     def pictures(self) -> dict[str, Any]:
         from lightning_kan.solvers import figures
 
-        return super().pictures() | {
-            "embedding": figures.embedding(self.embedding, unpack_json(self.fitted["row_names"]))
-        }
+        names = unpack_json(self.fitted["row_names"])
+        return super().pictures() | {"embedding": figures.embedding(self.embedding, names)}
 
     def _placed(self, data: MatrixDataModule) -> tuple[MatrixSource, Iterator[Tensor]]:
         state, n, names = self.fitted, len(self.embedding), unpack_json(self.fitted["column_names"])
         source, points = data.open_matrix(names), state.get("points")
         columns = source.find_columns(names, n if points is None else points.shape[1])
         weighing = data.open_weights((source.shape[0], n), source)
+        reader = None if weighing is None else RowReader(weighing.blocks())
 
         def placed(given: Tensor, rows: slice) -> Tensor:
             if points is None:
                 advice = "a dissimilarity must be finite, and 0 or more"
-                checks.refuse_entries(wanted := given, rows.start, source, checks.is_negative_or_infinite, advice)
+                checks.refuse_entries(wanted := given, rows.start, source, advice, gaps=True)
             else:
-                checks.refuse_entries(given, rows.start, source, checks.is_not_finite, "MDS needs every coordinate")
+                checks.refuse_entries(given, rows.start, source, "MDS needs every coordinate", signed=True)
                 wanted = stress.distances((given - state["centre"]) / state["unit"], points) * state["unit"]
             weights = (~wanted.isnan()).double()
-            if weighing is not None:
-                weights *= sparse.dense(sparse.as_matrix(weighing.read(rows, 0, torch.float64)))
+            if weighing is not None and reader is not None:
+                weights *= sparse.dense(sparse.as_matrix(reader.take(len(given))))
                 checks.refuse_weights(weights, rows.start, weighing)
             if (alone := weights.sum(1) == 0).any():
                 row = rows.start + int(alone.byte().argmax())

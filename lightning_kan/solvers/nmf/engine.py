@@ -13,17 +13,7 @@ from lightning_kan.matrix import DistMatrix, sparse
 from lightning_kan.matrix.planner import Needs
 from lightning_kan.matrix.spill import collect
 from lightning_kan.solvers import checks, signatures
-from lightning_kan.solvers.engine import (
-    Engine,
-    Job,
-    Options,
-    Progress,
-    Size,
-    State,
-    number,
-    pack_json,
-    relative_fall,
-)
+from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State, number, pack_json, relative_fall
 from lightning_kan.solvers.nmf import entries, updates
 from lightning_kan.solvers.nmf.initialisation import MeanImputed, first_factors
 
@@ -47,14 +37,6 @@ def penalised(gram: Tensor, cross: Tensor, ridge: float, l1: float) -> tuple[Ten
     return gram, cross - l1 / 2 if l1 else cross
 
 
-def _update_for(job: Job) -> Callable[..., Tensor]:
-    if job.kernels and job.options["method"] == "hals":
-        from lightning_kan.solvers.nmf import kernels
-
-        return kernels.hals
-    return updates.METHODS[job.options["method"]]
-
-
 class NMFEngine(Engine):
     @staticmethod
     def needs(size: Size, ranks: int, options: Options) -> Needs:
@@ -67,9 +49,8 @@ class NMFEngine(Engine):
             "the Gram matrices": size.columns * rank**2 * 24 * size.weighted,
         }
         stored = max(1, size.share(1) // size.rows)
-        row = stored * (8 // size.itemsize) * (1 + 2 * size.weighted) + rank * size.itemsize * (
-            6 + 3 * rank * size.weighted
-        )
+        equations = rank * size.itemsize * (6 + 3 * rank * size.weighted)
+        row = stored * (8 // size.itemsize) * (1 + 2 * size.weighted) + equations
         return Needs(held, row, min(own, max(256, _BLOCK_BYTES // stored) if size.on_host else (1 << 30) // row + 1))
 
     def __init__(self, data: MatrixDataModule, job: Job) -> None:
@@ -85,9 +66,8 @@ class NMFEngine(Engine):
         job.make_plan(size)
         with communicator.together():
             own = entries.read(source, weighing, part, dtype, communicator.device)
-        weighted, greatest = communicator.reduce_numbers(
-            [own.weights is not None, checks.extremes(own.weighted)[1]], "max"
-        )
+        own_greatest = checks.extremes(own.weighted)[1]
+        weighted, greatest = communicator.reduce_numbers([own.weights is not None, own_greatest], "max")
         if weighted and not size.weighted:  # Missing entries show only now.
             job.make_plan(replace(size, weighted=True), held=size.share(communicator.size))
             own = own.with_weights()
@@ -97,20 +77,21 @@ class NMFEngine(Engine):
             scaled = sparse.stored(own.weighted) / self._unit / self._unit
             own = own._replace(weighted=sparse.with_values(own.weighted, scaled))
         self._entries, self._matrix = own, DistMatrix(own.weighted, "rows", communicator)
+        self._own_rows = part.stop - part.start
         self._penalties = options["regularization"] / self._unit**2, options["l1"] / self._unit**3
         own_norm = sum(job.blocks.map(self._own_rows, lambda block: own.take(block).squared_norm()))
         self._norm = communicator.reduce_numbers([own_norm])[0]
         self._names = pack_json(source.column_names())
-        self._update = _update_for(job)
+        self._update = updates.METHODS[options["method"]]
+        if job.kernels and self._update is updates.hals:
+            from lightning_kan.solvers.nmf import kernels
+
+            self._update = kernels.hals
         # Sweeps are repeated while they cost little beside the product that precedes them (Gillis and Glineur, 2012).
         count, most = stored or math.prod(source.shape), 10 if self._update is not updates.hals and not weighted else 2
         self._sweeps = [min(most, 2 + count // (lines * options["rank"] * 16)) for lines in source.shape]
         self.rows, self.signature = source.shape[0], [*source.shape, math.sqrt(self._norm) * self._unit**2]
         self.signature += communicator.reduce_numbers([signatures.of_rows(own.weighted, part.start)])
-
-    @property
-    def _own_rows(self) -> int:
-        return self._entries.weighted.shape[0]
 
     def start(self, state: State | None) -> None:
         matrix, extrapolates = self._matrix, self._job.options["method"] == "hals"
@@ -121,9 +102,8 @@ class NMFEngine(Engine):
             self._momentum, self._ceiling, self._precise = _FIRST_MOMENTUM * extrapolates, 1.0, False
             return
         tensors = state["W"][matrix.part].T, state["H"], state["W_behind"][matrix.part].T, state["H_ahead"]
-        left, right, behind, ahead = (
-            (each / self._unit).to(matrix.device, matrix.dtype).contiguous() for each in tensors
-        )
+        scaled = ((each / self._unit).to(matrix.device, matrix.dtype).contiguous() for each in tensors)
+        left, right, behind, ahead = scaled
         self._iterate = _Iterate(left, right, behind, ahead, float(state["scaled_objective"]))
         self._momentum, self._ceiling = float(state["momentum"]), float(state["momentum_ceiling"])
         self._precise = bool(state["is_precise"])
@@ -140,16 +120,13 @@ class NMFEngine(Engine):
         # In float32 the objective is a small difference of large sums. Once a step's gain nears their rounding, H's
         # equations are formed in float64.
         rounding = 3e-7 * self._norm / math.sqrt(before.right.numel())
-        if (
-            not self._precise
-            and self._matrix.dtype == torch.float32
-            and before.objective - after.objective < 10 * rounding
-        ):
+        is_single = self._matrix.dtype == torch.float32
+        if is_single and not self._precise and before.objective - after.objective < 10 * rounding:
             self._precise, after = True, after._replace(objective=self._objective_of(after))
             self._iterate = after
             return Progress(min(before.objective, after.objective) * self._unit**4, math.inf)
         self._iterate = after = after if after.objective <= before.objective else before
-        floor = self._norm * (1e-13 if self._matrix.dtype == torch.float32 else 1e-15)
+        floor = self._norm * (1e-13 if is_single else 1e-15)
         return Progress(after.objective * self._unit**4, relative_fall(before.objective, after.objective, floor))
 
     def final_objective(self) -> float:

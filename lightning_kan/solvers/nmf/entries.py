@@ -1,7 +1,6 @@
 """The matrix that NMF fits: checked, weighted, and seen through the normal equations of either factor."""
 
 import functools
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -68,22 +67,21 @@ class Entries(NamedTuple):
 def read(
     source: MatrixSource, weighing: MatrixSource | None, part: slice, dtype: torch.dtype, device: torch.device
 ) -> Entries:
-    """Return some rows of a matrix and of its weights. Raises DataError for a negative entry in either."""
-    values, weights = sparse.as_matrix(source.read(part, 0, dtype)).to(device), None
-    if weighing is not None:
-        weights = sparse.as_matrix(weighing.read(part, 0, dtype)).to(device)
-        checks.refuse_weights(weights, part.start, weighing)
-    return checked(values, weights, part.start, source)
+    """Read a run of rows of a matrix and of its weights, and check them."""
+    values = sparse.as_matrix(source.read(part, 0, dtype)).to(device)
+    weights = None if weighing is None else sparse.as_matrix(weighing.read(part, 0, dtype)).to(device)
+    return checked(values, weights, part.start, source, weighing)
 
 
-def checked(values: Tensor, weights: Tensor | None, first: int, source: MatrixSource) -> Entries:
-    """Weigh rows of `source`, from row `first` on, with no weight for NaN. Raises DataError for a negative entry."""
-    if weights is not None:
+def checked(
+    values: Tensor, weights: Tensor | None, first: int, source: MatrixSource, weighing: MatrixSource | None
+) -> Entries:
+    """Weight rows of `source`, from row `first` on. NaN gets weight 0. Raises DataError for a bad value or weight."""
+    if weights is not None and weighing is not None:
+        checks.refuse_weights(weights, first, weighing)
         values = elementwise.combine(lambda value, weight: torch.where(weight > 0, value, 0), values, weights)
-    least, greatest = checks.extremes(values)
-    if not 0 <= least <= greatest < math.inf:
-        advice = "NMF needs finite values of 0 or more, so correct it, or leave it empty to count it as missing"
-        checks.refuse_entries(values, first, source, checks.is_negative_or_infinite, advice)
+    advice = "NMF needs finite values of 0 or more, so correct it, or leave it empty to count it as missing"
+    if checks.refuse_entries(values, first, source, advice, gaps=True):
         if sparse.is_sparse(values):
             raise DataError(f"{source.origin} is sparse and holds NaN; give weights that are 0 for the missing entries")
         present = ~values.isnan()

@@ -3,6 +3,8 @@
 The vectors come from a randomised range finder (Halko, Martinsson and Tropp, 2011).
 """
 
+from collections.abc import Callable, Iterator
+
 import torch
 from torch import Tensor
 
@@ -38,24 +40,20 @@ class MeanImputed:
         return product
 
     def transposed_times(self, images: DistMatrix) -> Tensor:
-        product, weights = self.weighted.T @ images, self._weights
-        if weights is None:
+        product = self.weighted.T @ images
+        if self._weights is None:
             return product
-
-        def work(part: slice) -> Tensor:
-            return sparse.transposed_times(sparse.take_rows(weights, part).to(images.dtype), images.local[part])
-
-        covered = sum(self._blocks.map(weights.shape[0], work), torch.zeros_like(product))
-        covered = self.weighted.communicator.all_reduce(covered)
+        terms = self._map_weights(lambda part, rows: sparse.transposed_times(rows.to(images.dtype), images.local[part]))
+        covered = self.weighted.communicator.all_reduce(sum(terms, torch.zeros_like(product)))
         return (product - self._mean * covered) / self._greatest + self._mean * images.sum(0)
 
     def _weights_times(self, basis: Tensor) -> Tensor:
+        return torch.cat([basis[:0], *self._map_weights(lambda _, rows: sparse.times(rows.to(basis.dtype), basis))])
+
+    def _map_weights(self, work: Callable[[slice, Tensor], Tensor]) -> Iterator[Tensor]:
         weights = self._weights
         assert weights is not None
-        blocks = self._blocks.map(
-            weights.shape[0], lambda part: sparse.times(sparse.take_rows(weights, part).to(basis.dtype), basis)
-        )
-        return torch.cat([basis[:0], *blocks])
+        return self._blocks.map(weights.shape[0], lambda part: work(part, sparse.take_rows(weights, part)))
 
 
 def first_factors(filled: MeanImputed, rank: int, seed: int) -> tuple[Tensor, Tensor]:

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from lightning_kan._core.partition import steps
 from lightning_kan.data import MatrixDataModule
-from lightning_kan.data.matrices import MatrixSource
-from lightning_kan.data.matrices.source import RowFeed
+from lightning_kan.data.matrices import MatrixSource, RowReader
 from lightning_kan.matrix import sparse
 from lightning_kan.solvers import checks
 from lightning_kan.solvers.engine import Engine, unpack_json
@@ -91,13 +90,10 @@ class NMF(Solver):
         weighing, columns = data.open_weights(source.shape, source), source.find_columns(names, self.H.shape[1])
 
         def blocks() -> Iterator[Tensor]:
-            first, feed = 0, RowFeed(iter(()) if weighing is None else weighing.blocks(columns))
+            first, reader = 0, None if weighing is None else RowReader(weighing.blocks(columns))
             for block in map(sparse.as_matrix, source.blocks(columns)):
-                weights = None
-                if weighing is not None:
-                    weights = sparse.as_matrix(feed.take(block.shape[0]))
-                    checks.refuse_weights(weights, first, weighing)
-                checked = entries.checked(block, weights, first, source)
+                weights = None if reader is None else sparse.as_matrix(reader.take(block.shape[0]))
+                checked = entries.checked(block, weights, first, source, weighing)
                 for part in steps(block.shape[0], max(1, (1 << 22) // len(self.H) ** 2)):
                     yield self._solve(checked.take(part))
                 first += block.shape[0]
@@ -107,9 +103,8 @@ class NMF(Solver):
     def _solve(self, rows: entries.Entries) -> Tensor:
         from lightning_kan.solvers.nmf import kernels
 
-        gram, cross = penalised(
-            *rows.equations_of_rows(self.H.double()), self.hparams["regularization"], self.hparams["l1"]
-        )
+        penalties = self.hparams["regularization"], self.hparams["l1"]
+        gram, cross = penalised(*rows.equations_of_rows(self.H.double()), *penalties)
         left = torch.zeros_like(cross)
         for _ in range(_MOST_ROUNDS):
             left, before = kernels.hals(left, gram, cross, _SWEEPS_AT_A_TIME), left

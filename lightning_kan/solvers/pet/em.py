@@ -31,9 +31,8 @@ def differences(image: Tensor) -> Tensor:
     """Return each pixel's step to its next neighbour along each axis, (axes, ...), which is 0 at the far edge."""
     out = image.new_zeros(image.ndim, *image.shape)
     for axis, side in enumerate(image.shape):
-        torch.sub(
-            image.narrow(axis, 1, side - 1), image.narrow(axis, 0, side - 1), out=out[axis].narrow(axis, 0, side - 1)
-        )
+        ahead, here = image.narrow(axis, 1, side - 1), image.narrow(axis, 0, side - 1)
+        torch.sub(ahead, here, out=out[axis].narrow(axis, 0, side - 1))
     return out
 
 
@@ -58,7 +57,7 @@ class Penalty:
         squares = differences(image).square().sum(0)
         return self.strength * float(squares.sqrt().sum() if self.kind == "tv" else squares.sum() / 2)
 
-    def maximise(self, image: Tensor, emissions: Tensor, sensitivity: Tensor, flows: Tensor) -> tuple[Tensor, Tensor]:
+    def m_step(self, image: Tensor, emissions: Tensor, sensitivity: Tensor, flows: Tensor) -> tuple[Tensor, Tensor]:
         """Return an image that is better than `image` for the M step, and the dual variable from which to go on."""
         if not self.strength:
             return torch.where(sensitivity > 0, emissions / sensitivity, 0), flows

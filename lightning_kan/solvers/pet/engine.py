@@ -29,16 +29,13 @@ T = TypeVar("T")
 _FLOOR, _LONGEST_LEAP = 1e-12, 4.0
 # With momentum, a step can be up to a third longer than the plain one and still be stable.
 _OVERSTEP = 0.3
+_STORED = ("image", "plain", "flows")
 
 
 class PETEngine(Engine):
     @staticmethod
     def needs(size: Size, ranks: int, options: Options) -> Needs:
-        held = {
-            "the system matrix": size.share(ranks),
-            "the counts": 40 * size.rows,
-            "the images": 8 * 32 * size.columns,
-        }
+        held = {"the system matrix": size.share(ranks), "the counts": 40 * size.rows, "the images": 256 * size.columns}
         row = 4 * size.share(1) // size.rows + 32
         return Needs(held, row, min(-(-size.rows // ranks), max(1, (1 << 23 if size.on_host else 1 << 30) // row)))
 
@@ -46,13 +43,10 @@ class PETEngine(Engine):
         self._job, self._communicator, communicator = job, job.communicator, job.communicator
         with communicator.together():
             counts, background, source = data.read_scan()
-            self._shape = shape = _shape_of_image(
-                job.options["size"], len(counts), None if source is None else source.shape[1]
-            )
+            self._shape = shape = _shape_of_image(job.options["size"], len(counts), source)
         part, self._system = self._own_ring(len(counts)) if source is None else self._own_rows(source)
-        self._counts, self._background = (
-            torch.tensor(each[part], device=communicator.device) for each in (counts, background)
-        )
+        self._counts = torch.tensor(counts[part], device=communicator.device)
+        self._background = torch.tensor(background[part], device=communicator.device)
         self._sensitivity, blind = self._survey()
         lost, y = float(self._counts[blind].sum()), self._counts.masked_fill_(blind, 0)
         own = y.sum(), (self._background - y).sum(), (y - torch.xlogy(y, y) + torch.lgamma(y + 1)).sum()
@@ -81,10 +75,7 @@ class PETEngine(Engine):
         job.make_plan(Size(*source.shape, source.entries, dtype.itemsize, on_host=job.kernels))
         with communicator.together():
             rows = sparse.as_matrix(source.read(part, 0, dtype)).to(communicator.device)
-            least, greatest = checks.extremes(rows)
-            if not 0 <= least <= greatest < math.inf:
-                advice = "a system matrix holds finite values of 0 or more"
-                checks.refuse_entries(rows, part.start, source, checks.is_no_weight, advice)
+            checks.refuse_entries(rows, part.start, source, "a system matrix holds finite values of 0 or more")
         return part, rows
 
     def _survey(self) -> tuple[Tensor, Tensor]:
@@ -106,15 +97,13 @@ class PETEngine(Engine):
             self._image = self._plain = self._floored(torch.full_like(self._sensitivity, self._level))
             self._flows, self._run = self._image.new_zeros(len(self._shape), *self._shape), 0
         else:
-            self._image, self._plain, self._flows = (
-                state[name].to(self._communicator.device) for name in ("image", "plain", "flows")
-            )
+            self._image, self._plain, self._flows = (state[name].to(self._communicator.device) for name in _STORED)
             self._run = int(state["run"])
         self._excess, self._emissions = self._evaluate(self._image)
 
     def step(self) -> Progress:
         before = self._excess
-        plain, self._flows = self._penalty.maximise(self._image, self._emissions, self._sensitivity, self._flows)
+        plain, self._flows = self._penalty.m_step(self._image, self._emissions, self._sensitivity, self._flows)
         plain = self._floored(plain)
         momentum = self._run / (self._run + 3) * self._job.options["accelerate"]
         leap = _log_ratio(plain, self._plain).mul_(momentum)
@@ -130,12 +119,8 @@ class PETEngine(Engine):
         return Progress(self._excess + self._saturated, relative_fall(before, self._excess, 1e-13 * self._total))
 
     def state(self) -> State:
-        return {
-            "image": self._image.cpu(),
-            "plain": self._plain.cpu(),
-            "flows": self._flows.cpu(),
-            "run": number(self._run),
-        }
+        arrays = zip(_STORED, (self._image, self._plain, self._flows), strict=True)
+        return {name: array.cpu() for name, array in arrays} | {"run": number(self._run)}
 
     def _floored(self, image: Tensor) -> Tensor:
         image = image.clamp(min=_FLOOR * self._level)
@@ -170,14 +155,15 @@ def _log_ratio(image: Tensor, earlier: Tensor) -> Tensor:
     return (image / earlier).nan_to_num_(1).clamp_(1 / _LONGEST_LEAP, _LONGEST_LEAP).log_()
 
 
-def _shape_of_image(size: int | list[int] | None, bins: int, pixels: int | None) -> tuple[int, ...]:
-    if pixels is None:
+def _shape_of_image(size: int | list[int] | None, bins: int, system: MatrixSource | None) -> tuple[int, ...]:
+    if system is None:
         if (detectors := detectors_for(bins)) is None:
             raise DataError(
                 f"there are {bins:,} counts, which is not one for each pair of any number of detectors; "
                 "give n (n - 1) / 2 of them, or your own system matrix"
             )
         return image_shape(size or max(1, detectors // 2))
+    pixels = system.shape[1]
     if size is None and math.isqrt(pixels) ** 2 != pixels:
         raise DataError(f"the system matrix has {pixels:,} columns, which is no square; give the image's sides as size")
     if math.prod(shape := image_shape(size or math.isqrt(pixels))) != pixels:

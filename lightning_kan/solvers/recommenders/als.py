@@ -7,11 +7,13 @@ users' terms to every item's conjugate-gradient step.
 
 import logging
 import math
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_kan.matrix.blocks import ALONE
 from lightning_kan.matrix.planner import Needs
 from lightning_kan.solvers.engine import Options, Progress, Size, State, number, relative_fall
 from lightning_kan.solvers.recommenders import kernels, plain
@@ -50,11 +52,9 @@ class ALSEngine(FactorEngine):
     @staticmethod
     def needs(size: Size, ranks: int, options: Options) -> Needs:
         width = options["factors"]
-        shared = [rows for rows in (size.rows, size.columns) if _is_small(rows, size, ranks, options)]
+        shared = max((rows for rows in (size.rows, size.columns) if _is_small(rows, size, ranks, options)), default=0)
         held = shared_needs(size, ranks, options)
-        held["a small table, shared whole"] = (
-            max(shared, default=0) * width * 4 * _COPIES * (ranks > 1 or not size.on_host)
-        )
+        held["a small table, shared whole"] = shared * width * 4 * _COPIES * (ranks > 1 or not size.on_host)
         held["the Gram matrix and a few rows"] = 4 * width * (8 * width + 2048)
         row = 32 + width * 8 if size.on_host else width * (32 if options["method"] == "cg" else 160 + 32 * width)
         most = (size.entries or 0) // ranks + max(size.rows, size.columns)
@@ -92,9 +92,8 @@ class ALSEngine(FactorEngine):
                 log.warning("the factors have all shrunk to 0: lower the regularization, or raise the confidence")
             return self._progress(self._objective, 0.0)
         drift = (1 - earlier / self._length) ** 2
-        return self._progress(
-            self._objective, max(drift, relative_fall(before, self._objective, 1e-6 * self._constant))
-        )
+        fall = relative_fall(before, self._objective, 1e-6 * self._constant)
+        return self._progress(self._objective, max(drift, fall))
 
     def state(self) -> State:
         return super().state() | {"objective": number(self._objective), "squared_length": number(self._length)}
@@ -112,10 +111,7 @@ class ALSEngine(FactorEngine):
             with communicator.together():
                 return rows, *self._solve_block(table.own[rows], gram, block, fetched.slots, other.own, fetched.rows)
 
-        blocks = (
-            job.blocks.map(lists.cost, work) if is_here else job.blocks.map_together(communicator, lists.cost, work)
-        )
-        for rows, solved, block_loss in blocks:
+        for rows, solved, block_loss in job.blocks.map_together(ALONE if is_here else communicator, lists.cost, work):
             table.own[rows] = solved
             loss += block_loss
         return loss
@@ -130,9 +126,8 @@ class ALSEngine(FactorEngine):
         factors = (fetched[-1 - places] if len(fetched) else own[places]).float()
         if self._steps is None:
             return plain.solve(len(x), gram, owners, factors, extra)
-        return plain.conjugate_gradients(
-            x, gram.float(), lambda v, base: plain.weighted_sums(v, owners, factors, extra, base), self._steps
-        )
+        sums = partial(plain.weighted_sums, owners, factors, extra)
+        return plain.conjugate_gradients(x, gram.float(), sums, self._steps)
 
     def _solve_items_together(self, gram: Tensor) -> float:
         communicator, job, lists = self._communicator, self._job, self._lists[0]
@@ -143,7 +138,7 @@ class ALSEngine(FactorEngine):
             def work(cost: slice) -> tuple[Tensor, float]:
                 block = lists.take(rows := lists.rows_at(cost))
                 users, items, extra = self._on_device(block, block.columns)
-                return plain.weighted_sums(vectors, items, self._users.own[rows][users].float(), extra, base)
+                return plain.weighted_sums(items, self._users.own[rows][users].float(), extra, vectors, base)
 
             if job.kernels:
                 out, total = kernels.sums_by_column(vectors, lists, self._users.own, job.options["confidence"], base)
@@ -158,12 +153,7 @@ class ALSEngine(FactorEngine):
 
     def _on_device(self, lists: Lists, columns: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
         """Return each entry's row, column and confidence above 1."""
-        counts, places, weights = (
-            torch.from_numpy(each).to(self._communicator.device)
-            for each in (np.diff(lists.starts), columns, lists.weights)
-        )
-        return (
-            torch.repeat_interleave(counts, output_size=len(places)),
-            places.long(),
-            self._job.options["confidence"] * weights,
-        )
+        arrays = np.diff(lists.starts), columns, lists.weights
+        counts, places, weights = (torch.from_numpy(each).to(self._communicator.device) for each in arrays)
+        rows = torch.repeat_interleave(counts, output_size=len(places))
+        return rows, places.long(), self._job.options["confidence"] * weights

@@ -180,16 +180,13 @@ class Recommender(Solver):
 
     def _best(self, factors: Tensor, barred: np.ndarray, k: int, *, cosine: bool = False) -> tuple[Tensor, Tensor]:
         who, what = torch.from_numpy(barred[:, np.argsort(barred[0], kind="stable")]).contiguous()
-        return ranking.best_items(
-            factors, self.item_factors, (who, what), min(k, len(self.item_factors)), cosine=cosine
-        )
+        items = self.item_factors
+        return ranking.best_items(factors, items, (who, what), min(k, len(items)), cosine=cosine)
 
     def _table(self, subject: str, names: pa.Array, answer: str, scores: Tensor, items: Tensor) -> pa.Table:
         who, place = np.nonzero(items.numpy() >= 0)
-        found = self._ids("item").take(items.numpy()[who, place])
-        return pa.table(
-            {subject: names.take(who), "rank": place + 1, answer: found, "score": scores.double().numpy()[who, place]}
-        )
+        found, values = self._ids("item").take(items.numpy()[who, place]), scores.double().numpy()[who, place]
+        return pa.table({subject: names.take(who), "rank": place + 1, answer: found, "score": values})
 
     def _lists(self, interactions: Any, part: str | None = None) -> tuple[Ids, "Lists"]:
         """Return the users in some interactions, and their lists of the fitted items."""
@@ -199,10 +196,8 @@ class Recommender(Solver):
         opened = data.open_interactions()
         (users, items, _), fitted = opened.ids, self._ids("item")
         if not ((rows := fitted.find(items.take(slice(None)))) >= 0).any():
-            raise DataError(
-                f"{opened.origin} has no item of the fit, such as "
-                f"{quoted(fitted.take(slice(3)).to_pylist())}; use the same ids"
-            )
+            some = quoted(fitted.take(slice(3)).to_pylist())
+            raise DataError(f"{opened.origin} has no item of the fit, such as {some}; use the same ids")
 
         def chunks() -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
             for chunk in opened.numbered():

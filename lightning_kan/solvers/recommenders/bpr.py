@@ -5,6 +5,7 @@ hands their gradients back. Its draws depend on the seed alone, so the result do
 """
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from lightning_kan.solvers import threads
 from lightning_kan.solvers.engine import Options, Progress, Size, State
 from lightning_kan.solvers.recommenders import indexing, kernels, plain
 from lightning_kan.solvers.recommenders.engine import FactorEngine, shared_needs
+from lightning_kan.solvers.recommenders.factors import Fetched
 from lightning_kan.solvers.recommenders.lists import Lists
 
 _FEWEST_ROUNDS, _MOST_ROUNDS, _TRIPLES_IN_A_ROUND = 8, 2000, 1 << 17
@@ -30,9 +32,7 @@ def _rounds(users: int, entries: int) -> int:
 
 def unseen_items(lists: Lists, keys: np.ndarray, items: int) -> np.ndarray:
     out = np.empty_like(lists.columns)
-    threads.spread(
-        32 * len(out), lambda *share: indexing.draw_unseen(lists.starts, lists.columns, keys, items, out, *share)
-    )
+    threads.spread(32 * len(out), partial(indexing.draw_unseen, lists.starts, lists.columns, keys, items, out))
     return out
 
 
@@ -52,9 +52,7 @@ class BPREngine(FactorEngine):
 
     def start(self, state: State | None) -> None:
         tables, communicator = (self._users, self._items), self._communicator
-        self._histories = [
-            torch.zeros(len(table.own), dtype=torch.float32, device=communicator.device) for table in tables
-        ]
+        self._histories = [table.own.new_zeros(len(table.own), dtype=torch.float32) for table in tables]
         self._losses: list[float] = [] if state is None else state["losses"].tolist()
         for number, (name, table) in enumerate(zip(("user", "item"), tables, strict=True)):
             if state is None:
@@ -80,11 +78,8 @@ class BPREngine(FactorEngine):
 
     def state(self) -> State:
         user, item = (collect(history, self._communicator, interleaved=True) for history in self._histories)
-        return super().state() | {
-            "user_history": user,
-            "item_history": item,
-            "losses": torch.tensor(self._losses, dtype=torch.float64),
-        }
+        losses = torch.tensor(self._losses, dtype=torch.float64)
+        return super().state() | {"user_history": user, "item_history": item, "losses": losses}
 
     def _round(self, users: slice, epoch: int) -> float:
         communicator, job, lists = self._communicator, self._job, self._lists[0].take(users)
@@ -98,9 +93,7 @@ class BPREngine(FactorEngine):
                 wanted = np.concatenate([block.columns, unseen_items(block, keys, self._items.total)])
             fetched = self._items.fetch(wanted, own_too=True)
             with communicator.together():
-                for_users, for_items, loss = self._gradients(
-                    self._users.own[rows].float(), fetched.rows.float(), block, fetched.slots
-                )
+                for_users, for_items, loss = self._gradients(self._users.own[rows].float(), fetched, block)
             return rows, for_users, fetched.lent, self._items.hand_back(fetched, for_items), loss
 
         for rows, for_users, items, for_items, block_loss in job.blocks.map_together(communicator, lists.cost, work):
@@ -115,8 +108,8 @@ class BPREngine(FactorEngine):
             plain.adagrad_step(self._items.own, self._histories[1], items, ways, rate)
         return loss
 
-    def _gradients(self, users: Tensor, items: Tensor, lists: Lists, slots: np.ndarray) -> tuple[Tensor, Tensor, float]:
-        ridge = self._job.options["regularization"]
+    def _gradients(self, users: Tensor, fetched: Fetched, lists: Lists) -> tuple[Tensor, Tensor, float]:
+        ridge, items, slots = self._job.options["regularization"], fetched.rows.float(), fetched.slots
         if self._job.kernels:
             return kernels.bpr_gradients(users, items, lists.starts, slots, ridge)
         owners, places = (torch.from_numpy(each).to(users.device) for each in (lists.entry_rows(), -1 - slots))

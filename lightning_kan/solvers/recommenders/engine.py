@@ -42,7 +42,7 @@ def shared_needs(size: Size, ranks: int, options: Options) -> dict[str, int]:
     }
 
 
-def _mark(lists: Lists, users: range) -> float:
+def _signature(lists: Lists, users: range) -> float:
     """Return a sum over the entries that changes with who has which item, and with what weight."""
     numbers, total = np.arange(users.start, users.stop, users.step), 0.0
     for rows in lists.pieces():
@@ -127,14 +127,11 @@ class FactorEngine(Engine):
             held = lists_of(VAL, shapes[:1])[0] if data.has_split else None
             kept = None
             pa.default_memory_pool().release_unused()
-            dtype = getattr(torch, job.options["storage"])
-            self._users, self._items = (
-                Factors(count, job.options["factors"], dtype, communicator) for count in (users, items)
-            )
+            width, dtype = job.options["factors"], getattr(torch, job.options["storage"])
+            self._users, self._items = (Factors(count, width, dtype, communicator) for count in (users, items))
         own = self._lists[0]
-        pairs, self._total_weight, mark = communicator.reduce_numbers(
-            [len(own.columns), own.weights.sum(dtype=float), _mark(own, self._users.numbers)]
-        )
+        sums = [len(own.columns), own.weights.sum(dtype=float), _signature(own, self._users.numbers)]
+        pairs, self._total_weight, mark = communicator.reduce_numbers(sums)
         if not pairs:
             raise DataError(
                 f"{interactions.origin} has no interaction to fit; give training rows with a weight above 0"
@@ -152,11 +149,8 @@ class FactorEngine(Engine):
             communicator, own = self._communicator, self._lists[0]
             before = sum(communicator.gather_objects(len(own.columns))[: communicator.rank])
             spans = torch.from_numpy(np.stack([own.starts[:-1], own.starts[1:]], 1) + before)
-            items = torch.from_numpy(own.columns)
-            self._seen = {
-                "seen_spans": collect(spans, communicator, interleaved=True),
-                "seen_items": collect(items, communicator),
-            }
+            self._seen = {"seen_spans": collect(spans, communicator, interleaved=True)}
+            self._seen["seen_items"] = collect(torch.from_numpy(own.columns), communicator)
         ids = {"user_ids": self._ids[0].to_tensor(), "item_ids": self._ids[1].to_tensor()}
         return {"user_factors": self._users.collected(), "item_factors": self._items.collected()} | ids | self._seen
 

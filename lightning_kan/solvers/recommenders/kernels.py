@@ -1,5 +1,7 @@
 """Compiled CPU twins of `plain`, on factors that are padded to whole SIMD vectors."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from llvmlite import ir
@@ -30,21 +32,18 @@ def solve(
     steps: int | None,
 ) -> float:
     """Overwrite the float32 rows `x`, exactly if `steps` is None. `slots` takes the place of the lists' columns."""
-    padding = padded_width(len(gram)) - len(gram)
+    padding = -len(gram) % LANES
     square = torch.nn.functional.pad(gram.float(), (0, padding, 0, padding)).numpy()
     arrays = x.numpy(), square, lists.starts, slots, lists.weights, as_array(own), as_array(fetched)
-    return sum(
-        threads.spread(
-            lists.cost * len(gram) * 4, lambda *share: _solve(*arrays, np.float32(confidence), steps or 0, *share)
-        )
-    )
+    work = partial(_solve, *arrays, np.float32(confidence), steps or 0)
+    return sum(threads.spread(lists.cost * len(gram) * 4, work))
 
 
 def sums_by_column(
     vectors: Tensor, lists: Lists, factors: Tensor, confidence: float, base: float
 ) -> tuple[Tensor, float]:
     """As `weighted_sums`, for a vector for each column of the lists, whose rows have the `factors`."""
-    padded = torch.nn.functional.pad(vectors, (0, padded_width(vectors.shape[1]) - vectors.shape[1])).numpy()
+    padded = torch.nn.functional.pad(vectors, (0, -vectors.shape[1] % LANES)).numpy()
     arrays = padded, lists.starts, lists.columns, lists.weights, as_array(factors)
 
     def work(share: int, shares: int) -> tuple[np.ndarray, float]:
@@ -85,11 +84,10 @@ def _sums_by_column(
                     products = fma(load(y + j), load(given + (place + j)), products)
                 product, extra = simd.total(products), confidence * weights[entry]
                 along_targets += product + extra * product
+                amount = extra * (product + base) + base
                 for j in range(0, width, LANES):
                     prefetch(sums + (coming + j))
-                    store(
-                        sums + (place + j), fma(load(y + j), extra * (product + base) + base, load(sums + (place + j)))
-                    )
+                    store(sums + (place + j), fma(load(y + j), amount, load(sums + (place + j))))
     return along_targets
 
 
@@ -111,12 +109,8 @@ def _solve(
     held, extras = np.zeros((_HELD_ENTRIES + 4, width), np.float32), np.zeros(_HELD_ENTRIES + 4, np.float32)
     work, system = np.zeros((5, width), np.float32), np.zeros((width, width), np.float32)
     factor = np.zeros((factors + 1, factors))
-    rows, extra, point, square = (
-        at(held.ctypes.data),
-        at(extras.ctypes.data),
-        at(work.ctypes.data),
-        at(gram.ctypes.data),
-    )
+    rows, extra = at(held.ctypes.data), at(extras.ctypes.data)
+    point, square = at(work.ctypes.data), at(gram.ctypes.data)
     target, residual, direction, bent = point + width, point + 2 * width, point + 3 * width, point + 4 * width
     for top in range(share * _ROWS_AT_A_TIME, len(x), shares * _ROWS_AT_A_TIME):
         for row in range(top, min(top + _ROWS_AT_A_TIME, len(x))):
@@ -194,16 +188,8 @@ def _times_gram(out: Pointer, gram: Pointer, vector: Pointer, width: int) -> Non
 def _add_targets(out: Pointer, rows: Pointer, extra: Pointer, count: int, width: int) -> None:
     one = np.float32(1)
     for k in range(0, count - 3, 4):
-        add_four(
-            out,
-            one + extra[k],
-            one + extra[k + 1],
-            one + extra[k + 2],
-            one + extra[k + 3],
-            rows + k * width,
-            width,
-            width,
-        )
+        a, b, c, d = one + extra[k], one + extra[k + 1], one + extra[k + 2], one + extra[k + 3]
+        add_four(out, a, b, c, d, rows + k * width, width, width)
     for k in range(count // 4 * 4, count):
         add(out, one + extra[k], rows + k * width, width)
 
@@ -211,10 +197,9 @@ def _add_targets(out: Pointer, rows: Pointer, extra: Pointer, count: int, width:
 @kernel
 def _add_products(out: Pointer, rows: Pointer, extra: Pointer, count: int, vector: Pointer, width: int) -> None:
     for k in range(0, count, 4):
-        a, b, c, d = four_dots(rows + k * width, vector, width)
-        add_four(
-            out, a * extra[k], b * extra[k + 1], c * extra[k + 2], d * extra[k + 3], rows + k * width, width, width
-        )
+        four = rows + k * width
+        a, b, c, d = four_dots(four, vector, width)
+        add_four(out, a * extra[k], b * extra[k + 1], c * extra[k + 2], d * extra[k + 3], four, width, width)
 
 
 @kernel
@@ -254,8 +239,7 @@ def bpr_gradients(
     users: Tensor, items: Tensor, starts: np.ndarray, slots: np.ndarray, ridge: float
 ) -> tuple[Tensor, Tensor, float]:
     """`slots` holds the seen items and then the unseen ones, as `Fetched` numbers them."""
-    width = users.shape[1]
-    padding = padded_width(width) - width
+    width, padding = users.shape[1], -users.shape[1] % LANES
     x, y = ((torch.nn.functional.pad(each, (0, padding)) if padding else each).numpy() for each in (users, items))
     for_users = np.zeros_like(x)
 
@@ -334,10 +318,6 @@ def load_halves(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
 @simd.instruction(types.float32, types.int64)
 def half_at(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
     return builder.extract_element(_widened(builder, address, 1), ir.IntType(32)(0))
-
-
-def padded_width(width: int) -> int:
-    return -(-width // LANES) * LANES
 
 
 def as_array(table: Tensor) -> np.ndarray:

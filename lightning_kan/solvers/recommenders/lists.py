@@ -3,6 +3,7 @@
 import bisect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -30,9 +31,8 @@ class Lists:
 
     def take(self, rows: slice) -> Self:
         starts = self.starts[rows.start : rows.stop + 1]
-        return type(self)(
-            starts - starts[0], self.columns[starts[0] : starts[-1]], self.weights[starts[0] : starts[-1]]
-        )
+        held = slice(starts[0], starts[-1])
+        return type(self)(starts - starts[0], self.columns[held], self.weights[held])
 
     def of(self, rows: np.ndarray) -> Self:
         counts = self.starts[rows + 1] - self.starts[rows]
@@ -50,11 +50,8 @@ class Lists:
 
     def rows_at(self, cost: slice) -> slice:
         """Return the rows that begin within a range of the running cost."""
-        ends = (
-            bisect.bisect_left(range(len(self)), end, key=lambda row: row + self.starts[row])
-            for end in (cost.start, cost.stop)
-        )
-        return slice(*ends)
+        row_at = partial(bisect.bisect_left, range(len(self)), key=lambda row: row + self.starts[row])
+        return slice(row_at(cost.start), row_at(cost.stop))
 
     def pieces(self) -> list[slice]:
         """Return runs of rows whose entries are few enough to work on at once."""
@@ -72,15 +69,12 @@ def sorted_lists(
     lists = []
     for own, (_, columns) in zip(starts, shapes, strict=True):
         types = torch.int32 if columns < 2**31 else torch.int64, torch.float32
-        lists.append(
-            Lists(np.cumsum(own, out=own), *(host_zeros([own[-1]], kind, on_disk=on_disk).numpy() for kind in types))
-        )
+        arrays = [host_zeros([own.sum()], kind, on_disk=on_disk).numpy() for kind in types]
+        lists.append(Lists(np.cumsum(own, out=own), *arrays))
     cursors = [own.copy() for own in starts]
     for chunk in chunks():
-        for side, own_lists in enumerate(lists):
-            indexing.place_entries(
-                chunk[side], chunk[1 - side], chunk[2], rank, ranks, cursors[side], own_lists.columns, own_lists.weights
-            )
+        for side, (to, cursor) in enumerate(zip(lists, cursors, strict=True)):
+            indexing.place_entries(chunk[side], chunk[1 - side], chunk[2], rank, ranks, cursor, to.columns, to.weights)
     return [_merged(own_lists, columns) for own_lists, (_, columns) in zip(lists, shapes, strict=True)]
 
 

@@ -77,10 +77,8 @@ class ALS(Recommender):
         solved = []
         for part in steps(len(lists), max(1, (1 << 21) // len(gram) ** 2)):
             block = lists.take(part)
-            owners, extra = (
-                torch.from_numpy(block.entry_rows()),
-                options["confidence"] * torch.from_numpy(block.weights).double(),
-            )
+            owners, weights = torch.from_numpy(block.entry_rows()), torch.from_numpy(block.weights).double()
+            extra = options["confidence"] * weights
             solved.append(plain.solve(len(block), gram, owners, items[block.columns].double(), extra)[0])
         return torch.cat(solved).float()
 
@@ -134,10 +132,8 @@ class BPR(Recommender):
         from lightning_kan.solvers.recommenders.bpr import unseen_items
 
         items, options = self.item_factors, self.hparams
-        users, history = (
-            torch.zeros(len(lists), items.shape[1], dtype=torch.float32),
-            torch.zeros(len(lists), dtype=torch.float32),
-        )
+        users = torch.zeros(len(lists), items.shape[1], dtype=torch.float32)
+        history = users.new_zeros(len(lists))
         for epoch in range(_EPOCHS_TO_FOLD_IN):
             # All users have the same draws, so that none depends on who else is folded in.
             unseen = unseen_items(lists, rng.hashed(0, np.full(len(lists), epoch)), len(items))

@@ -13,7 +13,7 @@ from torch import Tensor
 _SEGMENT = 32
 
 
-def weighted_sums(vectors: Tensor, owners: Tensor, factors: Tensor, extra: Tensor, base: float) -> tuple[Tensor, float]:
+def weighted_sums(owners: Tensor, factors: Tensor, extra: Tensor, vectors: Tensor, base: float) -> tuple[Tensor, float]:
     """Return `(A - gram) vector + base b` for each row, and the sum over the rows of `b . vector`."""
     products = (factors * vectors[owners]).sum(1)
     sums = torch.zeros_like(vectors).index_add_(0, owners, (extra * (products + base) + base)[:, None] * factors)

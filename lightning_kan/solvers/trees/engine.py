@@ -30,7 +30,8 @@ from lightning_kan.solvers.supervised import Examples, measure
 from lightning_kan.solvers.trees.library import lightgbm, rows_for_bins
 from lightning_kan.solvers.trees.network import Network
 
-OURS = ("tolerance", "memory", "memory_slack")
+_NOT_LIGHTGBMS = ("tolerance", "memory", "memory_slack")
+_FOR_SEVERAL_RANKS = ("num_machines", "tree_learner")
 _SAMPLING = re.compile(r".*fraction.*|extra_trees|boosting|data_sample_strategy|use_quantized_grad")
 # The training loss takes a tenth as long as a round, so after the first few it is worked out only now and then.
 _ROUNDS_BETWEEN_LOSSES = 10
@@ -38,7 +39,7 @@ _ROUNDS_BETWEEN_LOSSES = 10
 
 def parameters_in(options: Options) -> dict[str, Any]:
     """Return LightGBM's own among a solver's options."""
-    return {name: value for name, value in options.items() if name not in OURS and value is not None}
+    return {name: value for name, value in options.items() if name not in _NOT_LIGHTGBMS and value is not None}
 
 
 def as_outputs(predictions: np.ndarray, fitted: Preprocessing) -> Tensor:
@@ -78,12 +79,13 @@ class TreesEngine(Engine):
         self._validates_alone = len(examples.val) < communicator.size
 
     def start(self, state: State | None) -> None:
-        targets = len(self._examples.preprocessing.targets)
-        self._models: list[str | None] = [None] * targets if state is None else unpack_json(state["models"])
-        self._loss = math.inf if state is None else float(state["loss"])
-        self._loss_round = 0 if state is None else int(state["loss_round"])
-        self._grown: list[list[int]] = [] if state is None else state["grown"].tolist()
+        self._models: list[str | None] = [None] * len(self._examples.preprocessing.targets)
+        self._loss, self._loss_round = math.inf, 0
+        self._grown: list[list[int]] = []
         """After each round, the rounds that have added trees to each booster."""
+        if state is not None:
+            self._models, self._grown = unpack_json(state["models"]), state["grown"].tolist()
+            self._loss, self._loss_round = float(state["loss"]), int(state["loss_round"])
         self._boosters: list[Any] = []
         with self._job.communicator.together():
             self._sets, self._masses = self._datasets()
@@ -110,13 +112,8 @@ class TreesEngine(Engine):
 
     def state(self) -> State:
         models = [booster.model_to_string(num_iteration=-1) for booster in self._boosters] or self._models
-        grown = torch.from_numpy(np.array(self._grown, np.int64))
-        return {
-            "models": pack_json(models),
-            "grown": grown,
-            "loss": number(self._loss),
-            "loss_round": number(self._loss_round),
-        }
+        losses = {"loss": number(self._loss), "loss_round": number(self._loss_round)}
+        return {"models": pack_json(models), "grown": torch.from_numpy(np.array(self._grown, np.int64))} | losses
 
     def _parameters_for_lightgbm(self) -> dict[str, Any]:
         job, classes, ranks = self._job, self._examples.classes, self._communicator.size
@@ -141,9 +138,7 @@ class TreesEngine(Engine):
     def _datasets(self) -> tuple[list[tuple[Any, Any]], list[float]]:
         """Return for each target this rank's training and validation `Dataset`, and the first's total weight."""
         lgb, examples, ranks, rank = lightgbm(), self._examples, self._communicator.size, self._communicator.rank
-        alone = {
-            name: value for name, value in self._parameters.items() if name not in ("num_machines", "tree_learner")
-        }
+        alone = {name: value for name, value in self._parameters.items() if name not in _FOR_SEVERAL_RANKS}
         names = _feature_names(examples.preprocessing.feature_names)
         bins = self._common_bins(names, alone) if ranks > 1 else None
         part = even_part(len(examples.train), ranks, rank)
@@ -171,16 +166,13 @@ class TreesEngine(Engine):
         lgb = lightgbm()
         for (train, held), model in zip(self._sets, self._models, strict=True):
             earlier = None if model is None else lgb.Booster(model_str=model)
-            self._boosters.append(
-                lgb.train(self._parameters, train, 1, [held], init_model=earlier, keep_training_booster=True)
-            )
+            booster = lgb.train(self._parameters, train, 1, [held], init_model=earlier, keep_training_booster=True)
+            self._boosters.append(booster)
 
     def _training_loss(self) -> float:
         """Return the sum over the targets of LightGBM's own figure for its objective, which is a weighted mean."""
-        own = [
-            booster.eval_train()[0][2] * mass if mass else 0.0
-            for booster, mass in zip(self._boosters, self._masses, strict=True)
-        ]
+        pairs = zip(self._boosters, self._masses, strict=True)
+        own = [booster.eval_train()[0][2] * mass if mass else 0.0 for booster, mass in pairs]
         sums, masses = np.reshape(self._communicator.reduce_numbers([*own, *self._masses]), (2, -1))
         return float((sums / masses).sum())
 

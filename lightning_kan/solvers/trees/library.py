@@ -11,15 +11,9 @@ import numpy as np
 
 from lightning_kan._lightning import internals
 
-_FROM_THE_TRAINER = (
-    "num_machines",
-    "machines",
-    "machine_list_filename",
-    "local_listen_port",
-    "time_out",
-    "pre_partition",
-)
-_FROM_THE_TABLE = ("num_class", "categorical_feature", "label_column", "weight_column", "ignore_column", "group_column")
+_NETWORK = ("num_machines", "machines", "machine_list_filename", "local_listen_port", "time_out", "pre_partition")
+_COLUMNS = ("num_class", "categorical_feature", "label_column", "weight_column", "ignore_column", "group_column")
+_DECIDED_BY = dict.fromkeys(_NETWORK, "Trainer") | dict.fromkeys(_COLUMNS, "table")
 
 
 def lightgbm() -> Any:
@@ -61,16 +55,12 @@ def by_main_names(parameters: Mapping[str, Any]) -> dict[str, Any]:
         if given == "class_weight":
             raise ValueError("class_weight is scikit-learn's: give scale_pos_weight, or the table's sample_weight")
         if (name := known.get(given)) is None:
-            usable = [alias for alias, main in known.items() if main not in (*_FROM_THE_TRAINER, *_FROM_THE_TABLE)]
-            close = difflib.get_close_matches(given, usable, n=1, cutoff=0.8)
-            raise ValueError(
-                f"LightGBM has no parameter {given!r}" + (f"; did you mean {close[0]!r}?" if close else "")
-            )
+            usable = [alias for alias, main in known.items() if main not in _DECIDED_BY]
+            hint = "".join(f"; did you mean {close!r}?" for close in difflib.get_close_matches(given, usable, 1, 0.8))
+            raise ValueError(f"LightGBM has no parameter {given!r}{hint}")
         if name in found:
             raise ValueError(f"{given!r} and another parameter both stand for {name!r}: give one")
-        if name in (*_FROM_THE_TRAINER, *_FROM_THE_TABLE):
-            raise ValueError(
-                f"{given!r} follows from the {'Trainer' if name in _FROM_THE_TRAINER else 'table'}: leave it out"
-            )
+        if name in _DECIDED_BY:
+            raise ValueError(f"{given!r} follows from the {_DECIDED_BY[name]}: leave it out")
         found[name] = value
     return found

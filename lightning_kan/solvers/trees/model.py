@@ -122,6 +122,4 @@ class BoostedTrees(SupervisedSolver):
 
     def results(self) -> dict[str, Any]:
         models = [booster.model_to_string() for booster in self.boosters]
-        return (
-            {"model.txt": models[0]} if len(models) == 1 else {f"model-{k}.txt": text for k, text in enumerate(models)}
-        )
+        return {"model.txt" if len(models) == 1 else f"model-{k}.txt": text for k, text in enumerate(models)}
