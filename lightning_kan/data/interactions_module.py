@@ -47,6 +47,10 @@ class InteractionsDataModule(LightningDataModule):
         seed: Chooses those pairs.
         stream: Whether to keep the sorted interactions on disk, in `TMPDIR`. By default, if memory is short.
         csv: Settles what a text file leaves ambiguous.
+
+    Example:
+        >>> data = InteractionsDataModule(pa.table({"user": [1, 1, 2], "item": ["tea", "jam", "tea"]}))
+        >>> plays = InteractionsDataModule("plays.parquet", item="song", weight="count", val_fraction=0.1)
     """
 
     def __init__(
@@ -72,6 +76,7 @@ class InteractionsDataModule(LightningDataModule):
     @property
     @internal
     def has_split(self) -> bool:
+        """Whether any pairs may be held out, by a share or by a column."""
         return self.val_fraction > 0 or self._columns["split_column"] is not None
 
     @internal

@@ -13,7 +13,7 @@ from lightning_kan.data.matrices.source import MatrixSource, in_another_order
 
 
 class MatrixDataModule(LightningDataModule):
-    """A matrix for `NMF` or `MDS`. Every row is fitted, unscaled, and each rank reads only its own.
+    """A matrix (rows, columns) for `NMF` or `MDS`. Every row is fitted, unscaled, and each rank reads only its own.
 
     Args:
         path: An npy, npz (dense or SciPy sparse), mtx or PLINK bed file, or any table that `TableDataModule` reads.
@@ -24,6 +24,10 @@ class MatrixDataModule(LightningDataModule):
         ignore_columns: Columns to leave out, as names, positions or globs.
         dtype: The type to compute in. By default the narrower one that holds the input exactly.
         csv: Settles what a text file leaves ambiguous.
+
+    Example:
+        >>> data = MatrixDataModule([[1.0, 2.0], [3.0, float("nan")]], weights=[[1, 2], [1, 0]])
+        >>> from_a_file = MatrixDataModule("spectra.csv", id_column="sample", dtype="float32")  # Read at the fit.
     """
 
     def __init__(
@@ -44,10 +48,12 @@ class MatrixDataModule(LightningDataModule):
 
     @internal
     def open_matrix(self, only: list[str] | None = None) -> MatrixSource:
+        """Open the matrix without reading it. With `only`, a table's other columns are left out."""
         return open_matrix(self.path, self.csv, self._aside, only)
 
     @internal
     def open_weights(self, shape: tuple[int, int], beside: MatrixSource) -> MatrixSource | None:
+        """Open any weights. Raises DataError unless they have this shape, and any names in the order of `beside`."""
         if self.weights is None:
             return None
         source = open_matrix(self.weights, self.csv)

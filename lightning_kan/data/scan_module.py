@@ -15,7 +15,7 @@ from lightning_kan.data.matrices import MatrixSource, open_matrix
 
 
 class ScanDataModule(LightningDataModule):
-    """The counts of a scan, for `PET`.
+    """The counts (bins) of an emission scan, for `PET`.
 
     Args:
         path: The counts, as an array or a file that `MatrixDataModule` reads. For a ring scanner there is one for each
@@ -24,6 +24,10 @@ class ScanDataModule(LightningDataModule):
         system: Your own system matrix (bins, pixels), sparse or dense. Each rank reads only its own rows.
         background: The expected counts that do not come from the image, such as randoms: a number, or one for each bin.
         csv: Settles what a text file leaves ambiguous.
+
+    Example:
+        >>> ring = ScanDataModule(np.array([5, 9, 4, 6, 8, 3]), background=0.5)  # The 6 pairs of 4 detectors.
+        >>> own = ScanDataModule(np.array([5, 9, 4, 6]), system=np.eye(4))  # 4 bins and 4 pixels.
     """
 
     def __init__(

@@ -29,7 +29,7 @@ _EVENTS |= dict.fromkeys(("0", "false", "no", "n", "f", "censored", "alive", "li
 
 @dataclass(frozen=True)
 class Cohort:
-    """The features, not yet read, and for each row (n) its time, event, weight and part of the split.
+    """Survival data: the features, not yet read, and each row's (n) time, event, weight and part of the split.
 
     `covariates` (k, n) are the features that came with the labels, and `covariate_names` their names.
     """
@@ -44,7 +44,7 @@ class Cohort:
 
 
 class SurvivalDataModule(LightningDataModule):
-    """Features and right-censored times for `CoxLasso`. The features are unscaled, and each rank reads only its own.
+    """Features (n, p) and right-censored times (n) for `CoxLasso`. Each rank reads only its own features, unscaled.
 
     Args:
         path: The features, in any form that `MatrixDataModule` reads. int8 and PLINK genotypes stay int8.
@@ -62,6 +62,10 @@ class SurvivalDataModule(LightningDataModule):
         ignore_columns: Columns that are not features, as names, positions or globs.
         dtype: The type in which to hold the features. Sums are always float64.
         csv: Settles what a text file leaves ambiguous.
+
+    Example:
+        >>> data = SurvivalDataModule(np.eye(3), (np.array([5.0, 2.0, 9.0]), np.array([1, 1, 0])))
+        >>> genotypes = SurvivalDataModule("cohort.bed", ["time", "event"], labels="outcomes.csv", id_column="IID")
     """
 
     def __init__(

@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 ALONE = Communicator()
+"""A job of one rank, for work that involves no other."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -22,9 +23,9 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class Blocks:
-    """One rank's block size. Work that runs out of memory is tried again on half as many rows, which then stays.
+    """Runs work on blocks of `rows` rows, and halves `rows` for good whenever a block runs out of memory.
 
-    So the work must change nothing that it reads until it has allocated all that it needs.
+    That block is tried again, so the work must change nothing that it reads until it has allocated all that it needs.
     """
 
     def __init__(self, rows: int) -> None:
@@ -50,7 +51,7 @@ class Blocks:
         return work()
 
     def map_together(self, communicator: Communicator, total: int, work: Callable[[slice], T]) -> Iterator[T]:
-        """As `map`, for work with collectives. All ranks take equally many blocks, some of which may be empty.
+        """Yield each block's result, for work with collectives. All ranks take equally many blocks, if need be empty.
 
         The work must allocate within `communicator.together()`, so that all ranks hear of a failure and try again.
         """
@@ -68,6 +69,7 @@ class Blocks:
             start = part.stop
 
     def attempt(self, work: Callable[[slice], T], part: slice) -> T:
+        """Run one block. A subclass can inject failures here."""
         return work(part)
 
     def _shrink(self, error: Exception, rows: int) -> None:

@@ -29,7 +29,7 @@ class RankLostError(RuntimeError):
 
 
 class Communicator:
-    """One rank's view of a job. Every rank must make the same calls in the same order.
+    """Blocking collectives among the ranks of a job. Every rank must make the same calls in the same order.
 
     With no arguments it is a job of one rank, in which nothing is communicated.
 
@@ -39,6 +39,11 @@ class Communicator:
         device: Where this rank computes.
         check: Called now and then during a wait, which it ends by raising. It is told whether the wait failed.
         patience: How long a collective may wait, in place of its group's timeout.
+
+    Example:
+        >>> ranks = Communicator.world()
+        >>> ranks.rank, ranks.size, ranks.all_reduce(torch.ones(2))
+        (0, 1, tensor([1., 1.]))
     """
 
     def __init__(
@@ -207,7 +212,7 @@ class Communicator:
 
 
 def _is_over(work: Any) -> bool:
-    """Wait a short while, so that Ctrl-C is noticed."""
+    """Tell whether a collective has ended. It waits only a short while, so that Ctrl-C is noticed."""
     # A core that sleeps is slow to wake, which a run of small collectives would feel at each one.
     until = time.perf_counter() + _SECONDS_AWAKE
     while _libc is not None and time.perf_counter() < until and not work.is_completed():
@@ -219,6 +224,6 @@ def _is_over(work: Any) -> bool:
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    """The backends each lack some types, and moving data needs none."""
+    """View a contiguous tensor as bytes. The backends each lack some types, and moving data needs none."""
     flat = tensor.as_strided((tensor.numel(),), (1,))
     return flat.view(torch.uint8) if len(flat) else flat.new_empty(0, dtype=torch.uint8)

@@ -25,15 +25,20 @@ def _operator(operation: elementwise.Operation, *, reflected: bool = False) -> C
 
 
 class DistMatrix:
-    """A dense or sparse matrix whose rows or columns are split over ranks, in shares of any size.
+    """A dense or sparse matrix (m, n) whose rows or columns are split over ranks, in shares of any size.
 
     A plain tensor beside it counts as replicated: the same on every rank. All ranks must make the same calls. Only
     `gather` ever puts the whole matrix in one place.
 
     Args:
-        local: This rank's rows or columns, as a tensor, an array or a SciPy sparse matrix. It may have none.
+        local: This rank's rows (own, n) or columns (m, own), as a tensor, array or SciPy sparse matrix. `own` may be 0.
         split: Which of the two they are.
         communicator: The ranks. By default those of the default process group, or this process alone.
+
+    Example:
+        >>> x = DistMatrix(torch.tensor([[1.0, 2.0], [3.0, 4.0]]))
+        >>> x.mean(0), (x.T @ x).tolist()
+        (tensor([2., 3.]), [[10.0, 14.0], [14.0, 20.0]])
     """
 
     __array_ufunc__ = None  # NumPy then leaves `array + matrix` to this class.
@@ -154,7 +159,7 @@ class DistMatrix:
 
     @property
     def counts(self) -> list[int]:
-        """How many each rank holds."""
+        """How many rows or columns each rank holds."""
         return list(self._stored.counts)
 
     @property

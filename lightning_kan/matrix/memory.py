@@ -1,4 +1,4 @@
-"""How much memory can really be allocated now, and sizes as people write them."""
+"""Measures the free memory of a host or a GPU, and reads and writes sizes such as "4GB"."""
 
 import contextlib
 import ctypes
@@ -64,7 +64,7 @@ def own_share(device: torch.device, shared: float) -> int:
 
 
 def return_freed_memory() -> None:
-    """glibc seldom reuses the aligned blocks that torch has freed, so over many steps its heap creeps past a budget."""
+    """Give freed heap back to the system. glibc seldom reuses torch's aligned blocks, so it creeps past a budget."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)
 

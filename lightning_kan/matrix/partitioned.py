@@ -1,4 +1,4 @@
-"""A matrix whose rows are split over ranks, and the ways in which they move."""
+"""The storage beneath `DistMatrix`: a matrix partitioned by rows, and a view of it as rows or as columns."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ BLOCK_VALUES = 1 << 22
 
 @dataclass(frozen=True)
 class RowPartitioned:
-    """`rows` is this rank's share, dense or CSR, and `counts` says how many rows each rank has."""
+    """A matrix split by rows. `rows` is this rank's share, dense or CSR, and `counts` says how many each rank has."""
 
     rows: Tensor
     counts: list[int]
@@ -102,7 +102,7 @@ def oriented(matrix: Tensor, split: Split) -> Tensor:
 
 @dataclass(frozen=True)
 class View:
-    """`stored` is the matrix, or for a split by columns its transpose."""
+    """A matrix split by rows or by columns. `stored` is the matrix, or for a split by columns its transpose."""
 
     stored: RowPartitioned
     split: Split
@@ -125,7 +125,7 @@ class View:
         return View(self.stored.repartitioned(shares) if split == self.split else self.stored.transposed(shares), split)
 
     def split_by(self, split: Split) -> "View":
-        """As `resplit`, but nothing moves if the matrix is already split that way."""
+        """Return the matrix split that way. Nothing moves if it already is."""
         return self if split == self.split else self.resplit(split)
 
     def gathered(self) -> Tensor:

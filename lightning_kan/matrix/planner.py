@@ -19,13 +19,18 @@ class MemoryPlanError(ValueError):
 
 @dataclass(frozen=True)
 class Needs:
-    """The memory of the rank with the largest share, in bytes.
+    """The bytes that a solver needs on the rank with the largest share, from which its memory is planned.
 
     Attributes:
         held: What cannot be done in blocks, by name.
         row: The working memory for each row of a block.
         rows: The rows in a block beyond which it is no faster.
-        cache_row, cache_rows: The size and number of rows that are worth keeping if there is room.
+        cache_row: The size of a row that is worth caching if there is room.
+        cache_rows: The number of such rows.
+
+    Example:
+        >>> Needs({"the rows": 8000, "the centres": 400}, row=100, rows=500).least
+        8500
     """
 
     held: dict[str, int]
@@ -41,7 +46,20 @@ class Needs:
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """What one rank does with its budget. Printing it gives a table."""
+    """How one rank spends its memory budget, as `Solver.plan` returns it. Printing it gives a table.
+
+    Attributes:
+        needs: What the solver asked for.
+        budget: The bytes that the rank may use. `peak` is how many it will.
+        block_rows: The rows that it works on at a time.
+        cached_rows: The rows that it keeps in a cache.
+
+    Example:
+        >>> from lightning_kan.solvers import NMF
+        >>> plan = NMF(rank=4, memory="1GB").plan((100_000, 500), devices=2)
+        >>> plan.peak < plan.budget == 10**9
+        True
+    """
 
     needs: Needs
     budget: int
@@ -72,7 +90,7 @@ class MemoryPlan:
 
 @dataclass(frozen=True)
 class Problem:
-    """`needs(ranks, value)` gives the needs with the option `setting`, now at `value`, changed to another."""
+    """A solver's `needs(ranks, value)`, where `value` is that of the option `setting`, which can shrink them."""
 
     name: str
     needs: Callable[[int, int], Needs]
@@ -92,7 +110,7 @@ def find_budget(
 
 
 def make_plan(problem: Problem, ranks: int, budget: int) -> MemoryPlan:
-    """Raises `MemoryPlanError`, with the bytes needed and the settings that would fit, if no plan does."""
+    """Fit blocks and a cache into the budget. Raises `MemoryPlanError`, naming what would fit, if none does."""
     needs = problem.needs(ranks, problem.value)
     if needs.least > budget:
         raise MemoryPlanError(_refusal(problem, ranks, budget))

@@ -74,7 +74,7 @@ def diagonal(matrix: RowPartitioned, offset: int) -> Tensor:
 
 
 def _local_sums(rows: Tensor, axis: int | None, centres: Tensor | None = None) -> Tensor:
-    """With `centres`, sum the squares of a dense matrix's deviations from them."""
+    """Sum this rank's values in float64, or with `centres`, a dense matrix's squared deviations from them."""
     sums = torch.zeros(rows.shape[1 - (axis or 0)], dtype=torch.float64, device=rows.device)
     if sparse.is_sparse(rows):
         down, across, values = sparse.entries(rows)

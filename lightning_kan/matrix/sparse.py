@@ -1,4 +1,4 @@
-"""What torch lacks for local CSR matrices. Each function also takes a dense matrix where that makes sense."""
+"""Operations on local CSR matrices that torch lacks. Each also takes a dense matrix where that makes sense."""
 
 import functools
 import warnings
@@ -56,7 +56,7 @@ def stored(matrix: Tensor) -> Tensor:
 
 
 def with_values(matrix: Tensor, values: Tensor) -> Tensor:
-    """The inverse of `stored`."""
+    """Return the matrix with other values in place of those that `stored` gives."""
     return csr(matrix.crow_indices(), matrix.col_indices(), values, matrix.shape) if is_sparse(matrix) else values
 
 
@@ -110,7 +110,7 @@ def transposed_times(matrix: Tensor, factor: Tensor) -> Tensor:
 
 @functools.cache
 def _silence_the_beta_notice() -> None:
-    """torch gives it once in a process, for the first CSR tensor."""
+    """Use up the warning that torch gives once in a process, for the first CSR tensor."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.zeros(1, 1, device="cpu").to_sparse_csr()

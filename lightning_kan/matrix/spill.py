@@ -17,7 +17,7 @@ _SPILLED_FROM_BYTES, _PIECE_BYTES = 32 << 20, 4 << 20
 
 
 def host_zeros(shape: Sequence[int], dtype: torch.dtype, *, on_disk: bool) -> Tensor:
-    """On disk, the system keeps in memory only what it has room for. The file, in `TMPDIR`, goes with the tensor."""
+    """Return zeros in memory, or mapped from a file in `TMPDIR` that goes with the tensor and is paged as needed."""
     size = math.prod(shape) * dtype.itemsize
     if not (on_disk and size):
         return torch.zeros(tuple(shape), dtype=dtype, device="cpu")

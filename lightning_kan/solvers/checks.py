@@ -1,4 +1,4 @@
-"""Refusing a solver's bad options when it is made, and a matrix's bad entries on all ranks together."""
+"""Validation of a solver's options, and of the entries of its input matrices."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""What a solver's arithmetic is given, and what it gives back. An engine knows nothing of Lightning."""
+"""The interface of a solver's arithmetic: an `Engine` is given a `Job`, and reports `Progress`. No Trainer is used."""
 
 import json
 import math
@@ -23,11 +23,17 @@ class Size:
     """The size of a problem, as far as memory depends on it.
 
     Attributes:
+        rows: The rows of the data, on all ranks together.
+        columns: Its columns.
         entries: The stored entries, if the matrix is sparse.
         itemsize: The bytes in one value.
         targets: The outputs of a supervised solver.
         weighted: Whether a matrix of weights is held beside the data.
         on_host: Whether the device is a CPU, whose kernels need less working memory than batched torch.
+
+    Example:
+        >>> Size(rows=1000, columns=10).share(ranks=4)
+        10000
     """
 
     rows: int
@@ -48,15 +54,24 @@ class Size:
 
 @dataclass
 class Job:
-    """One rank's surroundings in a fit.
+    """What an `Engine` is given on one rank, beside the data: its communicator, options and memory plan.
 
     Attributes:
-        options: The solver's own.
-        problem: Gives the planner's view of a size.
+        communicator: The ranks of the fit, and this one's device.
+        options: The arguments of the solver's constructor.
+        problem: Maps a `Size` to the memory needs that the planner weighs.
+        seed: The same on every rank.
         double: Whether the Trainer asks for float64, whatever the data's type.
         kernels: Whether to use the compiled CPU kernels. Otherwise their plain torch twins run, as on a GPU.
         plans_on_host: Whether the solver's memory is the host's on any device.
-        plan: Set by `make_plan`.
+        plan: The memory plan, once `make_plan` has made it.
+        blocks: Runs work on blocks of rows, of the size that the plan allows.
+
+    Example:
+        >>> problem = Problem("Toy", lambda ranks, _: Needs({"the rows": 8000}, row=100, rows=500))
+        >>> job = Job(Communicator(), {"memory": "10kB", "memory_slack": 0.9}, lambda size: problem)
+        >>> job.make_plan(Size(1000, 2)).block_rows
+        20
     """
 
     communicator: Communicator
@@ -70,9 +85,9 @@ class Job:
     blocks: Blocks = field(default_factory=lambda: Blocks(1))
 
     def make_plan(self, size: Size, *, held: int = 0) -> MemoryPlan:
-        """Size `blocks`. Call it before any large allocation. Raises `MemoryPlanError` on all ranks. Collective.
+        """Plan this rank's memory, and size `blocks`. Raises `MemoryPlanError` on all ranks. Collective.
 
-        `held` is the bytes of the plan that are allocated already.
+        Call it before any large allocation, or else give as `held` the bytes of the plan that are allocated already.
         """
         device = torch.device("cpu") if self.plans_on_host else self.communicator.device
         budget = find_budget(self.communicator, device, self.options["memory"], self.options["memory_slack"], held)
@@ -86,13 +101,17 @@ class Job:
 
 @dataclass(frozen=True)
 class Progress:
-    """What a step has done. It is the same on every rank.
+    """The result of one `Engine.step`. It must be the same on every rank.
 
     Attributes:
-        objective: None on a step that did not work it out.
+        objective: The value being minimised, or None on a step that did not compute it.
         change: How far from converged it is, free of scale: usually the objective's relative fall.
         metrics: Other figures to log.
         score: A validation figure, for early stopping. Higher is better.
+
+    Example:
+        >>> Progress(objective=8.0, change=relative_fall(10.0, 8.0))
+        Progress(objective=8.0, change=0.25, metrics={}, score=None)
     """
 
     objective: float | None
@@ -102,15 +121,28 @@ class Progress:
 
 
 class Engine(ABC):
-    """One rank's share of a fit. The constructor plans and loads the data. It and every method are collective.
+    """A solver's arithmetic on one rank: the base class to subclass for a new solver.
+
+    The constructor plans the memory and loads this rank's data. Then come `start`, and `step` until it has converged.
+    All are collective: every rank must call them, in the same order.
+
+    Args:
+        data: The solver's data module, or what the solver has made of it.
+        job: This rank's communicator, options and memory plan.
 
     Attributes:
         rows: The rows of the data on all ranks.
         signature: A few numbers that tell this data from other data, whatever the rank count.
+
+    Example:
+        >>> from lightning_kan.solvers import NMF
+        >>> needs = NMF.engine_class().needs(Size(1000, 50), 2, {"rank": 4})
+        >>> needs.held["the matrix"]
+        100000
     """
 
     calm_steps: ClassVar[int] = 3
-    """For how many steps in a row `change` must be within the tolerance."""
+    """The number of steps in a row for which `change` must be within the tolerance."""
 
     rows: int
     signature: list[float]
@@ -120,14 +152,16 @@ class Engine(ABC):
 
     @staticmethod
     @abstractmethod
-    def needs(size: Size, ranks: int, options: Options) -> Needs: ...
+    def needs(size: Size, ranks: int, options: Options) -> Needs:
+        """Return the memory that the rank with the largest share needs."""
 
     @abstractmethod
     def start(self, state: State | None) -> None:
         """Start afresh, or take this rank's share of a whole state."""
 
     @abstractmethod
-    def step(self) -> Progress: ...
+    def step(self) -> Progress:
+        """Take one iteration."""
 
     @abstractmethod
     def state(self) -> State:

@@ -1,4 +1,4 @@
-"""The pictures of the solvers' results. Importing this loads matplotlib."""
+"""Plots of the solvers' results. Importing this loads matplotlib."""
 
 from collections.abc import Sequence
 from typing import Any

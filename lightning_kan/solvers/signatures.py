@@ -1,4 +1,4 @@
-"""Numbers that change when data does, even only in its order, but not with how it is split over the ranks."""
+"""Checksums by which a resumed fit knows its data. They depend on the rows' order, but not on the rank count."""
 
 import zlib
 
@@ -11,17 +11,17 @@ from lightning_kan.matrix import sparse
 
 
 def probe(places: range, seed: int = 0) -> np.ndarray:
-    """Return a fixed number between 0 and 1 for each place."""
+    """Return a fixed pseudo-random number between 0 and 1 for each position."""
     return rng.as_share(rng.hashed(seed, np.arange(places.start, places.stop, places.step)))
 
 
 def of_vector(values: np.ndarray, first: int = 0) -> float:
-    """The values begin at place `first` of a longer vector, over whose parts the results add up."""
+    """Return the checksum of the part of a vector that begins at `first`. Those of its parts add up to its own."""
     return float((np.abs(values, dtype=np.float64) * probe(range(first, first + len(values)))).sum())
 
 
 def of_rows(rows: Tensor, first: int = 0) -> float:
-    """As `of_vector`, for rows of a matrix with no negative entry."""
+    """Return the same for the rows, from `first` on, of a matrix with no negative entry."""
     across = torch.from_numpy(probe(range(rows.shape[1]), 1) / rows.shape[1]).to(rows.device, rows.dtype)
     return of_vector(sparse.times(rows, across[:, None])[:, 0].cpu().numpy(), first)
 

@@ -1,4 +1,4 @@
-"""Spreading a compiled kernel over torch's own threads."""
+"""Runs a compiled kernel in parallel on torch's own threads."""
 
 import ctypes
 import itertools

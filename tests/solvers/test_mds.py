@@ -130,3 +130,13 @@ def test_inverse_distances_serve_as_weights_whatever_their_diagonal():
     solver = fit(MDS(precomputed=True), MatrixDataModule(GAPS, weights=weights))
     assert np.isinf(weights[0, 0])
     assert solver.objective == pytest.approx(stress_of(solver, GAPS, 1 / (GAPS + np.eye(70))))
+
+
+def test_transform_pairs_each_row_with_its_weights_from_a_text_file(monkeypatch, tmp_path):
+    solver, weights = fit(MDS(), POINTS), np.random.default_rng(1).random((30, 70)).round(2)
+    np.savetxt(tmp_path / "w.csv", weights, "%.2f", ",")
+    expected = solver.transform(MatrixDataModule(POINTS[:30], weights=weights))
+    monkeypatch.setattr("lightning_kan.data.io.table.CHUNK_VALUES", 5 * 7)
+    monkeypatch.setattr("lightning_kan.data.io.delimited.CHUNK_CHARACTERS", 1500)
+    found = solver.transform(MatrixDataModule(POINTS[:30], weights=tmp_path / "w.csv"))
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)

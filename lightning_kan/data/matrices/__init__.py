@@ -1,4 +1,4 @@
-"""Matrices of numbers, taken as they are, of which each rank reads its own rows or columns."""
+"""Readers of numeric matrices, which do no preprocessing, and let each rank read only its own rows or columns."""
 
 from lightning_kan.data.matrices.opening import open_matrix
 from lightning_kan.data.matrices.source import MISSING_GENOTYPE, MatrixSource, RowReader

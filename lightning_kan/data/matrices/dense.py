@@ -54,7 +54,7 @@ class NpySource(ArraySource):
 
 
 class BedSource(MatrixSource):
-    """People by variants, counting the first allele of the `.bim` file. Carl Kadie's bed-reader does the reading."""
+    """PLINK genotypes (people, variants) that count the `.bim` file's first allele, read by Carl Kadie's bed-reader."""
 
     def __init__(self, path: Path, origin: str) -> None:
         try:

@@ -1,4 +1,4 @@
-"""What every reader of a matrix offers."""
+"""`MatrixSource`, the base class of the matrix readers."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -117,7 +117,7 @@ class MatrixSource:
 
 
 class RowReader:
-    """Hands out the rows of `blocks` in runs of any length. A text file cannot be entered in the middle."""
+    """Reads the rows of `blocks` in order, in runs of any length, since a text file cannot be entered in the middle."""
 
     def __init__(self, blocks: Iterator[Any]) -> None:
         self._blocks = blocks

@@ -23,7 +23,7 @@ COPIES = "copies"
 
 
 class TableSource(MatrixSource):
-    """`aside` maps option names to the columns that they take out of the matrix.
+    """Reads a table as a matrix. `aside` maps option names to the columns that they take out of it.
 
     With no `id_column` among them, a first or last column of distinct words, or a saved row index, names the rows.
     With `only`, columns that are not among those names are left out, whatever they hold.

@@ -60,7 +60,7 @@ def _sweep(
     image: np.ndarray,
     everything: bool,
 ) -> bool:
-    """Return whether every coordinate was already close enough."""
+    """Update each coordinate once. Return whether all were already close enough."""
     close = True
     for j in range(len(point)):
         if diagonal[j] > 1e-30 and (everything or point[j]):

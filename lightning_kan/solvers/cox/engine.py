@@ -218,7 +218,7 @@ class CoxEngine(Engine):
         return bool(solved)
 
     def _guess(self, penalty: float, positions: np.ndarray) -> np.ndarray | None:
-        """Go on along the line through the last two solutions."""
+        """Return a warm start, extrapolated along the line through the last two solutions."""
         if len(self._path) < 2 or not penalty:
             return None
         (earlier, last), now, scales = self._path[-2:], self._set.standardised, self._set.scales
@@ -243,7 +243,7 @@ class CoxEngine(Engine):
 
 
 def _among(positions: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """As `numpy.isin` for sorted `others`, without its fixed cost, which is felt on a small problem."""
+    """Tell which positions are in the sorted `others`. A small problem would feel `numpy.isin`'s fixed cost."""
     return np.searchsorted(others, positions) < np.searchsorted(others, positions, side="right")
 
 

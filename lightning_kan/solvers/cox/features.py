@@ -14,7 +14,10 @@ from lightning_kan.solvers.engine import Job
 
 
 class Features:
-    """`means` and `spreads` are those of this rank's features, `part`, over the fitted rows. Methods are collective."""
+    """This rank's features, `part`, stored one to a row. The methods are collective.
+
+    `means` and `spreads` are their means and standard deviations over the fitted rows.
+    """
 
     def __init__(self, source: MatrixSource, dtype: torch.dtype, fitted: np.ndarray, job: Job) -> None:
         self._job, communicator = job, job.communicator

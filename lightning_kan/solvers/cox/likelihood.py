@@ -12,14 +12,14 @@ from lightning_kan._core.jit import compiled
 
 
 class Evaluation(NamedTuple):
-    """The loss at some scores, and for each row:
+    """The loss at some risk scores, and its derivatives. Each array has a value for each row.
 
     Attributes:
-        slopes: The loss's derivative by its score.
-        shares: Its share of the risk of all rows up to it.
+        slopes: The loss's derivative by the row's score.
+        shares: The row's share of the risk of all rows up to it.
         curvatures: With `m` the risk-weighted mean of `x` over the rows before it, Breslow's Hessian is the sum of
             `curvature (x - m) (x - m)^T`. For Efron's it is close to that.
-        log_hazards: The logarithm of the baseline's cumulative hazard at its time.
+        log_hazards: The logarithm of the baseline's cumulative hazard at the row's time.
     """
 
     loss: float
@@ -107,7 +107,7 @@ def concordance(scores: np.ndarray, time: np.ndarray, event: np.ndarray, weight:
 
 @compiled
 def _count_pairs(ranks: np.ndarray, time: np.ndarray, event: np.ndarray, weight: np.ndarray) -> tuple[float, float]:
-    """A Fenwick tree holds the weight, by rank, of the rows that outlast the present one."""
+    """Return the concordant and the comparable pairs' weights. A Fenwick tree holds the rows that outlast this one."""
     tree, equal = np.zeros(len(ranks) + 1), np.zeros(len(ranks))
     agreeing, comparable, later, added = 0.0, 0.0, 0.0, 0
     for i in range(len(ranks)):

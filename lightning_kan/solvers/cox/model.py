@@ -1,4 +1,4 @@
-"""The CoxLasso module."""
+"""`CoxLasso`: the LightningModule, its risk scores and its survival curves."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,9 +22,9 @@ from lightning_kan.solvers.module import Solver
 
 @dataclass(frozen=True, eq=False)
 class CoxPath:
-    """For each of the k penalties solved: its value, the objective, the held-out concordance, and the coefficients.
+    """The regularisation path: the penalty, objective and held-out concordance (k) of each of its k solutions.
 
-    `coef` is a SciPy CSR array (k, features).
+    `coef` holds their coefficients, as a SciPy CSR array (k, features).
     """
 
     regularization: np.ndarray
@@ -37,7 +37,7 @@ class CoxLasso(Solver):
     """Cox's proportional hazards model with an L1 penalty, fitted along a path from the penalty that leaves it empty.
 
     It minimises minus the log partial likelihood over n, plus `regularization` times the L1 norm of the coefficients,
-    in the input's units. With sample weights, n is their sum.
+    in the input's units. With sample weights, n is their sum. The result is `coef` (features), with its `path`.
 
     Args:
         regularization: Where the path ends. By default at a tenth of where it starts. "auto" goes on to a hundredth,
@@ -48,6 +48,14 @@ class CoxLasso(Solver):
         tolerance: By how much a slope may miss the optimality condition, as a share of the penalty.
         memory: The budget of each rank, in bytes or as "4GB". By default it is measured.
         memory_slack: The share of the measured free memory to use.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> model, x = CoxLasso(0.1), np.random.default_rng(0).normal(size=(100, 3))
+        >>> data = SurvivalDataModule(x, (np.exp(-x[:, 0]), np.ones(100)))  # Feature 0 hastens the event.
+        >>> Trainer(accelerator="cpu", devices=1, barebones=True).fit(model, data)
+        >>> model.coef.sign().tolist()
+        [1.0, 0.0, 0.0]
     """
 
     data_class = SurvivalDataModule

@@ -15,7 +15,7 @@ _ARRAYS = {"positions": np.int64, "values": np.float64}
 
 @dataclass(frozen=True)
 class Point:
-    """One solution.
+    """The solution at one penalty.
 
     Attributes:
         positions: Its features, in any order. The covariates are numbered on from the matrix's columns.

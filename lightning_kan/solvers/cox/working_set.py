@@ -27,7 +27,7 @@ def allowed_slack(penalties: np.ndarray, tolerance: float) -> np.ndarray:
 
 
 class WorkingSet:
-    """Its members are the covariates, which are never penalised, and then the features in the order added.
+    """The features being solved for: the covariates, which are never penalised, and then others in the order added.
 
     `order` lists the fitted rows as the likelihood has them, and then the held-out ones. `room` is the bytes to spare.
     """
@@ -131,7 +131,7 @@ class WorkingSet:
         return out * self.scales
 
     def _hessian(self, now: Evaluation) -> tuple[np.ndarray, bool]:
-        """Return its root where sweeps over that cost less than forming it would, and otherwise the matrix itself."""
+        """Return the Hessian and False, or its root and True where sweeps over that cost less than forming it."""
         count, running = len(self.means), np.zeros(len(self.means))
         room = self._room - self._lines.nbytes
         is_large = count > min(_GRAM_UP_TO, self._fitted // 6)

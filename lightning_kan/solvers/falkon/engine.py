@@ -28,9 +28,9 @@ _SOLVED_SHARE, _HALVINGS = 0.02, 12
 
 @dataclass
 class _Iterate:
-    """Each is (centres, targets): the result; where the Newton system was set up; and the state of its solution.
+    """The coefficients, the point at which the Newton system was set up, and the state of its conjugate gradients.
 
-    A checkpoint holds them under these names.
+    Each is (centres, targets). A checkpoint holds them under these names.
     """
 
     beta: Tensor
@@ -101,19 +101,19 @@ class FalkonEngine(Engine):
             self._now = _Iterate(*self._y.new_zeros(5, len(centres), self._y.shape[1]))
             self._values = torch.zeros_like(self._y)
             self._objective = self._objectives(self._values, self._now.beta).sum().item()
-            self._set_up()
+            self._set_up_newton_system()
         else:
             self._now = now = _Iterate(**{each.name: state[each.name].to(device) for each in fields(_Iterate)})
             self._values, anchored, self._moved_values = (
                 self._products(self._preconditioner.coefficients(each))[0] for each in (now.beta, now.anchor, now.moved)
             )
-            self._weigh(anchored)
+            self._take_curvatures(anchored)
             self._first_size, self._size = state["first_residual_size"].to(device), state["residual_size"].to(device)
             self._objective, self._is_stale = float(state["objective"]), bool(state["is_stale"])
 
     def step(self) -> Progress:
         if is_fresh := self._is_stale:
-            self._set_up()
+            self._set_up_newton_system()
         now, before, precondition = self._now, self._objective, self._preconditioner
         along, back = self._products(precondition.coefficients(now.direction), self._curvatures)
         bent = precondition.pulled_back(self._communicator.all_reduce(back)) + self._ridge * now.direction
@@ -181,7 +181,7 @@ class FalkonEngine(Engine):
         penalty = self._ridge / 2 * beta.square().sum(0) * (self._communicator.rank == 0)
         return self._communicator.all_reduce((self._weights * losses).sum(0) + penalty)
 
-    def _weigh(self, anchored: Tensor) -> None:
+    def _take_curvatures(self, anchored: Tensor) -> None:
         """Take the loss's curvatures at the anchor, whose values for this rank's rows are given."""
         self._anchored, precondition = anchored, self._preconditioner
         own, at_centres = torch.full_like(anchored, 2), torch.full_like(self._now.anchor, 2)
@@ -192,10 +192,10 @@ class FalkonEngine(Engine):
         with self._communicator.together():
             self._job.blocks.whole(lambda: precondition.weigh(at_centres.mean(1), self._ridge))
 
-    def _set_up(self) -> None:
+    def _set_up_newton_system(self) -> None:
         now, values = self._now, self._values
         now.anchor, now.moved, self._moved_values = now.beta, torch.zeros_like(now.beta), torch.zeros_like(values)
-        self._weigh(values)
+        self._take_curvatures(values)
         slopes = (values + self._offset).sigmoid() - self._y if self._logistic else 2 * (values - self._y)
         back = self._communicator.all_reduce(self._products(now.moved, shifts=slopes * self._weights)[1])
         now.residual = -self._preconditioner.pulled_back(back) - self._ridge * now.beta

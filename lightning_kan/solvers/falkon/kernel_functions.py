@@ -13,7 +13,7 @@ KERNELS = (*_RADIAL, "polynomial", "linear")
 
 @dataclass(frozen=True)
 class Kernel:
-    """With `r = |x - c| / sigma`: `exp(-r^2 / 2)`, `exp(-r)`, Matern's, `(1 + x.c / sigma^2)^degree`, or `x.c`."""
+    """A kernel function of a row `x` and a centre `c`. `Falkon` gives the formula of each kind."""
 
     kind: str
     sigma: float

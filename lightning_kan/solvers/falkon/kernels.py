@@ -1,4 +1,4 @@
-"""The fused CPU twin of `products.plain`. A float32 tile of the kernel is used at once, with float64 sums."""
+"""The compiled twin of `products.plain`. A float32 tile of the kernel is used at once, with float64 sums."""
 
 import math
 
@@ -42,7 +42,7 @@ class PackedCentres:
         cache: Tensor | None = None,
         filled: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        """As `plain`. `cache` (m, padded) is for the kernel of the first m rows, and holds it already if `filled`."""
+        """Return what `plain` does. `cache` (m, padded) is for the first m rows' kernel, and holds it if `filled`."""
         nothing = np.empty((0, vectors.shape[1]))
         padded = np.zeros((vectors.shape[1], self.padded))
         padded[:, : self.count] = vectors.T
@@ -125,7 +125,7 @@ def _amount(
 
 @kernel
 def _fill(x: Pointer, rows: int, width: int, panels: Pointer, count: int, form: Pointer, tile: Pointer) -> None:
-    """Distances are summed from differences, so that close points keep their digits."""
+    """Write a tile of the kernel. Distances are summed from differences, so that close points keep their digits."""
     for panel in range(count):
         centres = panels + panel * width * PANEL
         for i in range(0, rows, 4):

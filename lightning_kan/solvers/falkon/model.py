@@ -1,4 +1,4 @@
-"""The Falkon module."""
+"""`Falkon`: the LightningModule, and its predictions."""
 
 import os
 from typing import Any, Literal
@@ -18,10 +18,11 @@ from lightning_kan.solvers.supervised import SupervisedSolver
 
 
 class Falkon(SupervisedSolver):
-    """Kernel ridge or logistic regression on a few thousand centres, by Rudi, Carratino and Rosasco's (2017) method.
+    """Kernel ridge or logistic regression on a few thousand Nystrom centres (Rudi, Carratino and Rosasco, 2017).
 
     It minimises the mean loss plus `regularization` times the squared kernel norm, summed over the targets or classes.
     The features are those of `TableDataModule`, so standardised. The target's mean, or its log-odds, is the intercept.
+    For n rows, `predict` and `predict_proba` return (n), or (n, outputs).
 
     Args:
         centers: How many training rows to draw as centres; all, if there are fewer. Or your own, as a file, frame or
@@ -31,12 +32,20 @@ class Falkon(SupervisedSolver):
             `(1 + x.c / sigma^2)^degree`, and "linear" `x.c`.
         sigma: The bandwidth. By default it comes from the median distance between rows.
         nu: The smoothness of the Matern kernel: 0.5, 1.5 or 2.5.
-        degree: That of the polynomial kernel.
+        degree: The degree of the polynomial kernel.
         loss: By default logistic for classes, and squared for numbers.
         seed: Chooses the centres. By default that of `seed_everything`, or 0.
         tolerance: Stop once the objective falls by less than this share of itself in a step.
         memory: The budget of each rank, in bytes or as "4GB". By default it is measured.
         memory_slack: The share of the measured free memory to use.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> from lightning_kan import TableDataModule
+        >>> model, x = Falkon(centers=20), torch.linspace(0, 3, 200)[:, None]
+        >>> Trainer(accelerator="cpu", devices=1, barebones=True).fit(model, TableDataModule(x, x[:, 0].sin()))
+        >>> round(float(model.predict(torch.tensor([[1.0]]))), 2)
+        0.84
     """
 
     budget = 300

@@ -10,8 +10,9 @@ _BLOCK = 256
 
 
 class Preconditioner:
-    """With the centres' kernel `L L^T`, the solver works on `beta = L^T alpha`, whose length is the kernel norm.
+    """Applies an approximate inverse Hessian, and converts between the coefficients `alpha` and `beta`.
 
+    With the centres' kernel `L L^T`, the solver works on `beta = L^T alpha`, whose length is the kernel norm.
     `rounding` is that of the rows' kernel. It sets the jitter, below which a direction would be only noise.
     """
 
@@ -40,7 +41,7 @@ class Preconditioner:
         return torch.linalg.solve_triangular(self.lower.T, beta, upper=True)
 
     def pulled_back(self, slopes: Tensor) -> Tensor:
-        """Turn slopes by alpha into slopes by beta."""
+        """Turn a gradient by alpha into one by beta."""
         return torch.linalg.solve_triangular(self.lower, slopes, upper=False)
 
     def __call__(self, residual: Tensor) -> Tensor:

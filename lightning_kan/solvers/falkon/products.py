@@ -39,7 +39,7 @@ class KernelProducts:
     def __call__(
         self, vectors: Tensor, weights: Tensor | None = None, shifts: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """As `plain`, for all the rows."""
+        """Return what `plain` does, for all the rows."""
         if self._packed is not None:
             results = self._packed.products(self._x, vectors, weights, shifts, self._cache, self._filled)
             self._filled = True

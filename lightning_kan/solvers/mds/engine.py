@@ -107,7 +107,7 @@ class MDSEngine(Engine):
         return self._fixed | {"embedding": (self._x * self._unit).cpu(), "history": history.cpu()}
 
     def _first_embedding(self) -> Tensor:
-        """Return classical scaling's, or where pairs are unknown, the better of that and one by shortest paths."""
+        """Return classical scaling's embedding, or where pairs are unknown, the better of that and Isomap's."""
         communicator, n, dim = self._communicator, self.rows, self._job.options["dim"]
         starts = [classical(self._inner_products(), n, dim, self._job.seed, communicator.device)]
         if self._weights is not None and not self._from_points and self._known < n * (n - 1):

@@ -1,4 +1,4 @@
-"""Torgerson's (1952) classical scaling with no n x n temporary, and a start for where many pairs are unknown."""
+"""The first embedding: Torgerson's (1952) classical scaling with no n x n temporary, or else by shortest paths."""
 
 from collections.abc import Callable
 

@@ -98,7 +98,7 @@ def _check_diagonal(given: DistMatrix, source: MatrixSource) -> None:
 
 
 def _check_symmetry(matrix: DistMatrix, source: MatrixSource) -> None:
-    """Compare its products with a random vector from either side, which needs no transpose to be sent."""
+    """Refuse an asymmetric matrix. Comparing its left and right products with a random vector sends no transpose."""
     communicator, n, rows = matrix.communicator, matrix.shape[0], matrix.local
     probe = rng.draw(0, range(n), range(1), normal=True)[:, 0].to(matrix.device)
     gaps = torch.zeros_like(probe)

@@ -1,4 +1,4 @@
-"""The fused CPU twin of `stress.of_rows`, summed over rows. It visits each pair once, and allocates one tile."""
+"""The compiled twin of `stress.of_rows`, summed over rows. It visits each pair once, and allocates one tile."""
 
 import numpy as np
 import torch
@@ -40,7 +40,7 @@ def _stress(
     share: int,
     shares: int,
 ) -> float:
-    """Row i takes the next n / 2 rows, around the end, so that all rows have equal work."""
+    """Return the stress, and add to `gradient`. Row i takes the next n / 2 rows, cyclically, so all have equal work."""
     n, total = x.shape[1], 0.0
     wanted, ones, pulls = np.empty(_TILE, given.dtype), np.ones(_TILE, given.dtype), np.empty(_TILE)
     for top in range(first + share * _ROWS_AT_A_TIME, last, shares * _ROWS_AT_A_TIME):

@@ -1,4 +1,4 @@
-"""The MDS module."""
+"""`MDS`: the LightningModule, and the transform of new points."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -19,17 +19,24 @@ from lightning_kan.solvers.module import Solver
 
 
 class MDS(Solver):
-    """Place points in a few dimensions so that their distances match the given ones.
+    """Metric multidimensional scaling: finds an `embedding` (n, dim) whose distances match the given ones.
 
     It minimises the stress: the sum over pairs `i < j` of `w_ij (d_ij - |x_i - x_j|)^2`.
 
     Args:
         dim: The dimensions of the embedding.
-        precomputed: Whether the matrix holds the dissimilarities `d`. Otherwise its rows are Euclidean points.
-        seed: For the start. By default that of `seed_everything`, or 0.
+        precomputed: Whether the matrix holds the dissimilarities `d` (n, n). Otherwise its rows are Euclidean points.
+        seed: Seeds the initialisation. By default that of `seed_everything`, or 0.
         tolerance: Stop once the stress falls by less than this share of itself in a step.
         memory: The budget of each rank, in bytes or as "4GB". By default it is measured.
         memory_slack: The share of the measured free memory to use.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> model, points = MDS(dim=2), torch.tensor([[0.0, 0, 1], [3, 0, 1], [0, 4, 1]])
+        >>> Trainer(accelerator="cpu", devices=1, barebones=True).fit(model, MatrixDataModule(points))
+        >>> torch.pdist(model.embedding).round(decimals=3).tolist()
+        [3.0, 4.0, 5.0]
     """
 
     data_class = MatrixDataModule

@@ -22,7 +22,7 @@ _FIRST_MOMENTUM, _GROWTH, _CEILING_GROWTH, _CUT = 0.5, 1.1, 1.02, 1.5
 
 
 class _Iterate(NamedTuple):
-    """W's transpose and H, which are the result; W before it was extrapolated; and H after."""
+    """The factors. `left` is W's transpose and `right` is H; `left_behind` lacks momentum, and `right_ahead` has it."""
 
     left: Tensor
     right: Tensor

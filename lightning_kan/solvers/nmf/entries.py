@@ -1,4 +1,4 @@
-"""The matrix that NMF fits: checked, weighted, and seen through the normal equations of either factor."""
+"""The weighted matrix that NMF fits, and the normal equations of either factor."""
 
 import functools
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _VALUES_IN_CACHE = 1 << 18
 
 
 class Entries(NamedTuple):
-    """Some rows. `weighted` is the weights times the values, and `weights` is None where all are 1."""
+    """A run of rows of X. `weighted` is the weights times the values, and `weights` is None where all are 1."""
 
     weighted: Tensor
     weights: Tensor | None
@@ -34,7 +34,7 @@ class Entries(NamedTuple):
         return Entries(self.weighted, one.expand(self.weighted.shape))
 
     def in_float64(self) -> Iterator[tuple[slice, "Entries"]]:
-        """Yield pieces whose copies stay in cache."""
+        """Yield the rows in float64, in pieces that stay in cache."""
         rows, stored = self.weighted.shape[0], sparse.stored(self.weighted)
         is_whole = stored.dtype == torch.float64 or not stored.is_cpu or sparse.is_sparse(self.weighted)
         for part in steps(rows, rows if is_whole else max(64, _VALUES_IN_CACHE // self.weighted.shape[1])):

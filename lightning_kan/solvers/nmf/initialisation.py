@@ -1,4 +1,4 @@
-"""The first factors: Boutsidis and Gallopoulos's (2008) non-negative parts of the leading singular vectors.
+"""NNDSVD initialisation (Boutsidis and Gallopoulos, 2008): the non-negative parts of the leading singular vectors.
 
 The vectors come from a randomised range finder (Halko, Martinsson and Tropp, 2011).
 """
@@ -73,7 +73,7 @@ def first_factors(filled: MeanImputed, rank: int, seed: int) -> tuple[Tensor, Te
     norms = left_norms[chosen][0] * right_norms[chosen][0]
 
     def floored(factor: Tensor, own: slice, axis: int) -> Tensor:
-        """No value starts at 0, and components beyond the matrix's own rank start apart."""
+        """Raise the factor to small random values, so that none starts at 0 and surplus components start apart."""
         draws = rng.draw(seed + 1 + axis, range(own.start, own.stop), range(rank)).T.to(x.device)
         padded = torch.nn.functional.pad(factor, (0, 0, 0, rank - len(factor)))
         return padded.maximum(_FLOOR * (norms / x.shape[axis]).sqrt() * draws).to(x.dtype).contiguous()

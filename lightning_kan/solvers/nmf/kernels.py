@@ -1,4 +1,4 @@
-"""The CPU twin of `updates.hals`, which keeps a tile of the factor in cache for all sweeps."""
+"""The compiled twin of `updates.hals`, which keeps a tile of the factor in cache for all sweeps."""
 
 import numpy as np
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""The NMF module."""
+"""`NMF`: the LightningModule, and the transform of new rows."""
 
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -21,19 +21,26 @@ _SWEEPS_AT_A_TIME, _MOST_ROUNDS = 25, 200
 
 
 class NMF(Solver):
-    """Factor a non-negative matrix X as W H, with W (rows, rank) and H (rank, columns) non-negative.
+    """Non-negative matrix factorisation of X (rows, columns) as `W` (rows, rank) times `H` (rank, columns).
 
     It minimises the squared Frobenius error over the entries that are not missing, plus the penalties.
 
     Args:
         rank: The number of components.
-        method: "hals" is extrapolated, and by far the fastest.
-        regularization: Times the sum of squares of W and of H.
-        l1: Times the sum of W and of H.
-        seed: For the start. By default that of `seed_everything`, or 0.
+        method: The update rule. "hals", hierarchical alternating least squares with momentum, is by far the fastest.
+        regularization: The strength of the L2 penalty, the sum of squares of W and of H.
+        l1: The strength of the L1 penalty, the sum of W and of H.
+        seed: Seeds the initialisation. By default that of `seed_everything`, or 0.
         tolerance: Stop once the objective falls by less than this share of itself in a step.
         memory: The budget of each rank, in bytes or as "4GB". By default it is measured.
         memory_slack: The share of the measured free memory to use.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> model, x = NMF(rank=1), torch.tensor([[1.0, 2.0], [2.0, 4.0], [3.0, 6.0]])
+        >>> Trainer(accelerator="cpu", devices=1, barebones=True).fit(model, MatrixDataModule(x))
+        >>> torch.allclose(model.W @ model.H, x, atol=1e-3)
+        True
     """
 
     data_class = MatrixDataModule

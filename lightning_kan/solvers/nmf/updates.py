@@ -1,6 +1,7 @@
-"""Ways to lower `f.G.f / 2 - c.f` over `f >= 0`, for each column `f` of a factor (rank, n) and `c` of `cross`.
+"""NMF's update rules, in plain torch. Each returns a new factor (rank, n).
 
-`gram` is (rank, rank), or (n, rank, rank) where each column has its own. Each returns a new factor.
+They lower `f.G.f / 2 - c.f` over `f >= 0`, for each column `f` of the factor and `c` of `cross`. `gram` is G:
+(rank, rank), or (n, rank, rank) where each column has its own.
 """
 
 import torch

@@ -46,7 +46,7 @@ def adjoint(flows: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Penalty:
-    """Half the sum of squared differences for "quadratic", and the sum of their norms at each pixel for "tv"."""
+    """A roughness penalty: half the sum of squared differences ("quadratic"), or the total variation ("tv")."""
 
     kind: str
     strength: float

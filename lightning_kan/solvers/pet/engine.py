@@ -47,7 +47,7 @@ class PETEngine(Engine):
         part, self._system = self._own_ring(len(counts)) if source is None else self._own_rows(source)
         self._counts = torch.tensor(counts[part], device=communicator.device)
         self._background = torch.tensor(background[part], device=communicator.device)
-        self._sensitivity, blind = self._survey()
+        self._sensitivity, blind = self._sensitivities()
         lost, y = float(self._counts[blind].sum()), self._counts.masked_fill_(blind, 0)
         own = y.sum(), (self._background - y).sum(), (y - torch.xlogy(y, y) + torch.lgamma(y + 1)).sum()
         lost, self._total, self._offset, self._saturated = communicator.reduce_numbers([lost, *map(float, own)])
@@ -69,7 +69,7 @@ class PETEngine(Engine):
             return part, sparse.as_matrix(ring_system(shape, detectors_for(bins) or 0, part)).to(communicator.device)
 
     def _own_rows(self, source: MatrixSource) -> tuple[slice, Tensor]:
-        """As `_own_ring`, for the user's own system matrix."""
+        """Plan the memory, and return this rank's bins with their rows of the user's own system matrix."""
         communicator, job = self._communicator, self._job
         part, dtype = source.row_shares(communicator.size)[communicator.rank], job.float_type(None, source.float_type)
         job.make_plan(Size(*source.shape, source.entries, dtype.itemsize, on_host=job.kernels))
@@ -78,7 +78,7 @@ class PETEngine(Engine):
             checks.refuse_entries(rows, part.start, source, "a system matrix holds finite values of 0 or more")
         return part, rows
 
-    def _survey(self) -> tuple[Tensor, Tensor]:
+    def _sensitivities(self) -> tuple[Tensor, Tensor]:
         """Return each pixel's sum over all bins, and which of this rank's bins see no pixel and have no background."""
         sensitivity = self._counts.new_zeros(math.prod(self._shape))
         blind = torch.zeros_like(self._counts, dtype=torch.bool)

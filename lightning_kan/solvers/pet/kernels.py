@@ -28,7 +28,7 @@ def sums(system: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _arrays(system: Tensor) -> list[np.ndarray]:
-    """The indices are unsigned, so that using one needs no test for a negative number."""
+    """Return a CSR matrix's arrays. The indices are unsigned, so that using one needs no test for a negative number."""
     indices = (each.numpy().view(f"u{each.element_size()}") for each in (system.crow_indices(), system.col_indices()))
     return [*indices, system.values().numpy()]
 

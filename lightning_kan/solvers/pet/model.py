@@ -1,4 +1,4 @@
-"""The PET module."""
+"""`PET`: the LightningModule."""
 
 from typing import Any, Literal
 
@@ -13,7 +13,7 @@ from lightning_kan.solvers.pet.scanner import image_shape
 
 
 class PET(Solver):
-    """Reconstruct an image from the counts of an emission scan.
+    """Emission tomography by accelerated MLEM: reconstructs an `image`, shaped as `size`, from a scan's counts (bins).
 
     It minimises the negative Poisson log-likelihood of the counts, plus `regularization` times the penalty.
 
@@ -23,10 +23,18 @@ class PET(Solver):
         penalty: "quadratic" is half the sum of squared differences between neighbours. "tv" is the isotropic total
             variation, which keeps edges.
         regularization: The strength of the penalty, in the image's units.
-        accelerate: With False and no penalty, each step is one of plain MLEM.
+        accelerate: Whether to use momentum. With False and no penalty, each step is one of plain MLEM.
         tolerance: Stop once a step lowers the objective by less than this share of its excess over a perfect fit's.
         memory: The budget of each rank, in bytes or as "4GB". By default it is measured.
         memory_slack: The share of the measured free memory to use.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> from lightning_kan.solvers.pet import phantom, simulate
+        >>> model, (counts, _) = PET(8, penalty="tv", tolerance=1e-3), simulate(phantom(8), detectors=24)
+        >>> Trainer(accelerator="cpu", devices=1, barebones=True).fit(model, ScanDataModule(counts))
+        >>> model.image.shape
+        torch.Size([8, 8])
     """
 
     data_class = ScanDataModule

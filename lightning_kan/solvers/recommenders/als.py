@@ -1,4 +1,4 @@
-"""Alternating least squares with both tables of factors sharded.
+"""Alternating least squares with both tables of factors split over the ranks.
 
 To solve for its own rows, a rank fetches the other table's rows that a block of them needs. A small table is shared
 whole instead. And where the items are few beside the users, an item's users are never fetched: each rank adds its own

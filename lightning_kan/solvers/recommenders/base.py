@@ -1,4 +1,4 @@
-"""Using fitted factors: recommending, similar items, new users, and the quality of the rankings."""
+"""`Recommender`, the base of ALS and BPR: recommendations, similar items, new users and ranking metrics."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ _USERS_AT_A_TIME = 4096
 
 
 class Recommender(Solver):
-    """A pair's score is the product of its user's and its item's factors.
+    """A matrix factorisation in which a pair's score is the dot product of its user's and its item's factors.
 
     `interactions` is always an `InteractionsDataModule` or its `path`. Tables of results are Arrow's, best first.
     """
@@ -76,7 +76,7 @@ class Recommender(Solver):
     def recommend_in_chunks(
         self, users: Any = None, k: int = 10, *, interactions: Any = None, filter_seen: bool = True
     ) -> Iterator[pa.Table]:
-        """As `recommend`, some users at a time."""
+        """Yield the rows of `recommend`, for some users at a time."""
         checks.whole_numbers({"k": k}, "k")
         ids, lists = (self._ids("user"), None) if interactions is None else self._lists(interactions)
         chosen = np.arange(len(ids)) if users is None else _known(ids, users, "user")
@@ -125,7 +125,7 @@ class Recommender(Solver):
         return ranking.quality(best.numpy(), *np.divmod(pairs, width))
 
     def predictions(self, data: InteractionsDataModule) -> Iterator[pa.Table]:
-        """A pair with an unknown user or item has an empty score."""
+        """Yield each pair's `user`, `item` and `score`, which is empty if the user or the item is unknown."""
         for chunk in data.open_interactions().chunks():
             users, items = self._ids("user").find(chunk.users), self._ids("item").find(chunk.items)
             scores = [

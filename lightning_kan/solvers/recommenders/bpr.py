@@ -1,4 +1,4 @@
-"""Bayesian personalised ranking (Rendle, Freudenthaler, Gantner and Schmidt-Thieme, 2009) with both tables sharded.
+"""Bayesian personalised ranking (Rendle, Freudenthaler, Gantner and Schmidt-Thieme, 2009) with both tables split.
 
 A step is an epoch, made of rounds. A round takes a run of users with all their items, fetches those items' factors, and
 hands their gradients back. Its draws depend on the seed alone, so the result does not depend on ranks or threads.
@@ -102,10 +102,10 @@ class BPREngine(FactorEngine):
             pieces.append((items, for_items))
             if len(pieces) > 1 or communicator.size > 1:
                 items, places = torch.cat([items for items, _ in pieces]).unique(return_inverse=True)
-                ways = torch.cat([ways for _, ways in pieces])
-                pieces = [(items, ways.new_zeros(len(items), ways.shape[1]).index_add_(0, places, ways))]
-        for items, ways in pieces:
-            plain.adagrad_step(self._items.own, self._histories[1], items, ways, rate)
+                descent = torch.cat([descent for _, descent in pieces])
+                pieces = [(items, descent.new_zeros(len(items), descent.shape[1]).index_add_(0, places, descent))]
+        for items, descent in pieces:
+            plain.adagrad_step(self._items.own, self._histories[1], items, descent, rate)
         return loss
 
     def _gradients(self, users: Tensor, fetched: Fetched, lists: Lists) -> tuple[Tensor, Tensor, float]:

@@ -1,4 +1,4 @@
-"""What ALS and BPR share: the sharded interactions and factors, and the validation of their rankings."""
+"""The base of ALS's and BPR's engines: it splits the interactions and factors over the ranks, and validates."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -33,7 +33,7 @@ def table_bytes(rows: int, options: Options) -> int:
 
 
 def shared_needs(size: Size, ranks: int, options: Options) -> dict[str, int]:
-    """The interactions themselves are not counted, since they go to disk when the host is short of memory."""
+    """Return the bytes that both engines hold, but for the interactions, which go to disk if memory is short."""
     return {
         "the user factors": table_bytes(-(-size.rows // ranks), options),
         "the item factors": table_bytes(-(-size.columns // ranks), options),
@@ -54,7 +54,9 @@ def _signature(lists: Lists, users: range) -> float:
 
 @dataclass(frozen=True)
 class Validation:
-    """Its methods are collective. A pair is a user's place in the sample, and an item.
+    """A fixed sample of users, whose rankings are scored against their held-out items after each step.
+
+    The methods are collective. A pair is a user's place in the sample, and an item.
 
     Attributes:
         own_users: The rows of the sample's users that this rank holds.

@@ -16,9 +16,10 @@ _VALUES_AT_A_TIME = 1 << 19
 
 
 class Fetched(NamedTuple):
-    """`slots` (n) says where each row asked for is: at that row of the rank's own, or at `-1 - slot` of `rows`.
+    """Rows of factors that were fetched from their owners.
 
-    The rest is the way back: the rows that others took from this rank, and the counts taken and given.
+    `slots` (n) says where each row asked for is: at that row of the rank's own, or at `-1 - slot` of `rows`. The rest
+    is for `hand_back`: the rows that others took from this rank, and the counts taken and given.
     """
 
     slots: np.ndarray
@@ -29,7 +30,7 @@ class Fetched(NamedTuple):
 
 
 class Factors:
-    """`own` holds this rank's rows. All methods but `pieces`, `draw` and `load` are collective."""
+    """A table (total, width), of which this rank holds `own`. All but `pieces`, `draw` and `load` are collective."""
 
     def __init__(self, total: int, width: int, dtype: torch.dtype, communicator: Communicator) -> None:
         self.total, self._communicator = total, communicator

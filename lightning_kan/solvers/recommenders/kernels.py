@@ -42,7 +42,7 @@ def solve(
 def sums_by_column(
     vectors: Tensor, lists: Lists, factors: Tensor, confidence: float, base: float
 ) -> tuple[Tensor, float]:
-    """As `weighted_sums`, for a vector for each column of the lists, whose rows have the `factors`."""
+    """Return `plain.weighted_sums`, given a vector for each column of the lists, whose rows have the `factors`."""
     padded = torch.nn.functional.pad(vectors, (0, -vectors.shape[1] % LANES)).numpy()
     arrays = padded, lists.starts, lists.columns, lists.weights, as_array(factors)
 
@@ -153,7 +153,7 @@ def _solve(
 
 @kernel
 def _begin(point: Pointer, width: int) -> float:
-    """The point is followed by its target, residual, direction and bent direction. Returns the squared residual."""
+    """Start conjugate gradients, and return the squared residual. The other four vectors follow `point` in memory."""
     target, residual, direction, bent = point + width, point + 2 * width, point + 3 * width, point + 4 * width
     for j in range(0, width, LANES):
         store(residual + j, load(target + j) - load(bent + j))
@@ -204,7 +204,7 @@ def _add_products(out: Pointer, rows: Pointer, extra: Pointer, count: int, vecto
 
 @kernel
 def _add_outer_products(system: Pointer, rows: Pointer, extra: Pointer, count: int, width: int) -> None:
-    """Only the lower triangle is kept up."""
+    """Add the rows' weighted outer products to the lower triangle of `system`."""
     for k in range(0, count, 4):
         four = rows + k * width
         for i in range(width):
@@ -215,7 +215,7 @@ def _add_outer_products(system: Pointer, rows: Pointer, extra: Pointer, count: i
 
 @vectorised
 def _cholesky_solve(system: np.ndarray, target: np.ndarray, factor: np.ndarray, out: np.ndarray) -> None:
-    """The target goes along as one more row, which makes the first of the two substitutions."""
+    """Solve by a Cholesky factor. The target goes along as one more row, which makes the forward substitution."""
     n, jitter = factor.shape[1], 1e-30
     for i in range(n):
         jitter = max(jitter, 1.2e-7 * system[i, i])
@@ -238,7 +238,7 @@ def _cholesky_solve(system: np.ndarray, target: np.ndarray, factor: np.ndarray, 
 def bpr_gradients(
     users: Tensor, items: Tensor, starts: np.ndarray, slots: np.ndarray, ridge: float
 ) -> tuple[Tensor, Tensor, float]:
-    """`slots` holds the seen items and then the unseen ones, as `Fetched` numbers them."""
+    """Return what `plain.bpr_gradients` does. `slots` holds the seen items and then the unseen, as in `Fetched`."""
     width, padding = users.shape[1], -users.shape[1] % LANES
     x, y = ((torch.nn.functional.pad(each, (0, padding)) if padding else each).numpy() for each in (users, items))
     for_users = np.zeros_like(x)
@@ -303,7 +303,7 @@ def _bpr_gradients(
 
 
 def _widened(builder: ir.IRBuilder, address: ir.Value, lanes: int) -> ir.Value:
-    """Move float16 bits into place and rescale them, which needs no instruction that a processor may lack."""
+    """Load float16 as float32 by shifting and rescaling, which needs no instruction that a processor may lack."""
     narrow, wide, floats = (ir.VectorType(kind, lanes) for kind in (ir.IntType(16), ir.IntType(32), ir.FloatType()))
     bits = builder.sext(builder.load(builder.inttoptr(address, narrow.as_pointer()), align=2), wide)
     bits = builder.and_(builder.shl(bits, wide([13] * lanes)), wide([0x8FFFE000 - 2**32] * lanes))
@@ -321,7 +321,7 @@ def half_at(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
 
 
 def as_array(table: Tensor) -> np.ndarray:
-    """Numba has no float16, so that goes as its bits."""
+    """Return the table as an array. Numba has no float16, so that goes as its bits."""
     return (table.view(torch.uint16) if table.dtype == torch.float16 else table).numpy()
 
 

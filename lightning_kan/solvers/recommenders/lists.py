@@ -20,7 +20,7 @@ _ENTRIES_AT_A_TIME = 1 << 17
 
 @dataclass(frozen=True)
 class Lists:
-    """Row k has the distinct, sorted `columns[starts[k]:starts[k + 1]]`, with those `weights`."""
+    """A CSR matrix: row k has the distinct, sorted `columns[starts[k]:starts[k + 1]]`, with those `weights`."""
 
     starts: np.ndarray
     columns: np.ndarray
@@ -45,7 +45,7 @@ class Lists:
 
     @property
     def cost(self) -> int:
-        """Its rows and its entries, each of which takes about one factor's worth of working memory."""
+        """The number of rows plus that of entries, each of which takes about one factor's worth of working memory."""
         return len(self) + int(self.starts[-1])
 
     def rows_at(self, cost: slice) -> slice:

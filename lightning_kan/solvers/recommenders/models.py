@@ -1,4 +1,4 @@
-"""The ALS and BPR modules."""
+"""`ALS` and `BPR`: the LightningModules, and how each folds in new users."""
 
 from typing import TYPE_CHECKING, Literal
 
@@ -24,20 +24,30 @@ class ALS(Recommender):
 
     Over all pairs it minimises `c (p - x.y)^2`, plus `regularization` times the factors' sum of squares. A seen pair
     has `p = 1` and `c = 1 + confidence * weight`, and any other `p = 0` and `c = 1`.
+    The result is `user_factors` (users, factors) and `item_factors` (items, factors).
 
     Args:
         factors: The length of each user's and each item's vector.
         regularization: The strength of the penalty.
         confidence: What a unit of weight adds to a pair's confidence.
         method: "cg" takes a few conjugate-gradient steps on each row, and "exact" solves for it.
-        cg_steps: How many.
+        cg_steps: The number of those steps.
         storage: The type in which the factors are kept. The arithmetic is float32.
-        k: The length of the lists that are validated.
+        k: The cut-off of the ranking metrics: recall, MAP and NDCG at k.
         patience: With held-out pairs and no limit given, stop after this many steps without a better NDCG.
-        seed: For the start. By default that of `seed_everything`, or 0.
+        seed: Seeds the initialisation. By default that of `seed_everything`, or 0.
         tolerance: Stop once the objective falls by less than this share of itself in a step.
         memory: The budget of each rank, in bytes or as "4GB". By default it is measured.
         memory_slack: The share of the measured free memory to use.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> from lightning_kan.data import InteractionsDataModule
+        >>> seen = torch.tensor([[1, 1, 0, 0], [1, 0, 0, 0], [0, 0, 1, 1]]).to_sparse()  # Users by items.
+        >>> model, data = ALS(factors=2, regularization=0.1), InteractionsDataModule(seen)
+        >>> Trainer(accelerator="cpu", devices=1, barebones=True).fit(model, data)
+        >>> model.recommend(users=[1], k=1)["item"].to_pylist()
+        [1]
     """
 
     budget = 200
@@ -88,18 +98,28 @@ class BPR(Recommender):
 
     It minimises the mean over seen pairs, each with an unseen item drawn at random, of `-log sigmoid(x.y - x.y')` plus
     `regularization` times the three vectors' sum of squares. Weights play no part. A step is an epoch.
+    The result is `user_factors` (users, factors) and `item_factors` (items, factors).
 
     Args:
         factors: The length of each user's and each item's vector.
         regularization: The strength of the penalty.
         learning_rate: The length of a vector's first step. AdaGrad shortens the later ones.
         storage: The type in which the factors are kept. The arithmetic is float32.
-        k: The length of the lists that are validated.
+        k: The cut-off of the ranking metrics: recall, MAP and NDCG at k.
         patience: With held-out pairs and no limit given, stop after this many steps without a better NDCG.
-        seed: For the start and the draws. By default that of `seed_everything`, or 0.
+        seed: Seeds the initialisation and the negative sampling. By default that of `seed_everything`, or 0.
         tolerance: Stop once the objective falls by less than this share of itself in a step, over the last ten.
         memory: The budget of each rank, in bytes or as "4GB". By default it is measured.
         memory_slack: The share of the measured free memory to use.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> from lightning_kan.data import InteractionsDataModule
+        >>> seen = torch.tensor([[1, 1, 0, 0], [1, 0, 0, 0], [0, 0, 1, 1]]).to_sparse()  # Users by items.
+        >>> model, data = BPR(factors=2), InteractionsDataModule(seen)
+        >>> Trainer(accelerator="cpu", devices=1, barebones=True).fit(model, data)
+        >>> model.recommend(users=[1], k=1)["item"].to_pylist()
+        [1]
     """
 
     budget = 500
@@ -138,6 +158,8 @@ class BPR(Recommender):
             # All users have the same draws, so that none depends on who else is folded in.
             unseen = unseen_items(lists, rng.hashed(0, np.full(len(lists), epoch)), len(items))
             slots, rows, _ = indexing.compact(np.concatenate([lists.columns, unseen]), len(items), 0, 1, True)
-            ways = kernels.bpr_gradients(users, items[rows].float(), lists.starts, slots, options["regularization"])[0]
-            plain.adagrad_step(users, history, slice(None), ways, options["learning_rate"])
+            descent = kernels.bpr_gradients(users, items[rows].float(), lists.starts, slots, options["regularization"])[
+                0
+            ]
+            plain.adagrad_step(users, history, slice(None), descent, options["learning_rate"])
         return users

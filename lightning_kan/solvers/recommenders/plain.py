@@ -60,7 +60,7 @@ def solve(rows: int, gram: Tensor, owners: Tensor, factors: Tensor, extra: Tenso
 def bpr_gradients(
     users: Tensor, items: Tensor, owners: Tensor, seen: Tensor, unseen: Tensor, ridge: float
 ) -> tuple[Tensor, Tensor, float]:
-    """Return the ways down for the users and the items, and the sum of the loss, over triples of their rows."""
+    """Return minus BPR's gradient for the users and for the items, and the summed loss, over triples of their rows."""
     x, liked, other = users[owners], items[seen], items[unseen]
     margins = (x * (liked - other)).sum(1, keepdim=True)
     pulls = torch.sigmoid(-margins)
@@ -71,7 +71,7 @@ def bpr_gradients(
     return for_users, for_items, float(losses.sum(dtype=torch.float64))
 
 
-def adagrad_step(table: Tensor, history: Tensor, rows: Tensor | slice, ways: Tensor, rate: float) -> None:
+def adagrad_step(table: Tensor, history: Tensor, rows: Tensor | slice, descent: Tensor, rate: float) -> None:
     """Take an AdaGrad step (Duchi, Hazan and Singer, 2011) on distinct rows, with one running sum for each."""
-    history[rows] = sums = history[rows] + torch.linalg.vector_norm(ways, dim=1).square_()
-    table[rows] = table[rows].float().addcmul_(ways, (sums[:, None] + 1e-12).rsqrt_(), value=rate).to(table.dtype)
+    history[rows] = sums = history[rows] + torch.linalg.vector_norm(descent, dim=1).square_()
+    table[rows] = table[rows].float().addcmul_(descent, (sums[:, None] + 1e-12).rsqrt_(), value=rate).to(table.dtype)

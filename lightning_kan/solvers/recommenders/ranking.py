@@ -1,4 +1,4 @@
-"""The best items for some users, and how good such lists are."""
+"""Top-k retrieval of items, and the ranking metrics: recall, MAP and NDCG."""
 
 import numpy as np
 import torch

@@ -51,7 +51,7 @@ def as_outputs(predictions: np.ndarray, fitted: Preprocessing) -> Tensor:
 
 
 class TreesEngine(Engine):
-    """There is a booster for each target. With fewer rows than ranks, every rank fits all of them alone."""
+    """Trains one booster for each target. With fewer rows than ranks, every rank fits all of them alone."""
 
     calm_steps = 2
 
@@ -157,7 +157,7 @@ class TreesEngine(Engine):
         return sets, masses
 
     def _common_bins(self, names: list[str], parameters: dict[str, Any]) -> Any:
-        """Left to itself each rank would bin by its own rows, and the trees would depend on the rank count."""
+        """Return a `Dataset` with bins for all ranks. Were each to bin its own rows, the trees would depend on them."""
         rows = torch.from_numpy(rows_for_bins(self.rows, parameters))
         sample = self._examples.features(self._examples.train, rows).numpy()
         return lightgbm().Dataset(sample, np.zeros(len(sample)), feature_name=names, params=parameters).construct()
@@ -177,7 +177,7 @@ class TreesEngine(Engine):
         return float((sums / masses).sum())
 
     def _validation_outputs(self) -> Tensor:
-        """LightGBM keeps these up to date tree by tree, but shows them only to a metric."""
+        """Return the validation rows' outputs, which LightGBM keeps up to date but shows only to a metric."""
         found: list[np.ndarray] = []
 
         def take(predictions: np.ndarray, _: object) -> list[Any]:
@@ -199,6 +199,6 @@ def _as_value_error() -> Iterator[None]:
 
 
 def _feature_names(names: list[str]) -> list[str]:
-    """LightGBM refuses JSON's marks in a name, and a name that repeats."""
+    """Return names that LightGBM takes: it refuses JSON's marks in a name, and a name that repeats."""
     plain = [re.sub(r'[\s",:\[\]{}]', "_", name) or "_" for name in names]
     return plain if len(set(plain)) == len(plain) else [f"{name}_{position}" for position, name in enumerate(plain)]

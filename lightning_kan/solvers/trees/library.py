@@ -1,4 +1,4 @@
-"""LightGBM itself, and the names of its parameters."""
+"""Loads LightGBM, and asks its C library for the names of its parameters and for its sample of rows."""
 
 import ctypes
 import difflib

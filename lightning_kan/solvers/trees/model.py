@@ -1,4 +1,4 @@
-"""The BoostedTrees module."""
+"""`BoostedTrees`: the LightningModule, and its predictions."""
 
 import re
 import warnings
@@ -27,16 +27,24 @@ class BoostedTrees(SupervisedSolver):
     """Gradient-boosted trees by LightGBM, whose data-parallel learner runs over the Trainer's ranks. A round is a step.
 
     With no limit given it stops after 100 rounds without a better validation AUPR or RMSE. Wherever early stopping is
-    in use, it predicts with the best round.
+    in use, it predicts with the best round. For n rows, `predict` and `predict_proba` return (n), or (n, outputs).
 
     Args:
         num_leaves: The most leaves in a tree.
-        learning_rate: What each tree is shrunk by.
+        learning_rate: The factor by which each tree is shrunk.
         tolerance: Stop once the training loss falls by less than this share of itself in a round.
         memory: The budget of each rank, in bytes or as "4GB". By default it is measured.
         memory_slack: The share of the measured free memory to use.
         parameters: Any other parameter of LightGBM's, such as `objective`, `num_iterations`, `early_stopping_round` or
             `device_type`. An unknown name is refused.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> from lightning_kan import TableDataModule
+        >>> model, x = BoostedTrees(num_iterations=20), torch.linspace(-1, 1, 200)[:, None]
+        >>> Trainer(accelerator="cpu", devices=1, barebones=True).fit(model, TableDataModule(x, x[:, 0] > 0))
+        >>> (model.predict_proba(torch.tensor([[-0.5], [0.5]])) > 0.5).tolist()
+        [False, True]
     """
 
     budget = 2000

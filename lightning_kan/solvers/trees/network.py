@@ -19,7 +19,10 @@ _AllGather = ctypes.CFUNCTYPE(None, c_void_p, c_int32, *_Blocks, c_void_p, c_int
 
 
 class Network:
-    """An exception cannot pass through LightGBM. It is raised once the round has ended on this rank's data."""
+    """Gives LightGBM a `Communicator`'s collectives as C callbacks.
+
+    An exception cannot pass through LightGBM, so it is raised once the round has ended on this rank's data.
+    """
 
     def __init__(self, communicator: Communicator) -> None:
         self._communicator = communicator
@@ -28,7 +31,7 @@ class Network:
 
     @contextmanager
     def connected(self) -> Iterator[None]:
-        """LightGBM keeps one network for each thread. Between rounds it has none, so a callback can use LightGBM."""
+        """Connect this thread's LightGBM for one round. Between rounds it has no network, so a callback can use it."""
         if self._communicator.size == 1:
             yield
             return
