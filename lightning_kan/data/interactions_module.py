@@ -1,6 +1,6 @@
 """The LightningDataModule for what users did with items."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from lightning.pytorch import LightningDataModule
 
+from lightning_kan._core.protocols import internal
 from lightning_kan._core.rng import as_share, hashed
 from lightning_kan.data.errors import DataError, after_rows
 from lightning_kan.data.ids import IdCollector, Ids, check_present
@@ -46,6 +47,10 @@ class InteractionsDataModule(LightningDataModule):
         seed: Chooses those pairs.
         stream: Whether to keep the sorted interactions on disk, in `TMPDIR`. By default, if memory is short.
         csv: Settles what a text file leaves ambiguous.
+
+    Example:
+        >>> data = InteractionsDataModule(pa.table({"user": [1, 1, 2], "item": ["tea", "jam", "tea"]}))
+        >>> plays = InteractionsDataModule("plays.parquet", item="song", weight="count", val_fraction=0.1)
     """
 
     def __init__(
@@ -69,10 +74,13 @@ class InteractionsDataModule(LightningDataModule):
         self.val_fraction, self.seed = val_fraction, seed
 
     @property
-    def _is_split(self) -> bool:
+    @internal
+    def has_split(self) -> bool:
+        """Whether any pairs may be held out, by a share or by a column."""
         return self.val_fraction > 0 or self._columns["split_column"] is not None
 
-    def _open(self) -> "Interactions":
+    @internal
+    def open_interactions(self) -> "Interactions":
         return Interactions(self)
 
 
@@ -105,11 +113,9 @@ class Interactions:
     def chunks(self) -> Iterator[Chunk]:
         """Yield the rows in order, with their ids as Arrow columns."""
         rows = 0
-        if self._matrix is not None:
-            for users, items, values in self._matrix.entry_chunks():
-                if (row := _first_wrong(values)) is not None:
-                    raise _refusal(values[row], self._matrix.place(users[row], items[row]))
-                weights = values.astype(np.float32)
+        if (matrix := self._matrix) is not None:
+            for users, items, values in matrix.entry_chunks():
+                weights = _as_weights(values, lambda k: matrix.place(users[k], items[k]))  # noqa: B023
                 yield Chunk(pa.array(users), pa.array(items), weights, np.full(len(weights), TRAIN, np.int8))
             return
         for table in self._source.chunks():
@@ -145,20 +151,15 @@ class Interactions:
         weights, parts = np.ones(table.rows, np.float32), np.full(table.rows, TRAIN, np.int8)
         if "weight" in names:
             values = read_values(table, names["weight"], "number", None, 1)[:, 0]
-            if (row := _first_wrong(values)) is not None:
-                raise _refusal(values[row], f"data row {row + 1} of column {names['weight']!r}")
-            weights = values.astype(np.float32)
+            weights = _as_weights(values, lambda row: f"data row {row + 1} of column {names['weight']!r}")
         if "split_column" in names:
             parts = read_parts(table, names["split_column"])
         return Chunk(users, items, weights, parts)
 
 
-def _first_wrong(weights: np.ndarray) -> int | None:
-    wrong = ~((weights >= 0) & (weights < 1e30))
-    return int(wrong.argmax()) if wrong.any() else None
-
-
-def _refusal(weight: float, place: str) -> DataError:
-    return DataError(
-        f"the weight is {'empty' if np.isnan(weight) else f'{weight:g}'} in {place}; give one of 0 or more"
-    )
+def _as_weights(values: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
+    """Return the values in float32. Raises DataError, naming its `place`, for the first that is no weight."""
+    if (wrong := ~((values >= 0) & (values < 1e30))).any():
+        held = "empty" if np.isnan(value := values[wrong][0]) else f"{value:g}"
+        raise DataError(f"the weight is {held} in {place(int(wrong.argmax()))}; give one of 0 or more")
+    return values.astype(np.float32)

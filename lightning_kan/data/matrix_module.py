@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from lightning.pytorch import LightningDataModule
 
+from lightning_kan._core.protocols import internal
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.io.table import CsvOptions
 from lightning_kan.data.matrices.opening import open_matrix
@@ -12,7 +13,7 @@ from lightning_kan.data.matrices.source import MatrixSource, in_another_order
 
 
 class MatrixDataModule(LightningDataModule):
-    """A matrix for `NMF` or `MDS`. Every row is fitted, unscaled, and each rank reads only its own.
+    """A matrix (rows, columns) for `NMF` or `MDS`. Every row is fitted, unscaled, and each rank reads only its own.
 
     Args:
         path: An npy, npz (dense or SciPy sparse), mtx or PLINK bed file, or any table that `TableDataModule` reads.
@@ -23,6 +24,10 @@ class MatrixDataModule(LightningDataModule):
         ignore_columns: Columns to leave out, as names, positions or globs.
         dtype: The type to compute in. By default the narrower one that holds the input exactly.
         csv: Settles what a text file leaves ambiguous.
+
+    Example:
+        >>> data = MatrixDataModule([[1.0, 2.0], [3.0, float("nan")]], weights=[[1, 2], [1, 0]])
+        >>> from_a_file = MatrixDataModule("spectra.csv", id_column="sample", dtype="float32")  # Read at the fit.
     """
 
     def __init__(
@@ -41,10 +46,14 @@ class MatrixDataModule(LightningDataModule):
         self.path, self.weights, self.dtype, self.csv = path, weights, dtype, csv
         self._aside = {"id_column": id_column, "ignore_columns": ignore_columns}
 
-    def _open(self, only: list[str] | None = None) -> MatrixSource:
+    @internal
+    def open_matrix(self, only: list[str] | None = None) -> MatrixSource:
+        """Open the matrix without reading it. With `only`, a table's other columns are left out."""
         return open_matrix(self.path, self.csv, self._aside, only)
 
-    def _open_weights(self, shape: tuple[int, int], beside: MatrixSource) -> MatrixSource | None:
+    @internal
+    def open_weights(self, shape: tuple[int, int], beside: MatrixSource) -> MatrixSource | None:
+        """Open any weights. Raises DataError unless they have this shape, and any names in the order of `beside`."""
         if self.weights is None:
             return None
         source = open_matrix(self.weights, self.csv)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from lightning.pytorch import LightningDataModule
 
+from lightning_kan._core.protocols import internal
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.io.arrays import NumpyFile, as_array
 from lightning_kan.data.io.table import CsvOptions
@@ -14,7 +15,7 @@ from lightning_kan.data.matrices import MatrixSource, open_matrix
 
 
 class ScanDataModule(LightningDataModule):
-    """The counts of a scan, for `PET`.
+    """The counts (bins) of an emission scan, for `PET`.
 
     Args:
         path: The counts, as an array or a file that `MatrixDataModule` reads. For a ring scanner there is one for each
@@ -23,6 +24,10 @@ class ScanDataModule(LightningDataModule):
         system: Your own system matrix (bins, pixels), sparse or dense. Each rank reads only its own rows.
         background: The expected counts that do not come from the image, such as randoms: a number, or one for each bin.
         csv: Settles what a text file leaves ambiguous.
+
+    Example:
+        >>> ring = ScanDataModule(np.array([5, 9, 4, 6, 8, 3]), background=0.5)  # The 6 pairs of 4 detectors.
+        >>> own = ScanDataModule(np.array([5, 9, 4, 6]), system=np.eye(4))  # 4 bins and 4 pixels.
     """
 
     def __init__(
@@ -36,7 +41,8 @@ class ScanDataModule(LightningDataModule):
         super().__init__()
         self.path, self.system, self.background, self.csv = path, system, background, csv
 
-    def _open(self) -> tuple[np.ndarray, np.ndarray, MatrixSource | None]:
+    @internal
+    def read_scan(self) -> tuple[np.ndarray, np.ndarray, MatrixSource | None]:
         """Return the counts (bins), the background (bins), and any system matrix, not yet read."""
         counts, system = self._read(self.path, "the counts"), None
         if self.system is not None:

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from lightning.pytorch import LightningDataModule
 
+from lightning_kan._core.protocols import internal
 from lightning_kan._core.rng import hashed
 from lightning_kan.data.columns import Labels, labels_of_rows
 from lightning_kan.data.errors import DataError, quoted
@@ -28,7 +29,7 @@ _EVENTS |= dict.fromkeys(("0", "false", "no", "n", "f", "censored", "alive", "li
 
 @dataclass(frozen=True)
 class Cohort:
-    """The features, not yet read, and for each row (n) its time, event, weight and part of the split.
+    """Survival data: the features, not yet read, and each row's (n) time, event, weight and part of the split.
 
     `covariates` (k, n) are the features that came with the labels, and `covariate_names` their names.
     """
@@ -43,7 +44,7 @@ class Cohort:
 
 
 class SurvivalDataModule(LightningDataModule):
-    """Features and right-censored times for `CoxLasso`. The features are unscaled, and each rank reads only its own.
+    """Features (n, p) and right-censored times (n) for `CoxLasso`. Each rank reads only its own features, unscaled.
 
     Args:
         path: The features, in any form that `MatrixDataModule` reads. int8 and PLINK genotypes stay int8.
@@ -61,6 +62,10 @@ class SurvivalDataModule(LightningDataModule):
         ignore_columns: Columns that are not features, as names, positions or globs.
         dtype: The type in which to hold the features. Sums are always float64.
         csv: Settles what a text file leaves ambiguous.
+
+    Example:
+        >>> data = SurvivalDataModule(np.eye(3), (np.array([5.0, 2.0, 9.0]), np.array([1, 1, 0])))
+        >>> genotypes = SurvivalDataModule("cohort.bed", ["time", "event"], labels="outcomes.csv", id_column="IID")
     """
 
     def __init__(
@@ -99,7 +104,8 @@ class SurvivalDataModule(LightningDataModule):
         self._special["sample_weight"] = sample_weight if self._weights is None else None
         self._id_column, self._ignored = id_column, ignore_columns
 
-    def _open(self, *, hold_out: bool = False, fitting: bool = True) -> Cohort:
+    @internal
+    def read_cohort(self, *, hold_out: bool = False, fitting: bool = True) -> Cohort:
         """Read all but the features. With `hold_out` there will be validation rows. Raises DataError for a mistake."""
         if self._special["target"] is None:
             raise DataError("no target is given; name the columns of the time and the event, as in '[time,event]'")
@@ -135,7 +141,8 @@ class SurvivalDataModule(LightningDataModule):
             raise DataError(f"sample_weight is {weight[row]:g} in data row {row + 1}; give a weight of 0 or more")
         return weight
 
-    def _open_features(self, only: list[str] | None, covariates: list[str]) -> tuple[MatrixSource, np.ndarray]:
+    @internal
+    def open_features(self, only: list[str] | None, covariates: list[str]) -> tuple[MatrixSource, np.ndarray]:
         """Open the features for prediction, and read the named covariates (k, n), from `labels` or else from `path`."""
         # Without names, the features are found by position, once the other columns are out of the way.
         special: dict[str, Any] = self._special if only is None and self.labels is None else {}

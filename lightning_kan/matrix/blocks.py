@@ -12,6 +12,8 @@ from lightning_kan.matrix.planner import MemoryPlanError
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+ALONE = Communicator()
+"""A job of one rank, for work that involves no other."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -21,9 +23,9 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class Blocks:
-    """One rank's block size. Work that runs out of memory is tried again on half as many rows, which then stays.
+    """Runs work on blocks of `rows` rows, and halves `rows` for good whenever a block runs out of memory.
 
-    So the work must change nothing that it reads until it has allocated all that it needs.
+    That block is tried again, so the work must change nothing that it reads until it has allocated all that it needs.
     """
 
     def __init__(self, rows: int) -> None:
@@ -33,16 +35,7 @@ class Blocks:
 
     def map(self, total: int, work: Callable[[slice], T]) -> Iterator[T]:
         """Yield the result of each block of `range(total)`, in order. The work must hold no collective."""
-        start = 0
-        while start < total:
-            part = slice(start, min(start + self.rows, total))
-            try:
-                result = self.attempt(work, part)
-            except Exception as error:
-                self._shrink(error, part.stop - start)
-                continue
-            yield result
-            start = part.stop
+        return self.map_together(ALONE, total, work)
 
     def run(self, total: int, work: Callable[[slice], object]) -> None:
         for _ in self.map(total, work):
@@ -58,7 +51,7 @@ class Blocks:
         return work()
 
     def map_together(self, communicator: Communicator, total: int, work: Callable[[slice], T]) -> Iterator[T]:
-        """As `map`, for work with collectives. All ranks take equally many blocks, some of which may be empty.
+        """Yield each block's result, for work with collectives. All ranks take equally many blocks, if need be empty.
 
         The work must allocate within `communicator.together()`, so that all ranks hear of a failure and try again.
         """
@@ -76,11 +69,10 @@ class Blocks:
             start = part.stop
 
     def attempt(self, work: Callable[[slice], T], part: slice) -> T:
+        """Run one block. A subclass can inject failures here."""
         return work(part)
 
     def _shrink(self, error: Exception, rows: int) -> None:
-        if not is_out_of_memory(error):
-            raise error
         if self.before_halving():
             log.info("Out of memory, so the cache is given up.")
         elif rows == 1:

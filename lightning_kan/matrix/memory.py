@@ -1,4 +1,4 @@
-"""How much memory can really be allocated now, and sizes as people write them."""
+"""Measures the free memory of a host or a GPU, and reads and writes sizes such as "4GB"."""
 
 import contextlib
 import ctypes
@@ -40,15 +40,13 @@ def shared_bytes(device: torch.device) -> int:
     """Return what is free on a device for whichever process asks first."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    return min([_available_on_the_host(), *container_room()])
-
-
-def _available_on_the_host() -> int:
     if sys.platform == "linux":
-        return 1024 * int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0])
-    import psutil
+        free = 1024 * int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0])
+    else:
+        import psutil
 
-    return int(psutil.virtual_memory().available)
+        free = int(psutil.virtual_memory().available)
+    return min([free, *container_room()])
 
 
 def own_share(device: torch.device, shared: float) -> int:
@@ -66,7 +64,7 @@ def own_share(device: torch.device, shared: float) -> int:
 
 
 def return_freed_memory() -> None:
-    """glibc seldom reuses the aligned blocks that torch has freed, so over many steps its heap creeps past a budget."""
+    """Give freed heap back to the system. glibc seldom reuses torch's aligned blocks, so it creeps past a budget."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)
 

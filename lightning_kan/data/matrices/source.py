@@ -1,9 +1,10 @@
-"""What every reader of a matrix offers."""
+"""`MatrixSource`, the base class of the matrix readers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from lightning_kan._core.partition import even_counts, parts
@@ -61,12 +62,11 @@ class MatrixSource:
         A missing value is NaN, or `MISSING_GENOTYPE` in int8. The result may be a view of the user's array.
         """
         out = np.empty((part.stop - part.start, self.shape[1 - axis]), numpy_type(dtype or self.float_type))
-        if len(out):
-            everything = slice(0, self.shape[1 - axis])
-            if axis:
-                self.fill(out.T, everything, part)
-            else:
-                self.fill(out, part, everything)
+        everything = slice(0, self.shape[1 - axis])
+        if len(out) and axis:
+            self.fill(out.T, everything, part)
+        elif len(out):
+            self.fill(out, part, everything)
         return out
 
     def blocks(self, columns: np.ndarray | None = None) -> Iterator[Any]:
@@ -101,6 +101,14 @@ class MatrixSource:
         """The column names, made up where there are none."""
         return self.column_names() or positional_names(self.shape[1])
 
+    def result_tables(self, blocks: Iterable[torch.Tensor], columns: list[str]) -> Iterator[pa.Table]:
+        """Turn blocks (n, columns) of results for this matrix's rows into tables, with any row names as `id`."""
+        first, names = 0, self.row_names()
+        for block in blocks:
+            ids = {} if names is None else {"id": pa.array(names[first : first + len(block)], pa.string())}
+            yield pa.table(ids | dict(zip(columns, block.double().T.contiguous().numpy(), strict=True)))
+            first += len(block)
+
     def place(self, row: int, column: int) -> str:
         """Name a cell, for a message."""
         down, across = self.row_names(), self.column_names()
@@ -108,8 +116,8 @@ class MatrixSource:
         return f"row {row}{named[0]}, column {column}{named[1]} of {self.origin}, counted from 0"
 
 
-class RowFeed:
-    """Hands out the rows of `blocks` in runs of any length. A text file cannot be entered in the middle."""
+class RowReader:
+    """Reads the rows of `blocks` in order, in runs of any length, since a text file cannot be entered in the middle."""
 
     def __init__(self, blocks: Iterator[Any]) -> None:
         self._blocks = blocks

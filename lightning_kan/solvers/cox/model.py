@@ -1,4 +1,4 @@
-"""The CoxLasso module."""
+"""`CoxLasso`: the LightningModule, its risk scores and its survival curves."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,19 +13,18 @@ from lightning_kan._core.hyperparameters import MACHINE_OPTIONS
 from lightning_kan.data import DataError, SurvivalDataModule
 from lightning_kan.data.matrices import MatrixSource
 from lightning_kan.data.splits import SPELLINGS
-from lightning_kan.solvers import checks, texts
+from lightning_kan.solvers import checks
 from lightning_kan.solvers.cox.path import Point
 from lightning_kan.solvers.driver import Limits, Stopping
-from lightning_kan.solvers.engine import Engine
+from lightning_kan.solvers.engine import Engine, unpack_json
 from lightning_kan.solvers.module import Solver
-from lightning_kan.solvers.outputs import as_tables
 
 
 @dataclass(frozen=True, eq=False)
 class CoxPath:
-    """For each of the k penalties solved: its value, the objective, the held-out concordance, and the coefficients.
+    """The regularisation path: the penalty, objective and held-out concordance (k) of each of its k solutions.
 
-    `coef` is a SciPy CSR array (k, features).
+    `coef` holds their coefficients, as a SciPy CSR array (k, features).
     """
 
     regularization: np.ndarray
@@ -38,7 +37,7 @@ class CoxLasso(Solver):
     """Cox's proportional hazards model with an L1 penalty, fitted along a path from the penalty that leaves it empty.
 
     It minimises minus the log partial likelihood over n, plus `regularization` times the L1 norm of the coefficients,
-    in the input's units. With sample weights, n is their sum.
+    in the input's units. With sample weights, n is their sum. The result is `coef` (features), with its `path`.
 
     Args:
         regularization: Where the path ends. By default at a tenth of where it starts. "auto" goes on to a hundredth,
@@ -49,6 +48,14 @@ class CoxLasso(Solver):
         tolerance: By how much a slope may miss the optimality condition, as a share of the penalty.
         memory: The budget of each rank, in bytes or as "4GB". By default it is measured.
         memory_slack: The share of the measured free memory to use.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> model, x = CoxLasso(0.1), np.random.default_rng(0).normal(size=(100, 3))
+        >>> data = SurvivalDataModule(x, (np.exp(-x[:, 0]), np.ones(100)))  # Feature 0 hastens the event.
+        >>> Trainer(accelerator="cpu", devices=1, barebones=True).fit(model, data)
+        >>> model.coef.sign().tolist()
+        [1.0, 0.0, 0.0]
     """
 
     data_class = SurvivalDataModule
@@ -87,7 +94,7 @@ class CoxLasso(Solver):
     @property
     def feature_names(self) -> list[str]:
         """The matrix's columns, and then any covariates."""
-        names = texts.unpack(self.fitted["feature_names"])
+        names = unpack_json(self.fitted["feature_names"])
         return [*names["columns"], *names["covariates"]]
 
     @property
@@ -109,10 +116,9 @@ class CoxLasso(Solver):
         state, points = self.fitted, Point.read_all(self.fitted, "path")
         arrays = state["path.values"].numpy(), state["path.positions"].numpy(), np.cumsum([0, *state["path.sizes"]])
         coef = csr_array(arrays, shape=(len(points), len(self.feature_names)), copy=True).sorted_indices()
-        figures = (
-            [getattr(point, name) for point in points] for name in ("regularization", "objective", "concordance")
-        )
-        return CoxPath(*map(np.array, figures), coef)  # type: ignore[call-arg]
+        penalties, concordances = (state[f"path.{name}"].numpy().copy() for name in ("regularization", "concordance"))
+        objectives = np.array([point.objective for point in points])
+        return CoxPath(penalties, objectives, concordances, coef)
 
     def predict(self, rows: Any) -> Tensor:
         """Return the risk scores (n), `x @ coef`. `rows` is a `SurvivalDataModule` or its `path`, with no target."""
@@ -122,20 +128,19 @@ class CoxLasso(Solver):
         """Return the times (t), by default those of the fitted events, and each row's chance (n, t) to outlast them."""
         known, log_hazards = self.fitted["chosen.times"], self.fitted["chosen.log_hazards"]
         times = known if times is None else torch.as_tensor(times, dtype=torch.float64).reshape(-1)
-        at = torch.cat([log_hazards.new_tensor([-torch.inf]), log_hazards])[
-            torch.searchsorted(known, times, right=True)
-        ]
+        log_hazards = torch.cat([log_hazards.new_tensor([-torch.inf]), log_hazards])
+        at = log_hazards[torch.searchsorted(known, times, right=True)]
         return times, torch.exp(-torch.exp(torch.cat([*self._scores(self._open(rows))[1]]) + at))
 
     def predictions(self, data: SurvivalDataModule) -> Iterator[pa.Table]:
         source, blocks = self._scores(data)
-        return as_tables((block + self._centre for block in blocks), ["score"], source.row_names())
+        return source.result_tables((block + self._centre for block in blocks), ["score"])
 
     def concordance(self, data: SurvivalDataModule, part: str | None = None) -> float:
         """Return Harrell's C on all rows of the data, or on those that it marks or holds out as "val" or "test"."""
         from lightning_kan.solvers.cox.likelihood import concordance
 
-        cohort = data._open(hold_out=part == "val" and self.hparams["regularization"] == "auto", fitting=False)
+        cohort = data.read_cohort(hold_out=part == "val" and self.hparams["regularization"] == "auto", fitting=False)
         rows = cohort.parts == SPELLINGS[part] if part and cohort.parts.any() else np.ones(len(cohort.time), bool)
         if not rows.any():
             raise DataError(f"no row is marked as {part}; mark some, or leave the split out to score every row")
@@ -151,24 +156,19 @@ class CoxLasso(Solver):
 
     def results(self) -> dict[str, Any]:
         path = self.path
-        figures = {
-            "regularization": path.regularization,
-            "objective": path.objective,
-            "nonzero": np.diff(path.coef.indptr),
-        }
+        nonzero = np.diff(path.coef.indptr)
+        figures = {"regularization": path.regularization, "objective": path.objective, "nonzero": nonzero}
         figures |= {} if np.isnan(path.concordance).all() else {"val_concordance": path.concordance}
         coef = {"feature": self.feature_names, "coef": self.coef.numpy()}
-        if (alleles := texts.unpack(self.fitted["alleles"])) is not None:
+        if (alleles := unpack_json(self.fitted["alleles"])) is not None:
             coef["allele"] = alleles[0] + [None] * (len(self.feature_names) - len(alleles[0]))
         return {"coef.csv": pa.table(coef), "path.csv": pa.table(figures)}
 
     def pictures(self) -> dict[str, Any]:
         from lightning_kan.solvers import figures
 
-        path = self.path
-        drawn = figures.cox_path(
-            path.regularization, path.coef, path.concordance, self.feature_names, self.chosen_regularization
-        )
+        path, chosen = self.path, self.chosen_regularization
+        drawn = figures.cox_path(path.regularization, path.coef, path.concordance, self.feature_names, chosen)
         return super().pictures() | {"path": drawn}
 
     @property
@@ -181,7 +181,7 @@ class CoxLasso(Solver):
 
     def _scores(self, data: SurvivalDataModule) -> tuple[MatrixSource, Iterator[Tensor]]:
         """Return the features, and blocks (m, 1) of centred scores. Only the features that count are read."""
-        stored, chosen = texts.unpack(self.fitted["feature_names"]), self._chosen
+        stored, chosen = unpack_json(self.fitted["feature_names"]), self._chosen
         names, known = stored["columns"], stored["columns"] if stored["named"] else None
         used = np.flatnonzero(chosen.values)
         used = used[np.argsort(chosen.positions[used])]
@@ -189,10 +189,10 @@ class CoxLasso(Solver):
         means = self.fitted["chosen.means"].numpy()[used]
         count = int(np.searchsorted(positions, len(names)))
         wanted = [stored["covariates"][position - len(names)] for position in positions[count:]]
-        source, covariates = data._open_features(known, wanted)
+        source, covariates = data.open_features(known, wanted)
         columns = source.find_columns(known, len(names), positions[:count])
         assert columns is not None
-        swapped = _swapped(texts.unpack(self.fitted["alleles"]), source, positions[:count], columns)
+        swapped = _swapped(unpack_json(self.fitted["alleles"]), source, positions[:count], columns)
         fills_gaps = bool(self.fitted["fills_gaps"])
         beside = values[count:] @ (covariates - means[count:, None])
 

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from lightning_kan._core import rng
 from lightning_kan._core.partition import even_part
 from lightning_kan.matrix.planner import Needs
 from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State, number, relative_fall
-from lightning_kan.solvers.falkon.formulas import Kernel, default_sigma
+from lightning_kan.solvers.falkon.kernel_functions import Kernel, default_sigma
 from lightning_kan.solvers.falkon.preconditioner import Preconditioner
 from lightning_kan.solvers.falkon.products import KernelProducts
 from lightning_kan.solvers.supervised import Examples, measure
@@ -27,9 +28,9 @@ _SOLVED_SHARE, _HALVINGS = 0.02, 12
 
 @dataclass
 class _Iterate:
-    """Each is (centres, targets): the result; where the Newton system was set up; and the state of its solution.
+    """The coefficients, the point at which the Newton system was set up, and the state of its conjugate gradients.
 
-    A checkpoint holds them under these names.
+    Each is (centres, targets). A checkpoint holds them under these names.
     """
 
     beta: Tensor
@@ -45,11 +46,9 @@ def as_outputs(values: Tensor, *, logistic: bool, task: str, classes: int) -> Te
         return values
     if not logistic:
         # Least squares estimates a probability. This keeps the order beyond 0 and 1, and bends only near them.
-        above, below = (
-            torch.nn.functional.softplus(each, beta=50).clamp(min=1e-300).log() for each in (values, 1 - values)
-        )
+        above, below = (functional.softplus(each, beta=50).clamp(min=1e-300).log() for each in (values, 1 - values))
         values = above - below
-    return torch.nn.functional.logsigmoid(values) if classes else values
+    return functional.logsigmoid(values) if classes else values
 
 
 class FalkonEngine(Engine):
@@ -73,9 +72,8 @@ class FalkonEngine(Engine):
         # Centres that are drawn are at most the rows, but the user's own may be more.
         most = max(self.rows, 0 if self._given_centres is None else len(self._given_centres))
         self._plan = job.make_plan(Size(most, fitted.width, None, self._dtype.itemsize, targets, on_host=job.kernels))
-        self._logistic = job.options["loss"] == "logistic" or (
-            job.options["loss"] is None and fitted.task != "regression"
-        )
+        loss = job.options["loss"] or ("squared" if fitted.task == "regression" else "logistic")
+        self._logistic = loss == "logistic"
         part = even_part(self.rows, communicator.size, communicator.rank)
         with communicator.together():
             self._x = examples.features(examples.train, part).to(communicator.device, self._dtype)
@@ -97,32 +95,25 @@ class FalkonEngine(Engine):
         self._function = Kernel(options["kernel"], sigma, options["nu"], options["degree"])
         with self._communicator.together():
             self._preconditioner = Preconditioner(self._function, self._centres, torch.finfo(self._dtype).eps)
-        self._products = KernelProducts(
-            self._function,
-            self._x,
-            self._centres,
-            self._job.blocks,
-            fused=self._job.kernels,
-            cached_rows=self._plan.cached_rows,
-        )
+        self._products = self._products_with(self._x, self._plan.cached_rows)
         self._job.blocks.before_halving = self._products.drop_cache
         if state is None:
             self._now = _Iterate(*self._y.new_zeros(5, len(centres), self._y.shape[1]))
             self._values = torch.zeros_like(self._y)
             self._objective = self._objectives(self._values, self._now.beta).sum().item()
-            self._set_up()
+            self._set_up_newton_system()
         else:
             self._now = now = _Iterate(**{each.name: state[each.name].to(device) for each in fields(_Iterate)})
             self._values, anchored, self._moved_values = (
                 self._products(self._preconditioner.coefficients(each))[0] for each in (now.beta, now.anchor, now.moved)
             )
-            self._weigh(anchored)
+            self._take_curvatures(anchored)
             self._first_size, self._size = state["first_residual_size"].to(device), state["residual_size"].to(device)
             self._objective, self._is_stale = float(state["objective"]), bool(state["is_stale"])
 
     def step(self) -> Progress:
         if is_fresh := self._is_stale:
-            self._set_up()
+            self._set_up_newton_system()
         now, before, precondition = self._now, self._objective, self._preconditioner
         along, back = self._products(precondition.coefficients(now.direction), self._curvatures)
         bent = precondition.pulled_back(self._communicator.all_reduce(back)) + self._ridge * now.direction
@@ -149,16 +140,10 @@ class FalkonEngine(Engine):
         if self._validation is None:
             part = even_part(len(examples.val), communicator.size, communicator.rank)
             x = self._job.blocks.whole(lambda: examples.features(examples.val, part).to(self._x))
-            self._validation = KernelProducts(
-                self._function, x, self._centres, self._job.blocks, fused=self._job.kernels
-            )
-        values = (
-            communicator.all_gather(self._validation(self._preconditioner.coefficients(self._now.beta))[0])
-            + self._offset
-        )
-        outputs = as_outputs(
-            values, logistic=self._logistic, task=examples.preprocessing.task, classes=examples.classes
-        )
+            self._validation = self._products_with(x, 0)
+        own = self._validation(self._preconditioner.coefficients(self._now.beta))[0]
+        values, task = communicator.all_gather(own) + self._offset, examples.preprocessing.task
+        outputs = as_outputs(values, logistic=self._logistic, task=task, classes=examples.classes)
         return measure(examples, outputs)[0]
 
     def state(self) -> State:
@@ -173,6 +158,10 @@ class FalkonEngine(Engine):
         figures |= {"is_logistic": self._logistic, "is_double": self._dtype == torch.float64}
         return {name: value.cpu() for name, value in state.items()} | {name: number(x) for name, x in figures.items()}
 
+    def _products_with(self, x: Tensor, cached_rows: int) -> KernelProducts:
+        job = self._job
+        return KernelProducts(self._function, x, self._centres, job.blocks, fused=job.kernels, cached_rows=cached_rows)
+
     def _first_centres(self) -> tuple[Tensor, float]:
         """Return the centres and sigma: the user's own, or else from rows that the seed picks."""
         options, examples = self._job.options, self._examples
@@ -185,16 +174,14 @@ class FalkonEngine(Engine):
 
     def _objectives(self, values: Tensor, beta: Tensor) -> Tensor:
         if self._logistic:
-            losses = torch.nn.functional.binary_cross_entropy_with_logits(
-                values + self._offset, self._y, reduction="none"
-            )
+            losses = functional.binary_cross_entropy_with_logits(values + self._offset, self._y, reduction="none")
         else:
             losses = (values - self._y) ** 2
         # Rank 0 alone adds the penalty, so that all ranks hold the very same sum.
         penalty = self._ridge / 2 * beta.square().sum(0) * (self._communicator.rank == 0)
         return self._communicator.all_reduce((self._weights * losses).sum(0) + penalty)
 
-    def _weigh(self, anchored: Tensor) -> None:
+    def _take_curvatures(self, anchored: Tensor) -> None:
         """Take the loss's curvatures at the anchor, whose values for this rank's rows are given."""
         self._anchored, precondition = anchored, self._preconditioner
         own, at_centres = torch.full_like(anchored, 2), torch.full_like(self._now.anchor, 2)
@@ -205,10 +192,10 @@ class FalkonEngine(Engine):
         with self._communicator.together():
             self._job.blocks.whole(lambda: precondition.weigh(at_centres.mean(1), self._ridge))
 
-    def _set_up(self) -> None:
+    def _set_up_newton_system(self) -> None:
         now, values = self._now, self._values
         now.anchor, now.moved, self._moved_values = now.beta, torch.zeros_like(now.beta), torch.zeros_like(values)
-        self._weigh(values)
+        self._take_curvatures(values)
         slopes = (values + self._offset).sigmoid() - self._y if self._logistic else 2 * (values - self._y)
         back = self._communicator.all_reduce(self._products(now.moved, shifts=slopes * self._weights)[1])
         now.residual = -self._preconditioner.pulled_back(back) - self._ridge * now.beta

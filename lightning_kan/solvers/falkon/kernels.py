@@ -1,4 +1,4 @@
-"""The fused CPU twin of `products.plain`. A float32 tile of the kernel is used at once, with float64 sums."""
+"""The compiled twin of `products.plain`. A float32 tile of the kernel is used at once, with float64 sums."""
 
 import math
 
@@ -10,7 +10,7 @@ from lightning_kan._core.jit import compiled, vectorised
 from lightning_kan.kan.cpu.basis import halve
 from lightning_kan.kan.cpu.simd import LANES, Pointer, Vector, at, fma, inline_kernel, kernel, load, root, splat, store
 from lightning_kan.solvers import threads
-from lightning_kan.solvers.falkon.formulas import Kernel
+from lightning_kan.solvers.falkon.kernel_functions import Kernel
 
 PANEL = 2 * LANES
 _TILE_ROWS = 32
@@ -18,7 +18,7 @@ _GAUSSIAN, _MATERN, _POWER = range(3)
 _LOG2_E = math.log2(math.e)
 
 
-class Packed:
+class PackedCentres:
     """Centres in panels (panels, width, PANEL), and a kernel as the numbers that the compiled code takes."""
 
     def __init__(self, function: Kernel, centres: Tensor) -> None:
@@ -42,7 +42,7 @@ class Packed:
         cache: Tensor | None = None,
         filled: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        """As `plain`. `cache` (m, padded) is for the kernel of the first m rows, and holds it already if `filled`."""
+        """Return what `plain` does. `cache` (m, padded) is for the first m rows' kernel, and holds it if `filled`."""
         nothing = np.empty((0, vectors.shape[1]))
         padded = np.zeros((vectors.shape[1], self.padded))
         padded[:, : self.count] = vectors.T
@@ -75,32 +75,16 @@ def _products(
     shares: int,
 ) -> None:
     scratch = np.empty((_TILE_ROWS, vectors.shape[1]), np.float32)
+    centres, numbers = at(panels.ctypes.data), at(form.ctypes.data)
     for top in range(share * _TILE_ROWS, len(x), shares * _TILE_ROWS):
         rows = min(_TILE_ROWS, len(x) - top)
         is_cached = top + rows <= len(cache)
         tile = cache[top : top + rows] if is_cached else scratch[:rows]
         if not (is_cached and filled):
-            _fill(
-                at(x[top:].ctypes.data),
-                rows,
-                x.shape[1],
-                at(panels.ctypes.data),
-                len(panels),
-                at(form.ctypes.data),
-                at(tile.ctypes.data),
-            )
+            _fill(at(x[top:].ctypes.data), rows, x.shape[1], centres, len(panels), numbers, at(tile.ctypes.data))
         for first in range(0, rows, 4):
             for target in range(len(vectors)):
-                _use(
-                    tile[first : first + 4],
-                    top + first,
-                    target,
-                    vectors[target],
-                    weights,
-                    shifts,
-                    forward,
-                    back[target],
-                )
+                _use(tile[first : first + 4], top + first, target, vectors, weights, shifts, forward, back)
 
 
 @vectorised
@@ -108,14 +92,14 @@ def _use(
     rows: np.ndarray,
     first: int,
     target: int,
-    vector: np.ndarray,
+    vectors: np.ndarray,
     weights: np.ndarray,
     shifts: np.ndarray,
     forward: np.ndarray,
     back: np.ndarray,
 ) -> None:
-    """Multiply up to four rows by a vector, and add them, weighted by the results, to `back`."""
-    last = len(rows) - 1
+    """Multiply up to four rows by a target's vector, and add them, weighted by the results, to its row of `back`."""
+    last, vector, sums = len(rows) - 1, vectors[target], back[target]
     p, q, r, s = rows[0], rows[min(1, last)], rows[min(2, last)], rows[last]
     a = b = c = d = 0.0
     for j in range(len(vector)):
@@ -124,16 +108,10 @@ def _use(
         if k <= last:
             forward[first + k, target] = total
     if len(weights) or len(shifts):
-        a, b = (
-            _amount(0, last, first, target, weights, shifts, forward),
-            _amount(1, last, first, target, weights, shifts, forward),
-        )
-        c, d = (
-            _amount(2, last, first, target, weights, shifts, forward),
-            _amount(3, last, first, target, weights, shifts, forward),
-        )
+        given = last, first, target, weights, shifts, forward
+        a, b, c, d = _amount(0, *given), _amount(1, *given), _amount(2, *given), _amount(3, *given)
         for j in range(len(vector)):
-            back[j] += a * p[j] + b * q[j] + c * r[j] + d * s[j]
+            sums[j] += a * p[j] + b * q[j] + c * r[j] + d * s[j]
 
 
 @compiled
@@ -147,7 +125,7 @@ def _amount(
 
 @kernel
 def _fill(x: Pointer, rows: int, width: int, panels: Pointer, count: int, form: Pointer, tile: Pointer) -> None:
-    """Distances are summed from differences, so that close points keep their digits."""
+    """Write a tile of the kernel. Distances are summed from differences, so that close points keep their digits."""
     for panel in range(count):
         centres = panels + panel * width * PANEL
         for i in range(0, rows, 4):

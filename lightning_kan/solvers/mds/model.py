@@ -1,4 +1,4 @@
-"""The MDS module."""
+"""`MDS`: the LightningModule, and the transform of new points."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,29 +9,34 @@ from torch import Tensor
 
 from lightning_kan._core.partition import shifted, steps
 from lightning_kan.data import DataError, MatrixDataModule
-from lightning_kan.data.matrices import MatrixSource
+from lightning_kan.data.matrices import MatrixSource, RowReader
 from lightning_kan.matrix import sparse
-from lightning_kan.solvers import checks, texts
-from lightning_kan.solvers.engine import Engine
+from lightning_kan.solvers import checks
+from lightning_kan.solvers.engine import Engine, unpack_json
 from lightning_kan.solvers.mds import stress
 from lightning_kan.solvers.mds.engine import MDSEngine
-from lightning_kan.solvers.mds.placing import place
 from lightning_kan.solvers.module import Solver
-from lightning_kan.solvers.outputs import as_tables
 
 
 class MDS(Solver):
-    """Place points in a few dimensions so that their distances match the given ones.
+    """Metric multidimensional scaling: finds an `embedding` (n, dim) whose distances match the given ones.
 
     It minimises the stress: the sum over pairs `i < j` of `w_ij (d_ij - |x_i - x_j|)^2`.
 
     Args:
         dim: The dimensions of the embedding.
-        precomputed: Whether the matrix holds the dissimilarities `d`. Otherwise its rows are Euclidean points.
-        seed: For the start. By default that of `seed_everything`, or 0.
+        precomputed: Whether the matrix holds the dissimilarities `d` (n, n). Otherwise its rows are Euclidean points.
+        seed: Seeds the initialisation. By default that of `seed_everything`, or 0.
         tolerance: Stop once the stress falls by less than this share of itself in a step.
         memory: The budget of each rank, in bytes or as "4GB". By default it is measured.
         memory_slack: The share of the measured free memory to use.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> model, points = MDS(dim=2), torch.tensor([[0.0, 0, 1], [3, 0, 1], [0, 4, 1]])
+        >>> Trainer(accelerator="cpu", devices=1, barebones=True).fit(model, MatrixDataModule(points))
+        >>> torch.pdist(model.embedding).round(decimals=3).tolist()
+        [3.0, 4.0, 5.0]
     """
 
     data_class = MatrixDataModule
@@ -68,7 +73,7 @@ class MDS(Solver):
 
     def predictions(self, data: MatrixDataModule) -> Iterator[pa.Table]:
         source, blocks = self._placed(data)
-        return as_tables(blocks, [f"dim{k}" for k in range(self.hparams["dim"])], source.row_names())
+        return source.result_tables(blocks, [f"dim{k}" for k in range(self.hparams["dim"])])
 
     def results(self) -> dict[str, Any]:
         return {"embedding.npy": self.embedding}
@@ -76,31 +81,31 @@ class MDS(Solver):
     def pictures(self) -> dict[str, Any]:
         from lightning_kan.solvers import figures
 
-        return super().pictures() | {
-            "embedding": figures.embedding(self.embedding, texts.unpack(self.fitted["row_names"]))
-        }
+        names = unpack_json(self.fitted["row_names"])
+        return super().pictures() | {"embedding": figures.embedding(self.embedding, names)}
 
     def _placed(self, data: MatrixDataModule) -> tuple[MatrixSource, Iterator[Tensor]]:
-        state, n, names = self.fitted, len(self.embedding), texts.unpack(self.fitted["column_names"])
-        source, points = data._open(names), state.get("points")
+        state, n, names = self.fitted, len(self.embedding), unpack_json(self.fitted["column_names"])
+        source, points = data.open_matrix(names), state.get("points")
         columns = source.find_columns(names, n if points is None else points.shape[1])
-        weighing = data._open_weights((source.shape[0], n), source)
+        weighing = data.open_weights((source.shape[0], n), source)
+        reader = None if weighing is None else RowReader(weighing.blocks())
 
         def placed(given: Tensor, rows: slice) -> Tensor:
             if points is None:
                 advice = "a dissimilarity must be finite, and 0 or more"
-                checks.refuse_entries(wanted := given, rows.start, source, checks.is_negative_or_infinite, advice)
+                checks.refuse_entries(wanted := given, rows.start, source, advice, gaps=True)
             else:
-                checks.refuse_entries(given, rows.start, source, checks.is_not_finite, "MDS needs every coordinate")
+                checks.refuse_entries(given, rows.start, source, "MDS needs every coordinate", signed=True)
                 wanted = stress.distances((given - state["centre"]) / state["unit"], points) * state["unit"]
             weights = (~wanted.isnan()).double()
-            if weighing is not None:
-                weights *= sparse.dense(sparse.as_matrix(weighing.read(rows, 0, torch.float64)))
+            if weighing is not None and reader is not None:
+                weights *= sparse.dense(sparse.as_matrix(reader.take(len(given))))
                 checks.refuse_weights(weights, rows.start, weighing)
             if (alone := weights.sum(1) == 0).any():
                 row = rows.start + int(alone.byte().argmax())
                 raise DataError(f"row {row} of {source.origin}, counted from 0, has no known dissimilarity; remove it")
-            return place(self.embedding, wanted.nan_to_num(0), weights)
+            return stress.place(self.embedding, wanted.nan_to_num(0), weights)
 
         def blocks() -> Iterator[Tensor]:
             first = 0

@@ -1,4 +1,4 @@
-"""The NMF module."""
+"""`NMF`: the LightningModule, and the transform of new rows."""
 
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -9,33 +9,38 @@ from torch import Tensor
 
 from lightning_kan._core.partition import steps
 from lightning_kan.data import MatrixDataModule
-from lightning_kan.data.matrices import MatrixSource
-from lightning_kan.data.matrices.source import RowFeed
+from lightning_kan.data.matrices import MatrixSource, RowReader
 from lightning_kan.matrix import sparse
-from lightning_kan.solvers import checks, texts
-from lightning_kan.solvers.engine import Engine
+from lightning_kan.solvers import checks
+from lightning_kan.solvers.engine import Engine, unpack_json
 from lightning_kan.solvers.module import Solver
 from lightning_kan.solvers.nmf import entries, updates
 from lightning_kan.solvers.nmf.engine import NMFEngine, penalised
-from lightning_kan.solvers.outputs import as_tables
 
 _SWEEPS_AT_A_TIME, _MOST_ROUNDS = 25, 200
 
 
 class NMF(Solver):
-    """Factor a non-negative matrix X as W H, with W (rows, rank) and H (rank, columns) non-negative.
+    """Non-negative matrix factorisation of X (rows, columns) as `W` (rows, rank) times `H` (rank, columns).
 
     It minimises the squared Frobenius error over the entries that are not missing, plus the penalties.
 
     Args:
         rank: The number of components.
-        method: "hals" is extrapolated, and by far the fastest.
-        regularization: Times the sum of squares of W and of H.
-        l1: Times the sum of W and of H.
-        seed: For the start. By default that of `seed_everything`, or 0.
+        method: The update rule. "hals", hierarchical alternating least squares with momentum, is by far the fastest.
+        regularization: The strength of the L2 penalty, the sum of squares of W and of H.
+        l1: The strength of the L1 penalty, the sum of W and of H.
+        seed: Seeds the initialisation. By default that of `seed_everything`, or 0.
         tolerance: Stop once the objective falls by less than this share of itself in a step.
         memory: The budget of each rank, in bytes or as "4GB". By default it is measured.
         memory_slack: The share of the measured free memory to use.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> model, x = NMF(rank=1), torch.tensor([[1.0, 2.0], [2.0, 4.0], [3.0, 6.0]])
+        >>> Trainer(accelerator="cpu", devices=1, barebones=True).fit(model, MatrixDataModule(x))
+        >>> torch.allclose(model.W @ model.H, x, atol=1e-3)
+        True
     """
 
     data_class = MatrixDataModule
@@ -76,7 +81,7 @@ class NMF(Solver):
 
     def predictions(self, data: MatrixDataModule) -> Iterator[pa.Table]:
         source, blocks = self._transformed(data)
-        return as_tables(blocks, [f"component{k}" for k in range(len(self.H))], source.row_names())
+        return source.result_tables(blocks, [f"component{k}" for k in range(len(self.H))])
 
     def results(self) -> dict[str, Any]:
         return {"W.npy": self.W, "H.npy": self.H}
@@ -87,18 +92,15 @@ class NMF(Solver):
         return super().pictures() | {"components": figures.components(self.W, self.H)}
 
     def _transformed(self, data: MatrixDataModule) -> tuple[MatrixSource, Iterator[Tensor]]:
-        names = texts.unpack(self.fitted["column_names"])
-        source = data._open(names)
-        weighing, columns = data._open_weights(source.shape, source), source.find_columns(names, self.H.shape[1])
+        names = unpack_json(self.fitted["column_names"])
+        source = data.open_matrix(names)
+        weighing, columns = data.open_weights(source.shape, source), source.find_columns(names, self.H.shape[1])
 
         def blocks() -> Iterator[Tensor]:
-            first, feed = 0, RowFeed(iter(()) if weighing is None else weighing.blocks(columns))
+            first, reader = 0, None if weighing is None else RowReader(weighing.blocks(columns))
             for block in map(sparse.as_matrix, source.blocks(columns)):
-                weights = None
-                if weighing is not None:
-                    weights = sparse.as_matrix(feed.take(block.shape[0]))
-                    checks.refuse_weights(weights, first, weighing)
-                checked = entries.checked(block, weights, first, source)
+                weights = None if reader is None else sparse.as_matrix(reader.take(block.shape[0]))
+                checked = entries.checked(block, weights, first, source, weighing)
                 for part in steps(block.shape[0], max(1, (1 << 22) // len(self.H) ** 2)):
                     yield self._solve(checked.take(part))
                 first += block.shape[0]
@@ -108,9 +110,8 @@ class NMF(Solver):
     def _solve(self, rows: entries.Entries) -> Tensor:
         from lightning_kan.solvers.nmf import kernels
 
-        gram, cross = penalised(
-            *rows.equations_of_rows(self.H.double()), self.hparams["regularization"], self.hparams["l1"]
-        )
+        penalties = self.hparams["regularization"], self.hparams["l1"]
+        gram, cross = penalised(*rows.equations_of_rows(self.H.double()), *penalties)
         left = torch.zeros_like(cross)
         for _ in range(_MOST_ROUNDS):
             left, before = kernels.hals(left, gram, cross, _SWEEPS_AT_A_TIME), left

@@ -18,9 +18,8 @@ from lightning_kan.matrix import sparse
 from lightning_kan.matrix.planner import Needs
 from lightning_kan.solvers import checks, signatures
 from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State, number, relative_fall
-from lightning_kan.solvers.pet import projection
-from lightning_kan.solvers.pet.penalties import Penalty
-from lightning_kan.solvers.pet.ring import detectors_for, image_shape, ring_system
+from lightning_kan.solvers.pet import em
+from lightning_kan.solvers.pet.scanner import detectors_for, image_shape, ring_system
 
 log = logging.getLogger(__name__)
 
@@ -30,31 +29,25 @@ T = TypeVar("T")
 _FLOOR, _LONGEST_LEAP = 1e-12, 4.0
 # With momentum, a step can be up to a third longer than the plain one and still be stable.
 _OVERSTEP = 0.3
+_STORED = ("image", "plain", "flows")
 
 
 class PETEngine(Engine):
     @staticmethod
     def needs(size: Size, ranks: int, options: Options) -> Needs:
-        held = {
-            "the system matrix": size.share(ranks),
-            "the counts": 40 * size.rows,
-            "the images": 8 * 32 * size.columns,
-        }
+        held = {"the system matrix": size.share(ranks), "the counts": 40 * size.rows, "the images": 256 * size.columns}
         row = 4 * size.share(1) // size.rows + 32
         return Needs(held, row, min(-(-size.rows // ranks), max(1, (1 << 23 if size.on_host else 1 << 30) // row)))
 
     def __init__(self, data: ScanDataModule, job: Job) -> None:
         self._job, self._communicator, communicator = job, job.communicator, job.communicator
         with communicator.together():
-            counts, background, source = data._open()
-            self._shape = shape = _shape_of_image(
-                job.options["size"], len(counts), None if source is None else source.shape[1]
-            )
+            counts, background, source = data.read_scan()
+            self._shape = shape = _shape_of_image(job.options["size"], len(counts), source)
         part, self._system = self._own_ring(len(counts)) if source is None else self._own_rows(source)
-        self._counts, self._background = (
-            torch.tensor(each[part], device=communicator.device) for each in (counts, background)
-        )
-        self._sensitivity, blind = self._survey()
+        self._counts = torch.tensor(counts[part], device=communicator.device)
+        self._background = torch.tensor(background[part], device=communicator.device)
+        self._sensitivity, blind = self._sensitivities()
         lost, y = float(self._counts[blind].sum()), self._counts.masked_fill_(blind, 0)
         own = y.sum(), (self._background - y).sum(), (y - torch.xlogy(y, y) + torch.lgamma(y + 1)).sum()
         lost, self._total, self._offset, self._saturated = communicator.reduce_numbers([lost, *map(float, own)])
@@ -62,7 +55,7 @@ class PETEngine(Engine):
             log.warning("%g counts are left out, as their bins see no pixel and have no background", lost)
         self._level = self._total / float(self._sensitivity.sum())
         penalty = job.options["penalty"]
-        self._penalty = Penalty(penalty, 0.0 if penalty == "none" else job.options["regularization"])
+        self._penalty = em.Penalty(penalty, 0.0 if penalty == "none" else job.options["regularization"])
         marked = counts, background, self._sensitivity.flatten().cpu().numpy()
         self.rows, self.signature = len(counts), [len(counts), *shape, *map(signatures.of_vector, marked)]
 
@@ -76,19 +69,16 @@ class PETEngine(Engine):
             return part, sparse.as_matrix(ring_system(shape, detectors_for(bins) or 0, part)).to(communicator.device)
 
     def _own_rows(self, source: MatrixSource) -> tuple[slice, Tensor]:
-        """As `_own_ring`, for the user's own system matrix."""
+        """Plan the memory, and return this rank's bins with their rows of the user's own system matrix."""
         communicator, job = self._communicator, self._job
         part, dtype = source.row_shares(communicator.size)[communicator.rank], job.float_type(None, source.float_type)
         job.make_plan(Size(*source.shape, source.entries, dtype.itemsize, on_host=job.kernels))
         with communicator.together():
             rows = sparse.as_matrix(source.read(part, 0, dtype)).to(communicator.device)
-            least, greatest = checks.extremes(rows)
-            if not 0 <= least <= greatest < math.inf:
-                advice = "a system matrix holds finite values of 0 or more"
-                checks.refuse_entries(rows, part.start, source, checks.is_no_weight, advice)
+            checks.refuse_entries(rows, part.start, source, "a system matrix holds finite values of 0 or more")
         return part, rows
 
-    def _survey(self) -> tuple[Tensor, Tensor]:
+    def _sensitivities(self) -> tuple[Tensor, Tensor]:
         """Return each pixel's sum over all bins, and which of this rank's bins see no pixel and have no background."""
         sensitivity = self._counts.new_zeros(math.prod(self._shape))
         blind = torch.zeros_like(self._counts, dtype=torch.bool)
@@ -107,15 +97,13 @@ class PETEngine(Engine):
             self._image = self._plain = self._floored(torch.full_like(self._sensitivity, self._level))
             self._flows, self._run = self._image.new_zeros(len(self._shape), *self._shape), 0
         else:
-            self._image, self._plain, self._flows = (
-                state[name].to(self._communicator.device) for name in ("image", "plain", "flows")
-            )
+            self._image, self._plain, self._flows = (state[name].to(self._communicator.device) for name in _STORED)
             self._run = int(state["run"])
         self._excess, self._emissions = self._evaluate(self._image)
 
     def step(self) -> Progress:
         before = self._excess
-        plain, self._flows = self._penalty.maximise(self._image, self._emissions, self._sensitivity, self._flows)
+        plain, self._flows = self._penalty.m_step(self._image, self._emissions, self._sensitivity, self._flows)
         plain = self._floored(plain)
         momentum = self._run / (self._run + 3) * self._job.options["accelerate"]
         leap = _log_ratio(plain, self._plain).mul_(momentum)
@@ -131,12 +119,8 @@ class PETEngine(Engine):
         return Progress(self._excess + self._saturated, relative_fall(before, self._excess, 1e-13 * self._total))
 
     def state(self) -> State:
-        return {
-            "image": self._image.cpu(),
-            "plain": self._plain.cpu(),
-            "flows": self._flows.cpu(),
-            "run": number(self._run),
-        }
+        arrays = zip(_STORED, (self._image, self._plain, self._flows), strict=True)
+        return {name: array.cpu() for name, array in arrays} | {"run": number(self._run)}
 
     def _floored(self, image: Tensor) -> Tensor:
         image = image.clamp(min=_FLOOR * self._level)
@@ -149,7 +133,7 @@ class PETEngine(Engine):
 
             return [work(kernels, slice(None), self._system)]
         return self._job.blocks.map(
-            len(self._counts), lambda part: work(projection, part, sparse.take_rows(self._system, part))
+            len(self._counts), lambda part: work(em, part, sparse.take_rows(self._system, part))
         )
 
     def _evaluate(self, image: Tensor) -> tuple[float, Tensor]:
@@ -171,14 +155,15 @@ def _log_ratio(image: Tensor, earlier: Tensor) -> Tensor:
     return (image / earlier).nan_to_num_(1).clamp_(1 / _LONGEST_LEAP, _LONGEST_LEAP).log_()
 
 
-def _shape_of_image(size: int | list[int] | None, bins: int, pixels: int | None) -> tuple[int, ...]:
-    if pixels is None:
+def _shape_of_image(size: int | list[int] | None, bins: int, system: MatrixSource | None) -> tuple[int, ...]:
+    if system is None:
         if (detectors := detectors_for(bins)) is None:
             raise DataError(
                 f"there are {bins:,} counts, which is not one for each pair of any number of detectors; "
                 "give n (n - 1) / 2 of them, or your own system matrix"
             )
         return image_shape(size or max(1, detectors // 2))
+    pixels = system.shape[1]
     if size is None and math.isqrt(pixels) ** 2 != pixels:
         raise DataError(f"the system matrix has {pixels:,} columns, which is no square; give the image's sides as size")
     if math.prod(shape := image_shape(size or math.isqrt(pixels))) != pixels:

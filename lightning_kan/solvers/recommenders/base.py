@@ -1,4 +1,4 @@
-"""Using fitted factors: recommending, similar items, new users, and the quality of the rankings."""
+"""`Recommender`, the base of ALS and BPR: recommendations, similar items, new users and ranking metrics."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_kan._core.partition import steps
+from lightning_kan._core.protocols import internal
 from lightning_kan.data import DataError, InteractionsDataModule
 from lightning_kan.data.errors import quoted
 from lightning_kan.data.ids import Ids, as_id_column
@@ -27,7 +28,7 @@ _USERS_AT_A_TIME = 4096
 
 
 class Recommender(Solver):
-    """A pair's score is the product of its user's and its item's factors.
+    """A matrix factorisation in which a pair's score is the dot product of its user's and its item's factors.
 
     `interactions` is always an `InteractionsDataModule` or its `path`. Tables of results are Arrow's, best first.
     """
@@ -69,12 +70,13 @@ class Recommender(Solver):
 
         With `interactions`, the users are those in it. Their items there count as seen, and new users are folded in.
         """
-        return pa.concat_tables(self._recommendations(users, k, interactions=interactions, filter_seen=filter_seen))
+        return pa.concat_tables(self.recommend_in_chunks(users, k, interactions=interactions, filter_seen=filter_seen))
 
-    def _recommendations(
+    @internal
+    def recommend_in_chunks(
         self, users: Any = None, k: int = 10, *, interactions: Any = None, filter_seen: bool = True
     ) -> Iterator[pa.Table]:
-        """As `recommend`, some users at a time."""
+        """Yield the rows of `recommend`, for some users at a time."""
         checks.whole_numbers({"k": k}, "k")
         ids, lists = (self._ids("user"), None) if interactions is None else self._lists(interactions)
         chosen = np.arange(len(ids)) if users is None else _known(ids, users, "user")
@@ -123,8 +125,8 @@ class Recommender(Solver):
         return ranking.quality(best.numpy(), *np.divmod(pairs, width))
 
     def predictions(self, data: InteractionsDataModule) -> Iterator[pa.Table]:
-        """A pair with an unknown user or item has an empty score."""
-        for chunk in data._open().chunks():
+        """Yield each pair's `user`, `item` and `score`, which is empty if the user or the item is unknown."""
+        for chunk in data.open_interactions().chunks():
             users, items = self._ids("user").find(chunk.users), self._ids("item").find(chunk.items)
             scores = [
                 (self.user_factors[users[part]].float() * self.item_factors[items[part]].float()).sum(1)
@@ -134,7 +136,7 @@ class Recommender(Solver):
             yield pa.table({"user": chunk.users, "item": chunk.items, "score": known})
 
     def assess(self, data: InteractionsDataModule, part: str) -> dict[str, float]:
-        return self.evaluate(data, self.hparams["k"], part=part if data._is_split else None)
+        return self.evaluate(data, self.hparams["k"], part=part if data.has_split else None)
 
     def findings(self) -> dict[str, float]:
         record = self.step_record
@@ -178,28 +180,24 @@ class Recommender(Solver):
 
     def _best(self, factors: Tensor, barred: np.ndarray, k: int, *, cosine: bool = False) -> tuple[Tensor, Tensor]:
         who, what = torch.from_numpy(barred[:, np.argsort(barred[0], kind="stable")]).contiguous()
-        return ranking.best_items(
-            factors, self.item_factors, (who, what), min(k, len(self.item_factors)), cosine=cosine
-        )
+        items = self.item_factors
+        return ranking.best_items(factors, items, (who, what), min(k, len(items)), cosine=cosine)
 
     def _table(self, subject: str, names: pa.Array, answer: str, scores: Tensor, items: Tensor) -> pa.Table:
         who, place = np.nonzero(items.numpy() >= 0)
-        found = self._ids("item").take(items.numpy()[who, place])
-        return pa.table(
-            {subject: names.take(who), "rank": place + 1, answer: found, "score": scores.double().numpy()[who, place]}
-        )
+        found, values = self._ids("item").take(items.numpy()[who, place]), scores.double().numpy()[who, place]
+        return pa.table({subject: names.take(who), "rank": place + 1, answer: found, "score": values})
 
     def _lists(self, interactions: Any, part: str | None = None) -> tuple[Ids, "Lists"]:
         """Return the users in some interactions, and their lists of the fitted items."""
         from lightning_kan.solvers.recommenders.lists import sorted_lists
 
-        opened = self._open(interactions)._open()
+        data: InteractionsDataModule = self._open(interactions)
+        opened = data.open_interactions()
         (users, items, _), fitted = opened.ids, self._ids("item")
         if not ((rows := fitted.find(items.take(slice(None)))) >= 0).any():
-            raise DataError(
-                f"{opened.origin} has no item of the fit, such as "
-                f"{quoted(fitted.take(slice(3)).to_pylist())}; use the same ids"
-            )
+            some = quoted(fitted.take(slice(3)).to_pylist())
+            raise DataError(f"{opened.origin} has no item of the fit, such as {some}; use the same ids")
 
         def chunks() -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
             for chunk in opened.numbered():

@@ -1,24 +1,31 @@
-"""What ALS and BPR share: the sharded interactions and factors, and the validation of their rankings."""
+"""The base of ALS's and BPR's engines: it splits the interactions and factors over the ranks, and validates."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 import torch
+from torch import Tensor
 
 from lightning_kan._core import rng
 from lightning_kan.data import DataError, InteractionsDataModule
 from lightning_kan.data.interactions_module import ROWS_IN_A_CHUNK
 from lightning_kan.data.splits import TRAIN, VAL
-from lightning_kan.matrix import memory
+from lightning_kan.matrix import Communicator, memory
 from lightning_kan.matrix.spill import collect
 from lightning_kan.solvers import signatures
 from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State
+from lightning_kan.solvers.recommenders import ranking
 from lightning_kan.solvers.recommenders.factors import Factors
 from lightning_kan.solvers.recommenders.lists import Lists, Triples, sorted_lists
-from lightning_kan.solvers.recommenders.validation import Validation
+
+log = logging.getLogger(__name__)
 
 _BYTES_KEPT_BETWEEN_PASSES = 128 << 20
+_MOST_USERS = 5000
 
 
 def table_bytes(rows: int, options: Options) -> int:
@@ -26,7 +33,7 @@ def table_bytes(rows: int, options: Options) -> int:
 
 
 def shared_needs(size: Size, ranks: int, options: Options) -> dict[str, int]:
-    """The interactions themselves are not counted, since they go to disk when the host is short of memory."""
+    """Return the bytes that both engines hold, but for the interactions, which go to disk if memory is short."""
     return {
         "the user factors": table_bytes(-(-size.rows // ranks), options),
         "the item factors": table_bytes(-(-size.columns // ranks), options),
@@ -35,7 +42,7 @@ def shared_needs(size: Size, ranks: int, options: Options) -> dict[str, int]:
     }
 
 
-def _mark(lists: Lists, users: range) -> float:
+def _signature(lists: Lists, users: range) -> float:
     """Return a sum over the entries that changes with who has which item, and with what weight."""
     numbers, total = np.arange(users.start, users.stop, users.step), 0.0
     for rows in lists.pieces():
@@ -45,13 +52,61 @@ def _mark(lists: Lists, users: range) -> float:
     return total
 
 
+@dataclass(frozen=True)
+class Validation:
+    """A fixed sample of users, whose rankings are scored against their held-out items after each step.
+
+    The methods are collective. A pair is a user's place in the sample, and an item.
+
+    Attributes:
+        own_users: The rows of the sample's users that this rank holds.
+        barred: The pairs that were fitted, with this rank's items only, as its own rows.
+        relevant: All pairs that were held out and not fitted too.
+    """
+
+    communicator: Communicator
+    own_users: Tensor
+    barred: tuple[Tensor, Tensor]
+    relevant: tuple[np.ndarray, np.ndarray]
+
+    @classmethod
+    def draw(cls, seen: Lists, held: Lists, communicator: Communicator, seed: int) -> Self | None:
+        """Draw users who have both kinds of item, the same for any rank count. Return None if there are none."""
+        ranks, rank, device = communicator.size, communicator.rank, communicator.device
+        rows = np.flatnonzero((np.diff(held.starts) > 0) & (np.diff(seen.starts) > 0))
+        draws = rng.as_share(rng.hashed(seed, rows * ranks + rank))
+        lowest = np.sort(np.concatenate(communicator.gather_objects(np.sort(draws)[:_MOST_USERS])))[:_MOST_USERS]
+        rows = rows[draws <= lowest.max(initial=0)]
+        own = [[lists.columns[lists.starts[row] : lists.starts[row + 1]] for lists in (seen, held)] for row in rows]
+        sample = [user for part in communicator.gather_objects(own) for user in part]
+        relevant = [np.setdiff1d(new, known) for known, new in sample]
+        if not any(map(len, relevant)):
+            if rank == 0:
+                log.warning("no user has both training and validation items, so nothing is validated")
+            return None
+        who, what = _pairs([known for known, _ in sample])
+        here = what % ranks == rank
+        barred = torch.from_numpy(who[here]).to(device), torch.from_numpy(what[here] // ranks).to(device)
+        return cls(communicator, torch.from_numpy(rows).to(device), barred, _pairs(relevant))
+
+    def quality(self, users: Factors, items: Factors, k: int) -> dict[str, float]:
+        """Return `ranking.quality` of the sample's best k items."""
+        communicator, k = self.communicator, min(k, items.total)
+        sample = communicator.all_gather(users.own[self.own_users])
+        with communicator.together():
+            scores, rows = ranking.best_items(sample, items.own, self.barred, k)
+        rows = rows * communicator.size + communicator.rank
+        all_scores, all_rows = ([*communicator.all_gather(each[None])] for each in (scores, rows))
+        return ranking.quality(ranking.merged(all_scores, all_rows, k)[1].cpu().numpy(), *self.relevant)
+
+
 class FactorEngine(Engine):
     def __init__(self, data: InteractionsDataModule, job: Job) -> None:
         self._job, self._communicator, communicator = job, job.communicator, job.communicator
         if job.double:
             raise ValueError("ALS and BPR compute in float32: leave the Trainer's precision as it is")
         with communicator.together():
-            interactions = data._open()
+            interactions = data.open_interactions()
             *self._ids, rows = interactions.ids
         users, items = map(len, self._ids)
         self._size = Size(users, items, rows, on_host=job.kernels)
@@ -71,17 +126,14 @@ class FactorEngine(Engine):
                 return sorted_lists(chunks, shapes, communicator.rank, communicator.size, on_disk=on_disk)
 
             self._lists = lists_of(TRAIN, shapes)
-            held = lists_of(VAL, shapes[:1])[0] if data._is_split else None
+            held = lists_of(VAL, shapes[:1])[0] if data.has_split else None
             kept = None
             pa.default_memory_pool().release_unused()
-            dtype = getattr(torch, job.options["storage"])
-            self._users, self._items = (
-                Factors(count, job.options["factors"], dtype, communicator) for count in (users, items)
-            )
+            width, dtype = job.options["factors"], getattr(torch, job.options["storage"])
+            self._users, self._items = (Factors(count, width, dtype, communicator) for count in (users, items))
         own = self._lists[0]
-        pairs, self._total_weight, mark = communicator.reduce_numbers(
-            [len(own.columns), own.weights.sum(dtype=float), _mark(own, self._users.numbers)]
-        )
+        sums = [len(own.columns), own.weights.sum(dtype=float), _signature(own, self._users.numbers)]
+        pairs, self._total_weight, mark = communicator.reduce_numbers(sums)
         if not pairs:
             raise DataError(
                 f"{interactions.origin} has no interaction to fit; give training rows with a weight above 0"
@@ -99,11 +151,8 @@ class FactorEngine(Engine):
             communicator, own = self._communicator, self._lists[0]
             before = sum(communicator.gather_objects(len(own.columns))[: communicator.rank])
             spans = torch.from_numpy(np.stack([own.starts[:-1], own.starts[1:]], 1) + before)
-            items = torch.from_numpy(own.columns)
-            self._seen = {
-                "seen_spans": collect(spans, communicator, dealt=True),
-                "seen_items": collect(items, communicator),
-            }
+            self._seen = {"seen_spans": collect(spans, communicator, interleaved=True)}
+            self._seen["seen_items"] = collect(torch.from_numpy(own.columns), communicator)
         ids = {"user_ids": self._ids[0].to_tensor(), "item_ids": self._ids[1].to_tensor()}
         return {"user_factors": self._users.collected(), "item_factors": self._items.collected()} | ids | self._seen
 
@@ -112,3 +161,7 @@ class FactorEngine(Engine):
             return Progress(objective, change)
         figures = self._validation.quality(self._users, self._items, self._job.options["k"])
         return Progress(objective, change, {f"val/{name}": x for name, x in figures.items()}, figures["ndcg"])
+
+
+def _pairs(items: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    return np.repeat(np.arange(len(items)), [*map(len, items)]), np.concatenate(items).astype(np.int64)

@@ -1,4 +1,4 @@
-"""The BoostedTrees module."""
+"""`BoostedTrees`: the LightningModule, and its predictions."""
 
 import re
 import warnings
@@ -10,9 +10,9 @@ from torch import Tensor
 
 from lightning_kan._core.hyperparameters import chosen_options
 from lightning_kan.data.encoding.targets import Task
-from lightning_kan.solvers import checks, texts
+from lightning_kan.solvers import checks
 from lightning_kan.solvers.driver import Limits, Stopping
-from lightning_kan.solvers.engine import Engine
+from lightning_kan.solvers.engine import Engine, unpack_json
 from lightning_kan.solvers.supervised import SupervisedSolver
 from lightning_kan.solvers.trees.engine import TreesEngine, as_outputs, parameters_in
 from lightning_kan.solvers.trees.library import by_main_names, lightgbm
@@ -26,16 +26,24 @@ class BoostedTrees(SupervisedSolver):
     """Gradient-boosted trees by LightGBM, whose data-parallel learner runs over the Trainer's ranks. A round is a step.
 
     With no limit given it stops after 100 rounds without a better validation AUPR or RMSE. Wherever early stopping is
-    in use, it predicts with the best round.
+    in use, it predicts with the best round. For n rows, `predict` and `predict_proba` return (n), or (n, outputs).
 
     Args:
         num_leaves: The most leaves in a tree.
-        learning_rate: What each tree is shrunk by.
+        learning_rate: The factor by which each tree is shrunk.
         tolerance: Stop once the training loss falls by less than this share of itself in a round.
         memory: The budget of each rank, in bytes or as "4GB". By default it is measured.
         memory_slack: The share of the measured free memory to use.
         parameters: Any other parameter of LightGBM's, such as `objective`, `num_iterations`, `early_stopping_round` or
             `device_type`. An unknown name is refused.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> from lightning_kan import TableDataModule
+        >>> model, x = BoostedTrees(num_iterations=20), torch.linspace(-1, 1, 200)[:, None]
+        >>> Trainer(accelerator="cpu", devices=1, barebones=True).fit(model, TableDataModule(x, x[:, 0] > 0))
+        >>> (model.predict_proba(torch.tensor([[-0.5], [0.5]])) > 0.5).tolist()
+        [False, True]
     """
 
     budget = 2000
@@ -105,7 +113,7 @@ class BoostedTrees(SupervisedSolver):
         """A `lightgbm.Booster` for each target, which predicts with `rounds` rounds. They take preprocessed rows."""
         stored = self.fitted["models"]
         if self._parsed is None or self._parsed[0] is not stored:
-            self._parsed = stored, [lightgbm().Booster(model_str=model) for model in texts.unpack(stored)]
+            self._parsed = stored, [lightgbm().Booster(model_str=model) for model in unpack_json(stored)]
         for booster, grown in zip(self._parsed[1], self.fitted["grown"][self.rounds - 1].tolist(), strict=True):
             booster.best_iteration = grown
         return self._parsed[1]
@@ -121,6 +129,4 @@ class BoostedTrees(SupervisedSolver):
 
     def results(self) -> dict[str, Any]:
         models = [booster.model_to_string() for booster in self.boosters]
-        return (
-            {"model.txt": models[0]} if len(models) == 1 else {f"model-{k}.txt": text for k, text in enumerate(models)}
-        )
+        return {"model.txt" if len(models) == 1 else f"model-{k}.txt": text for k, text in enumerate(models)}

@@ -1,4 +1,4 @@
-"""Roughness penalties, and the M step under them.
+"""The two halves of MLEM in plain torch: the projections of the E step, and the M step under a roughness penalty.
 
 The M step minimises `sum(sensitivity * x - emissions * log(x)) + penalty(x)`, by Chambolle and Pock's (2011) method.
 """
@@ -8,16 +8,31 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lightning_kan.matrix import sparse
+
 _STEPS_IN_A_ROUND, _MOST_ROUNDS = 10, 100
+
+
+def project(system: Tensor, counts: Tensor, background: Tensor, image: Tensor) -> tuple[Tensor, Tensor]:
+    """For some bins, return the sum of `count * log(count / mean)`, and `count / mean` projected back (pixels)."""
+    system = system.double()
+    ratios = torch.where(counts > 0, counts / (sparse.times(system, image[:, None])[:, 0] + background), 0)
+    return torch.xlogy(counts, ratios).sum(), sparse.transposed_times(system, ratios[:, None])[:, 0]
+
+
+def sums(system: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the float64 sums of the rows and of the columns."""
+    system = system.double()
+    down, across = (sparse.stored(system).new_ones(count, 1) for count in system.shape)
+    return sparse.times(system, across)[:, 0], sparse.transposed_times(system, down)[:, 0]
 
 
 def differences(image: Tensor) -> Tensor:
     """Return each pixel's step to its next neighbour along each axis, (axes, ...), which is 0 at the far edge."""
     out = image.new_zeros(image.ndim, *image.shape)
     for axis, side in enumerate(image.shape):
-        torch.sub(
-            image.narrow(axis, 1, side - 1), image.narrow(axis, 0, side - 1), out=out[axis].narrow(axis, 0, side - 1)
-        )
+        ahead, here = image.narrow(axis, 1, side - 1), image.narrow(axis, 0, side - 1)
+        torch.sub(ahead, here, out=out[axis].narrow(axis, 0, side - 1))
     return out
 
 
@@ -31,7 +46,7 @@ def adjoint(flows: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Penalty:
-    """Half the sum of squared differences for "quadratic", and the sum of their norms at each pixel for "tv"."""
+    """A roughness penalty: half the sum of squared differences ("quadratic"), or the total variation ("tv")."""
 
     kind: str
     strength: float
@@ -42,7 +57,7 @@ class Penalty:
         squares = differences(image).square().sum(0)
         return self.strength * float(squares.sqrt().sum() if self.kind == "tv" else squares.sum() / 2)
 
-    def maximise(self, image: Tensor, emissions: Tensor, sensitivity: Tensor, flows: Tensor) -> tuple[Tensor, Tensor]:
+    def m_step(self, image: Tensor, emissions: Tensor, sensitivity: Tensor, flows: Tensor) -> tuple[Tensor, Tensor]:
         """Return an image that is better than `image` for the M step, and the dual variable from which to go on."""
         if not self.strength:
             return torch.where(sensitivity > 0, emissions / sensitivity, 0), flows

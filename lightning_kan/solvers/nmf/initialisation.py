@@ -1,7 +1,9 @@
-"""The first factors: Boutsidis and Gallopoulos's (2008) non-negative parts of the leading singular vectors.
+"""NNDSVD initialisation (Boutsidis and Gallopoulos, 2008): the non-negative parts of the leading singular vectors.
 
 The vectors come from a randomised range finder (Halko, Martinsson and Tropp, 2011).
 """
+
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -15,7 +17,7 @@ _SPARE_VECTORS, _POWERS = 4, 2
 _FLOOR = 0.01
 
 
-class Filled:
+class MeanImputed:
     """The matrix with its mean wherever a weight falls short of the greatest, for products only.
 
     Were the gaps left at 0, the start would fit their pattern, and with many of them end far from the truth.
@@ -38,27 +40,23 @@ class Filled:
         return product
 
     def transposed_times(self, images: DistMatrix) -> Tensor:
-        product, weights = self.weighted.T @ images, self._weights
-        if weights is None:
+        product = self.weighted.T @ images
+        if self._weights is None:
             return product
-
-        def work(part: slice) -> Tensor:
-            return sparse.transposed_times(sparse.take_rows(weights, part).to(images.dtype), images.local[part])
-
-        covered = sum(self._blocks.map(weights.shape[0], work), torch.zeros_like(product))
-        covered = self.weighted.communicator.all_reduce(covered)
+        terms = self._map_weights(lambda part, rows: sparse.transposed_times(rows.to(images.dtype), images.local[part]))
+        covered = self.weighted.communicator.all_reduce(sum(terms, torch.zeros_like(product)))
         return (product - self._mean * covered) / self._greatest + self._mean * images.sum(0)
 
     def _weights_times(self, basis: Tensor) -> Tensor:
+        return torch.cat([basis[:0], *self._map_weights(lambda _, rows: sparse.times(rows.to(basis.dtype), basis))])
+
+    def _map_weights(self, work: Callable[[slice, Tensor], Tensor]) -> Iterator[Tensor]:
         weights = self._weights
         assert weights is not None
-        blocks = self._blocks.map(
-            weights.shape[0], lambda part: sparse.times(sparse.take_rows(weights, part).to(basis.dtype), basis)
-        )
-        return torch.cat([basis[:0], *blocks])
+        return self._blocks.map(weights.shape[0], lambda part: work(part, sparse.take_rows(weights, part)))
 
 
-def first_factors(filled: Filled, rank: int, seed: int) -> tuple[Tensor, Tensor]:
+def first_factors(filled: MeanImputed, rank: int, seed: int) -> tuple[Tensor, Tensor]:
     """Return this rank's part of W's transpose (rank, rows), and H (rank, columns). Both grow as the root of X."""
     x = filled.weighted
     communicator, (_, columns) = x.communicator, x.shape
@@ -75,7 +73,7 @@ def first_factors(filled: Filled, rank: int, seed: int) -> tuple[Tensor, Tensor]
     norms = left_norms[chosen][0] * right_norms[chosen][0]
 
     def floored(factor: Tensor, own: slice, axis: int) -> Tensor:
-        """No value starts at 0, and components beyond the matrix's own rank start apart."""
+        """Raise the factor to small random values, so that none starts at 0 and surplus components start apart."""
         draws = rng.draw(seed + 1 + axis, range(own.start, own.stop), range(rank)).T.to(x.device)
         padded = torch.nn.functional.pad(factor, (0, 0, 0, rank - len(factor)))
         return padded.maximum(_FLOOR * (norms / x.shape[axis]).sqrt() * draws).to(x.dtype).contiguous()
