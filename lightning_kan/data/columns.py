@@ -1,18 +1,42 @@
 """Finds the target and other special columns that a user's options, or a fitted preprocessing, stand for."""
 
 import os
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 import pyarrow.compute as pc
 
-from lightning_kan.data.choices import Choices
+from lightning_kan.data.encoding.targets import Task
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.io.cells import as_text
-from lightning_kan.data.io.table import Hints, Table, fold, names_among
+from lightning_kan.data.io.shards import StoredTable
+from lightning_kan.data.io.table import Columns, CsvOptions, Hints, Table, fold, names_among
+from lightning_kan.data.io.values import read_values
 from lightning_kan.data.preprocessing import Preprocessing
-from lightning_kan.data.shards.store import StoredTable
+
+
+@dataclass(frozen=True)
+class Choices:
+    """`TableDataModule` documents these. `target` names columns, and `sample_weight` does or is the weights."""
+
+    target: Any
+    task: Task | None
+    split_column: str | int | None
+    id_column: str | int | None
+    sample_weight: Any
+    val_fraction: float
+    seed: int
+    positive_label: object
+    ignore_columns: Columns
+    text_columns: Columns
+    max_categories: int
+    csv: CsvOptions | None
+    stream: bool | None
+
+    @property
+    def weight_column(self) -> str | int | None:
+        return self.sample_weight if isinstance(self.sample_weight, str | int) else None
 
 
 class Labels(Protocol):
@@ -125,3 +149,34 @@ def _find_column(table: Table, asked: str | int | None, known: str | None, optio
     if len(names) > 1:
         raise DataError(f"{option} {asked!r} matches {quoted(names)}; name one of them")
     return names[0]
+
+
+def read_weights(table: Table, train: np.ndarray) -> np.ndarray:
+    """A table's only column as float32 (n), scaled to a mean of 1 over the rows `train`, and 0 in the others.
+
+    Raises DataError for a training row's weight that is missing or negative, or if all are 0.
+    """
+    name = table.names[0]
+    given = read_values(table, name, "number", None, 1)[train, 0]
+    if not (given >= 0).all():
+        place = int((given >= 0).argmin())
+        held = "is empty" if np.isnan(given[place]) else f"is {given[place]:g}"
+        raise DataError(f"sample_weight {name!r} {held} in data row {train[place] + 1}; give a weight of 0 or more")
+    if not given.any():
+        raise DataError(f"sample_weight {name!r} is 0 in every training row; give some of them a weight")
+    given /= given.max()
+    weights = np.zeros(table.rows, np.float32)
+    weights[train] = given / given.mean()
+    return weights
+
+
+def weightless_rows(table: Table, parts: np.ndarray | None) -> np.ndarray | None:
+    """Which rows (n) have a weight of 0 in a table's only column, or None if none has.
+
+    Where a whole part of the split has 0, the weights were only filled in for training, and its rows do not count.
+    """
+    zero: np.ndarray = read_values(table, table.names[0], "number", None, 1)[:, 0] == 0
+    for rows in [slice(None)] if parts is None else [parts == part for part in np.unique(parts)]:
+        if zero[rows].all():
+            zero[rows] = False
+    return zero if zero.any() else None

@@ -1,8 +1,14 @@
-"""The error that a user's data can cause, and the wording that its messages share."""
+"""`DataError`, the helpers that word its messages, and the size limits that raise it."""
 
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+
+# Far above real use. A table beyond a limit is refused at once, rather than after it has filled the memory.
+MAX_COLUMNS = 100_000
+MAX_CELL_BYTES = 131_072
+MAX_LINE_CHARACTERS = 16_000_000
+MAX_CATEGORIES = 1_000_000
 
 
 class DataError(ValueError):
@@ -29,3 +35,19 @@ def quoted(values: Sequence[object], limit: int = 6) -> str:
         repr(value[:60] + "..." if isinstance(value, str) and len(value) > 60 else value) for value in values[:limit]
     )
     return ", ".join(shown) + (f" and {len(values) - limit} more" if len(values) > limit else "")
+
+
+def check_columns(count: int, what: str) -> None:
+    if count > MAX_COLUMNS:
+        raise DataError(
+            f"{what} has {count:,} columns, but the limit is {MAX_COLUMNS:,}; if its rows and columns are swapped, "
+            "transpose it"
+        )
+
+
+def check_categories(count: int, name: str) -> None:
+    if count > MAX_CATEGORIES:
+        raise DataError(
+            f"column {name!r} has more than {MAX_CATEGORIES:,} distinct values, which is the limit for categories; "
+            "name it in id_column or ignore_columns"
+        )

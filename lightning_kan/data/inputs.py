@@ -11,29 +11,30 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from lightning_kan.data.choices import Choices
 from lightning_kan.data.columns import (
+    Choices,
     find_id_column,
     find_split_column,
     find_targets,
     find_weight_column,
     labels_of_rows,
+    read_weights,
     reading_hints,
+    weightless_rows,
 )
 from lightning_kan.data.encoding.fitting import Encoding
-from lightning_kan.data.encoding.leakage import copies_of_labels, warn_of_giveaways
+from lightning_kan.data.encoding.leakage import copies_of_labels, warn_of_leakage
 from lightning_kan.data.encoding.targets import BinaryTarget, Target, Task, fit_targets, infer_task
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.io import Source, open_labels, open_source
 from lightning_kan.data.io.arrays import open_memory_labels
 from lightning_kan.data.io.cells import as_text
+from lightning_kan.data.io.shards import StoredTable
 from lightning_kan.data.io.table import Table
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.data.shards.cache import cached_shards, is_large
 from lightning_kan.data.shards.encoding import EncodedShards
-from lightning_kan.data.shards.store import StoredTable
 from lightning_kan.data.splits import TEST, TRAIN, Split, SplitRecord, check_split, identify, read_parts, split_rows
-from lightning_kan.data.weights import read_weights, weightless_rows
 
 
 class Input:
@@ -96,7 +97,7 @@ class Input:
         self._x, self._y, self.fitted = fitted.encoded(table), torch.from_numpy(y), fitted
         fitted.split = self.record()
         if isinstance(targets[0], BinaryTarget):
-            warn_of_giveaways(self._sample(self._x), self._sample(self._y), fitted.feature_names)
+            warn_of_leakage(self._sample(self._x), self._sample(self._y), fitted.feature_names)
         self._split, self._source, self._table = (fitted.split, split), None, None
         return fitted
 

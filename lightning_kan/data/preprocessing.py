@@ -17,10 +17,9 @@ from lightning_kan.data.encoding.targets import BinaryTarget, ClassTarget, Numer
 from lightning_kan.data.errors import DataError, after_rows, quoted
 from lightning_kan.data.io import Source, open_source
 from lightning_kan.data.io.arrays import SLAB, copy_slab
+from lightning_kan.data.io.shards import StoredTable
 from lightning_kan.data.io.table import ROW_INDEX, CsvOptions, Hints, Table
-from lightning_kan.data.shards.encoding import EncodedShards
-from lightning_kan.data.shards.fitting import StoredColumns
-from lightning_kan.data.shards.store import StoredTable
+from lightning_kan.data.shards.encoding import EncodedShards, StoredColumns
 from lightning_kan.data.splits import SPELLINGS, SplitRecord
 
 log = logging.getLogger(__name__)

@@ -16,8 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_kan._core import quiet
 from lightning_kan.data.batches import Batch, BatchNumbers, ShuffledBatches, StreamedBatches, TableRows, collate
-from lightning_kan.data.choices import Choices
-from lightning_kan.data.columns import Labels, names_columns
+from lightning_kan.data.columns import Choices, Labels, names_columns
 from lightning_kan.data.encoding.fitting import Encoding
 from lightning_kan.data.encoding.targets import NO_CLASS, Task
 from lightning_kan.data.errors import DataError

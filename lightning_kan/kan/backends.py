@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_kan.kan.cpu import ops as cpu_ops
-from lightning_kan.kan.transforms import is_exporting, is_transformed
+from lightning_kan.kan.operators import is_transformed
 from lightning_kan.kan.triton import choice, norm
 from lightning_kan.kan.triton import ops as triton_ops
 
@@ -30,6 +30,12 @@ def check_name(name: str) -> None:
 def is_silu(activation: Callable[[Tensor], Tensor]) -> bool:
     """Whether the kernels' built-in activation can stand in for this one."""
     return activation is F.silu or (type(activation) is nn.SiLU and not activation.inplace)
+
+
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Whether a graph is being recorded to run elsewhere. Asked in a traced frame, torch 2.11 says so of any."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
 def normalise(name: str, module: nn.LayerNorm, x: Tensor) -> Tensor:

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from lightning_kan.kan import plain
-from lightning_kan.kan.transforms import is_transformed
 
 Gradients = tuple[Tensor, Tensor, Tensor, Tensor]
 
@@ -156,3 +156,23 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     if grid.requires_grad:
         raise ValueError("the kernels give no gradient for the grid; use lightning_kan.kan.plain.layer to train it")
     ctx.save_for_backward(z, x, grid, spline_weight, base_weight)
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether ``tensor`` is inside ``torch.func`` (``vmap``, ``grad``, ``jvp``...) or has a forward-mode tangent.
+
+    Within ``torch.compile`` a bare ``vmap`` does not show; torch then calls the operator once for each item.
+    """
+    if forward_ad.unpack_dual(tensor).tangent is not None:
+        return True
+    return _is_differentiating() if torch.compiler.is_dynamo_compiling() else _is_wrapped(tensor)
+
+
+def _is_wrapped(tensor: Tensor) -> bool:
+    return torch.func.debug_unwrap(tensor, recurse=False) is not tensor
+
+
+@torch.compiler.assume_constant_result
+def _is_differentiating() -> bool:
+    """Dynamo cannot trace the look at a tensor, but it runs this inside the transforms, which wrap any new tensor."""
+    return _is_wrapped(torch.empty(0))

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from lightning_kan.data.encoding.encoders import DAY
 from lightning_kan.data.splits import FOLDS
-from lightning_kan.kan.transforms import is_exporting
+from lightning_kan.kan.backends import is_exporting
 
 _YEAR = 365.2425
 _MONDAY = 4  # The fifth of January, 1970.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_kan.data.encoding.outliers import moments, without_outliers
-from lightning_kan.kan.transforms import is_exporting
+from lightning_kan.kan.backends import is_exporting
 from lightning_kan.models.columns import knots
 
 _CLIP = 3.0

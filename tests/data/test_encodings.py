@@ -10,7 +10,7 @@ import torch
 from sklearn.metrics import average_precision_score
 
 from lightning_kan import KANClassifier, KANRegressor, TableDataModule
-from lightning_kan.data import DataError, convert, limits
+from lightning_kan.data import DataError, convert, errors
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.solvers import BoostedTrees, Falkon
 from tests import toys
@@ -70,7 +70,7 @@ def test_codes_that_are_nearly_numbers_are_refused_only_in_the_standard_encoding
 
 
 def test_text_with_too_many_values_is_converted_as_what_it_reads_as(texts, tmp_path, monkeypatch, small_pieces):
-    monkeypatch.setattr(limits, "CATEGORIES", 200)
+    monkeypatch.setattr(errors, "MAX_CATEGORIES", 200)
     convert(texts, tmp_path / "shards")
     assert suited(tmp_path / "shards").preprocessing.feature_names[:3] == ["id", "day", "day time of day"]
 

@@ -11,7 +11,8 @@ import pyarrow as pa
 import pytest
 import torch
 
-from lightning_kan.data import CsvOptions, DataError, TableDataModule, limits
+from lightning_kan.data import CsvOptions, DataError, TableDataModule
+from lightning_kan.data.errors import MAX_COLUMNS
 
 
 @pytest.fixture(autouse=True)
@@ -212,8 +213,8 @@ MISTAKES = {
     ),
     "holds totals": lambda: encoded(written("t.csv", ROWS + b"Total,1000\n")),
     "truncated or damaged gzip": lambda: encoded(written("t.csv.gz", gzip.compress(ROWS)[:-9])),
-    "100,001 columns, but the limit is 100,000": lambda: encoded(np.zeros((2, limits.COLUMNS + 1)), -1),
-    "'t.csv' has 100,002 columns": lambda: encoded(written("t.csv", b"1," * (limits.COLUMNS + 1))),
+    "100,001 columns, but the limit is 100,000": lambda: encoded(np.zeros((2, MAX_COLUMNS + 1)), -1),
+    "'t.csv' has 100,002 columns": lambda: encoded(written("t.csv", b"1," * (MAX_COLUMNS + 1))),
     "has a line of over 16,000,000": lambda: encoded(written("t.gz", gzip.compress(b"a" * 17_000_000, 1))),
     "200,000 bytes in data row 2001": lambda: encoded(written("t.csv", ROWS + b"x" * 200_000 + b",1\n")),
     "more than 1,000,000 distinct values": lambda: encoded(

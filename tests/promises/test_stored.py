@@ -15,7 +15,7 @@ from lightning_kan import CheckpointError, KANClassifier, TableDataModule, solve
 from lightning_kan._core import checkpoint
 from lightning_kan.cli.choice import MODELS
 from lightning_kan.data import DataError, MatrixDataModule
-from lightning_kan.data.shards import format as shards
+from lightning_kan.data.io import shards
 from tests import toys
 from tests.promises.samples import STEPS, STORED, names_in
 from tests.solvers import cases

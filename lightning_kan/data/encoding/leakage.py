@@ -24,7 +24,7 @@ def copies_of_labels(table: Table, labels: Table, names: list[str]) -> list[str]
     return [column for name in names if (column := table.find(name)) is not None and is_copy(name, column)]
 
 
-def warn_of_giveaways(x: np.ndarray, y: np.ndarray, names: list[str]) -> None:
+def warn_of_leakage(x: np.ndarray, y: np.ndarray, names: list[str]) -> None:
     """Warns of a feature that, in these rows, is a label under another name. x is (n, width) and y (n, labels)."""
     for label in y.T:
         positives, negatives = x[label == 1], x[label == 0]

@@ -13,8 +13,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from lightning_kan.data import limits
-from lightning_kan.data.errors import DataError
+from lightning_kan.data.errors import DataError, check_columns
 from lightning_kan.data.io.table import Table, positional_names, rows_in_a_chunk, untyped
 
 # A cache line of float32: taking this many columns of a row-major matrix costs no more than taking one.
@@ -112,7 +111,7 @@ class NumpyFile:
 def _open_array(array: np.ndarray) -> Table:
     if (fields := array.dtype.names) is not None:
         return Table("the array", list(fields), len(array), lambda position: _as_column(array[fields[position]].copy()))
-    limits.check_columns(array.shape[1], "the array")
+    check_columns(array.shape[1], "the array")
 
     @lru_cache(maxsize=1)
     def slab(start: int) -> np.ndarray:

@@ -5,8 +5,7 @@ import re
 import numpy as np
 import pyarrow as pa
 
-from lightning_kan.data import limits
-from lightning_kan.data.errors import DataError
+from lightning_kan.data.errors import DataError, check_categories
 from lightning_kan.data.io.table import fold
 
 MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "\\n"})
@@ -37,8 +36,8 @@ def distinct_cells(column: pa.Array, name: str, *, limited: bool = False) -> tup
     If `limited`, more than the limit for categories raises DataError.
     """
     encoded = dictionary_encoded(column, name)
-    if limited and len(encoded.dictionary) > limits.CATEGORIES:
-        raise limits.too_many_categories(name)
+    if limited:
+        check_categories(len(encoded.dictionary), name)
     cells = [*encoded.dictionary.to_pylist(), None]
     return cells, encoded.indices.cast(pa.int32()).fill_null(len(cells) - 1).to_numpy()
 

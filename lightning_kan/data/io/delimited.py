@@ -10,8 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_kan.data import limits
-from lightning_kan.data.errors import DataError, quoted
+from lightning_kan.data.errors import MAX_CELL_BYTES, DataError, check_columns, quoted
 from lightning_kan.data.io.layout import BLANK, SAMPLE_LINES, Layout, find_layout
 from lightning_kan.data.io.table import CsvOptions, Hints, Table, fold
 
@@ -26,7 +25,7 @@ def read_delimited(lines: Iterator[str], origin: str, options: CsvOptions, hints
     """
     sample = list(islice(lines, SAMPLE_LINES))
     for line in sample:
-        limits.check_columns(1 + max(map(line.count, "\t;|,")), origin)
+        check_columns(1 + max(map(line.count, "\t;|,")), origin)
     layout = find_layout(sample, origin, options, hints)
     options = replace(options, decimal=layout.decimal)
     number, rows, last = layout.skipped_lines + 1, 0, None
@@ -52,7 +51,7 @@ def _blocks(lines: Iterable[str]) -> Iterator[tuple[bytes, int]]:
         block.append(line)
         size, quotes = size + len(line), quotes + line.count('"')
         # A quote that is still open a whole cell's length later is only a character, as in 5" disk.
-        if size >= CHUNK_CHARACTERS + quotes % 2 * limits.CELL_BYTES:
+        if size >= CHUNK_CHARACTERS + quotes % 2 * MAX_CELL_BYTES:
             yield "".join(block).encode(), len(block)
             block, size, quotes = [], 0, 0
     if block:

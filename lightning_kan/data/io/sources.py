@@ -1,9 +1,13 @@
 """Chooses the reader for whatever a user gives, and joins the files of a folder or a glob."""
 
+import difflib
+import glob
 import os
+import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -15,12 +19,10 @@ from lightning_kan.data.io.arrays import NumpyFile, open_memory, open_memory_lab
 from lightning_kan.data.io.cells import as_text
 from lightning_kan.data.io.delimited import read_delimited
 from lightning_kan.data.io.parquet import ParquetFile
-from lightning_kan.data.io.paths import find_files
+from lightning_kan.data.io.shards import MANIFEST, Store
 from lightning_kan.data.io.table import CsvOptions, Hints, Table, rows_in_a_chunk, untyped
 from lightning_kan.data.io.text import GZIP, read_lines
 from lightning_kan.data.io.workbook import read_sheet
-from lightning_kan.data.shards.format import MANIFEST
-from lightning_kan.data.shards.store import Store
 
 _BINARY_KINDS = {
     **dict.fromkeys((".parquet", ".pq"), "a Parquet file"),
@@ -85,7 +87,7 @@ def open_source(source: Any, options: CsvOptions | None = None, hints: Hints | N
         if (path / MANIFEST).is_file():
             store = Store(path)
             return Source(origin, store.chunks, store.whole, rows=store.manifest.rows, converted=True)
-        root, files = find_files(path)
+        root, files = _find_files(path)
         if files == [path]:
             return replace(_open_file(path, options, hints), files=files)
         sizes = [(part.size, part.rows) for part in (_open_file(file, options, hints) for file in files)]
@@ -107,6 +109,48 @@ def open_labels(labels: Any, options: CsvOptions | None = None, hints: Hints | N
     if isinstance(labels, str | os.PathLike):
         return open_source(labels, options, hints).whole()
     return open_memory_labels(labels)
+
+
+def _find_files(path: Path) -> tuple[Path, list[Path]]:
+    """Returns the folder below which the files lie, and the files, with `part-2` before `part-10`.
+
+    A folder stands for its Parquet files, at any depth. Raises DataError where there are none.
+    """
+    origin = repr(str(path))
+    if path.is_dir():
+        root, files = path, _parquet_files(path)
+        if not files:
+            held = quoted(sorted(os.listdir(path))) or "nothing"
+            raise DataError(
+                f"{origin} is a folder with no Parquet files and no finished shards (it holds {held}); "
+                "name one file, or give a glob such as '*.csv'"
+            )
+    elif path.exists():
+        return path.parent, [path]
+    elif re.search(r"[*?\[]", str(path)):
+        root = Path(*takewhile(lambda part: not re.search(r"[*?\[]", part), path.parts))
+        files = [file for name in glob.glob(str(path), recursive=True) if _is_data(file := Path(name), root)]
+        if not files:
+            raise DataError(f"no file matches {origin}; check the pattern")
+    else:
+        close = difflib.get_close_matches(path.name, os.listdir(path.parent), n=1) if path.parent.is_dir() else []
+        advice = f"did you mean {str(path.with_name(close[0]))!r}?" if close else "check the path"
+        raise DataError(f"file {origin} not found; {advice}")
+    return root, sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(24), str(file)))
+
+
+def _is_data(file: Path, root: Path) -> bool:
+    # Spark and its kin mark their own files, such as _SUCCESS and .crc, in this way.
+    marked = any(part.startswith((".", "_")) and "=" not in part for part in file.relative_to(root).parts)
+    return not marked and file.is_file()
+
+
+def _parquet_files(folder: Path) -> list[Path]:
+    def is_parquet(file: Path) -> bool:
+        with file.open("rb") as stream:
+            return file.suffix.lower() in (".parquet", ".pq") or stream.read(4) == b"PAR1"
+
+    return [file for file in folder.rglob("*") if _is_data(file, folder) and is_parquet(file)]
 
 
 def _open_memory(source: Any, options: CsvOptions) -> Source:

@@ -13,13 +13,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_kan.data import limits
-from lightning_kan.data.errors import DataError, quoted
+from lightning_kan.data.errors import MAX_CELL_BYTES, DataError, check_columns, quoted
 
 YAML_WORDS = {True: ("yes", "true", "on"), False: ("no", "false", "off")}
 CHUNK_VALUES = 1 << 23
 # What pandas and R leave when they save a frame's row numbers. In a sorted file those give the label away.
 ROW_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
+
+Columns = str | int | Sequence[str | bool | int]
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ class Table:
     options: CsvOptions = CsvOptions()
 
     def __post_init__(self) -> None:
-        limits.check_columns(len(self.names), self.origin)
+        check_columns(len(self.names), self.origin)
         if repeated := [name for name, count in Counter(self.names).items() if count > 1]:
             raise DataError(f"{self.origin} has more than one column named {quoted(repeated)}; rename or remove one")
 
@@ -151,11 +152,11 @@ class Table:
             column = column.storage
         if pa.types.is_large_string(column.type) and len(column) > column.null_count:
             lengths = pc.binary_length(column)
-            if (longest := pc.max(lengths)).as_py() > limits.CELL_BYTES:
+            if (longest := pc.max(lengths)).as_py() > MAX_CELL_BYTES:
                 row = pc.index(lengths, longest).as_py() + 1
                 raise DataError(
                     f"column {name!r} has {longest.as_py():,} bytes in data row {row}"
-                    f", but the limit for a cell is {limits.CELL_BYTES:,}; shorten it, or use ignore_columns"
+                    f", but the limit for a cell is {MAX_CELL_BYTES:,}; shorten it, or use ignore_columns"
                 )
         return column
 

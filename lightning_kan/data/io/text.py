@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, cast
 
-from lightning_kan.data import limits
-from lightning_kan.data.errors import DataError
+from lightning_kan.data.errors import MAX_LINE_CHARACTERS, DataError
 
 log = logging.getLogger(__name__)
 
@@ -38,15 +37,15 @@ def read_lines(file: Path | bytes, origin: str, encoding: str | None, fallback: 
         _refuse_binary(head, encoding or "latin-1", origin)
         encoding = encoding or _narrow_encoding(file, origin, fallback)
         with io.TextIOWrapper(_open(file), encoding, newline="") as text:
-            line = text.readline(limits.LINE_CHARACTERS).removeprefix("\ufeff")
+            line = text.readline(MAX_LINE_CHARACTERS).removeprefix("\ufeff")
             while line:
-                if len(line) >= limits.LINE_CHARACTERS:
+                if len(line) >= MAX_LINE_CHARACTERS:
                     raise DataError(
-                        f"{origin} has a line of over {limits.LINE_CHARACTERS:,} characters, which is the limit; "
+                        f"{origin} has a line of over {MAX_LINE_CHARACTERS:,} characters, which is the limit; "
                         "give a table with one row on each line"
                     )
                 yield line.removesuffix("\x1a")  # DOS programs end a file with Ctrl-Z.
-                line = text.readline(limits.LINE_CHARACTERS)
+                line = text.readline(MAX_LINE_CHARACTERS)
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise DataError(f"{origin} is a truncated or damaged gzip file ({error}); copy it again") from error
     except LookupError as error:

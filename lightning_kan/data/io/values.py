@@ -7,8 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from lightning_kan.data import limits
-from lightning_kan.data.errors import DataError, quoted
+from lightning_kan.data.errors import DataError, check_columns, quoted
 from lightning_kan.data.io.cells import typed_numbers
 from lightning_kan.data.io.parsing import Parsed, looks_like_dates, parse_dates, parse_numbers
 from lightning_kan.data.io.table import Table
@@ -151,7 +150,7 @@ def _vectors(column: pa.Array, name: str, size: int | None) -> np.ndarray:
     lengths = pc.list_value_length(column).fill_null(0).to_numpy()
     present = lengths > 0
     size = size or max(int(lengths[present.argmax()]), 1)
-    limits.check_columns(size, f"the vector in column {name!r}")
+    check_columns(size, f"the vector in column {name!r}")
     if (wrong := present & (lengths != size)).any():
         row = int(wrong.argmax())
         raise DataError(

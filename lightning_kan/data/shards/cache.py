@@ -11,17 +11,16 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_kan.data.choices import Choices
-from lightning_kan.data.columns import find_id_column, find_split_column, find_weight_column
+from lightning_kan.data.columns import Choices, find_id_column, find_split_column, find_weight_column
 from lightning_kan.data.encoding.encoders import Feature, OneHot, Ordinal
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.io import Source
 from lightning_kan.data.io.cells import as_text
+from lightning_kan.data.io.shards import FORMAT, MANIFEST, Column, Manifest
 from lightning_kan.data.io.table import Table
 from lightning_kan.data.io.values import interpret
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.data.shards.convert import chosen_kinds, locked, write_shards
-from lightning_kan.data.shards.format import FORMAT, MANIFEST, Column, Manifest
 
 log = logging.getLogger(__name__)
 

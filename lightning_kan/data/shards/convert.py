@@ -15,13 +15,12 @@ import pyarrow as pa
 from filelock import FileLock
 from tqdm.auto import tqdm
 
-from lightning_kan.data.choices import Columns
 from lightning_kan.data.errors import DataError, after_rows
 from lightning_kan.data.io import Source, open_source
 from lightning_kan.data.io.arrays import copy_slab
 from lightning_kan.data.io.cells import as_text
-from lightning_kan.data.io.table import CsvOptions, Table
-from lightning_kan.data.shards.format import MANIFEST, VERBATIM, Column, Manifest, shard_name
+from lightning_kan.data.io.shards import MANIFEST, VERBATIM, Column, Manifest, shard_name
+from lightning_kan.data.io.table import Columns, CsvOptions, Table
 from lightning_kan.data.shards.survey import ColumnSurvey
 
 SHARD_BYTES = 1 << 32

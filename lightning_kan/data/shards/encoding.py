@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -10,28 +11,30 @@ import torch
 from torch import Tensor
 
 from lightning_kan.data.encoding.encoders import CLIP, Feature, Numeric, OneHot, Ordinal, Timestamp
+from lightning_kan.data.encoding.fitting import sample_of, standardised
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.io.cells import category
+from lightning_kan.data.io.shards import Column, Records, StoredTable
 from lightning_kan.data.io.table import Table
-from lightning_kan.data.shards.format import Column
-from lightning_kan.data.shards.records import Records
-from lightning_kan.data.shards.store import StoredTable
+from lightning_kan.data.io.values import Reading, read_values
 
 log = logging.getLogger(__name__)
 
 _LARGEST = float(np.finfo(np.float32).max)
+_ROWS_AT_A_TIME = 1 << 16
+_MOST_WIDE_VALUES = 1 << 22
 
 
-def layout_of(records: Records) -> tuple[int, bool]:
+def _layout_of(records: Records) -> tuple[int, bool]:
     return records.dtype["values"].shape[0], records.dtype["values"].base.itemsize == 2
 
 
-def cells_as_table(name: str, cells: pa.Array, table: Table) -> Table:
+def _cells_as_table(name: str, cells: pa.Array, table: Table) -> Table:
     """The distinct cells of a text column of `table`, to be read as a column of their own."""
     return Table(table.origin, [name], len(cells), lambda _: cells, options=table.options)
 
 
-def not_stored_as(name: str, column: Column, wanted: str) -> DataError:
+def _not_stored_as(name: str, column: Column, wanted: str) -> DataError:
     if column.kind in ("id", "omitted"):
         return DataError(f"column {name!r} was not converted as a feature; convert the table again with it")
     fix = "convert it again with that column in text_columns" if wanted == "categories" else "convert a matching table"
@@ -42,10 +45,10 @@ def not_stored_as(name: str, column: Column, wanted: str) -> DataError:
 def _checked_numeric(feature: Feature, name: str, column: Column) -> Numeric | Timestamp:
     """Raises DataError unless the feature is of the kind and size in which this column of numbers is stored."""
     if isinstance(feature, OneHot | Ordinal):
-        raise not_stored_as(name, column, "categories")
+        raise _not_stored_as(name, column, "categories")
     size = feature.size
     if (column.kind, len(column.offset)) != (feature.kind, size):
-        raise not_stored_as(name, column, f"vectors of {size}" if feature.kind == "vector" else f"{feature.kind}s")
+        raise _not_stored_as(name, column, f"vectors of {size}" if feature.kind == "vector" else f"{feature.kind}s")
     if isinstance(feature, Timestamp) and not column.wide and column.is_scaled:
         log.warning(
             "these shards have rounded the dates of column %r; convert them into new ones to restore those", name
@@ -69,7 +72,7 @@ class EncodedShards:
     def __init__(self, table: StoredTable, features: Sequence[Feature], names: Sequence[str], width: int) -> None:
         self.records = table.store.records
         self.records.verify()
-        self._layout = layout_of(self.records)
+        self._layout = _layout_of(self.records)
         shifts, factors = np.zeros((2, self._layout[0]))
         self._one_hots: list[tuple[int, np.ndarray]] = []
         """A place in `codes`, and the column that each code sets, or -1."""
@@ -117,7 +120,7 @@ class EncodedShards:
         x = (np.zeros if self._needs_zeros else np.empty)((len(addresses), self.width), np.float32)
         kernels.encode_values(addresses, width, half, self._runs, self._scaling, self._gaps, CLIP, x)
         if self._one_hots or self._lookups or self._uncompiled:
-            records = self.records.gather(addresses, self._first_part)
+            records = kernels.gather(addresses, self.records.dtype, self._first_part)
             codes = records["codes"] + 1
             for feature, column, span in self._uncompiled:
                 feature.encode_values(column.numbers(records), x[:, span])
@@ -140,7 +143,81 @@ class EncodedShards:
         cells = pa.array([None, *column.categories], pa.large_string())
         values = np.zeros((len(cells), len(feature.names)), np.float32)
         try:
-            feature.encode(cells_as_table(column.name, cells, table), column.name, values)
+            feature.encode(_cells_as_table(column.name, cells, table), column.name, values)
         except DataError as error:
             raise DataError(f"column {column.name!r} of {table.origin} holds text, not {feature.kind}s") from error
         self._lookups.append((column.start, slice(at, at + len(feature.names)), values))
+
+
+class StoredColumns:
+    """`fitting.TrainingColumns` for the training `rows` of shards.
+
+    Columns in a record's `wide` part are standardised on an even sample of four million of their values.
+    """
+
+    def __init__(self, table: StoredTable, rows: np.ndarray) -> None:
+        from lightning_kan.data.shards import kernels
+
+        self._table, self._rows, records = table, rows, table.store.records
+        records.verify()
+        (width, half), wide = _layout_of(records), table.store.manifest.wide_values
+        texts = [column for column in table.store.manifest.columns if column.kind == "text"]
+        self._starts = np.cumsum([0, *(len(column.categories) + 1 for column in texts)])
+        self._moments, self._counts = np.zeros((4, width)), np.zeros(self._starts[-1], np.int64)
+        self._moments[0] = np.nan
+        self._wide_gaps, kept = np.zeros(wide, np.int64), []
+        step = min(_ROWS_AT_A_TIME, 1 + _MOST_WIDE_VALUES // max(wide, 1))
+        stride = 1 + len(rows) * wide // _MOST_WIDE_VALUES
+        for start in range(0, len(rows), step):
+            addresses = records.addresses(rows[start : start + step])
+            kernels.add_moments(addresses, width, half, self._moments)
+            if texts:
+                kernels.add_counts(addresses, width, half, self._starts, self._counts)
+            if wide:
+                values = kernels.gather(addresses, records.dtype, "wide")["wide"]
+                self._wide_gaps += np.isnan(values).sum(0)
+                kept.append(values[::stride].copy())
+        self._wide = np.concatenate(kept) if kept else np.empty((0, 0))
+        self._sample = kernels.gather(records.addresses(sample_of(rows)), records.dtype, "values")
+
+    def is_text(self, name: str) -> bool:
+        return self._table.stored(name).kind == "text"
+
+    def numbers(self, name: str) -> tuple[Numeric, np.ndarray] | None:
+        column = self._table.stored(name)
+        if column.kind == "text":
+            return self._text_as_numbers(name, column)
+        assert column.kind != "id"
+        assert column.kind != "omitted"
+        if column.wide:
+            reading = Reading(self._wide[:, column.span], column.kind, column.single, column.style)
+            lacking = self._wide_gaps[column.span]
+            gaps = np.flatnonzero((lacking > 0) & (lacking < len(self._rows))).tolist()
+            return replace(standardised(name, reading, slice(None)), gaps=gaps), column.numbers(self._sample)
+        first, count, total, squares = self._moments[:, column.span]
+        step = total / np.maximum(count, 1)
+        mean = np.where(count, column.offset + np.multiply(column.scale, first + step), 0)
+        scale = np.multiply(column.scale, np.sqrt(np.maximum(squares / np.maximum(count, 1) - step**2, 0)))
+        gaps = np.flatnonzero((count > 0) & (count < len(self._rows))).tolist()
+        feature = Numeric(name, column.kind, mean.tolist(), scale.tolist(), gaps, column.single, column.style)
+        return feature, column.numbers(self._sample)
+
+    def tally(self, name: str) -> tuple[Sequence[object], np.ndarray]:
+        column = self._table.stored(name)
+        if column.kind != "text":
+            raise _not_stored_as(name, column, "categories")
+        return [None, *column.categories], self._counts[self._starts[column.start] : self._starts[column.start + 1]]
+
+    def _text_as_numbers(self, name: str, column: Column) -> tuple[Numeric, np.ndarray] | None:
+        if column.reads_as is None:
+            return None
+        cells, counts = self.tally(name)
+        distinct = _cells_as_table(name, pa.array(cells, pa.large_string()), self._table)
+        values = read_values(distinct, name, column.reads_as, column.style, 1)[:, 0]
+        known = np.where(np.isnan(values), 0, counts)
+        present, shares = np.nan_to_num(values), known / max(known.sum(), 1)
+        mean = float(shares @ present)
+        scale = float(np.sqrt(shares @ (present - mean) ** 2)) if len(np.unique(present[known > 0])) > 1 else 0.0
+        gaps = [0] if 0 < known.sum() < counts.sum() else []
+        feature = Numeric(name, column.reads_as, [mean], [scale], gaps, False, column.style)
+        return feature, values[self._sample["codes"][:, column.start] + 1, None]

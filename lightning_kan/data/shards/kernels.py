@@ -115,8 +115,16 @@ def encode_values(
             x[i, gaps[gap, 1]] = np.isnan(values[gaps[gap, 0]])
 
 
+def gather(addresses: np.ndarray, record: Any, first: str) -> np.ndarray:
+    """Copies the records of dtype `record` at these addresses, with their fields from `first` on."""
+    copied = np.empty(len(addresses), [(name, record[name]) for name in record.names[record.names.index(first) :]])
+    words = copied.view(np.int32).reshape(len(addresses), copied.itemsize // 4)
+    _copy_words(addresses + record.fields[first][1], words)
+    return copied
+
+
 @compiled
-def copy_words(addresses: np.ndarray, words: np.ndarray) -> None:
+def _copy_words(addresses: np.ndarray, words: np.ndarray) -> None:
     """Fills each row of `words`, which are int32, from an address."""
     for i in range(len(addresses)):
         stored = numba.carray(_pointer(addresses[i]), words.shape[1], np.int32)

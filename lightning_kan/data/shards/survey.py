@@ -6,14 +6,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_kan.data import limits
+from lightning_kan.data import errors
 from lightning_kan.data.encoding.outliers import find_bulk
-from lightning_kan.data.errors import DataError, quoted
+from lightning_kan.data.errors import DataError, check_categories, quoted
 from lightning_kan.data.io.cells import as_text, dictionary_encoded
 from lightning_kan.data.io.parsing import parse_dates, parse_numbers
+from lightning_kan.data.io.shards import Column
 from lightning_kan.data.io.table import Table
 from lightning_kan.data.io.values import interpret, read_values, stays_text, words_are_strays
-from lightning_kan.data.shards.format import Column
 
 # Stored values reach at most this power of two, which leaves float16 28 more below it.
 _TOP_EXPONENT = 15
@@ -57,7 +57,7 @@ class ColumnSurvey:
     @property
     def final(self) -> "ColumnSurvey":
         """The survey by which the column is stored."""
-        return self._as_read if self._as_read is not None and len(self.codes) > limits.CATEGORIES else self
+        return self._as_read if self._as_read is not None and len(self.codes) > errors.MAX_CATEGORIES else self
 
     def add(self, chunk: Table) -> None:
         column, values = self._column, None
@@ -140,8 +140,8 @@ class ColumnSurvey:
         return column
 
     def _add_text(self, codes: np.ndarray) -> None:
-        if len(self.codes) > limits.CATEGORIES and self._as_read is None:
-            raise limits.too_many_categories(self._column.name)
+        if self._as_read is None:
+            check_categories(len(self.codes), self._column.name)
         if (earlier := self._counts) is not None:
             self._counts = np.bincount(codes[codes >= 0], minlength=len(self.codes))
             self._counts[: len(earlier)] += earlier

@@ -5,12 +5,13 @@ panel and chunk, with the SiLU appended, is made, multiplied and dropped while i
 the same result, and every sum has a fixed order, so the bits do not depend on which thread takes which part.
 """
 
+from typing import Any
+
 import numpy as np
 
 from lightning_kan.kan.cpu import blocks
 from lightning_kan.kan.cpu.basis import count_in_even_runs, gaussians, gaussians_backward, silu, silu_backward
 from lightning_kan.kan.cpu.blocks import LINE, SQUARE, copy, multiply, transpose
-from lightning_kan.kan.cpu.job import Job
 from lightning_kan.kan.cpu.simd import LANES, Pointer, at, if_less, kernel, load, magnitude, prefetch, store
 
 # Given a Python int, Numba would compile each function again for that very value.
@@ -18,6 +19,20 @@ PANEL = np.int64(blocks.PANEL)
 
 # A gradient this small moves no weight, and its products would be subnormal, which is a hundred times slower.
 _NEGLIGIBLE = 2.0**-100
+
+# A job is the record that tells the compiled code which pass to run, and on what.
+FORWARD, PACK_GRADIENT, BACKWARD = range(3)
+_COUNTERS = ("next_part", "next_thread")
+_SIZES = ("kind", "parts", "part_size", "scratch_size", "samples", "inputs", "outputs", "grids", "chunk")
+# Of contiguous float32 arrays, or 0 for one that is absent or not wanted. Where x is absent, z feeds both branches.
+_ADDRESSES = (
+    *("scratch", "z", "x", "grid", "spline_weight", "base_weight", "bias", "y"),
+    *("y_grad", "packed", "z_grad", "x_grad", "spline_grad", "base_grad"),
+)
+
+FIELDS = (*_COUNTERS, *_SIZES, *_ADDRESSES, "spacing")
+JOB = np.dtype([(name, np.float64 if name == "spacing" else np.int64) for name in FIELDS])
+Job = Any  # Inside a kernel, one record of JOB.
 
 
 def panels(size: int) -> int:

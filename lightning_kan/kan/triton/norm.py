@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_kan.kan.transforms import is_transformed
+from lightning_kan.kan.operators import is_transformed
 from lightning_kan.kan.triton import ops
 
 MANY_ROWS = 8192

@@ -1,0 +1,301 @@
+"""The shard format. A folder holds:
+
+| File | Holds |
+|---|---|
+| `shards.json` | a `Manifest`, and the format version |
+| `rows-00000.npy`, ... | a record for each row: numbers in `values` or float64 `wide`, and categories in `codes` |
+| `verbatim.parquet` | as text, the columns that a record cannot hold exactly, such as ids |
+
+The field names of `Manifest`, `Column` and `CsvOptions` are the keys of `shards.json`.
+"""
+
+import json
+import mmap
+import sys
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any, Literal, Self
+
+import numpy as np
+import pyarrow as pa
+
+from lightning_kan.data.errors import DataError
+from lightning_kan.data.io.table import CsvOptions, Table, rows_in_a_chunk
+from lightning_kan.data.io.values import Kind
+
+FORMAT = 2
+MANIFEST = "shards.json"
+VERBATIM = "verbatim.parquet"
+
+
+@dataclass
+class Column:
+    """How one column is stored.
+
+    Attributes:
+        name: Its name.
+        kind: "text" is an index into `categories`, or -1 for an empty cell. "id" is stored only verbatim, and
+            "omitted" not at all.
+        start: Its place in a record's `values`, `codes` or `wide`.
+        offset, scale: For each of its k values, the number is `offset + scale * stored`. NaN is a gap.
+        single, style: As in `features.Numeric`.
+        categories: The distinct cells of a text column, as written.
+        verbatim: Whether `verbatim.parquet` has it too.
+        wide: Whether it is stored in `wide`, as it is: it holds dates, or outliers that would blur the other values.
+        reads_as: For a column that was typed as text, what the standard encoding takes it for, if not categories.
+    """
+
+    name: str
+    kind: Kind | Literal["text", "id", "omitted"]
+    start: int = 0
+    offset: list[float] = field(default_factory=list)
+    scale: list[float] = field(default_factory=list)
+    single: bool = False
+    style: str | None = None
+    categories: list[str] = field(default_factory=list)
+    verbatim: bool = False
+    wide: bool = False
+    reads_as: Kind | None = None
+
+    @property
+    def is_scaled(self) -> bool:
+        return any(self.offset) or any(scale != 1 for scale in self.scale)
+
+    @property
+    def is_exact(self) -> bool:
+        return self.verbatim or not self.is_scaled
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + len(self.offset))
+
+    @property
+    def part(self) -> str:
+        """The field of a record that holds it."""
+        return "codes" if self.kind == "text" else "wide" if self.wide else "values"
+
+    def numbers(self, records: np.ndarray) -> np.ndarray:
+        """Its values (n, k) in these records."""
+        stored = records[self.part][:, self.span]
+        if not self.is_scaled:
+            return stored.astype(np.float64 if self.wide else np.float32)
+        numbers: np.ndarray = stored * np.array(self.scale) + np.array(self.offset)
+        return numbers
+
+
+@dataclass
+class Manifest:
+    """`shard_rows` is the length of every shard but the last, and `checksums` the CRC-32 of each one's records."""
+
+    dtype: str
+    rows: int
+    shard_rows: int
+    named: bool
+    csv: dict[str, Any]
+    columns: list[Column]
+    checksums: list[int] = field(default_factory=list)
+
+    @property
+    def wide_values(self) -> int:
+        return sum(len(column.offset) for column in self.columns if column.wide)
+
+    @property
+    def record(self) -> np.dtype:
+        values = sum(len(column.offset) for column in self.columns if not column.wide)
+        codes = sum(column.kind == "text" for column in self.columns)
+        stored = np.dtype(self.dtype).newbyteorder("<")
+        # Padded by hand, so that the codes and the next record are aligned.
+        values += values * stored.itemsize % 4 // 2
+        parts: list[Any] = [("values", stored, (values,)), ("codes", "<i4", (codes,))]
+        return np.dtype(parts + [("wide", "<f8", (self.wide_values,))] * bool(self.wide_values))
+
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT, **asdict(self)})
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        """Raises DataError for a manifest that is damaged or of a newer format."""
+        try:
+            fields = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
+            if (version := fields.pop("format")) <= FORMAT:
+                return cls(**fields | {"columns": [Column(**column) for column in fields["columns"]]})
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise _damaged(folder / MANIFEST, str(error)) from error
+        raise DataError(
+            f"the shards in {str(folder)!r} have format {version}, but this version reads up to {FORMAT}; "
+            "upgrade lightning-kan"
+        )
+
+
+def shard_name(number: int) -> str:
+    return f"rows-{number:05d}.npy"
+
+
+def _damaged(path: Path, cause: str) -> DataError:
+    return DataError(f"{str(path)!r} is missing, truncated or damaged ({cause}); copy or convert the table again")
+
+
+class Records:
+    """Pickles as the folder's path. A shard that is missing or of the wrong size raises DataError at first use."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        if sys.byteorder != "little":  # The kernels take the records' bytes as they lie.
+            raise DataError("shards cannot be read on a big-endian machine; give their source, with stream=False")
+        self.folder = folder.absolute()
+        self.rows = manifest.rows
+        self.dtype = manifest.record
+        self._shard_rows = manifest.shard_rows
+        self._checksums = manifest.checksums
+        self._verified = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_shards", "_starts")}
+
+    def addresses(self, rows: np.ndarray) -> np.ndarray:
+        """Where each row's record lies in this process's memory, for as long as this object lives."""
+        if len(rows) and not (rows.min() >= 0 and rows.max() < self.rows):
+            raise IndexError(f"the shards have {self.rows} rows, but rows {rows.min()} to {rows.max()} were asked for")
+        shards, within = np.divmod(rows.astype(np.int64, copy=False), self._shard_rows)
+        addresses: np.ndarray = self._starts[shards] + within * self.dtype.itemsize
+        return addresses
+
+    def read_ahead(self, firsts: np.ndarray, lasts: np.ndarray) -> None:
+        """Asks the system to start reading these runs of rows from the disk, and returns at once."""
+        if not hasattr(mmap, "MADV_WILLNEED"):
+            return
+        size, page, shards = self.dtype.itemsize, mmap.PAGESIZE, self._shards
+        for first, last in zip(firsts.tolist(), lasts.tolist(), strict=True):
+            memory, records = shards[first // self._shard_rows]
+            start = len(memory) - records.nbytes + first % self._shard_rows * size
+            memory.madvise(mmap.MADV_WILLNEED, start - start % page, start % page + (last - first + 1) * size)
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """Yields all records in order. The first whole pass raises DataError at the end of a shard that is damaged."""
+        step = rows_in_a_chunk(self.dtype.itemsize // 4)
+        for number, (_, records) in enumerate(self._shards):
+            checksum = 0
+            for start in range(0, len(records), step):
+                block = records[start : start + step]
+                if not self._verified:
+                    checksum = zlib.crc32(block.view(np.uint8).data, checksum)
+                    if start + step >= len(records) and checksum != self._checksums[number]:
+                        raise _damaged(self.folder / shard_name(number), "its checksum has changed")
+                yield block
+        self._verified = True
+
+    def verify(self) -> None:
+        if not self._verified:
+            for _ in self.blocks():
+                pass
+
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        return np.array([records.ctypes.data for _, records in self._shards], np.int64)
+
+    @cached_property
+    def _shards(self) -> list[tuple[mmap.mmap, np.ndarray]]:
+        firsts = range(0, self.rows, self._shard_rows)
+        return [self._map(number, min(self._shard_rows, self.rows - first)) for number, first in enumerate(firsts)]
+
+    def _map(self, number: int, rows: int) -> tuple[mmap.mmap, np.ndarray]:
+        path = self.folder / shard_name(number)
+        try:
+            with path.open("rb") as file:
+                np.lib.format.read_magic(file)
+                shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+                memory, start = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), file.tell()
+        except (OSError, ValueError, SyntaxError, TokenError) as error:
+            raise _damaged(path, str(error)) from error
+        expected = start + rows * self.dtype.itemsize
+        if (shape, dtype, len(memory)) != ((rows,), self.dtype, expected):
+            raise _damaged(path, f"it should hold {rows:,} rows in {expected:,} bytes, and has {len(memory):,}")
+        return memory, np.frombuffer(memory, self.dtype, rows, start)
+
+
+class Store:
+    """A record holds a row, so reading one column whole takes a pass over all the shards. Read several together."""
+
+    def __init__(self, folder: Path) -> None:
+        self.manifest = Manifest.read(folder)
+        self.records = Records(folder, self.manifest)
+        self._origin = repr(str(folder))
+        self._names = [column.name for column in self.manifest.columns]
+        self._categories = [pa.array(column.categories, pa.large_string()) for column in self.manifest.columns]
+
+    def whole(self) -> "StoredTable":
+        loaded: dict[int, pa.ChunkedArray] = {}
+
+        def read(position: int) -> pa.ChunkedArray:
+            return loaded[position] if position in loaded else self.columns([position])[position]
+
+        manifest, options = self.manifest, CsvOptions(**self.manifest.csv)
+        return StoredTable(
+            self._origin, self._names, manifest.rows, read, manifest.named, True, options, store=self, loaded=loaded
+        )
+
+    def chunks(self) -> Iterator[Table]:
+        options = CsvOptions(**self.manifest.csv)
+        for block, verbatim in self._blocks(range(len(self._names))):
+            read = partial(self._decode, block, verbatim)
+            yield Table(self._origin, self._names, len(block), read, self.manifest.named, True, options)
+
+    def columns(self, positions: Sequence[int]) -> dict[int, pa.ChunkedArray]:
+        parts: dict[int, list[pa.Array]] = {position: [] for position in positions}
+        for block, verbatim in self._blocks(positions):
+            for position, column in parts.items():
+                column.append(self._decode(block, verbatim, position))
+        return {position: pa.chunked_array(column) for position, column in parts.items()}
+
+    def _decode(self, block: np.ndarray, verbatim: pa.Table | None, position: int) -> pa.Array:
+        column = self.manifest.columns[position]
+        if column.verbatim and verbatim is not None:
+            return verbatim.column(str(position)).combine_chunks()
+        if column.kind == "omitted":
+            raise DataError(f"column {column.name!r} was left out of {self._origin}; convert the table again with it")
+        if column.kind == "text":
+            codes, categories = block["codes"][:, column.start].copy(), self._categories[position]
+            if codes.max() >= len(categories):
+                self.records.verify()
+            return pa.DictionaryArray.from_arrays(pa.array(codes, mask=codes < 0), categories)
+        values = pa.array(column.numbers(block).ravel())
+        return pa.FixedSizeListArray.from_arrays(values, len(column.offset)) if column.kind == "vector" else values
+
+    def _blocks(self, positions: Sequence[int]) -> Iterator[tuple[np.ndarray, pa.Table | None]]:
+        """Yields each block of records with the same rows of those of the columns that are kept verbatim."""
+        import pyarrow.parquet as pq
+
+        names = [str(position) for position in positions if self.manifest.columns[position].verbatim]
+        if not names:
+            yield from ((block, None) for block in self.records.blocks())
+            return
+        path = self.records.folder / VERBATIM
+        try:
+            file = pq.ParquetFile(path, page_checksum_verification=True, pre_buffer=False)
+            batches = file.iter_batches(columns=names, use_threads=False)
+            held = pa.Table.from_batches([next(batches)])
+            for block in self.records.blocks():
+                while len(held) < len(block):
+                    held = pa.concat_tables([held, pa.Table.from_batches([next(batches)])])
+                yield block, held[: len(block)]
+                held = held[len(block) :]
+        except (pa.ArrowException, OSError, StopIteration) as error:
+            raise _damaged(path, str(error).strip()) from error
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredTable(Table):
+    """All the rows of a `Store`. Its names may be replaced, but its positions are those of the manifest."""
+
+    store: Store
+    loaded: dict[int, pa.ChunkedArray] = field(default_factory=dict)
+
+    def preload(self, names: Sequence[str]) -> None:
+        if wanted := [position for position in map(self.position, names) if position not in self.loaded]:
+            self.loaded.update(self.store.columns(wanted))
+
+    def stored(self, name: str) -> Column:
+        return self.store.manifest.columns[self.position(name)]
