@@ -10,7 +10,6 @@ import pyarrow.compute as pc
 from lightning_kan.data.encoding.targets import Task
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.io.cells import as_text
-from lightning_kan.data.io.shards import StoredTable
 from lightning_kan.data.io.table import Columns, CsvOptions, Hints, Table, fold, names_among
 from lightning_kan.data.io.values import read_values
 from lightning_kan.data.preprocessing import Preprocessing
@@ -122,26 +121,7 @@ def find_targets(table: Table, target: Any, fitted: Preprocessing | None, *, apa
     return [by_name[name] for name in trained] if sorted(by_name) == sorted(trained) else names
 
 
-def find_split_column(table: Table, choices: Choices, fitted: Preprocessing | None) -> str | None:
-    known = fitted.split.column if fitted and fitted.split else None
-    return _find_column(table, choices.split_column, known, "split_column")
-
-
-def find_id_column(table: Table, choices: Choices, fitted: Preprocessing | None) -> str | None:
-    """With no other, that which shards were converted with."""
-    found = _find_column(table, choices.id_column, fitted.id_column if fitted else None, "id_column")
-    if found is None and isinstance(table, StoredTable):
-        return next((name for name in table.names if table.stored(name).kind == "id"), None)
-    return found
-
-
-def find_weight_column(table: Table, choices: Choices, fitted: Preprocessing | None) -> str | None:
-    """None too where the weights are given as an array."""
-    known = fitted.weight_column if fitted and choices.sample_weight is None else None
-    return _find_column(table, choices.weight_column, known, "sample_weight")
-
-
-def _find_column(table: Table, asked: str | int | None, known: str | None, option: str) -> str | None:
+def find_column(table: Table, asked: str | int | None, known: str | None, option: str) -> str | None:
     """The column that was asked for, which must exist, or else the one `known` from training, if this table has it."""
     if asked is None:
         return None if known is None else table.find(known)

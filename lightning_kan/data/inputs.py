@@ -13,10 +13,8 @@ from torch import Tensor
 
 from lightning_kan.data.columns import (
     Choices,
-    find_id_column,
-    find_split_column,
+    find_column,
     find_targets,
-    find_weight_column,
     labels_of_rows,
     read_weights,
     reading_hints,
@@ -29,10 +27,11 @@ from lightning_kan.data.errors import DataError
 from lightning_kan.data.io import Source, open_labels, open_source
 from lightning_kan.data.io.arrays import open_memory_labels
 from lightning_kan.data.io.cells import as_text
-from lightning_kan.data.io.shards import StoredTable
+from lightning_kan.data.io.shards import Column, StoredTable
 from lightning_kan.data.io.table import Table
 from lightning_kan.data.preprocessing import Preprocessing
-from lightning_kan.data.shards.cache import cached_shards, is_large
+from lightning_kan.data.shards.cache import cached_shards, is_large, storage_for
+from lightning_kan.data.shards.convert import chosen_kinds
 from lightning_kan.data.shards.encoding import EncodedShards
 from lightning_kan.data.splits import TEST, TRAIN, Split, SplitRecord, check_split, identify, read_parts, split_rows
 
@@ -54,6 +53,7 @@ class Input:
         self._weights: Table | None = None
         self._weightless: np.ndarray | None = None
         self._marks: tuple[str | None, np.ndarray | None] | None = None
+        self._identity: tuple[str, list[float]] | None = None
         self._split: tuple[SplitRecord, Split] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -83,7 +83,7 @@ class Input:
         check_split(y, split, targets)
         if labels is not table:
             names = copies_of_labels(table, labels, names)
-        id_column, weight_column = self._id_column(table), self._weight_column()
+        id_column, weight_column = self._id_column(table), self._weight_column(table)
         fitted = Preprocessing.fit(
             table,
             split.train,
@@ -94,7 +94,7 @@ class Input:
             encoding=encoding,
         )
         fitted.id_column, fitted.weight_column = id_column, weight_column
-        self._x, self._y, self.fitted = fitted.encoded(table), torch.from_numpy(y), fitted
+        self._x, self._y, self._identity, self.fitted = fitted.encoded(table), torch.from_numpy(y), None, fitted
         fitted.split = self.record()
         if isinstance(targets[0], BinaryTarget):
             warn_of_leakage(self._sample(self._x), self._sample(self._y), fitted.feature_names)
@@ -116,15 +116,15 @@ class Input:
         candidates = np.where(parts == TRAIN, TRAIN, TEST)
         held = split_rows(_encode_labels(targets, labels, names), targets, candidates, fraction, choices.seed).val
         parts[held] = TEST
-        self._marks = column, parts
+        self._marks, self._identity = (column, parts), None
 
     def marks(self) -> tuple[str | None, np.ndarray | None]:
         """The split column's name and its parts (n), or two Nones."""
         if self._marks is None:
             if self._choices.split_column is None and self.fitted is None:
                 return None, None
-            column = self._split_column()
-            self._marks = column, None if column is None else read_parts(self._open(), column)
+            column = self._split_column(table := self._open())
+            self._marks = column, None if column is None else read_parts(table, column)
         return self._marks
 
     def features(self) -> Tensor | EncodedShards:
@@ -157,8 +157,8 @@ class Input:
         """The record of the fit if this is its table, whatever seed is now given, and otherwise a new one."""
         assert self._y is not None
         (column, parts), choices, known = self.marks(), self._choices, self._preprocessing.split
-        identity = identify(self._sample(self.features()), self._y.numpy(), parts)
-        record = SplitRecord(column, choices.val_fraction, choices.seed, *identity)
+        self._identity = self._identity or identify(self._sample(self.features()), self._y.numpy(), parts)
+        record = SplitRecord(column, choices.val_fraction, choices.seed, *self._identity)
         same = known is not None and known.is_of_the_same_table_as(record)
         # Whether rows are held out at all follows from whether there is a validation table now.
         return known if known and same and bool(known.val_fraction) == bool(record.val_fraction) else record
@@ -217,8 +217,8 @@ class Input:
         if self._table is None:
             source = self._open_source()
             if self._needs_converting:
-                apart = self._given_labels is not None
-                source = open_source(cached_shards(source, self._choices, self.fitted, labels_apart=apart))
+                most, reuse = self._choices.max_categories, self.fitted is not None
+                source = open_source(cached_shards(source, self._storage, most, reuse=reuse))
             table = source.whole()
             self._table = self.fitted.align(table) if self.fitted else table
         return self._table
@@ -230,18 +230,48 @@ class Input:
             hints = reading_hints(replace(choices, split_column=None), None)
             labels = labels_of_rows(open_labels(self._given_labels, choices.csv, hints), table, self._id_column(table))
         names = find_targets(labels, choices.target, self.fitted, apart=labels is not table)
-        extra = filter(None, (self._split_column(), self._weight_column()))
+        extra = filter(None, (self._split_column(table), self._weight_column(table)))
         table.preload([*extra, *(names if labels is table else ())])
         return labels, names
 
-    def _split_column(self) -> str | None:
-        return find_split_column(self._open(), self._choices, self.fitted)
+    def _split_column(self, table: Table) -> str | None:
+        known = self.fitted.split.column if self.fitted and self.fitted.split else None
+        return find_column(table, self._choices.split_column, known, "split_column")
 
     def _id_column(self, table: Table) -> str | None:
-        return find_id_column(table, self._choices, self.fitted)
+        """The id column that the options or the fit name, or else the one that shards were converted with."""
+        found = find_column(table, self._choices.id_column, self.fitted.id_column if self.fitted else None, "id_column")
+        if found is None and isinstance(table, StoredTable):
+            return next((name for name in table.names if table.stored(name).kind == "id"), None)
+        return found
 
-    def _weight_column(self) -> str | None:
-        return find_weight_column(self._open(), self._choices, self.fitted)
+    def _weight_column(self, table: Table) -> str | None:
+        """The column of sample weights, or None if there are none or they are given as an array."""
+        known = self.fitted.weight_column if self.fitted and self._choices.sample_weight is None else None
+        return find_column(table, self._choices.weight_column, known, "sample_weight")
+
+    def _storage(self, first: Table) -> list[Column | None]:
+        """How shards must store each column of this first chunk, or None where that is left to its contents."""
+        choices, fitted = self._choices, self.fitted
+        table = fitted.align(first) if fitted else first
+        if fitted is None:
+            kinds = chosen_kinds(table, choices.text_columns, choices.ignore_columns, choices.id_column)
+        else:
+            kinds = {name: Column(name, "omitted") for name in table.names}
+            kinds |= {name: storage_for(feature) for feature in fitted.features if (name := table.find(feature.column))}
+        targets = [*map(table.find, fitted.target_names)] if fitted else []
+        if choices.target is not None and self._given_labels is None:
+            targets += table.select(choices.target, "target")
+        regression = (fitted.task if fitted else choices.task) == "regression"
+        for name in filter(None, targets):
+            kinds[name] = Column(name, "number", offset=[0.0]) if regression else Column(name, "text")
+        if marks := self._split_column(table):
+            kinds[marks] = Column(marks, "text")
+        if key := self._id_column(table):
+            kinds[key] = Column(key, "id")
+        if weight := self._weight_column(table):
+            kinds[weight] = Column(weight, "number", offset=[0.0])
+        return [*map(kinds.get, table.names)]
 
     def _weigh(self, labels: Table, encoding: Encoding) -> Table:
         """Reads the weights. For our models, returns the labels with those of the rows of weight 0 emptied."""
@@ -262,7 +292,7 @@ class Input:
 
     def _weight_table(self) -> Table | None:
         """The weights as they were given, as a table of one column that refers to nothing else."""
-        table, name = self._open(), self._weight_column()
+        name = self._weight_column(table := self._open())
         if name is None:
             if self._choices.sample_weight is None:
                 return None

@@ -11,16 +11,13 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_kan.data.columns import Choices, find_id_column, find_split_column, find_weight_column
 from lightning_kan.data.encoding.encoders import Feature, OneHot, Ordinal
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.io import Source
 from lightning_kan.data.io.cells import as_text
 from lightning_kan.data.io.shards import FORMAT, MANIFEST, Column, Manifest
-from lightning_kan.data.io.table import Table
 from lightning_kan.data.io.values import interpret
-from lightning_kan.data.preprocessing import Preprocessing
-from lightning_kan.data.shards.convert import chosen_kinds, locked, write_shards
+from lightning_kan.data.shards.convert import Kinds, locked, write_shards
 
 log = logging.getLogger(__name__)
 
@@ -49,51 +46,32 @@ def is_large(source: Source, max_categories: int) -> bool:
     return bool(source.size + 4 * rows * one_hots > LARGE_BYTES)
 
 
-def cached_shards(source: Source, choices: Choices, fitted: Preprocessing | None, *, labels_apart: bool) -> Path:
-    """Returns a folder of shards that hold the source's files as they are now."""
+def cached_shards(source: Source, choose: Kinds, max_categories: int, *, reuse: bool) -> Path:
+    """Returns a folder of shards that hold the source's files as they are now, converting them if need be.
+
+    With `reuse`, `choose` must describe every column, and any cached shards that can serve those are taken.
+    """
     first = next(source.chunks())
-    table = fitted.align(first) if fitted else first
-    kinds = [*map(_kinds(table, choices, fitted, labels_apart).get, table.names)]
+    kinds = choose(first)
     states = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in source.files]
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lightning-kan"
     stem = _digest(FORMAT, states, first.names, first.options)
     # A resumed fit, or a test of its own table, finds the fit's shards although it is not given the same options.
-    if fitted:
+    if reuse:
         for manifest in sorted(home.glob(f"{stem}-*/{MANIFEST}")):
             if all(map(_serves, Manifest.read(manifest.parent).columns, kinds)):
                 return manifest.parent
-    folder = home / f"{stem}-{_digest(kinds, int(choices.max_categories))}"
+    folder = home / f"{stem}-{_digest(kinds, int(max_categories))}"
     if not (folder / MANIFEST).exists():
         with locked(folder):
             if not (folder / MANIFEST).exists():
                 log.warning("%s is converted once to shards in %s, which may be deleted later", source.origin, folder)
-                write_shards(source, folder, "float32", lambda _: kinds, choices.max_categories)
+                write_shards(source, folder, "float32", lambda _: kinds, max_categories)
     return folder
 
 
-def _kinds(table: Table, choices: Choices, fitted: Preprocessing | None, labels_apart: bool) -> dict[str, Column]:
-    """How the columns must be stored, for those that the options or the training table say anything about."""
-    if fitted is None:
-        kinds = chosen_kinds(table, choices.text_columns, choices.ignore_columns, choices.id_column)
-    else:
-        kinds = {name: Column(name, "omitted") for name in table.names}
-        kinds |= {name: _like(feature) for feature in fitted.features if (name := table.find(feature.column))}
-    targets = [*map(table.find, fitted.target_names)] if fitted else []
-    if choices.target is not None and not labels_apart:
-        targets += table.select(choices.target, "target")
-    regression = (fitted.task if fitted else choices.task) == "regression"
-    for name in filter(None, targets):
-        kinds[name] = Column(name, "number", offset=[0.0]) if regression else Column(name, "text")
-    if marks := find_split_column(table, choices, fitted):
-        kinds[marks] = Column(marks, "text")
-    if key := find_id_column(table, choices, fitted):
-        kinds[key] = Column(key, "id")
-    if weight := find_weight_column(table, choices, fitted):
-        kinds[weight] = Column(weight, "number", offset=[0.0])
-    return kinds
-
-
-def _like(feature: Feature) -> Column:
+def storage_for(feature: Feature) -> Column:
+    """How a column must be stored for this encoder to read it."""
     if isinstance(feature, OneHot | Ordinal):
         return Column(feature.column, "text")
     offset = [0.0] * feature.size
