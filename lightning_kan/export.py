@@ -21,6 +21,9 @@ __all__ = ["Standalone", "export_model"]
 
 _CATEGORY_FORM = "Unicode NFKC, without padding, in lower case (casefold); a whole number has no sign '+' and no '.0'"
 _METADATA = ("inputs", "categories", "category_form", "spellings", "outputs")
+# The constants that `_Encoder` holds for each column of x.
+_OF_NUMBERS, _OF_DATES = ("mean", "factor", "single", "reach"), ("day", "second")
+_OF_CATEGORIES = ("low", "high", "index", "if_inside", "if_outside")
 
 
 class Standalone(nn.Module):
@@ -130,21 +133,7 @@ class _Encoder(nn.Module):
         columns += [{}] * (fitted.width - len(columns))  # The fold of a row that is no training row is 0.
         self._has_tails = any(isinstance(feature, Numeric) and feature.tailed for feature in fitted.features)
         self._has_dates = any(isinstance(feature, Timestamp) for feature in fitted.features)
-        for name in (
-            "source",
-            "mean",
-            "factor",
-            "single",
-            "reach",
-            "day",
-            "second",
-            "low",
-            "high",
-            "index",
-            "if_inside",
-            "if_outside",
-            "if_missing",
-        ):
+        for name in ("source", *_OF_NUMBERS, *_OF_DATES, *_OF_CATEGORIES, "if_missing"):
             values = torch.tensor([column.get(name, 0) for column in columns], dtype=torch.float64)
             self.register_buffer(
                 name, values.long() if name == "source" else values.bool() if name == "single" else values
@@ -156,7 +145,7 @@ class _Encoder(nn.Module):
         cells = torch.where(of["single"], cells.float().double(), cells.double())
         scores = (cells - of["mean"]) * of["factor"]
         numbers = scores.minimum(of["reach"]).maximum(-of["reach"])
-        if self._has_tails:
+        if self._has_tails:  # `outliers.compress_tails`, without log1p, which ONNX lacks.
             excess = (scores - numbers).abs()
             numbers = (numbers + scores.sign() * ((excess + 1).log() + 1).log()).clamp(-CLIP, CLIP)
         if self._has_dates:

@@ -1,5 +1,6 @@
 """What the data tells the pictures of a feature, and what they draw of it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,14 +23,11 @@ class Origin:
     scale: float = 1.0
     gap: int | None = None
     is_date: bool = False
-    reach: float | None = None
+    expand: Callable[[np.ndarray], np.ndarray] | None = None
     is_code: bool = False
 
     def in_own_units(self, encoded: np.ndarray) -> np.ndarray:
-        if self.reach is not None:
-            excess = np.expm1(np.expm1((abs(encoded) - self.reach).clip(0, 6.5)))
-            encoded = encoded.clip(-self.reach, self.reach) + np.sign(encoded) * excess
-        values = encoded * self.scale + self.mean
+        values = (encoded if self.expand is None else self.expand(encoded)) * self.scale + self.mean
         return values.round().astype("datetime64[s]") if self.is_date else values
 
 

@@ -11,6 +11,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from lightning_kan.data.encoding.outliers import without_outliers
 from lightning_kan.kan import FastKANLayer, backends, plain
 from lightning_kan.models.columns import FINE_GRIDS, Columns
 from lightning_kan.models.derived import DerivedColumns, Tables
@@ -138,9 +139,10 @@ class FirstLayer(nn.Module):
             self.bases.append(Basis(len(columns.fine), outputs, FINE_GRIDS, share * gains.fine, backend))
 
     def fit_to(self, x: Tensor) -> None:
+        inliers = [without_outliers(column) for column in x.T.contiguous().numpy()]
         for term in self.modules():
             if isinstance(term, Term):
-                term.fit(x)
+                term.fit(x, inliers)
         x = x[:: 1 + len(x) // _ROWS_TO_CENTRE_BY]
         for part in x.split(1 + _VALUES_AT_A_TIME // x.shape[1]):
             lines, curved = self._expand(part)

@@ -4,12 +4,13 @@ Each maps x (n, features) to (n, its columns).
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_kan.data.encoding.outliers import moments, without_outliers
+from lightning_kan.data.encoding.outliers import moments
 from lightning_kan.kan.backends import is_exporting
 from lightning_kan.models.columns import knots
 
@@ -27,45 +28,15 @@ class Term(nn.Module, ABC):
         self.register_buffer("columns", torch.tensor(columns, dtype=torch.int64), persistent=False)
 
     @abstractmethod
-    def fit(self, x: Tensor) -> None:
-        """Take the buffers from training rows in float64."""
+    def fit(self, x: Tensor, inliers: Sequence[np.ndarray]) -> None:
+        """Set the buffers from float64 training rows x. `inliers` holds each of its columns without outliers."""
 
     def _chosen(self, x: Tensor) -> Tensor:
         return x if self._takes_all else x.gather(1, self.columns.expand(x.shape[0], -1))
 
-    def _bulks(self, x: Tensor) -> list[np.ndarray]:
-        """Return each column's values without its outliers, which must not set its scale."""
-        columns = self._chosen(x).T.contiguous().numpy()
-        return [without_outliers(column) for column in columns]
 
-
-class Standardised(Term):
-    """Deviations from the mean, clipped smoothly at 3, as in RealMLP (Holzmüller, Grinsztajn and Steinwart, 2024).
-
-    A `robust` one measures from the median in interquartile ranges, so that it resolves the bulk of a skewed column.
-    """
-
-    shift: Tensor
-    scale: Tensor
-
-    def __init__(self, columns: list[int], features: int, *, robust: bool = False) -> None:
-        super().__init__(columns, features)
-        self._robust = robust
-        self.register_buffer("shift", torch.zeros(self.width))
-        self.register_buffer("scale", torch.ones(self.width))
-
-    def fit(self, x: Tensor) -> None:
-        measure = _quartiles if self._robust else moments
-        centre, spread = torch.tensor([*map(measure, self._bulks(x))], dtype=torch.float64).T
-        self.shift.copy_(centre)
-        self.scale.copy_((1 / (_CLIP * spread)).clamp(max=torch.finfo(self.scale.dtype).max))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (self._chosen(x) - self.shift).mul_(self.scale).tanh() * _CLIP
-
-
-class Counted(Term):
-    """`log(1 + steps)`, where a step is from the lowest value to the next. A flag is therefore 0 or log 2."""
+class ScaledTerm(Term):
+    """A term that is a function of `(x - shift) * scale`."""
 
     shift: Tensor
     scale: Tensor
@@ -75,8 +46,32 @@ class Counted(Term):
         self.register_buffer("shift", torch.zeros(self.width))
         self.register_buffer("scale", torch.ones(self.width))
 
-    def fit(self, x: Tensor) -> None:
-        bulks, x = self._bulks(x), self._chosen(x)
+
+class Standardised(ScaledTerm):
+    """Deviations from the mean, clipped smoothly at 3, as in RealMLP (Holzmüller, Grinsztajn and Steinwart, 2024).
+
+    A `robust` one measures from the median in interquartile ranges, so that it resolves the bulk of a skewed column.
+    """
+
+    def __init__(self, columns: list[int], features: int, *, robust: bool = False) -> None:
+        super().__init__(columns, features)
+        self._robust = robust
+
+    def fit(self, x: Tensor, inliers: Sequence[np.ndarray]) -> None:
+        measure = _quartiles if self._robust else moments
+        centre, spread = torch.tensor([measure(inliers[i]) for i in self.columns.tolist()], dtype=torch.float64).T
+        self.shift.copy_(centre)
+        self.scale.copy_((1 / (_CLIP * spread)).clamp(max=torch.finfo(self.scale.dtype).max))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self._chosen(x) - self.shift).mul_(self.scale).tanh() * _CLIP
+
+
+class Counted(ScaledTerm):
+    """`log(1 + steps)`, where a step is from the lowest value to the next. A flag is therefore 0 or log 2."""
+
+    def fit(self, x: Tensor, inliers: Sequence[np.ndarray]) -> None:
+        bulks, x = [inliers[i] for i in self.columns.tolist()], self._chosen(x)
         lowest, span = torch.tensor([(bulk.min(), np.ptp(bulk)) for bulk in bulks], dtype=torch.float64).T
         step = torch.where(x > lowest, x - lowest, torch.inf).amin(0).maximum(span / 64)
         self.shift.copy_(lowest)
@@ -100,7 +95,7 @@ class Ranked(Term):
         self.register_buffer("knots", torch.zeros(self.width, count))
         self.register_buffer("ranks", torch.zeros(self.width, count))
 
-    def fit(self, x: Tensor) -> None:
+    def fit(self, x: Tensor, inliers: Sequence[np.ndarray]) -> None:
         found = np.stack([knots(column, self.knots.shape[1], self._by_rows) for column in self._chosen(x).numpy().T])
         self.knots.copy_(torch.from_numpy(found[:, 0]))
         self.ranks.copy_(torch.from_numpy(found[:, 1]) * 2 * _REACH - _REACH)

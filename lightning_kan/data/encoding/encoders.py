@@ -4,13 +4,14 @@ import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
 
 from lightning_kan._core.explanations import Origin
+from lightning_kan.data.encoding.outliers import compress_tails, expand_tails
 from lightning_kan.data.errors import quoted
 from lightning_kan.data.io.cells import categories, category, distinct_cells
 from lightning_kan.data.io.table import Table
@@ -21,7 +22,6 @@ log = logging.getLogger(__name__)
 # No row of a hundred million lies this many deviations from their mean, and its square is still far from overflow.
 CLIP = 1e4
 DAY = 86_400
-_LARGEST = np.finfo(np.float64).max
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Numeric:
         single: Whether the column was float32, so that its printed digits must be rounded back to that.
         style: The decimal mark or date format seen in training, for a later file that is ambiguous.
         tailed: Those of the k values whose mean and scale leave out outliers.
-        reach: The number of deviations beyond which those are compressed, by `log(1 + log(1 + excess))`.
+        reach: The number of deviations beyond which those are compressed, by `compress_tails`.
     """
 
     column: str
@@ -64,9 +64,9 @@ class Numeric:
     def origins(self, start: int) -> list[Origin]:
         """Its values, where its encoded columns begin at `start`."""
         gaps = {value: start + self.size + place for place, value in enumerate(self.gaps)}
-        reaches, is_date = dict.fromkeys(self.tailed, self.reach), self.kind == "date"
+        expand, is_date = dict.fromkeys(self.tailed, partial(expand_tails, reach=self.reach)), self.kind == "date"
         return [
-            Origin(name, slice(start + i, start + i + 1), None, mean, scale, gaps.get(i), is_date, reaches.get(i))
+            Origin(name, slice(start + i, start + i + 1), None, mean, scale, gaps.get(i), is_date, expand.get(i))
             for i, (name, mean, scale) in enumerate(zip(self.names, self.mean, self.scale, strict=False))
         ]
 
@@ -88,11 +88,7 @@ class Numeric:
                 scores /= divisor
             scores[np.isnan(scores)] = 0
             if self.tailed:
-                tails = scores[:, self.tailed]
-                excess = (abs(tails) - self.reach).clip(0, _LARGEST)
-                scores[:, self.tailed] = tails.clip(-self.reach, self.reach) + np.sign(tails) * np.log1p(
-                    np.log1p(excess)
-                )
+                scores[:, self.tailed] = compress_tails(scores[:, self.tailed], self.reach)
             target[:, :size] = scores.clip(-CLIP, CLIP, out=scores)
             if self.gaps:
                 target[:, size:] = np.isnan(block[:, self.gaps])

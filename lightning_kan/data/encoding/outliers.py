@@ -54,3 +54,15 @@ def _about_the_median(ordered: np.ndarray) -> Bulk:
         distances = abs(ordered[ordered != centre] - centre)
     middle = (len(distances) - 1) // 2
     return Bulk(float(centre), float(np.partition(distances, middle)[middle]))
+
+
+def compress_tails(scores: np.ndarray, reach: float) -> np.ndarray:
+    """Shrink the excess of each score beyond ±`reach` to `log(1 + log(1 + excess))`. `export.py` has it in torch."""
+    excess = (abs(scores) - reach).clip(0, np.finfo(np.float64).max)
+    return scores.clip(-reach, reach) + np.sign(scores) * np.log1p(np.log1p(excess))
+
+
+def expand_tails(compressed: np.ndarray, reach: float) -> np.ndarray:
+    """Invert `compress_tails`, up to the excess at which float64 would overflow."""
+    excess = np.expm1(np.expm1((abs(compressed) - reach).clip(0, 6.5)))
+    return compressed.clip(-reach, reach) + np.sign(compressed) * excess
