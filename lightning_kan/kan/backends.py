@@ -2,10 +2,8 @@
 
 import operator
 import os
-from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_kan.kan.cpu import ops as cpu_ops
@@ -19,18 +17,6 @@ NAMES = ("auto", "plain", "cpu", "triton")
 _FEW_ROWS = 8
 _MANY_WEIGHTS = 100_000
 
-_AUTOCAST_TYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-
-def check_name(name: str) -> None:
-    if name not in NAMES:
-        raise ValueError(f"unknown backend {name!r}; choose from {', '.join(map(repr, NAMES))}")
-
-
-def is_silu(activation: Callable[[Tensor], Tensor]) -> bool:
-    """Whether the kernels' built-in activation can stand in for this one."""
-    return activation is F.silu or (type(activation) is nn.SiLU and not activation.inplace)
-
 
 @torch.compiler.assume_constant_result
 def is_exporting() -> bool:
@@ -42,10 +28,9 @@ def normalise(name: str, module: nn.LayerNorm, x: Tensor) -> Tensor:
     """Return ``module(x)``, from a kernel where backend ``name`` has a faster one."""
     if _goes_to_triton(name, x.device) and norm.suits(module, x) and not torch.jit.is_tracing():
         parts = x, module.weight, module.bias
-        if _kernel_takes(triton_ops.TYPES, *parts) and choice.use_norm(x.device, x.shape[-1]):
+        if _kernel_takes(*parts, on_triton=True) and choice.use_norm(x.device, x.shape[-1]):
             return norm.layer_norm(*parts, module.eps)
-    z: Tensor = module(x)
-    return z
+    return module(x)
 
 
 def run_kernel(
@@ -64,11 +49,7 @@ def run_kernel(
         return None
     device = z.device
     on_triton = _goes_to_triton(name, device)
-    if not (on_triton or device.type == "cpu"):
-        return None
-    if not _kernel_takes(
-        triton_ops.TYPES if on_triton else cpu_ops.TYPES, z, x, grid, spline_weight, base_weight, base_bias
-    ):
+    if not _kernel_takes(z, x, grid, spline_weight, base_weight, base_bias, on_triton=on_triton):
         return None
     if spline_weight.dim() != 2:  # A sharded model keeps an empty placeholder until the submodule itself is called.
         return None
@@ -106,11 +87,14 @@ def _is_interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def _kernel_takes(types: tuple[torch.dtype, ...], first: Tensor, *others: Tensor | None) -> bool:
-    """Whether the tensors are ordinary, on one device, and all of one of ``types``. Autocast may mix the precisions."""
+def _kernel_takes(first: Tensor, *others: Tensor | None, on_triton: bool) -> bool:
+    """Whether the tensors are ordinary, on one device, and of one type that the kernels have. Autocast may mix them."""
     device = first.device
+    if not (on_triton or device.type == "cpu"):
+        return False
+    types: tuple[torch.dtype, ...] = triton_ops.TYPES if on_triton else cpu_ops.TYPES
     if torch.is_autocast_enabled(device.type):
-        types = _AUTOCAST_TYPES
+        types = triton_ops.TYPES  # Autocast itself widens them for the cpu kernel.
     elif first.dtype in types:
         types = (first.dtype,)
     for tensor in (first, *others):

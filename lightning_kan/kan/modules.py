@@ -121,7 +121,8 @@ class FastKANLayer(nn.Module):
 
     @backend.setter
     def backend(self, name: str) -> None:
-        backends.check_name(name)
+        if name not in backends.NAMES:
+            raise ValueError(f"unknown backend {name!r}; choose from {', '.join(map(repr, backends.NAMES))}")
         self._backend = name
 
     def forward(self, x: Tensor, use_layernorm: bool = True) -> Tensor:
@@ -145,9 +146,11 @@ class FastKANLayer(nn.Module):
             return False
         if not _is_stock(self.spline_linear, SplineLinear):
             return False
-        return not self.use_base_update or (
-            _is_stock(self.base_linear, nn.Linear) and backends.is_silu(self.base_activation)
-        )
+        if not self.use_base_update:
+            return True
+        activation = self.base_activation
+        is_silu = activation is F.silu or (type(activation) is nn.SiLU and not activation.inplace)
+        return is_silu and _is_stock(self.base_linear, nn.Linear)
 
     @torch.no_grad()
     def plot_curve(

@@ -14,7 +14,9 @@ from torch.autograd import forward_ad
 from lightning_kan.kan import plain
 
 Gradients = tuple[Tensor, Tensor, Tensor, Tensor]
+Tensors = dict[str, Any]  # By name, with None for one that is absent.
 
+_GRADIENTS = ("z_grad", "x_grad", "spline_grad", "base_grad")
 _LAYER = "Tensor z, Tensor? x, Tensor grid, float spacing, Tensor spline_weight, Tensor? base_weight"
 
 # Not torch.library.custom_op: its checks and wrappers add to the cost of every call.
@@ -23,16 +25,18 @@ library = torch.library.Library("lightning_kan", "FRAGMENT")
 
 def register(
     name: str,
-    forward: Callable[..., Tensor],
-    backward: Callable[..., Gradients],
+    forward: Callable[[Tensors, float, torch.dtype], Tensor | None],
+    backward: Callable[[Tensors, float, Tensors], bool],
+    types: Sequence[torch.dtype],
     devices: Sequence[str],
     *,
     takes_dtype: bool = False,
 ) -> tuple[Any, Any]:
-    """Define and return the operators ``name`` and ``name_backward``.
+    """Define and return the operators ``name`` and ``name_backward``, for tensors of ``types`` on ``devices``.
 
-    With ``takes_dtype``, the first has the type of its output as a last argument. ``backward`` takes ``y_grad``, the
-    layer without its bias, and ``wanted``, and returns what :func:`empty_gradients` does, filled.
+    ``forward(tensors, spacing, dtype)`` returns the output, and ``backward(tensors, spacing, gradients)`` fills the
+    gradients that are not None and returns True. Both get checked, contiguous tensors with at least one row. If they
+    return None or False, plain PyTorch does their work. With ``takes_dtype``, the output's type is a last argument.
     """
     more = ", ScalarType dtype" if takes_dtype else ""
     tags = [torch.Tag.pt2_compliant_tag]
@@ -41,6 +45,28 @@ def register(
         f"{name}_backward(Tensor y_grad, {_LAYER}, bool[3] wanted) -> (Tensor, Tensor, Tensor, Tensor)", tags=tags
     )
     layer, layer_backward = (getattr(torch.ops.lightning_kan, each).default for each in (name, f"{name}_backward"))
+
+    def run_forward(*arguments: Any) -> Tensor:
+        z, x, grid, spacing, spline_weight, base_weight, bias = arguments[:7]
+        dtype = arguments[7] if takes_dtype else torch.float32
+        tensors = _checked(types, z=z, x=x, grid=grid, spline_weight=spline_weight, base_weight=base_weight, bias=bias)
+        if len(z) and (y := forward(tensors, spacing, dtype)) is not None:
+            return y
+        with torch.autocast(z.device.type, enabled=False):
+            return plain.layer(*cast(arguments[:7], torch.float32)).to(dtype)
+
+    def run_backward(*arguments: Any) -> Gradients:
+        y_grad, z, x, grid, spacing, spline, base, _ = arguments
+        tensors = _checked(types, y_grad=y_grad, z=z, x=x, grid=grid, spline_weight=spline, base_weight=base)
+        gradients = _empty_gradients(*arguments)
+        wanted = {key: room if room.numel() else None for key, room in zip(_GRADIENTS, gradients, strict=True)}
+        if not (len(z) and backward(tensors, spacing, wanted)):
+            with torch.autocast(z.device.type, enabled=False):
+                values = plain.layer_backward(*cast(arguments[:-1], torch.float32))
+            for room, value in zip(wanted.values(), values, strict=True):
+                if room is not None and value is not None:
+                    room.copy_(value)
+        return gradients
 
     def differentiate(ctx: Any, y_grad: Tensor) -> tuple[Tensor | None, ...]:
         z, x, grid, spline_weight, base_weight = ctx.saved_tensors
@@ -57,15 +83,15 @@ def register(
         return tuple(gradient if needed else None for gradient, needed in zip(gradients, needs, strict=False))
 
     for device in devices:
-        library.impl(name, forward, device)
-        library.impl(f"{name}_backward", backward, device)
-    torch.library.register_fake(layer, empty_output, lib=library)
-    torch.library.register_fake(layer_backward, empty_gradients, lib=library)
+        library.impl(name, run_forward, device)
+        library.impl(f"{name}_backward", run_backward, device)
+    torch.library.register_fake(layer, _empty_output, lib=library)
+    torch.library.register_fake(layer_backward, _empty_gradients, lib=library)
     torch.library.register_autograd(layer, differentiate, setup_context=_save, lib=library)
     return layer, layer_backward
 
 
-def checked(types: Sequence[torch.dtype], **tensors: Tensor | None) -> dict[str, Any]:
+def _checked(types: Sequence[torch.dtype], **tensors: Tensor | None) -> Tensors:
     """Return the tensors contiguous, after the checks that keep the kernels, which take bare addresses, in bounds."""
     z, grid, weight = tensors["z"], tensors["grid"], tensors["spline_weight"]
     if z is None or grid is None or weight is None or z.dim() != 2 or weight.dim() != 2:
@@ -100,55 +126,22 @@ def cast(values: Sequence[Any], dtype: torch.dtype) -> list[Any]:
     return [value.to(dtype) if isinstance(value, Tensor) else value for value in values]
 
 
-def empty_output(
-    z: Tensor,
-    x: Tensor | None,
-    grid: Tensor,
-    spacing: float,
-    spline_weight: Tensor,
-    base_weight: Tensor | None,
-    base_bias: Tensor | None,
-    dtype: torch.dtype | None = None,
-) -> Tensor:
-    """Return room for the output (samples, outputs), by default in the type of ``z``."""
-    return z.new_empty((z.shape[0], spline_weight.shape[0]), dtype=dtype)
+def _empty_output(z: Tensor, x: Any, grid: Any, spacing: Any, spline_weight: Tensor, *rest: Any) -> Tensor:
+    """Allocate the output (samples, outputs). ``rest`` is the base weight, the bias and any ``dtype``."""
+    return z.new_empty((z.shape[0], spline_weight.shape[0]), dtype=rest[2] if len(rest) > 2 else None)
 
 
-def empty_gradients(
-    y_grad: Tensor,
-    z: Tensor,
-    x: Tensor | None,
-    grid: Tensor,
-    spacing: float,
-    spline_weight: Tensor,
-    base_weight: Tensor | None,
-    wanted: Sequence[bool],
-) -> Gradients:
-    """Return room for the gradients of ``z``, ``x``, ``spline_weight`` and ``base_weight``.
+def _empty_gradients(*arguments: Any) -> Gradients:
+    """Allocate the gradients of ``z``, ``x``, ``spline_weight`` and ``base_weight``.
 
     ``wanted`` asks for those of ``z``, of ``x`` and of the weights. One that is unwanted or absent is shaped (0).
     """
+    _, z, x, _, _, spline_weight, base_weight, wanted = arguments
 
     def like(tensor: Tensor | None, needed: bool) -> Tensor:
         return tensor.new_empty(tensor.shape) if needed and tensor is not None else z.new_empty((0,))
 
     return like(z, wanted[0]), like(x, wanted[1]), like(spline_weight, wanted[2]), like(base_weight, wanted[2])
-
-
-def plain_output(*layer: Any) -> Tensor:
-    """Return the output in float32 from stock operations, for where a kernel cannot run."""
-    with torch.autocast(layer[0].device.type, enabled=False):
-        return plain.layer(*cast(layer, torch.float32))
-
-
-def fill_plainly(gradients: Gradients, *arguments: Any) -> Gradients:
-    """Fill the room for the gradients from stock operations, for where a kernel cannot run."""
-    with torch.autocast(gradients[0].device.type, enabled=False):
-        values = plain.layer_backward(*cast(arguments, torch.float32))
-    for gradient, value in zip(gradients, values, strict=True):
-        if value is not None and gradient.numel():
-            gradient.copy_(value)
-    return gradients
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

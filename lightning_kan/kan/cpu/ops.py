@@ -3,14 +3,13 @@
 import functools
 import importlib
 import warnings
-from collections.abc import Sequence
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from lightning_kan.kan import operators
-from lightning_kan.kan.operators import Gradients
+from lightning_kan.kan.operators import Tensors
 
 TYPES = (torch.float32,)
 
@@ -29,47 +28,21 @@ def _kernels() -> ModuleType | None:
         return None
 
 
-def _layer(
-    z: Tensor,
-    x: Tensor | None,
-    grid: Tensor,
-    spacing: float,
-    spline_weight: Tensor,
-    base_weight: Tensor | None,
-    base_bias: Tensor | None,
-) -> Tensor:
-    """Return the layer's output (samples, outputs)."""
-    arrays = operators.checked(
-        TYPES, z=z, x=x, grid=grid, spline_weight=spline_weight, base_weight=base_weight, bias=base_bias
-    )
-    if len(z) == 0 or (kernels := _kernels()) is None:
-        return operators.plain_output(z, x, grid, spacing, spline_weight, base_weight, base_bias)
-    arrays["y"] = y = operators.empty_output(z, x, grid, spacing, spline_weight, base_weight, base_bias)
-    kernels.forward(arrays, *z.shape, y.shape[1], grid.numel(), spacing)
+def _forward(tensors: Tensors, spacing: float, dtype: torch.dtype) -> Tensor | None:
+    if (kernels := _kernels()) is None:
+        return None
+    z, outputs = tensors["z"], tensors["spline_weight"].shape[0]
+    tensors["y"] = y = z.new_empty((z.shape[0], outputs))
+    kernels.forward(tensors, *z.shape, outputs, tensors["grid"].numel(), spacing)
     return y
 
 
-def _layer_backward(
-    y_grad: Tensor,
-    z: Tensor,
-    x: Tensor | None,
-    grid: Tensor,
-    spacing: float,
-    spline_weight: Tensor,
-    base_weight: Tensor | None,
-    wanted: Sequence[bool],
-) -> Gradients:
-    arrays = operators.checked(
-        TYPES, y_grad=y_grad, z=z, x=x, grid=grid, spline_weight=spline_weight, base_weight=base_weight
-    )
-    gradients = operators.empty_gradients(y_grad, z, x, grid, spacing, spline_weight, base_weight, wanted)
-    if len(z) == 0 or (kernels := _kernels()) is None:
-        return operators.fill_plainly(gradients, y_grad, z, x, grid, spacing, spline_weight, base_weight)
-    for name, gradient in zip(("z_grad", "x_grad", "spline_grad", "base_grad"), gradients, strict=True):
-        arrays[name] = gradient if gradient.numel() else None
-    kernels.backward(arrays, *z.shape, y_grad.shape[1], grid.numel(), spacing)
-    return gradients
+def _backward(tensors: Tensors, spacing: float, gradients: Tensors) -> bool:
+    if (kernels := _kernels()) is not None:
+        sizes = *tensors["z"].shape, tensors["y_grad"].shape[1], tensors["grid"].numel()
+        kernels.backward(tensors | gradients, *sizes, spacing)
+    return kernels is not None
 
 
-layer, layer_backward = operators.register("layer", _layer, _layer_backward, ["CPU"])
+layer, layer_backward = operators.register("layer", _forward, _backward, TYPES, ["CPU"])
 torch.library.register_autocast(layer, "cpu", torch.float32, lib=operators.library)

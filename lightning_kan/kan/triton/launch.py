@@ -47,7 +47,8 @@ def forward(layer: Layer, bias: Tensor | None) -> Tensor:
         # Few rows would leave most of the device idle, so the inputs are shared out too.
         part_size = _part_size(inputs, tile.inputs, _parts_to_fill(layer.z.device, grid[0] * grid[1]))
         parts = _count(inputs, part_size)
-        y = layer.z.new_empty((parts, rows, outputs) if parts > 1 else (rows, outputs), dtype=_sums(layer, parts))
+        shape, dtype = ((parts, rows, outputs), torch.float32) if parts > 1 else ((rows, outputs), layer.dtype)
+        y = layer.z.new_empty(shape, dtype=dtype)
         kernels.forward[(*grid, parts)](
             *(y, layer.z, layer.x, layer.grid, slots, bias, rows, inputs, outputs, grids),
             *(slots.stride(1), slots.stride(0), part_size, 1 / layer.spacing),
@@ -144,10 +145,6 @@ def _options(layer: Layer, tile: Tile) -> dict[str, Any]:
         "num_warps": tile.warps,
         "num_stages": tile.stages,
     }
-
-
-def _sums(layer: Layer, parts: int) -> torch.dtype:
-    return torch.float32 if parts > 1 else layer.dtype
 
 
 def _parts_to_fill(device: torch.device, programs_in_a_part: float) -> int:

@@ -7,7 +7,7 @@ argument, and in the backward pass of that of ``y_grad``. On a CPU the kernels r
 import importlib
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from lightning_kan.kan import operators
-from lightning_kan.kan.operators import Gradients
+from lightning_kan.kan.operators import Tensors
 
 TYPES = (torch.float32, torch.bfloat16, torch.float16)
+_DEVICES = ("CUDA", "CPU")
 
 _lock = threading.Lock()
 _problem: str | None = None
@@ -54,54 +55,23 @@ def attempt(work: Callable[[ModuleType], Any], z: Tensor) -> Any:
         return None
 
 
-def _layer(
-    z: Tensor,
-    x: Tensor | None,
-    grid: Tensor,
-    spacing: float,
-    spline_weight: Tensor,
-    base_weight: Tensor | None,
-    base_bias: Tensor | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    tensors = operators.checked(
-        TYPES, z=z, x=x, grid=grid, spline_weight=spline_weight, base_weight=base_weight, bias=base_bias
-    )
-    bias = tensors.pop("bias")
-    y: Tensor | None = attempt(
-        lambda launch: launch.forward(launch.Layer(**tensors, spacing=spacing, dtype=dtype), bias), z
-    )
-    return operators.plain_output(z, x, grid, spacing, spline_weight, base_weight, bias).to(dtype) if y is None else y
+def _forward(tensors: Tensors, spacing: float, dtype: torch.dtype) -> Tensor | None:
+    z, bias = tensors["z"], tensors.pop("bias")
+    return attempt(lambda launch: launch.forward(launch.Layer(**tensors, spacing=spacing, dtype=dtype), bias), z)
 
 
-def _layer_backward(
-    y_grad: Tensor,
-    z: Tensor,
-    x: Tensor | None,
-    grid: Tensor,
-    spacing: float,
-    spline_weight: Tensor,
-    base_weight: Tensor | None,
-    wanted: Sequence[bool],
-) -> Gradients:
-    tensors = operators.checked(
-        TYPES, y_grad=y_grad, z=z, x=x, grid=grid, spline_weight=spline_weight, base_weight=base_weight
-    )
-    y_grad = tensors.pop("y_grad")
-    gradients = operators.empty_gradients(y_grad, z, x, grid, spacing, spline_weight, base_weight, wanted)
-    z_grad, x_grad, spline_grad, base_grad = (gradient if gradient.numel() else None for gradient in gradients)
+def _backward(tensors: Tensors, spacing: float, gradients: Tensors) -> bool:
+    y_grad, (z_grad, x_grad, spline_grad, base_grad) = tensors.pop("y_grad"), gradients.values()
 
-    def fill(launch: ModuleType) -> Gradients:
+    def fill(launch: ModuleType) -> bool:
         layer = launch.Layer(**tensors, spacing=spacing, dtype=y_grad.dtype)
         if z_grad is not None or x_grad is not None:
             launch.input_gradient(layer, y_grad, z_grad, x_grad)
         if spline_grad is not None:
             launch.weight_gradient(layer, y_grad, spline_grad, base_grad)
-        return gradients
+        return True
 
-    return attempt(fill, z) or operators.fill_plainly(
-        gradients, y_grad, z, x, grid, spacing, spline_weight, base_weight
-    )
+    return bool(attempt(fill, tensors["z"]))
 
 
-layer, layer_backward = operators.register("triton_layer", _layer, _layer_backward, ["CUDA", "CPU"], takes_dtype=True)
+layer, layer_backward = operators.register("triton_layer", _forward, _backward, TYPES, _DEVICES, takes_dtype=True)
