@@ -119,8 +119,7 @@ def _of_one_label(scores: NDArray[Any], labels: NDArray[Any]) -> float:
 def _count_below(ordered: NDArray[Any], thresholds: NDArray[Any]) -> NDArray[np.int64]:
     # Searching only the stretch that the thresholds span keeps the search in cache.
     first, last = ordered.searchsorted(thresholds[[0, -1]])
-    counts: NDArray[np.int64] = first + ordered[first:last].searchsorted(thresholds)
-    return counts
+    return first + ordered[first:last].searchsorted(thresholds)
 
 
 def _mean_of_defined(values: list[float]) -> float:

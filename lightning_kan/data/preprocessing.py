@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import numpy as np
 import torch
@@ -25,16 +25,8 @@ from lightning_kan.data.splits import SPELLINGS, SplitRecord
 log = logging.getLogger(__name__)
 
 FORMAT = 2
-# A saved state holds these keys and the classes' field names, so a change to either needs a new format.
-_ENCODERS: dict[str, Any] = {
-    "Numeric": Numeric,
-    "Timestamp": Timestamp,
-    "OneHot": OneHot,
-    "Ordinal": Ordinal,
-    "BinaryTarget": BinaryTarget,
-    "ClassTarget": ClassTarget,
-    "NumericTarget": NumericTarget,
-}
+# A saved state holds the names of these classes and of their fields, so a change to either needs a new format.
+_ENCODERS: dict[str, Any] = {kind.__name__: kind for kind in get_args(Feature | Target)}
 
 
 @dataclass
@@ -322,10 +314,9 @@ def _width(features: Sequence[Feature]) -> int:
 
 
 def _dump(encoders: Sequence[Feature | Target]) -> list[dict[str, Any]]:
-    keys = {kind: key for key, kind in _ENCODERS.items()}
     return [
-        {"type": keys[type(encoder)], "fields": {each.name: getattr(encoder, each.name) for each in fields(encoder)}}
-        for encoder in encoders
+        {"type": type(each).__name__, "fields": {part.name: getattr(each, part.name) for part in fields(each)}}
+        for each in encoders
     ]
 
 

@@ -39,8 +39,7 @@ class Columns:
 def count_distinct(x: np.ndarray) -> np.ndarray:
     """Return the number of values in each column of x (n, features)."""
     ordered = np.sort(x, axis=0)
-    counts: np.ndarray = 1 + np.count_nonzero(ordered[1:] != ordered[:-1], axis=0)
-    return counts
+    return 1 + np.count_nonzero(ordered[1:] != ordered[:-1], axis=0)
 
 
 def is_wide(distinct: np.ndarray) -> bool:

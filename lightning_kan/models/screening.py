@@ -193,8 +193,7 @@ def _with_contrasts(
 
     def values(candidate: tuple[Any, ...], rows: int) -> Tensor:
         function, a, b, *constants = candidate
-        column: Tensor = function(columns[a, :rows], columns[b, :rows], *constants)
-        return column
+        return function(columns[a, :rows], columns[b, :rows], *constants)
 
     chosen = model.take_best(candidates, values, _MOST_CONTRASTS)
     differences, ratios = ([each[1:] for each in chosen if each[0] is kind] for kind in (difference, ratio))

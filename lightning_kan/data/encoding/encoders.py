@@ -210,14 +210,12 @@ class Ordinal:
     @property
     def categories(self) -> list[str]:
         """In order, as `cells.category` spells them."""
-        found: list[str] = self._parsed["categories"]
-        return found
+        return self._parsed["categories"]
 
     @property
     def spellings(self) -> dict[str, int]:
         """The place among `categories` of each cell that training wrote in another way."""
-        found: dict[str, int] = self._parsed["spellings"]
-        return found
+        return self._parsed["spellings"]
 
     @cached_property
     def _places(self) -> dict[Any, int]:

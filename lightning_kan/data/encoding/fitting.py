@@ -77,8 +77,7 @@ def sample_of(rows: np.ndarray) -> np.ndarray:
     """Some thousands of the rows, in order. They are drawn, since every n-th row could follow a cycle in the table."""
     if len(rows) <= _SAMPLE_ROWS:
         return rows
-    chosen: np.ndarray = rows[np.unique(np.random.RandomState(0).randint(len(rows), size=_SAMPLE_ROWS))]
-    return chosen
+    return rows[np.unique(np.random.RandomState(0).randint(len(rows), size=_SAMPLE_ROWS))]
 
 
 def standardised(name: str, reading: Reading, rows: np.ndarray | slice) -> Numeric:

@@ -15,8 +15,7 @@ class Bulk(NamedTuple):
 
     def holds(self, values: np.ndarray) -> np.ndarray:
         """Return which of the values are not outliers."""
-        inside: np.ndarray = abs(values / 2 - self.centre / 2) <= _FENCE / 2 * self.spread
-        return inside
+        return abs(values / 2 - self.centre / 2) <= _FENCE / 2 * self.spread
 
 
 def find_bulk(values: np.ndarray) -> Bulk:
@@ -44,8 +43,7 @@ def moments(values: np.ndarray) -> tuple[float, float]:
 
 def without_outliers(values: np.ndarray) -> np.ndarray:
     """Return the values (n) that lie within 30 spreads of the bulk's centre."""
-    inliers: np.ndarray = values[find_bulk(values).holds(values)]
-    return inliers
+    return values[find_bulk(values).holds(values)]
 
 
 def _about_the_median(ordered: np.ndarray) -> Bulk:

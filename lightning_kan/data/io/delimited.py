@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_kan.data.errors import MAX_CELL_BYTES, DataError, check_columns, quoted
-from lightning_kan.data.io.layout import BLANK, SAMPLE_LINES, Layout, find_layout
+from lightning_kan.data.io.layout import BLANK, SAMPLE_LINES, Layout, csv_reader, find_layout
 from lightning_kan.data.io.table import CsvOptions, Hints, Table, fold
 
 TOTALS = {"total", "totals", "grand total", "sum"}
@@ -92,7 +92,7 @@ def _parse_carefully(data: bytes, layout: Layout, origin: str, first_line: int) 
 
 def _checked_rows(data: bytes, layout: Layout, origin: str, first_line: int) -> Iterator[list[str]]:
     width = len(layout.names)
-    reader = layout.reader(io.TextIOWrapper(io.BytesIO(data), encoding="utf-8", newline=""), strict=True)
+    reader = csv_reader(io.TextIOWrapper(io.BytesIO(data), encoding="utf-8", newline=""), layout.delimiter, strict=True)
     line = first_line
     try:
         for row in reader:

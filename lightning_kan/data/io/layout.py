@@ -45,10 +45,6 @@ class Layout:
     named: bool
     decimal: str | None
 
-    def reader(self, lines: Iterable[str], *, strict: bool) -> Any:
-        """A `csv.reader` for this file's dialect."""
-        return _reader(lines, self.delimiter, strict=strict)
-
 
 class Row(NamedTuple):
     """A row that is not blank, which spans the lines from `start` up to `end`, counted from 0."""
@@ -97,14 +93,15 @@ def find_layout(lines: list[str], origin: str, options: CsvOptions, hints: Hints
     return Layout(delimiter, skipped, max(cells, len(names)), names, named, decimal)
 
 
-def _reader(lines: Iterable[str], delimiter: str, *, strict: bool = False) -> Any:
+def csv_reader(lines: Iterable[str], delimiter: str, *, strict: bool = False) -> Any:
+    """A `csv.reader`, for which a space as the delimiter stands for any run of spaces and tabs."""
     if delimiter == " ":
         lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
 def _rows(sample: list[str], delimiter: str) -> list[Row]:
-    reader = _reader(sample, delimiter)
+    reader = csv_reader(sample, delimiter)
     rows, start = [], 0
     for cells in reader:
         cells = [cell.strip() for cell in cells]

@@ -1,6 +1,7 @@
 """The first of a conversion's two passes, which decides how each column will be stored."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -33,15 +34,8 @@ class ColumnSurvey:
         self.codes: dict[str, int] = {}
         self._column = Column(name, "number", offset=[0.0])
         if known is not None:
-            self._column = Column(
-                name,
-                known.kind,
-                offset=known.offset,
-                single=known.single,
-                style=known.style,
-                verbatim=known.kind == "id",
-                reads_as=known.reads_as,
-            )
+            as_if_new = replace(known, start=0, scale=[], categories=[], wide=False)
+            self._column = replace(as_if_new, name=name, verbatim=known.kind == "id")
         self._decided = known is not None
         self._dtype = dtype
         self._max_categories = max_categories
@@ -111,8 +105,7 @@ class ColumnSurvey:
         cells = dictionary_encoded(chunk.column(self._column.name), self._column.name)
         distinct = as_text(cells.dictionary).to_pylist()
         places = [-1 if cell is None else self.codes.setdefault(cell, len(self.codes)) for cell in distinct]
-        codes: np.ndarray = np.array([*places, -1], np.int32)[cells.indices.cast(pa.int32()).fill_null(-1).to_numpy()]
-        return codes
+        return np.array([*places, -1], np.int32)[cells.indices.cast(pa.int32()).fill_null(-1).to_numpy()]
 
     def column(self) -> Column:
         """Raises DataError for a column that began as text but turned out to hold numbers."""

@@ -128,8 +128,7 @@ def _agrees(shape: Shape) -> bool:
 
 
 def _with_kernels(dtype: torch.dtype, *layer: Any) -> Tensor:
-    y: Tensor = ops.layer(*layer, dtype)
-    return y
+    return ops.layer(*layer, dtype)
 
 
 def _with_plain(dtype: torch.dtype, *layer: Any) -> Tensor:
