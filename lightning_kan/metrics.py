@@ -43,10 +43,12 @@ def average_precision(
         ValueError: A labelled cell has a NaN score, a label is not 0, 1 or NaN, or the shapes differ.
     """
     _check_average(average)
-    score_table, label_table = _as_tables(scores, labels)
-    if average == "micro":
-        score_table, label_table = score_table.reshape(-1, 1), label_table.reshape(-1, 1)
-    values = [_of_one_label(*columns) for columns in zip(score_table.T, label_table.T, strict=True)]
+    scores, labels = _as_array(scores, "scores"), _as_array(labels, "labels")
+    check_shapes(scores.shape, labels.shape)
+    if len(unknown := labels[(labels != 0) & (labels != 1) & ~np.isnan(labels)]):
+        raise ValueError(f"labels must be 0, 1, or NaN for no label; found {unknown[0]}")
+    shape = (scores.size, 1) if average == "micro" else _table_shape(scores.shape)
+    values = [_of_one_label(*columns) for columns in zip(scores.reshape(shape).T, labels.reshape(shape).T, strict=True)]
     _warn_of_labels_without_positives(values)
     return values if average is None else _mean_of_defined(values)
 
@@ -133,16 +135,6 @@ def _warn_of_labels_without_positives(values: list[float]) -> None:
         warnings.warn("there are no positive labels, so AUPR is NaN", stacklevel=3)
     elif empty:
         warnings.warn(f"labels {empty} have no positives: their AUPR is NaN, and the mean omits them", stacklevel=3)
-
-
-def _as_tables(scores: Tensor | ArrayLike, labels: Tensor | ArrayLike) -> tuple[NDArray[Any], NDArray[Any]]:
-    score_array, label_array = _as_array(scores, "scores"), _as_array(labels, "labels")
-    check_shapes(score_array.shape, label_array.shape)
-    unknown = (label_array != 0) & (label_array != 1) & ~np.isnan(label_array)
-    if unknown.any():
-        raise ValueError(f"labels must be 0, 1, or NaN for no label; found {label_array[unknown][0]}")
-    shape = _table_shape(score_array.shape)
-    return score_array.reshape(shape), label_array.reshape(shape)
 
 
 def _as_array(values: Tensor | ArrayLike, name: str) -> NDArray[Any]:

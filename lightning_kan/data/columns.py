@@ -37,6 +37,12 @@ class Choices:
     def weight_column(self) -> str | int | None:
         return self.sample_weight if isinstance(self.sample_weight, str | int) else None
 
+    def hints(self, fitted: Preprocessing | None) -> Hints:
+        """What these options and the training table say about the file that is about to be read."""
+        asked = names_among([self.target, self.split_column, self.id_column, self.weight_column])
+        known = fitted.hints if fitted else Hints()
+        return Hints([*known.names, *asked], known.fallback)
+
 
 class Labels(Protocol):
     """An array, tensor, series or list of labels. Under `Any`, a command line would read the name `a: b` as a dict.
@@ -55,13 +61,6 @@ def names_columns(target: Any, source: Any) -> bool:
         return False
     # Labels repeat and columns do not, which tells [0, 1, 0] from a list of positions.
     return isinstance(source, str | os.PathLike) or len(set(target)) == len(target)
-
-
-def reading_hints(choices: Choices, fitted: Preprocessing | None) -> Hints:
-    """What the options and the training table say about the file that is about to be read."""
-    asked = names_among([choices.target, choices.split_column, choices.id_column, choices.weight_column])
-    known = fitted.hints if fitted else Hints()
-    return Hints([*known.names, *asked], known.fallback)
 
 
 def labels_of_rows(labels: Table, table: Table, id_column: str | None) -> Table:

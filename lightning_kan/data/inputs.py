@@ -11,15 +11,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from lightning_kan.data.columns import (
-    Choices,
-    find_column,
-    find_targets,
-    labels_of_rows,
-    read_weights,
-    reading_hints,
-    weightless_rows,
-)
+from lightning_kan.data.columns import Choices, find_column, find_targets, labels_of_rows, read_weights, weightless_rows
 from lightning_kan.data.encoding.fitting import Encoding
 from lightning_kan.data.encoding.leakage import copies_of_labels, warn_of_leakage
 from lightning_kan.data.encoding.targets import BinaryTarget, Target, Task, fit_targets, infer_task
@@ -205,7 +197,7 @@ class Input:
         if self._source is None:
             if self._given is None:
                 raise DataError("there is no table: path is None, or a pickle kept only the encoded rows; give a path")
-            self._source = open_source(self._given, self._choices.csv, reading_hints(self._choices, self.fitted))
+            self._source = open_source(self._given, self._choices.csv, self._choices.hints(self.fitted))
         return self._source
 
     @cached_property
@@ -227,7 +219,7 @@ class Input:
         table = labels = self._open()
         choices = self._choices
         if self._given_labels is not None:
-            hints = reading_hints(replace(choices, split_column=None), None)
+            hints = replace(choices, split_column=None).hints(None)
             labels = labels_of_rows(open_labels(self._given_labels, choices.csv, hints), table, self._id_column(table))
         names = find_targets(labels, choices.target, self.fitted, apart=labels is not table)
         extra = filter(None, (self._split_column(table), self._weight_column(table)))

@@ -106,9 +106,8 @@ class FastKANLayer(nn.Module):
         self.backend = backend
         self.layernorm = nn.LayerNorm(self.input_dim) if use_layernorm else None
         self.rbf = GaussianBasis(grid_min, grid_max, num_grids)
-        self.spline_linear = SplineLinear(
-            self.input_dim * self.rbf.num_grids, self.output_dim, spline_weight_init_scale
-        )
+        splines = self.input_dim * self.rbf.num_grids
+        self.spline_linear = SplineLinear(splines, self.output_dim, spline_weight_init_scale)
         self.use_base_update = use_base_update
         if use_base_update:
             self.base_activation = base_activation

@@ -123,9 +123,8 @@ class FirstLayer(nn.Module):
         if counted:
             terms += [(Counted(counted, features), gains.count)]
         self.terms = nn.ModuleList(term for term, _ in terms)
-        self.register_buffer(
-            "gains", torch.cat([torch.full((term.width,), share * gain) for term, gain in terms]), False
-        )
+        factors = torch.cat([torch.full((term.width,), share * gain) for term, gain in terms])
+        self.register_buffer("gains", factors, persistent=False)
         self.register_buffer("means", torch.zeros(len(self.gains)))
         self.register_buffer("owners", torch.cat([term.columns for term, _ in terms]), persistent=False)
         self.gates = nn.Parameter(torch.zeros(features)) if gated else None
@@ -154,9 +153,8 @@ class FirstLayer(nn.Module):
         # Under DeepSpeed the weights may be in half precision while the buffers are not.
         (lines, curved), dtype = self._expand(x), self.lines.weight.dtype
         gates = None if self.gates is None else (self.gates.tanh() * _GATE_RANGE).exp().index_select(0, self.owners)
-        y: Tensor = self.lines(
-            (lines.sub_(self.means) * (self.gains if gates is None else self.gains * gates)).to(dtype)
-        )
+        gains = self.gains if gates is None else self.gains * gates
+        y: Tensor = self.lines((lines.sub_(self.means) * gains).to(dtype))
         for basis, z, factors in zip(self.bases, curved, (gates, None), strict=False):
             y = y + basis(z.to(dtype), gates=None if factors is None else factors[: z.shape[1]])
         return y
@@ -187,12 +185,8 @@ class Basis(FastKANLayer):
         self.register_buffer("means", torch.zeros(inputs * grids))
 
     def forward(self, x: Tensor, use_layernorm: bool = False, gates: Tensor | None = None) -> Tensor:
-        weight = self.spline_linear.weight
-        gain = (
-            self.gain
-            if gates is None
-            else (gates * self.gain)[:, None].expand(-1, len(self.rbf.grid)).flatten().to(weight.dtype)
-        )
+        weight, grids = self.spline_linear.weight, len(self.rbf.grid)
+        gain = self.gain if gates is None else (gates * self.gain)[:, None].expand(-1, grids).flatten().to(weight.dtype)
         weight = weight * gain
         return _run(self, x, weight, None, None) - weight @ self.means.to(weight.dtype)
 

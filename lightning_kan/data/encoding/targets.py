@@ -56,10 +56,7 @@ class BinaryTarget:
         if unknown and (pair := self._respelt(set(found) - {""})):
             values = {"": np.nan, pair[0]: values[self._pair[0]], pair[1]: values[self._pair[1]]}
         elif unknown:
-            raise DataError(
-                f"target {name!r} holds the unknown labels {quoted(_as_written(table, name, unknown))}; "
-                f"write them as in training: {self.negative!r} or {self.positive!r}"
-            )
+            raise _unknown(table, name, unknown, f"write them as in training: {self.negative!r} or {self.positive!r}")
         return np.array([values[label] for label in found], np.float32)[codes]
 
     @property
@@ -85,10 +82,7 @@ class ClassTarget:
         found, codes = categories(table.column(name), name)
         values = {"": np.nan} | {label: float(index) for index, label in enumerate(self.classes)}
         if unknown := [label for label in found if label not in values]:
-            raise DataError(
-                f"target {name!r} holds the unknown labels {quoted(_as_written(table, name, unknown))}; "
-                f"the training rows have only {quoted(self.written)}"
-            )
+            raise _unknown(table, name, unknown, f"the training rows have only {quoted(self.written)}")
         return np.array([values[label] for label in found], np.float32)[codes]
 
 
@@ -214,6 +208,10 @@ def _fit_target(table: Table, name: str, rows: np.ndarray | slice, positive_labe
             )
     (negative,) = set(classes) - {positive}
     return BinaryTarget(name, negative, positive)
+
+
+def _unknown(table: Table, name: str, labels: Sequence[str], advice: str) -> DataError:
+    return DataError(f"target {name!r} holds the unknown labels {quoted(_as_written(table, name, labels))}; {advice}")
 
 
 def _as_written(table: Table, name: str, labels: Sequence[str]) -> list[str]:

@@ -17,11 +17,10 @@ import pyarrow as pa
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.io.arrays import NumpyFile, open_memory, open_memory_labels
 from lightning_kan.data.io.cells import as_text
-from lightning_kan.data.io.delimited import read_delimited
+from lightning_kan.data.io.delimited import GZIP, read_delimited, read_lines
 from lightning_kan.data.io.parquet import ParquetFile
 from lightning_kan.data.io.shards import MANIFEST, Store
 from lightning_kan.data.io.table import CsvOptions, Hints, Table, rows_in_a_chunk, untyped
-from lightning_kan.data.io.text import GZIP, read_lines
 from lightning_kan.data.io.workbook import read_sheet
 
 _BINARY_KINDS = {
@@ -237,8 +236,7 @@ def _in_the_order_of(first: Table, table: Table) -> Table:
         raise DataError(
             f"{table.origin} and {first.origin} differ in the columns {quoted(odd)}; give files with the same columns"
         )
-    positions = {name: position for position, name in enumerate(table.names)}
-    return replace(table, names=first.names, read=lambda position: table.read(positions[found[position] or ""]))
+    return replace(table, names=first.names, read=lambda position: table.read(table.position(found[position] or "")))
 
 
 def _joined(chunks: list[Table]) -> Table:
