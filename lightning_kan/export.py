@@ -1,4 +1,4 @@
-"""A trained model with its numeric preprocessing, for where this package is not installed."""
+"""Exports a trained model with its preprocessing, to ONNX or `torch.export`, for use without this package."""
 
 import copy
 import json
@@ -27,7 +27,12 @@ _OF_CATEGORIES = ("low", "high", "index", "if_inside", "if_outside")
 
 
 class Standalone(nn.Module):
-    """Map raw rows (n, len(inputs)) to what `predict_proba` or `predict` returns, in float32 and stock operators.
+    """A trained model with its preprocessing, as one float32 module of stock operators.
+
+    It maps raw rows (n, len(inputs)) to what `predict_proba` or `predict` returns.
+
+    Args:
+        model: A fitted `KANClassifier` or `KANRegressor`, which is copied.
 
     Attributes:
         inputs: The name of each column of the rows. A number is in its own units, a date in seconds since 1970 in UTC,
@@ -37,6 +42,14 @@ class Standalone(nn.Module):
         spellings: For each text column, the index of each cell that the training table wrote in another way.
         outputs: The targets or classes, if the model knows their names.
         dtype: The type in which to give the rows. It is float32 unless that would round a column noticeably.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> from lightning_kan import KANRegressor, TableDataModule
+        >>> x, model = torch.arange(120.0).view(40, 3), KANRegressor(backend="plain")
+        >>> Trainer(max_steps=1, accelerator="cpu", barebones=True).fit(model, TableDataModule(x, x.sum(1)))
+        >>> Standalone(model)(x[:5]).shape
+        torch.Size([5])
     """
 
     def __init__(self, model: KANModule) -> None:
@@ -58,17 +71,29 @@ class Standalone(nn.Module):
         return self._model._respond(self._model(rows if self._encoder is None else self._encoder(rows)))
 
     def program(self, dtype: torch.dtype | None = None) -> torch.export.ExportedProgram:
-        """Return it through `torch.export`, for any number of rows of type `dtype`."""
+        """Return this module as a `torch.export` program, for any number of rows of type `dtype`."""
         example = torch.zeros(3, len(self.inputs), dtype=dtype or self.dtype)
         return torch.export.export(self, (example,), dynamic_shapes=({0: torch.export.Dim("rows")},))
 
 
 def export_model(model: KANModule, path: str | os.PathLike[str], dtype: torch.dtype | None = None) -> Standalone:
-    """Write a `Standalone` model to an `.onnx` file, or to a `.pt2` file for `torch.export.load`, and return it.
+    """Write a model to a file as a `Standalone`, and return that.
 
     Its `inputs`, `categories`, `category_form`, `spellings` and `outputs` are stored as JSON: in ONNX as the metadata
-    `lightning_kan`, and otherwise as the extra file of that name. `dtype` is that of the rows, if not the model's own
-    choice.
+    `lightning_kan`, and otherwise as the extra file of that name.
+
+    Args:
+        model: A fitted `KANClassifier` or `KANRegressor`.
+        path: An `.onnx` file, or a `.pt2` file for `torch.export.load`.
+        dtype: The type of the rows (n, len(inputs)) that the file takes. By default, `Standalone.dtype`.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> from lightning_kan import KANRegressor, TableDataModule
+        >>> x, model = torch.arange(120.0).view(40, 3), KANRegressor(backend="plain")
+        >>> Trainer(max_steps=1, accelerator="cpu", barebones=True).fit(model, TableDataModule(x, x.sum(1)))
+        >>> export_model(model, "model.pt2").inputs
+        ['x0', 'x1', 'x2']
     """
     path = Path(path).expanduser()
     if (suffix := path.suffix.lower()) not in (".onnx", ".pt2"):

@@ -25,7 +25,7 @@ def average_precision(scores: Tensor | ArrayLike, labels: Tensor | ArrayLike, av
 def average_precision(
     scores: Tensor | ArrayLike, labels: Tensor | ArrayLike, average: Average | None = "macro"
 ) -> float | list[float]:
-    """Return the mean, over the positive rows, of the precision at each one's score.
+    """Return the average precision (AUPR): the mean, over the positive rows, of the precision at each one's score.
 
     Scores are ranked as they are, with no sigmoid, and equal scores share one threshold. Counts are 64-bit integers
     and the arithmetic is float64, whatever the type of the scores.
@@ -41,6 +41,12 @@ def average_precision(
 
     Raises:
         ValueError: A labelled cell has a NaN score, a label is not 0, 1 or NaN, or the shapes differ.
+
+    Example:
+        >>> scores = [0.9, 0.8, 0.7, 0.1]
+        >>> labels = [1, 0, 0, 1]
+        >>> average_precision(scores, labels)
+        0.75
     """
     _check_average(average)
     scores, labels = _as_array(scores, "scores"), _as_array(labels, "labels")
@@ -76,7 +82,18 @@ def rmse_metrics(prefix: str, predictions: Tensor, values: Tensor, names: list[s
 
 
 class AUPR(Metric):
-    """`average_precision` over all batches and ranks, as a float64 tensor. It keeps every score until `reset`."""
+    """A torchmetrics metric of `average_precision` over all batches and ranks. It keeps every score until `reset`.
+
+    Args:
+        average: "macro" or "micro" for a float64 scalar, or None for a value for each label, shaped (labels).
+        **metric_options: Those of `torchmetrics.Metric`.
+
+    Example:
+        >>> metric = AUPR()
+        >>> metric.update(torch.tensor([0.9, 0.8, 0.7, 0.1]), torch.tensor([1, 0, 0, 1]))
+        >>> metric.compute()
+        tensor(0.7500, dtype=torch.float64)
+    """
 
     is_differentiable = False
     higher_is_better = True

@@ -1,4 +1,4 @@
-"""What the data tells the pictures of a feature, and what they draw of it."""
+"""The records behind feature-effect plots: where a feature lies in x, and its partial dependence curve."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,8 +12,8 @@ class Origin:
     """A feature as the user knows it, and the `columns` of x that encode it.
 
     A category has a column for each of its `categories`, or if it `is_code` one that holds an index among them. A
-    number's first column is `(value - mean) / scale`, compressed beyond any `reach`, and one at `gap` may mark it as
-    missing. A date's value is in seconds.
+    number's first column is `(value - mean) / scale`, once `expand` has undone any compression of its tails, and one at
+    `gap` may mark it as missing. A date's value is in seconds.
     """
 
     name: str

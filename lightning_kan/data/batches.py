@@ -1,4 +1,4 @@
-"""Data sets that gather a whole batch at once."""
+"""The datasets and the sampler behind a table's loaders. Each gathers a whole batch at once."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +19,7 @@ _BATCHES_IN_A_GROUP = 16
 
 
 class TableRows(Dataset[Batch]):
-    """Some rows of an encoded table, which is shared and not copied. Its loader needs `collate_fn=collate`.
+    """A dataset of some rows of an encoded table, which is not copied. Its loader needs `collate_fn=collate`.
 
     Args:
         x: The whole table's features, (n, width).
@@ -107,7 +107,7 @@ class ShuffledBatches(Dataset[Batch]):
 
 
 class BatchNumbers(DistributedSampler[Any]):
-    """The indices of `ShuffledBatches`, in order. Lightning would reshuffle any other sampler's under `ddp`."""
+    """The sampler of `ShuffledBatches`, in order. Lightning would reshuffle any other kind of sampler under `ddp`."""
 
     def __init__(self, batches: ShuffledBatches, ranks: int, rank: int) -> None:
         super().__init__(batches, ranks, rank, shuffle=False)
@@ -128,5 +128,5 @@ class StreamedBatches(IterableDataset[Tensor]):
 
 
 def collate(batch: Any) -> Batch:
-    """Passes on what has already been gathered."""
+    """The `collate_fn` for these datasets, whose batches are already gathered: it returns its argument."""
     return batch

@@ -1,4 +1,4 @@
-"""Finds the target and other special columns that a user's options, or a fitted preprocessing, stand for."""
+"""A user's options for a table, and the target, split, id and weight columns that they stand for."""
 
 import os
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from lightning_kan.data.preprocessing import Preprocessing
 
 @dataclass(frozen=True)
 class Choices:
-    """`TableDataModule` documents these. `target` names columns, and `sample_weight` does or is the weights."""
+    """The reading options of `TableDataModule`. `target` names columns, and `sample_weight` one or is the weights."""
 
     target: Any
     task: Task | None
@@ -45,7 +45,7 @@ class Choices:
 
 
 class Labels(Protocol):
-    """An array, tensor, series or list of labels. Under `Any`, a command line would read the name `a: b` as a dict.
+    """The type of an array, tensor, series or list of labels. Under `Any`, the CLI would read `a: b` as a dict.
 
     It is not for an option that takes a file, whose text a command line would then put in place of its path.
     """
@@ -64,7 +64,7 @@ def names_columns(target: Any, source: Any) -> bool:
 
 
 def labels_of_rows(labels: Table, table: Table, id_column: str | None) -> Table:
-    """Labels given apart, with a row for each of the table's: by `id_column` if both have it, else in order."""
+    """Aligns separate labels with the table's rows: by `id_column` if both have it, and otherwise in order."""
     key = None if id_column is None else labels.find(id_column)
     if id_column is None or key is None:
         if labels.rows != table.rows:
@@ -89,7 +89,7 @@ def labels_of_rows(labels: Table, table: Table, id_column: str | None) -> Table:
 
 
 def find_targets(table: Table, target: Any, fitted: Preprocessing | None, *, apart: bool) -> list[str]:
-    """The columns of labels, in the order of y. `apart` says that the table holds no features.
+    """The names of the target columns, in the order of y. `apart` says that the table holds only labels.
 
     Raises DataError for a mismatch.
     """
@@ -131,7 +131,7 @@ def find_column(table: Table, asked: str | int | None, known: str | None, option
 
 
 def read_weights(table: Table, train: np.ndarray) -> np.ndarray:
-    """A table's only column as float32 (n), scaled to a mean of 1 over the rows `train`, and 0 in the others.
+    """Sample weights from a one-column table, as float32 (n): with a mean of 1 over the rows `train`, else 0.
 
     Raises DataError for a training row's weight that is missing or negative, or if all are 0.
     """

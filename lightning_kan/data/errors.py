@@ -12,16 +12,19 @@ MAX_CATEGORIES = 1_000_000
 
 
 class DataError(ValueError):
-    """A mistake in the data or its options. The message is one line: the cause, the value and the fix."""
+    """A `ValueError` for a mistake in the data or its options.
+
+    Args:
+        message: The cause, the value and the fix. It is joined into one line, as it may quote a reader's own error.
+    """
 
     def __init__(self, message: str) -> None:
-        # Messages quote readers' own errors, which can span lines.
         super().__init__(" ".join(message.splitlines()))
 
 
 @contextmanager
 def after_rows(count: int) -> Iterator[None]:
-    """Within this context a chunk is being read, so a message's "data row" is `count` further into the table."""
+    """Adds `count` to the "data row" of a DataError raised within, for a chunk that starts after so many rows."""
     try:
         yield
     except DataError as error:

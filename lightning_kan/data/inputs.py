@@ -1,4 +1,4 @@
-"""One table as the user gave it, and what has been read of it."""
+"""One input table on its way from a file or frame to encoded tensors."""
 
 import os
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ from lightning_kan.data.splits import TEST, TRAIN, Split, SplitRecord, check_spl
 
 
 class Input:
-    """It is encoded once, under the preprocessing `fitted`. If that is None, call `fit` before encoding.
+    """One table as the user gave it, read lazily and encoded once by `fitted`. If that is None, call `fit` first.
 
     Once the table is encoded, a pickled copy carries the encoded tensors in place of the raw data.
     """
@@ -59,6 +59,7 @@ class Input:
         return self._x is not None
 
     def fit(self, encoding: Encoding) -> Preprocessing:
+        """Splits the rows, fits a preprocessing on the training rows, and encodes the table with it."""
         table, choices = self._open(), self._choices
         labels, names = self._targets()
         column, parts = self.marks()
@@ -94,13 +95,14 @@ class Input:
         return fitted
 
     def infer_task(self, encoding: Encoding) -> Task:
-        """Choose the task by what the targets hold, and keep to it."""
+        """Infers the task from the targets' values, and uses it from then on."""
         labels, names = self._targets()
         task = infer_task(self._weigh(labels, encoding), names)
         self._choices = replace(self._choices, task=task)
         return task
 
     def hold_out_test(self, fraction: float) -> None:
+        """Marks a stratified `fraction` of the training rows as test rows."""
         labels, names = self._targets()
         (column, parts), choices = self.marks(), self._choices
         targets = fit_targets(labels, names, slice(None), choices.task or "classification", choices.positive_label)
@@ -111,7 +113,7 @@ class Input:
         self._marks, self._identity = (column, parts), None
 
     def marks(self) -> tuple[str | None, np.ndarray | None]:
-        """The split column's name and its parts (n), or two Nones."""
+        """The split column's name, and each row's TRAIN, VAL or TEST (n). Two Nones if there is no split."""
         if self._marks is None:
             if self._choices.split_column is None and self.fitted is None:
                 return None, None
@@ -125,7 +127,7 @@ class Input:
         return self._x
 
     def encoded(self) -> tuple[Tensor | EncodedShards, Tensor]:
-        """x (n, width) and y (n, labels). The raw table is let go, as nothing more is needed from it."""
+        """The encoded x (n, width) and y (n, labels). Frees the raw table, as nothing more is needed from it."""
         if self._y is None:
             labels, names = self._targets()
             labels = self._weigh(labels, self._preprocessing.encoding)
@@ -135,18 +137,18 @@ class Input:
         return x, self._y
 
     def raw_columns(self) -> tuple[Table, list[str]]:
-        """The table, read afresh if it was let go, and its name for each of the features."""
+        """The raw table, read again if it was freed, and its name for each of the features."""
         table, self._source, self._table = self._open(), None, None
         table.preload(names := self._preprocessing.feature_columns(table))
         return table, names
 
     def weights(self, train: np.ndarray) -> Tensor | None:
-        """The weights (n), if there are any, for training on these rows."""
+        """The sample weights (n), if there are any, for training on these rows."""
         self.encoded()
         return None if self._weights is None else torch.from_numpy(read_weights(self._weights, train))
 
     def record(self) -> SplitRecord:
-        """The record of the fit if this is its table, whatever seed is now given, and otherwise a new one."""
+        """The `SplitRecord` of the fit if this is its table, whatever seed is now given, and otherwise a new one."""
         assert self._y is not None
         (column, parts), choices, known = self.marks(), self._choices, self._preprocessing.split
         self._identity = self._identity or identify(self._sample(self.features()), self._y.numpy(), parts)
@@ -164,7 +166,7 @@ class Input:
 
     @property
     def streams(self) -> bool:
-        """Whether the table is one not to hold whole."""
+        """Whether the table should be read in chunks: it is not encoded yet, and is shards or a large file."""
         return not self.is_encoded and (self._open_source().converted or self._needs_converting)
 
     def feature_chunks(self) -> Iterator[Tensor]:
@@ -266,7 +268,7 @@ class Input:
         return [*map(kinds.get, table.names)]
 
     def _weigh(self, labels: Table, encoding: Encoding) -> Table:
-        """Reads the weights. For our models, returns the labels with those of the rows of weight 0 emptied."""
+        """Reads the sample weights, and returns the labels: emptied at weight 0, unless the encoding is standard."""
         self._weights, parts = self._weight_table(), self.marks()[1]
         if self._weights is not None and encoding != "standard":
             self._weightless = weightless_rows(self._weights, parts)

@@ -1,4 +1,4 @@
-"""Everything that is fitted on the training rows, and that a checkpoint must carry to read another table."""
+"""The fitted encoders of a table, which a checkpoint carries so that other tables are encoded alike."""
 
 import logging
 from collections.abc import Collection, Iterator, Sequence
@@ -31,7 +31,7 @@ _ENCODERS: dict[str, Any] = {kind.__name__: kind for kind in get_args(Feature | 
 
 @dataclass
 class Preprocessing:
-    """Turns a table into the model's input and labels. Two are equal when they encode alike.
+    """The fitted encoders that turn a table into x (n, width) and y (n, targets). Equal ones encode alike.
 
     Attributes:
         features: The encoder of each feature column, in the order of the output.
@@ -40,9 +40,15 @@ class Preprocessing:
         named: Whether the training table had names of its own.
         csv: The options that it was read with, for where a later file is ambiguous.
         split: How the latest fit chose its validation rows.
-        id_column, weight_column: Those that training had.
-        encoding: Which kind of module it was fitted for.
+        id_column, weight_column: The training table's columns of ids and of sample weights.
+        encoding: "standard", "robust" or "lookup", as the model that it was fitted for asks.
         standard: The encoders that any other module would get, where they differ from `features`.
+
+    Example:
+        >>> from lightning_kan import TableDataModule
+        >>> fitted = TableDataModule(np.arange(60.0).reshape(20, 3), target=[0, 1] * 10).preprocessing
+        >>> fitted.feature_names, fitted.transform(np.zeros((5, 3))).shape
+        (['x0', 'x1', 'x2'], torch.Size([5, 3]))
     """
 
     features: list[Feature]
@@ -101,9 +107,9 @@ class Preprocessing:
 
     @cached_property
     def _fold_columns(self) -> int:
-        """For a model that looks categories up, x ends in a training row's fold, which is 0 for any other row.
+        """How many last columns of x hold the fold for target encoding, which is 0 outside the training rows.
 
-        That column is repeated if need be, so that rows in the standard encoding can be told by their width.
+        Only "lookup" has one. It is repeated if need be, so that the standard encoding can be told by its width.
         """
         if self.encoding != "lookup":
             return 0
@@ -152,7 +158,7 @@ class Preprocessing:
 
     @property
     def hints(self) -> Hints:
-        """What the training table says about how to read another text file."""
+        """The training table's column names and CSV options, as hints for reading another text file."""
         return Hints(self.columns if self.named else (), self.csv)
 
     def origins(self) -> list[Origin]:
@@ -164,14 +170,14 @@ class Preprocessing:
         return found
 
     def as_standard(self) -> Self | None:
-        """What any other module would have got from the same training rows, or None if those would be refused."""
+        """The standard encoding of the same training rows, or None if that encoding would refuse them."""
         features: list[Feature] = [*(self.standard or self.features)]
         if any(isinstance(feature, Ordinal | Timestamp) for feature in features):
             return None
         return replace(self, features=features, encoding="standard", standard=None)
 
     def adopt(self, x: Tensor) -> Tensor:
-        """Returns x (n, width) in this encoding, if it is in the standard one, as a table gives it by itself."""
+        """Re-encodes x (n, width) if it is in the standard encoding, as from a data module with no model attached."""
         if self.standard is None or x.shape[1] == self.width or x.shape[1] != self._standard_width:
             return x
         rows, ends = x.detach().cpu().float().numpy(), np.cumsum([len(feature.names) for feature in self.standard])
@@ -194,7 +200,7 @@ class Preprocessing:
         return chunks[0] if len(chunks) == 1 else torch.cat(chunks)
 
     def transform_chunks(self, source: Source) -> Iterator[Tensor]:
-        """As `transform`, some rows at a time."""
+        """Encodes a source as `transform` does, a chunk of rows at a time."""
         rows, names = 0, None
         for chunk in source.chunks():
             names = names or self.align(chunk).names

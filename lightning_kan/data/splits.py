@@ -1,4 +1,4 @@
-"""Which rows train, validate and test."""
+"""Splits a table's rows into training, validation and test rows, and into folds."""
 
 import hashlib
 import logging
@@ -28,7 +28,7 @@ SPELLINGS = {
 
 @dataclass(frozen=True)
 class SplitRecord:
-    """What it takes to find a fit's validation rows again, and to know whether a table is the one it was."""
+    """The settings of a fit's validation split, and a fingerprint by which to recognise its table again."""
 
     column: str | None
     val_fraction: float
@@ -42,7 +42,7 @@ class SplitRecord:
 
 
 class Split(NamedTuple):
-    """Sorted int64 row numbers."""
+    """The training and the validation rows, as sorted int64 row numbers."""
 
     train: np.ndarray
     val: np.ndarray
@@ -62,7 +62,7 @@ def read_parts(table: Table, name: str) -> np.ndarray:
 
 
 def split_rows(y: np.ndarray, targets: list[Target], parts: np.ndarray | None, val_fraction: float, seed: int) -> Split:
-    """The rows that `parts` marks, or where it marks none for validation, a stratified part of its training rows.
+    """Splits the rows as `parts` marks them. If it marks no validation rows, holds out a stratified share.
 
     `y` is (n, targets). With no `parts`, every row counts as a training row. A fraction of 0
     means that the validation rows are in another table.
@@ -83,7 +83,7 @@ def folds_of(places: np.ndarray) -> np.ndarray:
 
 
 def _quantile_bins(y: np.ndarray) -> np.ndarray:
-    """Numbers as classes of neighbouring values, so that the held-out part spans their range."""
+    """Bins numeric targets by quantile, so that a stratified split spans their range."""
     bins = min(_MOST_BINS, 1 + len(y) // _ROWS_IN_A_BIN)
     edges = np.nanquantile(y, np.arange(1, bins) / bins, axis=0).reshape(-1, y.shape[1])
     classes = np.stack([np.searchsorted(*pair) for pair in zip(edges.T, y.T, strict=True)], axis=1)
@@ -91,7 +91,7 @@ def _quantile_bins(y: np.ndarray) -> np.ndarray:
 
 
 def _hold_out(y: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    """A mask (n) with `fraction` of each class of each label. The rarest class chooses first, while rows are free."""
+    """A stratified mask (n) with `fraction` of each class of each label. The rarest class chooses first."""
     # NumPy promises RandomState's stream for all its versions, and a checkpoint must find the same rows years later.
     order = np.random.RandomState(seed).permutation(len(y))
     y = y[order]

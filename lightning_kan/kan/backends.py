@@ -20,7 +20,7 @@ _MANY_WEIGHTS = 100_000
 
 @torch.compiler.assume_constant_result
 def is_exporting() -> bool:
-    """Whether a graph is being recorded to run elsewhere. Asked in a traced frame, torch 2.11 says so of any."""
+    """Whether a graph is being exported or traced. It is a constant, as torch 2.11 says yes in any compiled frame."""
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 

@@ -1,4 +1,4 @@
-"""A step as a CUDA graph, for models so small that launching their kernels takes longer than running them."""
+"""Replays a step as a CUDA graph, for models so small that launching their kernels takes longer than running them."""
 
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -14,13 +14,20 @@ _CALLS_BEFORE_CAPTURE = 3
 
 
 class GraphedStep(Generic[Result]):
-    """Call ``step(*tensors)``, and once it has met the same shapes three times running, replay it as a CUDA graph.
+    """Wraps a function of tensors, and replays it as a CUDA graph once it has met the same shapes three times running.
 
     Every call does the step exactly once. Tensors of other shapes, such as an epoch's last batch, and tensors that are
     not on a GPU, go to ``step`` itself. What a replay returns is overwritten by the next one.
 
-    ``step`` must do the same on every call, and never wait for the GPU. An optimiser in it needs ``capturable=True``,
-    and a rate that changes must be a tensor.
+    Args:
+        step: Called as ``step(*tensors)``. It must do the same on every call, and never wait for the GPU. An optimiser
+            in it needs ``capturable=True``, and a learning rate that changes must be a tensor.
+
+    Example:
+        >>> import torch
+        >>> step = GraphedStep(lambda x, y: (x * y).sum())
+        >>> step(torch.ones(3), torch.arange(3.0)), step.is_captured
+        (tensor(3.), False)
     """
 
     def __init__(self, step: Callable[..., Result]) -> None:
@@ -54,7 +61,7 @@ class GraphedStep(Generic[Result]):
         return result
 
     def _run_directly(self, tensors: tuple[Tensor, ...]) -> Result:
-        """On the stream of the capture, since autograd and cuBLAS tie what they set up to the stream that they meet."""
+        """Run the step on the capture's stream, since autograd and cuBLAS tie their state to the stream they meet."""
         caller = torch.cuda.current_stream(tensors[0].device)
         self._stream = self._stream or torch.cuda.Stream(caller.device)
         self._stream.wait_stream(caller)

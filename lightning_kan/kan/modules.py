@@ -52,7 +52,9 @@ class SplineLinear(nn.Linear):
 
 
 class FastKANLayer(nn.Module):
-    """``y = W_s . gaussians(LayerNorm(x)) + W_b . activation(x) + b``, from (..., input_dim) to (..., output_dim).
+    """A Kolmogorov-Arnold layer with a Gaussian basis, from (..., input_dim) to (..., output_dim).
+
+    It computes ``y = W_s . gaussians(LayerNorm(x)) + W_b . activation(x) + b``.
 
     Args:
         input_dim: Width of the input.
@@ -69,6 +71,12 @@ class FastKANLayer(nn.Module):
 
     Raises:
         ValueError: For a size, grid or backend that makes no sense, and from ``forward`` for an input of another width.
+
+    Example:
+        >>> import torch
+        >>> layer = FastKANLayer(4, 2, backend="plain")
+        >>> layer(torch.zeros(5, 4)).shape
+        torch.Size([5, 2])
     """
 
     _reads_submodule_weights = True
@@ -174,10 +182,18 @@ class FastKANLayer(nn.Module):
 
 
 class FastKAN(nn.Module):
-    """A stack of :class:`FastKANLayer`, from (..., layers_hidden[0]) to (..., layers_hidden[-1]).
+    """A Kolmogorov-Arnold network of :class:`FastKANLayer`, from (..., layers_hidden[0]) to (..., layers_hidden[-1]).
 
-    ``layers_hidden`` lists every width, the input's and the output's included. The other arguments go to each layer.
     As published, each layer has a LayerNorm, which erases an input of one or two features; such a layer warns.
+
+    Args:
+        layers_hidden: Every width, the input's and the output's included. The other arguments go to each layer.
+
+    Example:
+        >>> import torch
+        >>> model = FastKAN([4, 8, 2], backend="plain")
+        >>> model(torch.zeros(5, 4)).shape
+        torch.Size([5, 2])
     """
 
     def __init__(

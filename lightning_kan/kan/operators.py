@@ -167,5 +167,5 @@ def _is_wrapped(tensor: Tensor) -> bool:
 
 @torch.compiler.assume_constant_result
 def _is_differentiating() -> bool:
-    """Dynamo cannot trace the look at a tensor, but it runs this inside the transforms, which wrap any new tensor."""
+    """Whether a transform is active. Dynamo cannot trace the test, but runs this where any new tensor is wrapped."""
     return _is_wrapped(torch.empty(0))

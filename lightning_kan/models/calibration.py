@@ -1,4 +1,4 @@
-"""Making probabilities mean what they say: Platt's scaling (1999) for labels, and a temperature for classes."""
+"""Probability calibration: Platt scaling (1999) for labels, and temperature scaling for classes."""
 
 from collections.abc import Callable
 
@@ -8,13 +8,13 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 _MOST_VALUES = 1 << 19
 _SLOPES = (0.1, 5.0)
-# As sure of "no change" as a normal prior of deviation 0.5 is, so that a few rows, or separable ones, do no harm.
+# The precision of a normal prior on the change, of deviation 0.5, so that a few rows, or separable ones, do no harm.
 _PRIOR = 4.0
 _MOST_STEPS, _SMALL_STEP = 50, 1e-5
 
 
 class Calibration(nn.Module):
-    """`logits * slope + shift`, for logits (n, outputs). The slope is positive, so no label's ranking changes.
+    """Calibrates logits (n, outputs) as `logits * slope + shift`. The slope is positive, so no ranking changes.
 
     With `exclusive` classes all share one slope, and there is no shift.
     """
@@ -88,7 +88,7 @@ def _fit_temperature(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 def _minimise(
     loss: Callable[[Tensor], Tensor], derivatives: Callable[[Tensor], tuple[Tensor, Tensor]], change: Tensor
 ) -> Tensor:
-    """Newton's method on the loss plus the prior, for each row of `change` on its own. A step that does harm is cut."""
+    """Minimise the loss plus the prior by damped Newton steps, for each row of `change` on its own."""
     reach, least = torch.ones_like(change[:, :1]), loss(change)
     for _ in range(_MOST_STEPS):
         slope, curvature = derivatives(change)

@@ -1,4 +1,4 @@
-"""What the `tabular` recipe learns of each column before training: which kind it is, and where its knots go."""
+"""Sorts the columns of x into flags, counts and curves for the `tabular` recipe, and places their knots."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ _TARGETS_TO_JUDGE_BY = 16
 
 @dataclass(frozen=True)
 class Columns:
-    """Positions in x. `flags`, `counts` and `curves` hold each column once, and `fine` some of `curves` again.
+    """The positions in x of each kind of column. `flags`, `counts` and `curves` partition them; `fine` are curves.
 
     Attributes:
         flags: Those with at most two values, on which any curve is a straight line.
@@ -48,7 +48,7 @@ def is_wide(distinct: np.ndarray) -> bool:
 
 
 def sort_columns(x: np.ndarray, y: np.ndarray, smooth_from: int) -> Columns:
-    """`x` is (n, features), and `y` (n, outputs) with NaN for no label. From `smooth_from` on, none is `fine`."""
+    """Sort x (n, features) into kinds, given y (n, outputs) with NaN for none. None from `smooth_from` is `fine`."""
     distinct = count_distinct(x)
     wide = is_wide(distinct)
     few = distinct <= (min(_FEW_VALUES, max(2, len(x) // 16)) if wide else 2)
@@ -76,7 +76,7 @@ def knots(values: np.ndarray, count: int, by_rows: float) -> np.ndarray:
 
 
 def roughness(values: np.ndarray, y: np.ndarray) -> float:
-    """Return how many deviations beyond chance a target's mean in each fine bin is from that of its two neighbours."""
+    """Return a z-score of how far a target's mean in each fine bin is from that of its two neighbours."""
     distinct, codes = np.unique(values, return_inverse=True)
     bins, scores = np.rint(codes * ((FINE_GRIDS - 1) / max(len(distinct) - 1, 1))).astype(np.int64), [0.0]
     for target in y.T:

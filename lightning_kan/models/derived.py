@@ -1,4 +1,4 @@
-"""The columns that the `tabular` recipe derives from x before its first layer. Nothing here is learnt by gradient.
+"""Feature engineering for the `tabular` recipe: columns derived from x. Nothing here is learnt by gradient.
 
 They are made in stages, each from the earlier ones:
 
@@ -8,7 +8,7 @@ They are made in stages, each from the earlier ones:
 | `with_contrasts` | differences and ratios of two numbers |
 | `with_deviations` | a number's distance from the median of its category |
 | `with_thresholds` | whether a number is above a value at which the target jumps |
-| `target_statistics` | the target's smoothed mean and the count of rows, for a category or a pair of them |
+| `target_statistics` | target encoding (a smoothed mean) and the count of rows, for a category or a pair of them |
 """
 
 import math
@@ -34,7 +34,7 @@ Tables = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Calendar:
-    """A date, whose day and second are at `column` and the next in x.
+    """The span of a date column, whose day and second are at `column` and the next in x.
 
     Attributes:
         first, days: The first day of the training rows, counted from 1970, and how many days they span.
@@ -48,7 +48,7 @@ class Calendar:
 
     @property
     def seasonal(self) -> bool:
-        """With much less than a year, the season would only say again what the trend does."""
+        """Whether to encode the season. With much less than a year, it would only repeat the trend."""
         return self.days >= 330
 
     @property
@@ -59,7 +59,7 @@ class Calendar:
 
 @dataclass(frozen=True)
 class Derived:
-    """Which columns are derived. A position among the numbers counts those of the earlier stages too.
+    """The list of columns to derive. A position among the numbers counts those of the earlier stages too.
 
     Attributes:
         features: The width of x. Where it has categories or dates, its last column is a training row's fold.
@@ -119,7 +119,7 @@ class Derived:
 class DerivedColumns(nn.Module):
     """Map x (n, features) to float32 numbers (n, width), and to the *slot* of each category's level (n, categories).
 
-    In training a row's target statistics come from a random part of the other folds, so that it never sees its own
+    In training a row's target encoding comes from a random part of the other folds, so that it never sees its own
     label, and no level has one exact value to be memorised by.
 
     Attributes:
@@ -146,7 +146,7 @@ class DerivedColumns(nn.Module):
 
     @property
     def stored_tables(self) -> Tables:
-        """All but the sums by fold, which only training needs."""
+        """The tables for a checkpoint: all but the sums by fold, which only training needs."""
         return {name: value for name, value in self.tables.items() if name != "folds"}
 
     def load_tables(self, tables: Tables) -> None:
@@ -261,7 +261,7 @@ def on_log_scale(x: Tensor, zero: Tensor | float, unit: Tensor | float) -> Tenso
 
 
 def _first_not_below(ordered: Tensor, values: Tensor) -> Tensor:
-    """The last of `ordered` must be above all the values."""
+    """`torch.searchsorted`, in a form that can be exported. The last of `ordered` must be above all the values."""
     if not is_exporting():
         return torch.searchsorted(ordered, values)
     places = torch.zeros_like(values)  # ONNX has no search, so this bisects.

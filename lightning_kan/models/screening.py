@@ -31,7 +31,7 @@ _CELLS_TO_TRY, _SHORTLIST = 20_000_000, 64
 
 
 def choose_derived(x: Tensor, y: np.ndarray, numeric: bool, fitted: Preprocessing | None) -> Derived:
-    """x is (n, features), in a random order. y is (n, outputs) with NaN for none: 0 and 1, or standardised numbers."""
+    """Choose what to derive from shuffled x (n, features) and y (n, outputs): 0 and 1 or z-scores, NaN for none."""
     derived, zeros, units = _layout(x, fitted)
     known = np.nan_to_num(y)
     outputs = np.sort(np.argsort(-known.var(0), kind="stable")[:_MOST_OUTPUTS])
@@ -89,7 +89,7 @@ def _layout(x: Tensor, fitted: Preprocessing | None) -> tuple[Derived, list[floa
 
 
 def _calendar(x: Tensor, column: int) -> Calendar:
-    """A date such as 9999-12-31 stands for "never", and must not stretch the span."""
+    """Measure a date column's span, without outliers such as 9999-12-31, which stands for "never"."""
     days, seconds = x[:, column].numpy(), x[:, column + 1]
     bulk = find_bulk(np.unique(days))
     days = days[bulk.holds(days) & (abs(days - bulk.centre) < _MOST_DAYS / 2)]
@@ -122,7 +122,7 @@ class _AdditiveModel:
         self._update()
 
     def evidence(self, bins: np.ndarray) -> float:
-        """Return by how many deviations residuals in the same bin are more alike than chance, in the first n rows."""
+        """Return a z-score of how alike the residuals in the same bin are, over the first n rows."""
         alike = variance = 0.0
         for residuals, curvatures in zip(
             self._residuals[:, : len(bins)], self._curvatures[:, : len(bins)], strict=True
@@ -179,7 +179,7 @@ def _with_contrasts(
     zeros: list[float],
     units: list[float],
 ) -> Derived:
-    """A difference is tried only between numbers of like spread, or between dates."""
+    """Add the best differences and ratios. A difference is tried only between like spreads, or between dates."""
     columns, spreads = numbers.T.contiguous(), {i: find_bulk(numbers[:, i].numpy()).spread * units[i] for i in own}
     floors = {i: 1e-3 * _typical_size(columns[i], zeros[i]) for i in own}
     candidates: list[tuple[Any, ...]] = [(difference, a, b, 1.0, 0.0) for a, b in combinations(sorted(trends)[:16], 2)]
@@ -208,7 +208,7 @@ def _with_deviations(
     categories: np.ndarray,
     groups: list[int],
 ) -> tuple[Derived, list[Tensor]]:
-    """Also return their columns (n, 1), as measured from this sample's medians."""
+    """Add the best deviations from a category's median, and also return their columns (n, 1) in this sample."""
     found: dict[tuple[int, int, float, float], Tensor] = {}
     for number, zero in [*zeros.items()][: _NUMBERS_TO_COMPARE if groups else 0]:
         zero = zero if abs(zero) < 100 else 0.0
@@ -251,7 +251,7 @@ def _thresholds(numbers: np.ndarray, y: np.ndarray) -> list[tuple[int, float]]:
 
 
 def _pairs(model: _AdditiveModel, categories: np.ndarray, tried: list[int], outputs: int) -> list[tuple[int, int]]:
-    """A pair can tell by its levels' own targets, or by how common they are."""
+    """Choose the pairs of categories whose joint levels, or the frequencies of those, explain the residuals."""
     scores = {}
     for a, b in combinations(tried, 2):
         keys = categories[a] * (categories[b].max() + 1) + categories[b]

@@ -20,7 +20,7 @@ State = dict[str, Any]
 
 
 class SOAP(torch.optim.AdamW):
-    """A side of a matrix is preconditioned if it has at most 512 entries, and the matrix at most two million.
+    """The SOAP optimiser. It preconditions each side of up to 512 entries, in a matrix of up to two million.
 
     Any other parameter gets AdamW's own step. The state is AdamW's, in at least float32 and in the present bases, plus
     the covariances and bases. So it carries on from AdamW's state, and `as_adamw` gives the way back.
@@ -46,7 +46,7 @@ class SOAP(torch.optim.AdamW):
         return super().__getstate__() | {"_agree": self._agree}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As torch's own, which would round the state to the type of half-precision weights."""
+        """Load the state in at least float32. Torch's own would round it to the type of half-precision weights."""
         super().load_state_dict(state_dict)
         for group, stored in zip(self.param_groups, state_dict["param_groups"], strict=True):
             for weight, number in zip(group["params"], stored["params"], strict=True):
@@ -93,7 +93,7 @@ class SOAP(torch.optim.AdamW):
             state["exp_avg"] = _into_bases(momentum, state)
 
     def _renew_basis(self, state: State, side: int) -> None:
-        """The first basis is exact, and each later one is a step of the power method from the last."""
+        """Update one side's eigenbasis: exactly the first time, and then by a step of the power method."""
         covariance, earlier = state[_COVARIANCES[side]].nan_to_num(0, 0, 0), state.get(_BASES[side])
         covariance = covariance / covariance.diagonal().mean().clamp(min=1e-30)
         covariance.diagonal().add_(1e-6)

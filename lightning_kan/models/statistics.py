@@ -1,4 +1,4 @@
-"""Counts over all the training rows, in memory that does not grow with them, for `DerivedColumns`.
+"""Computes the target encodings and other tables of `DerivedColumns`, streaming over all the training rows.
 
 | Table | Holds |
 |---|---|
@@ -44,7 +44,7 @@ def count_tables(columns: DerivedColumns, chunks: Chunks) -> None:
 
 
 def recount_tables(columns: DerivedColumns, chunks: Chunks) -> None:
-    """For a further fit: take the target statistics from its rows. A level that they lack keeps what it had."""
+    """Recompute the target encodings from a further fit's rows. A level that they lack keeps what it had."""
     if columns.derived.statistics:
         folds, earlier = _sums_by_fold(columns, chunks), columns.tables["totals"]
         totals = folds.sum(2)
@@ -52,7 +52,7 @@ def recount_tables(columns: DerivedColumns, chunks: Chunks) -> None:
 
 
 def _keys_and_medians(columns: DerivedColumns, chunks: Chunks) -> Tables:
-    """Where there are too many pairs of levels, those that turn up first are kept, which favours the common ones."""
+    """Return `keys` and `medians`. Of too many pairs of levels the first are kept, which favours the common ones."""
     derived, generator = columns.derived, torch.Generator().manual_seed(0)
     keys = [torch.empty(0, dtype=torch.int64)] * len(derived.pairs)
     sizes = [derived.all_levels[category] for _, category, _, _ in derived.deviations]
@@ -82,7 +82,7 @@ def _keys_and_medians(columns: DerivedColumns, chunks: Chunks) -> Tables:
 
 
 def _sums_by_fold(columns: DerivedColumns, chunks: Chunks) -> Tensor:
-    """Return float32 (slots, 1 + outputs, folds)."""
+    """Return each slot's weight and target sums in each fold, as float32 (slots, 1 + outputs, folds)."""
     derived, levels = columns.derived, torch.tensor(columns.derived.all_levels)
     slots = int(levels.sum()) + len(columns.tables.get("keys", ()))
     sums = torch.zeros(1 + len(derived.outputs), slots * FOLDS, dtype=torch.float64)
@@ -115,7 +115,7 @@ def _prior_weight(folds: Tensor) -> Tensor:
 
 
 def _learned_levels(columns: DerivedColumns, priors: Tensor) -> Tables:
-    """A level's gain grows with its rows, and the more slowly the less its column says of the target."""
+    """Choose the levels that get embeddings. A gain grows with the rows, more slowly in an uninformative column."""
     levels = torch.tensor(columns.derived.all_levels)
     counts = columns.tables["totals"][: int(levels.sum()), 0]
     gains = counts / (counts + _ROWS_FOR_HALF_GAIN + priors.repeat_interleave(levels))

@@ -1,8 +1,8 @@
 """The network of the `tabular` recipe.
 
-Each weight is multiplied by a fixed *gain* before it is used. Under Adam that sets how fast it learns, and under weight
-decay how large it grows. Straight lines have high gains and Gaussians low ones, so a curve bends only as far as the
-rows insist.
+Each weight is multiplied by a fixed *gain* before it is used. Under Adam that scales its learning rate, and under
+weight decay it sets how large the weight grows. Linear terms have high gains and Gaussians low ones, which regularises
+each curve towards a straight line.
 """
 
 import math
@@ -29,7 +29,7 @@ _ROWS_TO_CENTRE_BY = 8192
 
 
 class TabularKAN(nn.Module):
-    """Map x (n, features) to each member's outputs (n, members, outputs).
+    """An ensemble of KANs for tables, from x (n, features) to each member's outputs (n, members, outputs).
 
     The members have first layers of their own and share the rest, as in TabM (Gorishniy, Kotelnikov and Babenko, 2025).
     No layer has a LayerNorm, which would mix unrelated columns and erase a row of one or two.
@@ -63,7 +63,7 @@ class TabularKAN(nn.Module):
 
     @torch.no_grad()
     def fit_to(self, numbers: Tensor, start: Tensor) -> None:
-        """Take the scaling and knots from some rows' derived `numbers`, and the outputs to `start` from."""
+        """Fit the scaling and knots to some rows' derived `numbers`, and set the outputs to `start` from."""
         self.first.fit_to(numbers)
         self.start.copy_(start)
 
@@ -85,10 +85,10 @@ class TabularKAN(nn.Module):
 
 
 class FirstLayer(nn.Module):
-    """For each output, the sum of one learned curve for each feature. Nothing before it is learned.
+    """An additive layer: each output is a sum of one learned curve for each feature. Nothing before it is learned.
 
     Every term is centred. Otherwise thousands of weights act as one bias, which Adam moves by thousands of times the
-    rate, and that caps the rate far below what the other directions need.
+    learning rate, and that caps the learning rate far below what the other directions need.
 
     If it is `gated`, a learned factor multiplies each feature's lines and coarse Gaussians for all outputs together, so
     that a feature can be turned up, or out, in a few steps.
@@ -160,14 +160,14 @@ class FirstLayer(nn.Module):
         return y
 
     def _expand(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """Return the straight lines' input, and that of each basis."""
+        """Return the input of the linear terms, and that of each basis."""
         x = x.to(self.means.dtype)
         terms = [term(x) for term in self.terms]
         return torch.cat(terms, 1), terms[:1] if self.fine is None else [terms[0], self.fine(x)]
 
 
 class Basis(FastKANLayer):
-    """Centred Gaussians alone."""
+    """A FastKAN layer of centred Gaussians alone, with no base branch or LayerNorm."""
 
     means: Tensor
 
@@ -192,9 +192,9 @@ class Basis(FastKANLayer):
 
 
 class LevelWeights(nn.Module):
-    """A few learned numbers for each level of each category, which are looked up, summed and mapped to the outputs.
+    """Embeddings of the levels of every category, which are looked up, summed and mapped to the outputs.
 
-    Each level has fewer of them where there are very many levels. Row 0 is for those that have none. A few columns of
+    The embeddings are narrower where there are very many levels. Row 0 is for those that have none. A few columns of
     many levels would identify a row, and let its label be memorised, so training drops some of their lookups.
     """
 
@@ -210,7 +210,7 @@ class LevelWeights(nn.Module):
         self.register_buffer("kept", torch.tensor(kept), persistent=False)
 
     def forward(self, rows: Tensor, gains: Tensor, shares: Tensor) -> Tensor:
-        """`rows` (n, categories) are in the table. Each row has a gain, and its share of training centres the sum."""
+        """Map `rows` (n, categories) of the table to (n, outputs). Its rows' `shares` of training centre the sum."""
         table = self.table * (gains * self.gain).to(self.table.dtype)[:, None]
         found = table.index_select(0, rows.flatten()).unflatten(0, rows.shape)
         if self.training:
@@ -241,7 +241,7 @@ class HiddenLayer(FastKANLayer):
 
 
 class Dropout(nn.Dropout):
-    """On a CPU torch draws a whole random number for each unit, which took a fifth of a step. 16 bits are enough."""
+    """Dropout from 16 random bits a unit. On a CPU, torch's draws a whole number each, which took a fifth of a step."""
 
     def forward(self, input: Tensor) -> Tensor:
         if not (self.training and self.p and input.is_cpu) or torch.compiler.is_compiling():

@@ -1,4 +1,4 @@
-"""Fixed functions of single columns, which the first layer of the `tabular` recipe weighs.
+"""Fixed transforms of single columns, which are the inputs of the first layer of the `tabular` recipe.
 
 Each maps x (n, features) to (n, its columns).
 """
@@ -48,7 +48,7 @@ class ScaledTerm(Term):
 
 
 class Standardised(ScaledTerm):
-    """Deviations from the mean, clipped smoothly at 3, as in RealMLP (Holzmüller, Grinsztajn and Steinwart, 2024).
+    """The z-score, clipped smoothly at 3, as in RealMLP (Holzmüller, Grinsztajn and Steinwart, 2024).
 
     A `robust` one measures from the median in interquartile ranges, so that it resolves the bulk of a skewed column.
     """
@@ -68,7 +68,7 @@ class Standardised(ScaledTerm):
 
 
 class Counted(ScaledTerm):
-    """`log(1 + steps)`, where a step is from the lowest value to the next. A flag is therefore 0 or log 2."""
+    """Log counts: `log(1 + steps)`, where a step is from the lowest value to the next. A flag is 0 or log 2."""
 
     def fit(self, x: Tensor, inliers: Sequence[np.ndarray]) -> None:
         bulks, x = [inliers[i] for i in self.columns.tolist()], self._chosen(x)
@@ -84,7 +84,7 @@ class Counted(ScaledTerm):
 
 
 class Ranked(Term):
-    """A value's rank, from -2 to 2, by straight lines between `count` knots. See `columns.knots` for `by_rows`."""
+    """A quantile transform to [-2, 2], linear between `count` knots. See `columns.knots` for `by_rows`."""
 
     knots: Tensor
     ranks: Tensor

@@ -26,7 +26,7 @@ DAY = 86_400
 
 @dataclass(frozen=True)
 class Numeric:
-    """A column of numbers, of dates, or of vectors of k numbers. Each value is standardised, and a gap becomes 0.
+    """Standardises a column of numbers, of dates, or of vectors of k numbers. A missing value (a gap) becomes 0.
 
     Attributes:
         column: The column's name.
@@ -62,7 +62,7 @@ class Numeric:
         return names + [f"{names[i]} is missing" for i in self.gaps]
 
     def origins(self, start: int) -> list[Origin]:
-        """Its values, where its encoded columns begin at `start`."""
+        """An `Origin` for each of its k values, given that its encoded columns begin at `start`."""
         gaps = {value: start + self.size + place for place, value in enumerate(self.gaps)}
         expand, is_date = dict.fromkeys(self.tailed, partial(expand_tails, reach=self.reach)), self.kind == "date"
         return [
@@ -76,7 +76,7 @@ class Numeric:
             self.encode_values(read_values(table, name, self.kind, self.style, self.size), out)
 
     def encode_values(self, values: np.ndarray, out: np.ndarray) -> None:
-        """As `encode`, from floats (n, k) with NaN for a gap."""
+        """Writes floats (n, k), with NaN for a gap, into `out` as `encode` does."""
         size, mean, scale = self.size, np.array(self.mean), np.array(self.scale)
         # Dividing by infinity sends every value of a constant column to 0.
         divisor = np.where(scale, scale, np.inf)
@@ -94,7 +94,7 @@ class Numeric:
                 target[:, size:] = np.isnan(block[:, self.gaps])
 
     def decode(self, encoded: np.ndarray) -> pa.Array:
-        """The cells that `encode` was given, as nearly as float32 has kept them. Nothing may be `tailed`."""
+        """Inverts `encode`, as nearly as float32 allows. Nothing may be `tailed`."""
         values = encoded[:, : self.size] * np.array(self.scale) + self.mean
         values[:, self.gaps] = np.where(encoded[:, self.size :], np.nan, values[:, self.gaps])
         # A code must come back whole, and midnight as midnight.
@@ -108,7 +108,7 @@ class Numeric:
 
 @dataclass(frozen=True)
 class Timestamp:
-    """A column of dates as two whole parts, which float32 holds exactly: days since 1970, and seconds since midnight.
+    """Encodes dates as two whole numbers, exact in float32: days since 1970, and seconds since midnight.
 
     Attributes:
         column, style: As in `Numeric`.
@@ -144,7 +144,7 @@ class Timestamp:
 
 @dataclass(frozen=True)
 class OneHot:
-    """A column of categories.
+    """One-hot encodes a column of categories.
 
     Attributes:
         column: The column's name.
@@ -181,14 +181,14 @@ class OneHot:
         return np.array([positions.get(value, len(self.categories) if self.other else -1) for value in found], np.int64)
 
     def decode(self, encoded: np.ndarray) -> pa.Array:
-        """The cells that `encode` was given. One that had no column of its own comes back as "(other)"."""
+        """Inverts `encode`. A category that had no column of its own comes back as "(other)"."""
         slots = np.where(encoded.any(1), encoded.argmax(1), len(self.categories))
         return pa.array([*self.categories, "(other)"]).take(slots)
 
 
 @dataclass(frozen=True)
 class Ordinal:
-    """A column of categories as one column of codes: 1 for the first of `categories`, and 0 for an unseen one.
+    """Encodes categories as one column of codes: 1 for the first of `categories`, and 0 for an unseen one.
 
     Attributes:
         column: The column's name.
@@ -209,7 +209,7 @@ class Ordinal:
 
     @property
     def categories(self) -> list[str]:
-        """In order, as `cells.category` spells them."""
+        """The known categories in order, as `cells.category` spells them."""
         return self._parsed["categories"]
 
     @property

@@ -42,20 +42,20 @@ _FEWEST_REPEATS = 0.05
 
 
 class TrainingColumns(Protocol):
-    """What fitting needs to know of the training rows, whether they are in memory or in shards."""
+    """The statistics of the training rows that fitting an encoder needs, from memory or from shards."""
 
     def is_text(self, name: str) -> bool:
         """Whether the source types the column as text."""
 
     def numbers(self, name: str) -> tuple[Numeric, np.ndarray] | None:
-        """The column standardised, and its values (n, k) in `sample_of` the rows. None if it reads as categories."""
+        """A standardising encoder, and the values (n, k) in `sample_of` the rows. None for categories."""
 
     def tally(self, name: str) -> tuple[Sequence[object], np.ndarray]:
         """The column's distinct cells, and the number of training rows that have each."""
 
 
 class ColumnsInMemory:
-    """Only the choice of a column's kind looks at other rows than the training `rows`."""
+    """`TrainingColumns` for a table in memory. Only the choice of a column's kind looks beyond the training `rows`."""
 
     def __init__(self, table: Table, rows: np.ndarray, max_categories: int) -> None:
         self._table, self._rows, self._max_categories = table, rows, max_categories
@@ -74,7 +74,7 @@ class ColumnsInMemory:
 
 
 def sample_of(rows: np.ndarray) -> np.ndarray:
-    """Some thousands of the rows, in order. They are drawn, since every n-th row could follow a cycle in the table."""
+    """A sorted random sample of up to 8,192 rows. Every n-th row could follow a cycle in the table."""
     if len(rows) <= _SAMPLE_ROWS:
         return rows
     return rows[np.unique(np.random.RandomState(0).randint(len(rows), size=_SAMPLE_ROWS))]
@@ -166,7 +166,7 @@ def _fit_ordinal(name: str, commonest: list[str], rows: Counter[str], spelt: dic
 
 
 def _warn_if_meant_otherwise(reading: Numeric, commonest: list[str]) -> None:
-    """Whole numbers that are stored as text are codes, but dates and fractions seldom are."""
+    """Warns of dates or fractions that are typed as text. Unlike whole numbers, they are seldom meant as codes."""
     if reading.kind == "number":
         values = np.zeros(0)
         with suppress(DataError):

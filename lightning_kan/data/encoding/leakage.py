@@ -1,4 +1,4 @@
-"""Finds features that are the labels over again."""
+"""Detects target leakage: features that are copies of the labels."""
 
 import logging
 
@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def copies_of_labels(table: Table, labels: Table, names: list[str]) -> list[str]:
-    """The columns that the labels were cut from and that are still in the table, where they would give them away."""
+    """The columns of `table` that duplicate the separately given labels, and so must not be features."""
 
     def is_copy(name: str, column: str) -> bool:
         if labels.column(name).equals(table.column(column)):  # A regression's may be too many for categories.
@@ -25,7 +25,7 @@ def copies_of_labels(table: Table, labels: Table, names: list[str]) -> list[str]
 
 
 def warn_of_leakage(x: np.ndarray, y: np.ndarray, names: list[str]) -> None:
-    """Warns of a feature that, in these rows, is a label under another name. x is (n, width) and y (n, labels)."""
+    """Warns of a feature that equals a binary label in these rows. x is (n, width) and y (n, labels)."""
     for label in y.T:
         positives, negatives = x[label == 1], x[label == 0]
         if min(len(positives), len(negatives)) >= 10:

@@ -1,4 +1,4 @@
-"""Tells the bulk of a column from the few huge cells, or the fill value, that would otherwise set its scale."""
+"""Robust statistics of a column, which a few huge cells or a fill value do not move, and compression of its tails."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ _FENCE = 30
 
 
 class Bulk(NamedTuple):
-    """A column's middle value, and the median distance of the other values from it, which is 0 for a constant."""
+    """A robust centre and spread: the median, and the median distance of the other values from it (0 if none)."""
 
     centre: float
     spread: float
@@ -19,7 +19,7 @@ class Bulk(NamedTuple):
 
 
 def find_bulk(values: np.ndarray) -> Bulk:
-    """Measure values (n), with NaN for a gap.
+    """Return the robust centre and spread of values (n), with NaN for a missing one.
 
     Counting rows withstands a few huge cells, and counting distinct values withstands one fill value in most rows. The
     narrower of the two answers is taken.

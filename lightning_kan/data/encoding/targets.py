@@ -42,7 +42,7 @@ PAIRS = (
 
 @dataclass(frozen=True)
 class BinaryTarget:
-    """A target column and its two classes, spelt as `category` spells them."""
+    """Encodes a target column of two classes, which are spelt as `category` spells them."""
 
     column: str
     negative: str
@@ -71,7 +71,7 @@ class BinaryTarget:
 
 @dataclass(frozen=True)
 class ClassTarget:
-    """A target column of three or more classes, as `category` spells them and as the training table did."""
+    """Encodes a target of three or more classes: `classes` as `category` spells them, `written` as the table did."""
 
     column: str
     classes: list[str]
@@ -88,7 +88,7 @@ class ClassTarget:
 
 @dataclass(frozen=True)
 class NumericTarget:
-    """A target column of numbers. `double` says that float32 would round away a noticeable part of their spread."""
+    """Encodes a regression target. `double` says that float32 would round away a noticeable part of its spread."""
 
     column: str
     style: str | None
@@ -106,7 +106,7 @@ Target = BinaryTarget | ClassTarget | NumericTarget
 def fit_targets(
     table: Table, names: Sequence[str], rows: np.ndarray | slice, task: Task, positive_label: object = None
 ) -> list[Target]:
-    """Finds what each column holds among `rows`, and logs what it took for the classes.
+    """Fits an encoder to each target column on `rows`, and logs what it took for the classes.
 
     Of two classes the positive one is `positive_label` if given, else the positive one of a pair such as no and yes,
     else the rarer. Raises DataError for a column that does not suit the task.
@@ -132,7 +132,7 @@ def fit_targets(
 
 
 def infer_task(table: Table, names: Sequence[str]) -> Task:
-    """Numbers with fractions, or with more than 20 values, call for a regression, and anything else for classes."""
+    """Infers regression for numbers with fractions or with more than 20 values, and otherwise classification."""
 
     def are_quantities(name: str) -> bool:
         reading = interpret(table, name, max_categories=0)

@@ -13,7 +13,7 @@ TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
 def category(value: object) -> str:
-    """One spelling for a value, the same from a typed file and from a CSV. It is empty for a missing value."""
+    """The canonical spelling of a value, the same from a typed file and from a CSV. Empty for a missing value."""
     text = "" if value is None else fold(value.decode(errors="replace") if isinstance(value, bytes) else str(value))
     if re.fullmatch(r"-?\d\.\d+e\+[01]\d", text) and float(text).is_integer():  # As `numpy.savetxt` writes them.
         return str(int(float(text)))

@@ -1,4 +1,4 @@
-"""Reads a delimited text file into columns of text. Arrow and the standard library do the parsing."""
+"""Reads a delimited text file, gzipped or not and in any usual encoding, into columns of text."""
 
 import codecs
 import csv
@@ -139,7 +139,7 @@ def _blocks(lines: Iterable[str]) -> Iterator[tuple[bytes, int]]:
 
 
 def _parse_quickly(data: bytes, layout: Layout) -> list[pa.ChunkedArray] | None:
-    """Arrow's parse, or None for what it refuses or would misread: runs of spaces, a padded or unclosed quote."""
+    """Parses with Arrow. None for what it refuses or would misread: runs of spaces, a padded or unclosed quote."""
     from pyarrow import csv as arrow_csv
 
     if layout.delimiter == " " or data.count(b'"') % 2 or f'{layout.delimiter} "'.encode() in data:
@@ -161,7 +161,7 @@ def _parse_quickly(data: bytes, layout: Layout) -> list[pa.ChunkedArray] | None:
 
 
 def _parse_carefully(data: bytes, layout: Layout, origin: str, first_line: int) -> list[pa.ChunkedArray]:
-    """The standard library's parse, which is slower, but takes more dialects and knows its line numbers."""
+    """Parses with the standard library, which is slower, but takes more dialects and knows its line numbers."""
     rows = _checked_rows(data, layout, origin, first_line)
     chunks: list[list[pa.Array]] = [[] for _ in layout.names]
     while block := list(islice(rows, 1 + 1_000_000 // len(chunks))):

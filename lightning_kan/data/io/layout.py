@@ -27,7 +27,7 @@ POINT_OR_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 
 @dataclass(frozen=True)
 class Layout:
-    """The shape of a text file.
+    """Where the table in a text file starts, and how it is written.
 
     Attributes:
         delimiter: The character between cells.

@@ -12,7 +12,7 @@ from lightning_kan.data.io.table import Table, rows_in_a_chunk
 
 
 class ParquetFile:
-    """Every method raises DataError for a file that is truncated or damaged."""
+    """A Parquet file as a table. Every method raises DataError if it is truncated or damaged."""
 
     def __init__(self, path: Path, origin: str) -> None:
         import pyarrow.parquet as pq

@@ -76,7 +76,7 @@ def parse_numbers(text: pa.Array, name: str, decimal: str | None) -> Parsed:
 
 
 def _plain_numbers(text: pa.Array, decimal: str | None) -> np.ndarray | None:
-    """The usual column, with no grouping or symbols, many times as fast as the general way. None for any other."""
+    """The fast path, for numbers with no grouping or symbols. None for any other column."""
     if decimal == ",":
         if pc.any(pc.match_substring(text, ".")).as_py():
             return None
@@ -118,7 +118,7 @@ def _best_readings(readings: dict[str, np.ndarray], indices: np.ndarray) -> list
 
 
 def looks_like_dates(text: pa.Array) -> bool:
-    """A cheap test that spares most text columns the slow `parse_dates`."""
+    """Whether any cell is shaped like a date. This cheap test spares most text columns the slow `parse_dates`."""
     return bool(pc.any(pc.match_substring_regex(text, DATE_SHAPE)).as_py())
 
 

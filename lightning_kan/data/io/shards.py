@@ -1,4 +1,4 @@
-"""The shard format. A folder holds:
+"""The shard format, and its reader. `data.shards` writes it and trains from it. A folder holds:
 
 | File | Holds |
 |---|---|
@@ -42,7 +42,7 @@ class Column:
             "omitted" not at all.
         start: Its place in a record's `values`, `codes` or `wide`.
         offset, scale: For each of its k values, the number is `offset + scale * stored`. NaN is a gap.
-        single, style: As in `features.Numeric`.
+        single, style: As in `encoders.Numeric`.
         categories: The distinct cells of a text column, as written.
         verbatim: Whether `verbatim.parquet` has it too.
         wide: Whether it is stored in `wide`, as it is: it holds dates, or outliers that would blur the other values.
@@ -79,7 +79,7 @@ class Column:
         return "codes" if self.kind == "text" else "wide" if self.wide else "values"
 
     def numbers(self, records: np.ndarray) -> np.ndarray:
-        """Its values (n, k) in these records."""
+        """This column's values (n, k) in these records."""
         stored = records[self.part][:, self.span]
         if not self.is_scaled:
             return stored.astype(np.float64 if self.wide else np.float32)
@@ -89,7 +89,7 @@ class Column:
 
 @dataclass
 class Manifest:
-    """`shard_rows` is the length of every shard but the last, and `checksums` the CRC-32 of each one's records."""
+    """A folder's `shards.json`. All shards but the last have `shard_rows` rows, and `checksums` are CRC-32s."""
 
     dtype: str
     rows: int
@@ -118,7 +118,7 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """Raises DataError for a manifest that is damaged or of a newer format."""
+        """Reads a folder's manifest. Raises DataError if it is damaged or of a newer format."""
         try:
             fields = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
             if (version := fields.pop("format")) <= FORMAT:
@@ -140,7 +140,7 @@ def _damaged(path: Path, cause: str) -> DataError:
 
 
 class Records:
-    """Pickles as the folder's path. A shard that is missing or of the wrong size raises DataError at first use."""
+    """A folder's memory-mapped rows, pickled as its path. A missing or cut shard raises DataError at first use."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         if sys.byteorder != "little":  # The kernels take the records' bytes as they lie.
@@ -217,7 +217,7 @@ class Records:
 
 
 class Store:
-    """A record holds a row, so reading one column whole takes a pass over all the shards. Read several together."""
+    """A folder of shards as a table. Reading a column takes a pass over all the rows, so read several together."""
 
     def __init__(self, folder: Path) -> None:
         self.manifest = Manifest.read(folder)

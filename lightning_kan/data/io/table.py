@@ -25,7 +25,7 @@ Columns = str | int | Sequence[str | bool | int]
 
 @dataclass(frozen=True)
 class CsvOptions:
-    """Settles what a text file leaves ambiguous. Whatever is None is worked out from the file.
+    r"""Options for reading a CSV, other delimited text or a workbook. Whatever is None is inferred from the file.
 
     Args:
         header: Whether the first row of the table holds the column names.
@@ -34,6 +34,13 @@ class CsvOptions:
         decimal: The decimal mark, a point or a comma.
         date_format: A strptime format for the dates that are not in ISO order.
         sheet: The sheet to read, in a workbook that has several.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from lightning_kan.data import convert
+        >>> _ = Path("prices.csv").write_text("price;sold\n1.250;3\n")  # 1.250 could be 1.25 or 1250.
+        >>> convert("prices.csv", "prices", csv=CsvOptions(decimal=","))
+        1
     """
 
     header: bool | None = None
@@ -54,7 +61,7 @@ class CsvOptions:
 
 @dataclass(frozen=True)
 class Hints:
-    """What is known of a text file before it is read. Unlike options, hints give way to what the file shows.
+    """Expectations of a text file before it is read. Unlike options, they give way to what the file shows.
 
     Attributes:
         names: Column names that its header should hold.
@@ -72,7 +79,7 @@ def names_among(options: Iterable[object]) -> list[str]:
 
 
 def fold(text: str) -> str:
-    """The form in which names and text cells are compared: without case, padding or Unicode variants."""
+    """Normalises a name or a text cell for comparison: without case, padding or Unicode variants."""
     return unicodedata.normalize("NFKC", text).strip().strip("\0").casefold()
 
 
@@ -171,7 +178,7 @@ class Table:
         return self._positions[name]
 
     def preload(self, names: Sequence[str]) -> None:
-        """Says that these columns will be read, to a table that reads several as fast as one."""
+        """Reads these columns ahead, in a subclass that reads several as fast as one. Here it does nothing."""
 
     def find(self, name: str) -> str | None:
         """The column called `name`, or else the only one that differs from it just by case or padding."""

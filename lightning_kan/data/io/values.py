@@ -20,7 +20,7 @@ Kind = Literal["number", "date", "vector"]
 
 
 class Reading(NamedTuple):
-    """A column as floats (n, k), with NaN for a gap. `features.Numeric` describes the other fields."""
+    """A column as floats (n, k), with NaN for a gap. `encoders.Numeric` describes the other fields."""
 
     values: np.ndarray
     kind: Kind

@@ -1,1 +1,1 @@
-"""Tables on disk as memory-mapped shards: their format, writing them, and training from them."""
+"""Converts tables to memory-mapped shards, and trains from those. `data.io.shards` has the format and its reader."""

@@ -1,4 +1,4 @@
-"""Streams any table into shards."""
+"""Converts any table to shards, in two streaming passes."""
 
 import os
 import shutil
@@ -27,7 +27,7 @@ SHARD_BYTES = 1 << 32
 _LOCK, _PARTIAL = ".lock", ".partial"
 
 Kinds = Callable[[Table], Sequence[Column | None]]
-"""Given the first chunk, says what is known of each column: its kind, and for numbers their count and style."""
+"""A function of the first chunk that gives what is known of each column: its kind, and its size and style."""
 
 
 def convert(
@@ -52,6 +52,12 @@ def convert(
         text_columns: Columns to take as categories although they look like numbers or dates.
         ignore_columns: Columns to leave out.
         csv: Settles what a text file leaves ambiguous.
+
+    Example:
+        >>> import numpy as np
+        >>> table = np.arange(12.0).reshape(4, 3)
+        >>> convert(table, "shards", dtype="float16")
+        4
     """
     if dtype not in ("float32", "float16"):
         raise DataError(f"dtype is {dtype!r}; give 'float32' or 'float16'")
@@ -97,7 +103,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def write_shards(source: Source, folder: Path, dtype: str, kinds: Kinds, max_categories: int = 64) -> int:
-    """Call within `locked(folder)`. The manifest, without which the folder is no table, is put in place last."""
+    """Writes a source as shards, within `locked(folder)`. The manifest, which makes them a table, comes last."""
     partial = folder / _PARTIAL
     shutil.rmtree(partial, ignore_errors=True)  # Left by a conversion that was killed.
     manifest, surveys = _survey(source, dtype, kinds, max_categories)

@@ -1,4 +1,4 @@
-"""Applies a preprocessing to each batch of shards as that is read."""
+"""Gathers from shards the statistics that encoders are fitted on, and encodes each batch as it is read."""
 
 import logging
 import math
@@ -43,7 +43,7 @@ def _not_stored_as(name: str, column: Column, wanted: str) -> DataError:
 
 
 def _checked_numeric(feature: Feature, name: str, column: Column) -> Numeric | Timestamp:
-    """Raises DataError unless the feature is of the kind and size in which this column of numbers is stored."""
+    """Returns the encoder, or raises DataError if the column of numbers is stored in another kind or size."""
     if isinstance(feature, OneHot | Ordinal):
         raise _not_stored_as(name, column, "categories")
     size = feature.size
@@ -67,7 +67,7 @@ def _add_run(runs: list[list[int]], value: int, column: int, length: int) -> Non
 
 
 class EncodedShards:
-    """Stands in for the encoded table, float32 (n, width), and holds none of it. It is light to pickle."""
+    """A lazy view of the encoded table, float32 (n, width), which holds none of it and is light to pickle."""
 
     def __init__(self, table: StoredTable, features: Sequence[Feature], names: Sequence[str], width: int) -> None:
         self.records = table.store.records
@@ -108,12 +108,12 @@ class EncodedShards:
         return self.records.rows
 
     def index_select(self, dimension: int, rows: Tensor) -> Tensor:
-        """As `Tensor.index_select`, along the rows."""
+        """Encodes these rows. The signature is that of `Tensor.index_select`."""
         assert dimension == 0
         return self.at(self.records.addresses(rows.numpy()))
 
     def at(self, addresses: np.ndarray) -> Tensor:
-        """The rows whose records lie at these of `records.addresses`."""
+        """Encodes the rows at these addresses, which come from `records.addresses`."""
         from lightning_kan.data.shards import kernels
 
         width, half = self._layout
@@ -150,7 +150,7 @@ class EncodedShards:
 
 
 class StoredColumns:
-    """`fitting.TrainingColumns` for the training `rows` of shards.
+    """`TrainingColumns` for the training `rows` of shards, gathered in one pass.
 
     Columns in a record's `wide` part are standardised on an even sample of four million of their values.
     """

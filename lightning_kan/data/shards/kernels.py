@@ -58,7 +58,7 @@ def _codes(address: int, width: int, half: bool, count: int) -> Any:
 
 @compiled
 def add_moments(addresses: np.ndarray, width: int, half: bool, moments: np.ndarray) -> None:
-    """`moments` (4, width) holds each value's first (NaN to begin), count, and sum and squares about the first."""
+    """Adds to `moments` (4, width): each value's first (NaN to begin), count, and sum and squares about the first."""
     first, count, total, squares = moments[0], moments[1], moments[2], moments[3]
     scratch = np.empty(width, np.float32)
     for address in addresses:

@@ -69,5 +69,5 @@ class BlockOrder:
 
 
 def _generator(*seed: int) -> np.random.RandomState:
-    """NumPy promises this stream for all its versions, and a checkpoint's place in an epoch must mean the same rows."""
+    """A `RandomState`, whose stream NumPy never changes, so a checkpoint's place in an epoch means the same rows."""
     return np.random.RandomState(seed)

@@ -24,9 +24,9 @@ _SAMPLE_ROWS = 1024
 
 
 class ColumnSurvey:
-    """`add` every chunk, then take `column`.
+    """Gathers the statistics that decide how one column is stored: `add` every chunk, then take `column`.
 
-    Unless that is `known`, the first chunk in which it has values decides what the column holds. Text that is
+    Unless its kind is `known`, the first chunk in which the column has values decides that. Text that is
     typed as such is stored as text, unless it has too many values for that and reads as numbers or dates.
     """
 
@@ -108,7 +108,7 @@ class ColumnSurvey:
         return np.array([*places, -1], np.int32)[cells.indices.cast(pa.int32()).fill_null(-1).to_numpy()]
 
     def column(self) -> Column:
-        """Raises DataError for a column that began as text but turned out to hold numbers."""
+        """How to store the column. Raises DataError if it began as text but turned out to hold numbers."""
         column = self._column
         if self._counts is not None:
             self._refuse_numbers(self._counts)

@@ -1,4 +1,4 @@
-"""Sizes the parts and the scratch of a pass, and runs it. The tensors are contiguous float32, of shapes that agree."""
+"""Compiles the kernels' one entry point, and sizes and runs each pass. The tensors are contiguous float32."""
 
 import contextlib
 import hashlib
@@ -130,7 +130,7 @@ def _compile_worker() -> Any:
 
 @contextlib.contextmanager
 def _one_process_at_a_time() -> Iterator[None]:
-    """Let workers that start together wait for the first one's code. Without a lock in time, each compiles its own."""
+    """Hold a lock, so that workers wait for the first one's code. Without it in time, each compiles its own."""
     if sys.platform == "win32":
         yield
         return

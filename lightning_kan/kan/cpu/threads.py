@@ -50,7 +50,7 @@ def _openmp_parallel() -> Callable[[int, int, int, int], None] | None:
 
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    """One pool for each process id, since a forked child inherits a pool without its threads."""
+    """Return this process's thread pool. A forked child would inherit its parent's without the threads."""
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="lightning-kan-kernel")
 
 

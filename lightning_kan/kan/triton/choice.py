@@ -28,7 +28,7 @@ _ROUNDS = 7
 
 
 class Shape(NamedTuple):
-    """``base`` is "none", "shared" where the SiLU takes ``z``, or "apart". ``training`` asks for a backward pass."""
+    """A problem to try. ``base`` is "none", "shared" (the SiLU takes ``z``) or "apart"; ``training`` adds backward."""
 
     device: torch.device
     dtype: torch.dtype
@@ -47,7 +47,7 @@ _context = threading.local()
 
 @contextlib.contextmanager
 def for_a_graph() -> Iterator[None]:
-    """Within this context launches cost nothing, as in the replay of a CUDA graph, so only the device's time counts."""
+    """Make trials count the device's time alone, since launches cost nothing in the replay of a CUDA graph."""
     _context.graphed = True
     try:
         yield
@@ -56,7 +56,7 @@ def for_a_graph() -> Iterator[None]:
 
 
 def trial_rows(rows: int) -> int:
-    """Comparisons alone, so that under ``torch.compile`` a batch size that varies stays symbolic."""
+    """Round a batch size to that of a trial, by comparisons alone, so that ``torch.compile`` keeps it symbolic."""
     for size in _ROWS[:-1]:
         if rows <= 3 * size:
             return size
@@ -65,7 +65,7 @@ def trial_rows(rows: int) -> int:
 
 @torch.compiler.assume_constant_result
 def use_kernels(only_if_faster: bool, *fields: Any) -> bool:
-    """``fields`` are those of a :class:`Shape`. Kernels that fail or disagree warn once, and are not used again."""
+    """Whether to use the kernels for ``Shape(*fields)``. Ones that fail or disagree warn once, and are dropped."""
     shape, graphed = Shape(*fields), getattr(_context, "graphed", False)
     timed = only_if_faster and not torch.are_deterministic_algorithms_enabled()
     key = shape, tiles.products(shape.dtype), timed, graphed
@@ -95,7 +95,7 @@ def use_norm(device: torch.device, inputs: int) -> bool:
 
 
 def _apart(device: torch.device, work: Callable[[], Result]) -> Result:
-    """A new thread is free of the caller's autocast, inference mode, saved-tensor hooks and tracing."""
+    """Run ``work`` in a new thread, free of the caller's autocast, inference mode, saved-tensor hooks and tracing."""
 
     def on_a_stream() -> Result:
         # No stream of this priority is anyone else's, so none is being captured.

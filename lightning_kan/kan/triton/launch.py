@@ -61,7 +61,7 @@ def forward(layer: Layer, bias: Tensor | None) -> Tensor:
 
 
 def input_gradient(layer: Layer, y_grad: Tensor, z_grad: Tensor | None, x_grad: Tensor | None) -> None:
-    """Fill whichever of the two is not None."""
+    """Fill whichever of ``z_grad`` and ``x_grad`` is not None."""
     (rows, inputs, outputs, grids), slots = layer.sizes, _packed(layer)
 
     def run(tile: Tile) -> None:

@@ -74,7 +74,7 @@ def fastest(problem: Hashable, tiles: list[Tile], run: Callable[[Tile], object],
 
 
 def may_time(device: torch.device) -> bool:
-    """A choice by timing changes the order of sums from one run to the next, and a graph cannot capture a wait."""
+    """Whether tiles may be timed. That changes the order of sums between runs, and a graph cannot capture a wait."""
     if device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
         return False
     return not torch.cuda.is_current_stream_capturing()
