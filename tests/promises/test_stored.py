@@ -108,10 +108,10 @@ def test_shards_hold_their_table(folder):
 
 @pytest.mark.parametrize("sample", [sample for sample in SAMPLES if sample.parent == PRESENT], ids=named)
 def test_a_newer_checkpoint_is_refused_whatever_else_it_holds(sample, tmp_path, capsys):
-    checkpoint = torch.load(sample / "last.ckpt", weights_only=True)
-    checkpoint["lightning_kan"]["format"] += 1
-    checkpoint["hyper_parameters"] = dict.fromkeys(checkpoint["hyper_parameters"], "something new")
-    torch.save(checkpoint, path := tmp_path / "newer.ckpt")
+    stored = torch.load(sample / "last.ckpt", weights_only=True)
+    stored["lightning_kan"]["format"] += 1
+    stored["hyper_parameters"] = dict.fromkeys(stored["hyper_parameters"], "something new")
+    torch.save(stored, path := tmp_path / "newer.ckpt")
     with pytest.raises(CheckpointError, match=rf"format {checkpoint.FORMAT + 1}, but .* upgrade lightning-kan"):
         class_of(sample).load_from_checkpoint(path)
     with pytest.raises(SystemExit, match="1"):
