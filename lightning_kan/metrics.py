@@ -25,7 +25,7 @@ def average_precision(scores: Tensor | ArrayLike, labels: Tensor | ArrayLike, av
 def average_precision(
     scores: Tensor | ArrayLike, labels: Tensor | ArrayLike, average: Average | None = "macro"
 ) -> float | list[float]:
-    """Return the mean, over the positive rows, of the precision at each one's score.
+    """Return the average precision (AUPR): the mean, over the positive rows, of the precision at each one's score.
 
     Scores are ranked as they are, with no sigmoid, and equal scores share one threshold. Counts are 64-bit integers
     and the arithmetic is float64, whatever the type of the scores.
@@ -41,12 +41,20 @@ def average_precision(
 
     Raises:
         ValueError: A labelled cell has a NaN score, a label is not 0, 1 or NaN, or the shapes differ.
+
+    Example:
+        >>> scores = [0.9, 0.8, 0.7, 0.1]
+        >>> labels = [1, 0, 0, 1]
+        >>> average_precision(scores, labels)
+        0.75
     """
     _check_average(average)
-    score_table, label_table = _as_tables(scores, labels)
-    if average == "micro":
-        score_table, label_table = score_table.reshape(-1, 1), label_table.reshape(-1, 1)
-    values = [_of_one_label(*columns) for columns in zip(score_table.T, label_table.T, strict=True)]
+    scores, labels = _as_array(scores, "scores"), _as_array(labels, "labels")
+    check_shapes(scores.shape, labels.shape)
+    if len(unknown := labels[(labels != 0) & (labels != 1) & ~np.isnan(labels)]):
+        raise ValueError(f"labels must be 0, 1, or NaN for no label; found {unknown[0]}")
+    shape = (scores.size, 1) if average == "micro" else _table_shape(scores.shape)
+    values = [_of_one_label(*columns) for columns in zip(scores.reshape(shape).T, labels.reshape(shape).T, strict=True)]
     _warn_of_labels_without_positives(values)
     return values if average is None else _mean_of_defined(values)
 
@@ -74,7 +82,18 @@ def rmse_metrics(prefix: str, predictions: Tensor, values: Tensor, names: list[s
 
 
 class AUPR(Metric):
-    """`average_precision` over all batches and ranks, as a float64 tensor. It keeps every score until `reset`."""
+    """A torchmetrics metric of `average_precision` over all batches and ranks. It keeps every score until `reset`.
+
+    Args:
+        average: "macro" or "micro" for a float64 scalar, or None for a value for each label, shaped (labels).
+        **metric_options: Those of `torchmetrics.Metric`.
+
+    Example:
+        >>> metric = AUPR()
+        >>> metric.update(torch.tensor([0.9, 0.8, 0.7, 0.1]), torch.tensor([1, 0, 0, 1]))
+        >>> metric.compute()
+        tensor(0.7500, dtype=torch.float64)
+    """
 
     is_differentiable = False
     higher_is_better = True
@@ -119,8 +138,7 @@ def _of_one_label(scores: NDArray[Any], labels: NDArray[Any]) -> float:
 def _count_below(ordered: NDArray[Any], thresholds: NDArray[Any]) -> NDArray[np.int64]:
     # Searching only the stretch that the thresholds span keeps the search in cache.
     first, last = ordered.searchsorted(thresholds[[0, -1]])
-    counts: NDArray[np.int64] = first + ordered[first:last].searchsorted(thresholds)
-    return counts
+    return first + ordered[first:last].searchsorted(thresholds)
 
 
 def _mean_of_defined(values: list[float]) -> float:
@@ -134,16 +152,6 @@ def _warn_of_labels_without_positives(values: list[float]) -> None:
         warnings.warn("there are no positive labels, so AUPR is NaN", stacklevel=3)
     elif empty:
         warnings.warn(f"labels {empty} have no positives: their AUPR is NaN, and the mean omits them", stacklevel=3)
-
-
-def _as_tables(scores: Tensor | ArrayLike, labels: Tensor | ArrayLike) -> tuple[NDArray[Any], NDArray[Any]]:
-    score_array, label_array = _as_array(scores, "scores"), _as_array(labels, "labels")
-    check_shapes(score_array.shape, label_array.shape)
-    unknown = (label_array != 0) & (label_array != 1) & ~np.isnan(label_array)
-    if unknown.any():
-        raise ValueError(f"labels must be 0, 1, or NaN for no label; found {label_array[unknown][0]}")
-    shape = _table_shape(score_array.shape)
-    return score_array.reshape(shape), label_array.reshape(shape)
 
 
 def _as_array(values: Tensor | ArrayLike, name: str) -> NDArray[Any]:

@@ -1,5 +1,6 @@
-"""What the data tells the pictures of a feature, and what they draw of it."""
+"""The records behind feature-effect plots: where a feature lies in x, and its partial dependence curve."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,8 +12,8 @@ class Origin:
     """A feature as the user knows it, and the `columns` of x that encode it.
 
     A category has a column for each of its `categories`, or if it `is_code` one that holds an index among them. A
-    number's first column is `(value - mean) / scale`, compressed beyond any `reach`, and one at `gap` may mark it as
-    missing. A date's value is in seconds.
+    number's first column is `(value - mean) / scale`, once `expand` has undone any compression of its tails, and one at
+    `gap` may mark it as missing. A date's value is in seconds.
     """
 
     name: str
@@ -22,14 +23,11 @@ class Origin:
     scale: float = 1.0
     gap: int | None = None
     is_date: bool = False
-    reach: float | None = None
+    expand: Callable[[np.ndarray], np.ndarray] | None = None
     is_code: bool = False
 
     def in_own_units(self, encoded: np.ndarray) -> np.ndarray:
-        if self.reach is not None:
-            excess = np.expm1(np.expm1((abs(encoded) - self.reach).clip(0, 6.5)))
-            encoded = encoded.clip(-self.reach, self.reach) + np.sign(encoded) * excess
-        values = encoded * self.scale + self.mean
+        values = (encoded if self.expand is None else self.expand(encoded)) * self.scale + self.mean
         return values.round().astype("datetime64[s]") if self.is_date else values
 
 

@@ -1,22 +1,51 @@
-"""Finds the target and other special columns that a user's options, or a fitted preprocessing, stand for."""
+"""A user's options for a table, and the target, split, id and weight columns that they stand for."""
 
 import os
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 import pyarrow.compute as pc
 
-from lightning_kan.data.choices import Choices
+from lightning_kan.data.encoding.targets import Task
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.io.cells import as_text
-from lightning_kan.data.io.table import Hints, Table, fold, names_among
+from lightning_kan.data.io.table import Columns, CsvOptions, Hints, Table, fold, names_among
+from lightning_kan.data.io.values import read_values
 from lightning_kan.data.preprocessing import Preprocessing
-from lightning_kan.data.shards.store import StoredTable
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The reading options of `TableDataModule`. `target` names columns, and `sample_weight` one or is the weights."""
+
+    target: Any
+    task: Task | None
+    split_column: str | int | None
+    id_column: str | int | None
+    sample_weight: Any
+    val_fraction: float
+    seed: int
+    positive_label: object
+    ignore_columns: Columns
+    text_columns: Columns
+    max_categories: int
+    csv: CsvOptions | None
+    stream: bool | None
+
+    @property
+    def weight_column(self) -> str | int | None:
+        return self.sample_weight if isinstance(self.sample_weight, str | int) else None
+
+    def hints(self, fitted: Preprocessing | None) -> Hints:
+        """What these options and the training table say about the file that is about to be read."""
+        asked = names_among([self.target, self.split_column, self.id_column, self.weight_column])
+        known = fitted.hints if fitted else Hints()
+        return Hints([*known.names, *asked], known.fallback)
 
 
 class Labels(Protocol):
-    """An array, tensor, series or list of labels. Under `Any`, a command line would read the name `a: b` as a dict.
+    """The type of an array, tensor, series or list of labels. Under `Any`, the CLI would read `a: b` as a dict.
 
     It is not for an option that takes a file, whose text a command line would then put in place of its path.
     """
@@ -34,15 +63,8 @@ def names_columns(target: Any, source: Any) -> bool:
     return isinstance(source, str | os.PathLike) or len(set(target)) == len(target)
 
 
-def reading_hints(choices: Choices, fitted: Preprocessing | None) -> Hints:
-    """What the options and the training table say about the file that is about to be read."""
-    asked = names_among([choices.target, choices.split_column, choices.id_column, choices.weight_column])
-    known = fitted.hints if fitted else Hints()
-    return Hints([*known.names, *asked], known.fallback)
-
-
 def labels_of_rows(labels: Table, table: Table, id_column: str | None) -> Table:
-    """Labels given apart, with a row for each of the table's: by `id_column` if both have it, else in order."""
+    """Aligns separate labels with the table's rows: by `id_column` if both have it, and otherwise in order."""
     key = None if id_column is None else labels.find(id_column)
     if id_column is None or key is None:
         if labels.rows != table.rows:
@@ -67,7 +89,7 @@ def labels_of_rows(labels: Table, table: Table, id_column: str | None) -> Table:
 
 
 def find_targets(table: Table, target: Any, fitted: Preprocessing | None, *, apart: bool) -> list[str]:
-    """The columns of labels, in the order of y. `apart` says that the table holds no features.
+    """The names of the target columns, in the order of y. `apart` says that the table holds only labels.
 
     Raises DataError for a mismatch.
     """
@@ -98,26 +120,7 @@ def find_targets(table: Table, target: Any, fitted: Preprocessing | None, *, apa
     return [by_name[name] for name in trained] if sorted(by_name) == sorted(trained) else names
 
 
-def find_split_column(table: Table, choices: Choices, fitted: Preprocessing | None) -> str | None:
-    known = fitted.split.column if fitted and fitted.split else None
-    return _find_column(table, choices.split_column, known, "split_column")
-
-
-def find_id_column(table: Table, choices: Choices, fitted: Preprocessing | None) -> str | None:
-    """With no other, that which shards were converted with."""
-    found = _find_column(table, choices.id_column, fitted.id_column if fitted else None, "id_column")
-    if found is None and isinstance(table, StoredTable):
-        return next((name for name in table.names if table.stored(name).kind == "id"), None)
-    return found
-
-
-def find_weight_column(table: Table, choices: Choices, fitted: Preprocessing | None) -> str | None:
-    """None too where the weights are given as an array."""
-    known = fitted.weight_column if fitted and choices.sample_weight is None else None
-    return _find_column(table, choices.weight_column, known, "sample_weight")
-
-
-def _find_column(table: Table, asked: str | int | None, known: str | None, option: str) -> str | None:
+def find_column(table: Table, asked: str | int | None, known: str | None, option: str) -> str | None:
     """The column that was asked for, which must exist, or else the one `known` from training, if this table has it."""
     if asked is None:
         return None if known is None else table.find(known)
@@ -125,3 +128,34 @@ def _find_column(table: Table, asked: str | int | None, known: str | None, optio
     if len(names) > 1:
         raise DataError(f"{option} {asked!r} matches {quoted(names)}; name one of them")
     return names[0]
+
+
+def read_weights(table: Table, train: np.ndarray) -> np.ndarray:
+    """Sample weights from a one-column table, as float32 (n): with a mean of 1 over the rows `train`, else 0.
+
+    Raises DataError for a training row's weight that is missing or negative, or if all are 0.
+    """
+    name = table.names[0]
+    given = read_values(table, name, "number", None, 1)[train, 0]
+    if not (given >= 0).all():
+        place = int((given >= 0).argmin())
+        held = "is empty" if np.isnan(given[place]) else f"is {given[place]:g}"
+        raise DataError(f"sample_weight {name!r} {held} in data row {train[place] + 1}; give a weight of 0 or more")
+    if not given.any():
+        raise DataError(f"sample_weight {name!r} is 0 in every training row; give some of them a weight")
+    given /= given.max()
+    weights = np.zeros(table.rows, np.float32)
+    weights[train] = given / given.mean()
+    return weights
+
+
+def weightless_rows(table: Table, parts: np.ndarray | None) -> np.ndarray | None:
+    """Which rows (n) have a weight of 0 in a table's only column, or None if none has.
+
+    Where a whole part of the split has 0, the weights were only filled in for training, and its rows do not count.
+    """
+    zero: np.ndarray = read_values(table, table.names[0], "number", None, 1)[:, 0] == 0
+    for rows in [slice(None)] if parts is None else [parts == part for part in np.unique(parts)]:
+        if zero[rows].all():
+            zero[rows] = False
+    return zero if zero.any() else None

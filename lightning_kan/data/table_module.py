@@ -26,8 +26,7 @@ from lightning_kan._core.protocols import (
     task_of,
 )
 from lightning_kan.data.batches import Batch, BatchNumbers, ShuffledBatches, StreamedBatches, TableRows, collate
-from lightning_kan.data.choices import Choices
-from lightning_kan.data.columns import Labels, names_columns
+from lightning_kan.data.columns import Choices, Labels, names_columns
 from lightning_kan.data.encoding.targets import NO_CLASS
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.inputs import Input

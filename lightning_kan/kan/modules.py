@@ -52,7 +52,9 @@ class SplineLinear(nn.Linear):
 
 
 class FastKANLayer(nn.Module):
-    """``y = W_s . gaussians(LayerNorm(x)) + W_b . activation(x) + b``, from (..., input_dim) to (..., output_dim).
+    """A Kolmogorov-Arnold layer with a Gaussian basis, from (..., input_dim) to (..., output_dim).
+
+    It computes ``y = W_s . gaussians(LayerNorm(x)) + W_b . activation(x) + b``.
 
     Args:
         input_dim: Width of the input.
@@ -69,6 +71,12 @@ class FastKANLayer(nn.Module):
 
     Raises:
         ValueError: For a size, grid or backend that makes no sense, and from ``forward`` for an input of another width.
+
+    Example:
+        >>> import torch
+        >>> layer = FastKANLayer(4, 2, backend="plain")
+        >>> layer(torch.zeros(5, 4)).shape
+        torch.Size([5, 2])
     """
 
     def __init__(
@@ -103,9 +111,8 @@ class FastKANLayer(nn.Module):
         self.backend = backend
         self.layernorm = nn.LayerNorm(self.input_dim) if use_layernorm else None
         self.rbf = GaussianBasis(grid_min, grid_max, num_grids)
-        self.spline_linear = SplineLinear(
-            self.input_dim * self.rbf.num_grids, self.output_dim, spline_weight_init_scale
-        )
+        splines = self.input_dim * self.rbf.num_grids
+        self.spline_linear = SplineLinear(splines, self.output_dim, spline_weight_init_scale)
         self.use_base_update = use_base_update
         if use_base_update:
             self.base_activation = base_activation
@@ -118,7 +125,8 @@ class FastKANLayer(nn.Module):
 
     @backend.setter
     def backend(self, name: str) -> None:
-        backends.check_name(name)
+        if name not in backends.NAMES:
+            raise ValueError(f"unknown backend {name!r}; choose from {', '.join(map(repr, backends.NAMES))}")
         self._backend = name
 
     def forward(self, x: Tensor, use_layernorm: bool = True) -> Tensor:
@@ -142,9 +150,11 @@ class FastKANLayer(nn.Module):
             return False
         if not _is_stock(self.spline_linear, SplineLinear):
             return False
-        return not self.use_base_update or (
-            _is_stock(self.base_linear, nn.Linear) and backends.is_silu(self.base_activation)
-        )
+        if not self.use_base_update:
+            return True
+        activation = self.base_activation
+        is_silu = activation is F.silu or (type(activation) is nn.SiLU and not activation.inplace)
+        return is_silu and _is_stock(self.base_linear, nn.Linear)
 
     @torch.no_grad()
     def plot_curve(
@@ -169,10 +179,18 @@ class FastKANLayer(nn.Module):
 
 
 class FastKAN(nn.Module):
-    """A stack of :class:`FastKANLayer`, from (..., layers_hidden[0]) to (..., layers_hidden[-1]).
+    """A Kolmogorov-Arnold network of :class:`FastKANLayer`, from (..., layers_hidden[0]) to (..., layers_hidden[-1]).
 
-    ``layers_hidden`` lists every width, the input's and the output's included. The other arguments go to each layer.
     As published, each layer has a LayerNorm, which erases an input of one or two features; such a layer warns.
+
+    Args:
+        layers_hidden: Every width, the input's and the output's included. The other arguments go to each layer.
+
+    Example:
+        >>> import torch
+        >>> model = FastKAN([4, 8, 2], backend="plain")
+        >>> model(torch.zeros(5, 4)).shape
+        torch.Size([5, 2])
     """
 
     def __init__(

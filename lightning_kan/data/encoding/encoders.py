@@ -4,13 +4,14 @@ import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
 
 from lightning_kan._core.explanations import Origin
+from lightning_kan.data.encoding.outliers import compress_tails, expand_tails
 from lightning_kan.data.errors import quoted
 from lightning_kan.data.io.cells import categories, category, distinct_cells
 from lightning_kan.data.io.table import Table
@@ -21,12 +22,11 @@ log = logging.getLogger(__name__)
 # No row of a hundred million lies this many deviations from their mean, and its square is still far from overflow.
 CLIP = 1e4
 DAY = 86_400
-_LARGEST = np.finfo(np.float64).max
 
 
 @dataclass(frozen=True)
 class Numeric:
-    """A column of numbers, of dates, or of vectors of k numbers. Each value is standardised, and a gap becomes 0.
+    """Standardises a column of numbers, of dates, or of vectors of k numbers. A missing value (a gap) becomes 0.
 
     Attributes:
         column: The column's name.
@@ -37,7 +37,7 @@ class Numeric:
         single: Whether the column was float32, so that its printed digits must be rounded back to that.
         style: The decimal mark or date format seen in training, for a later file that is ambiguous.
         tailed: Those of the k values whose mean and scale leave out outliers.
-        reach: The number of deviations beyond which those are compressed, by `log(1 + log(1 + excess))`.
+        reach: The number of deviations beyond which those are compressed, by `compress_tails`.
     """
 
     column: str
@@ -62,11 +62,11 @@ class Numeric:
         return names + [f"{names[i]} is missing" for i in self.gaps]
 
     def origins(self, start: int) -> list[Origin]:
-        """Its values, where its encoded columns begin at `start`."""
+        """An `Origin` for each of its k values, given that its encoded columns begin at `start`."""
         gaps = {value: start + self.size + place for place, value in enumerate(self.gaps)}
-        reaches, is_date = dict.fromkeys(self.tailed, self.reach), self.kind == "date"
+        expand, is_date = dict.fromkeys(self.tailed, partial(expand_tails, reach=self.reach)), self.kind == "date"
         return [
-            Origin(name, slice(start + i, start + i + 1), None, mean, scale, gaps.get(i), is_date, reaches.get(i))
+            Origin(name, slice(start + i, start + i + 1), None, mean, scale, gaps.get(i), is_date, expand.get(i))
             for i, (name, mean, scale) in enumerate(zip(self.names, self.mean, self.scale, strict=False))
         ]
 
@@ -76,7 +76,7 @@ class Numeric:
             self.encode_values(read_values(table, name, self.kind, self.style, self.size), out)
 
     def encode_values(self, values: np.ndarray, out: np.ndarray) -> None:
-        """As `encode`, from floats (n, k) with NaN for a gap."""
+        """Writes floats (n, k), with NaN for a gap, into `out` as `encode` does."""
         size, mean, scale = self.size, np.array(self.mean), np.array(self.scale)
         # Dividing by infinity sends every value of a constant column to 0.
         divisor = np.where(scale, scale, np.inf)
@@ -88,17 +88,13 @@ class Numeric:
                 scores /= divisor
             scores[np.isnan(scores)] = 0
             if self.tailed:
-                tails = scores[:, self.tailed]
-                excess = (abs(tails) - self.reach).clip(0, _LARGEST)
-                scores[:, self.tailed] = tails.clip(-self.reach, self.reach) + np.sign(tails) * np.log1p(
-                    np.log1p(excess)
-                )
+                scores[:, self.tailed] = compress_tails(scores[:, self.tailed], self.reach)
             target[:, :size] = scores.clip(-CLIP, CLIP, out=scores)
             if self.gaps:
                 target[:, size:] = np.isnan(block[:, self.gaps])
 
     def decode(self, encoded: np.ndarray) -> pa.Array:
-        """The cells that `encode` was given, as nearly as float32 has kept them. Nothing may be `tailed`."""
+        """Inverts `encode`, as nearly as float32 allows. Nothing may be `tailed`."""
         values = encoded[:, : self.size] * np.array(self.scale) + self.mean
         values[:, self.gaps] = np.where(encoded[:, self.size :], np.nan, values[:, self.gaps])
         # A code must come back whole, and midnight as midnight.
@@ -112,7 +108,7 @@ class Numeric:
 
 @dataclass(frozen=True)
 class Timestamp:
-    """A column of dates as two whole parts, which float32 holds exactly: days since 1970, and seconds since midnight.
+    """Encodes dates as two whole numbers, exact in float32: days since 1970, and seconds since midnight.
 
     Attributes:
         column, style: As in `Numeric`.
@@ -148,7 +144,7 @@ class Timestamp:
 
 @dataclass(frozen=True)
 class OneHot:
-    """A column of categories.
+    """One-hot encodes a column of categories.
 
     Attributes:
         column: The column's name.
@@ -185,14 +181,14 @@ class OneHot:
         return np.array([positions.get(value, len(self.categories) if self.other else -1) for value in found], np.int64)
 
     def decode(self, encoded: np.ndarray) -> pa.Array:
-        """The cells that `encode` was given. One that had no column of its own comes back as "(other)"."""
+        """Inverts `encode`. A category that had no column of its own comes back as "(other)"."""
         slots = np.where(encoded.any(1), encoded.argmax(1), len(self.categories))
         return pa.array([*self.categories, "(other)"]).take(slots)
 
 
 @dataclass(frozen=True)
 class Ordinal:
-    """A column of categories as one column of codes: 1 for the first of `categories`, and 0 for an unseen one.
+    """Encodes categories as one column of codes: 1 for the first of `categories`, and 0 for an unseen one.
 
     Attributes:
         column: The column's name.
@@ -213,15 +209,13 @@ class Ordinal:
 
     @property
     def categories(self) -> list[str]:
-        """In order, as `cells.category` spells them."""
-        found: list[str] = self._parsed["categories"]
-        return found
+        """The known categories in order, as `cells.category` spells them."""
+        return self._parsed["categories"]
 
     @property
     def spellings(self) -> dict[str, int]:
         """The place among `categories` of each cell that training wrote in another way."""
-        found: dict[str, int] = self._parsed["spellings"]
-        return found
+        return self._parsed["spellings"]
 
     @cached_property
     def _places(self) -> dict[Any, int]:

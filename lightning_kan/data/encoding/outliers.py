@@ -1,4 +1,4 @@
-"""Tells the bulk of a column from the few huge cells, or the fill value, that would otherwise set its scale."""
+"""Robust statistics of a column, which a few huge cells or a fill value do not move, and compression of its tails."""
 
 from typing import NamedTuple
 
@@ -8,19 +8,18 @@ _FENCE = 30
 
 
 class Bulk(NamedTuple):
-    """A column's middle value, and the median distance of the other values from it, which is 0 for a constant."""
+    """A robust centre and spread: the median, and the median distance of the other values from it (0 if none)."""
 
     centre: float
     spread: float
 
     def holds(self, values: np.ndarray) -> np.ndarray:
         """Return which of the values are not outliers."""
-        inside: np.ndarray = abs(values / 2 - self.centre / 2) <= _FENCE / 2 * self.spread
-        return inside
+        return abs(values / 2 - self.centre / 2) <= _FENCE / 2 * self.spread
 
 
 def find_bulk(values: np.ndarray) -> Bulk:
-    """Measure values (n), with NaN for a gap.
+    """Return the robust centre and spread of values (n), with NaN for a missing one.
 
     Counting rows withstands a few huge cells, and counting distinct values withstands one fill value in most rows. The
     narrower of the two answers is taken.
@@ -44,8 +43,7 @@ def moments(values: np.ndarray) -> tuple[float, float]:
 
 def without_outliers(values: np.ndarray) -> np.ndarray:
     """Return the values (n) that lie within 30 spreads of the bulk's centre."""
-    inliers: np.ndarray = values[find_bulk(values).holds(values)]
-    return inliers
+    return values[find_bulk(values).holds(values)]
 
 
 def _about_the_median(ordered: np.ndarray) -> Bulk:
@@ -54,3 +52,15 @@ def _about_the_median(ordered: np.ndarray) -> Bulk:
         distances = abs(ordered[ordered != centre] - centre)
     middle = (len(distances) - 1) // 2
     return Bulk(float(centre), float(np.partition(distances, middle)[middle]))
+
+
+def compress_tails(scores: np.ndarray, reach: float) -> np.ndarray:
+    """Shrink the excess of each score beyond ±`reach` to `log(1 + log(1 + excess))`. `export.py` has it in torch."""
+    excess = (abs(scores) - reach).clip(0, np.finfo(np.float64).max)
+    return scores.clip(-reach, reach) + np.sign(scores) * np.log1p(np.log1p(excess))
+
+
+def expand_tails(compressed: np.ndarray, reach: float) -> np.ndarray:
+    """Invert `compress_tails`, up to the excess at which float64 would overflow."""
+    excess = np.expm1(np.expm1((abs(compressed) - reach).clip(0, 6.5)))
+    return compressed.clip(-reach, reach) + np.sign(compressed) * excess

@@ -40,7 +40,7 @@ PAIRS = (
 
 @dataclass(frozen=True)
 class BinaryTarget:
-    """A target column and its two classes, spelt as `category` spells them."""
+    """Encodes a target column of two classes, which are spelt as `category` spells them."""
 
     column: str
     negative: str
@@ -54,10 +54,7 @@ class BinaryTarget:
         if unknown and (pair := self._respelt(set(found) - {""})):
             values = {"": np.nan, pair[0]: values[self._pair[0]], pair[1]: values[self._pair[1]]}
         elif unknown:
-            raise DataError(
-                f"target {name!r} holds the unknown labels {quoted(_as_written(table, name, unknown))}; "
-                f"write them as in training: {self.negative!r} or {self.positive!r}"
-            )
+            raise _unknown(table, name, unknown, f"write them as in training: {self.negative!r} or {self.positive!r}")
         return np.array([values[label] for label in found], np.float32)[codes]
 
     @property
@@ -72,7 +69,7 @@ class BinaryTarget:
 
 @dataclass(frozen=True)
 class ClassTarget:
-    """A target column of three or more classes, as `category` spells them and as the training table did."""
+    """Encodes a target of three or more classes: `classes` as `category` spells them, `written` as the table did."""
 
     column: str
     classes: list[str]
@@ -83,16 +80,13 @@ class ClassTarget:
         found, codes = categories(table.column(name), name)
         values = {"": np.nan} | {label: float(index) for index, label in enumerate(self.classes)}
         if unknown := [label for label in found if label not in values]:
-            raise DataError(
-                f"target {name!r} holds the unknown labels {quoted(_as_written(table, name, unknown))}; "
-                f"the training rows have only {quoted(self.written)}"
-            )
+            raise _unknown(table, name, unknown, f"the training rows have only {quoted(self.written)}")
         return np.array([values[label] for label in found], np.float32)[codes]
 
 
 @dataclass(frozen=True)
 class NumericTarget:
-    """A target column of numbers. `double` says that float32 would round away a noticeable part of their spread."""
+    """Encodes a regression target. `double` says that float32 would round away a noticeable part of its spread."""
 
     column: str
     style: str | None
@@ -110,7 +104,7 @@ Target = BinaryTarget | ClassTarget | NumericTarget
 def fit_targets(
     table: Table, names: Sequence[str], rows: np.ndarray | slice, task: Task, positive_label: object = None
 ) -> list[Target]:
-    """Finds what each column holds among `rows`, and logs what it took for the classes.
+    """Fits an encoder to each target column on `rows`, and logs what it took for the classes.
 
     Of two classes the positive one is `positive_label` if given, else the positive one of a pair such as no and yes,
     else the rarer. Raises DataError for a column that does not suit the task.
@@ -136,7 +130,7 @@ def fit_targets(
 
 
 def infer_task(table: Table, names: Sequence[str]) -> Task:
-    """Numbers with fractions, or with more than 20 values, call for a regression, and anything else for classes."""
+    """Infers regression for numbers with fractions or with more than 20 values, and otherwise classification."""
 
     def are_quantities(name: str) -> bool:
         reading = interpret(table, name, max_categories=0)
@@ -212,6 +206,10 @@ def _fit_target(table: Table, name: str, rows: np.ndarray | slice, positive_labe
             )
     (negative,) = set(classes) - {positive}
     return BinaryTarget(name, negative, positive)
+
+
+def _unknown(table: Table, name: str, labels: Sequence[str], advice: str) -> DataError:
+    return DataError(f"target {name!r} holds the unknown labels {quoted(_as_written(table, name, labels))}; {advice}")
 
 
 def _as_written(table: Table, name: str, labels: Sequence[str]) -> list[str]:

@@ -27,7 +27,7 @@ POINT_OR_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 
 @dataclass(frozen=True)
 class Layout:
-    """The shape of a text file.
+    """Where the table in a text file starts, and how it is written.
 
     Attributes:
         delimiter: The character between cells.
@@ -44,10 +44,6 @@ class Layout:
     names: list[str]
     named: bool
     decimal: str | None
-
-    def reader(self, lines: Iterable[str], *, strict: bool) -> Any:
-        """A `csv.reader` for this file's dialect."""
-        return _reader(lines, self.delimiter, strict=strict)
 
 
 class Row(NamedTuple):
@@ -97,14 +93,15 @@ def find_layout(lines: list[str], origin: str, options: CsvOptions, hints: Hints
     return Layout(delimiter, skipped, max(cells, len(names)), names, named, decimal)
 
 
-def _reader(lines: Iterable[str], delimiter: str, *, strict: bool = False) -> Any:
+def csv_reader(lines: Iterable[str], delimiter: str, *, strict: bool = False) -> Any:
+    """A `csv.reader`, for which a space as the delimiter stands for any run of spaces and tabs."""
     if delimiter == " ":
         lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
 def _rows(sample: list[str], delimiter: str) -> list[Row]:
-    reader = _reader(sample, delimiter)
+    reader = csv_reader(sample, delimiter)
     rows, start = [], 0
     for cells in reader:
         cells = [cell.strip() for cell in cells]

@@ -13,18 +13,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_kan.data import limits
-from lightning_kan.data.errors import DataError, quoted
+from lightning_kan.data.errors import MAX_CELL_BYTES, DataError, check_columns, quoted
 
 YAML_WORDS = {True: ("yes", "true", "on"), False: ("no", "false", "off")}
 CHUNK_VALUES = 1 << 23
 # What pandas and R leave when they save a frame's row numbers. In a sorted file those give the label away.
 ROW_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 
+Columns = str | int | Sequence[str | bool | int]
+
 
 @dataclass(frozen=True)
 class CsvOptions:
-    """Settles what a text file leaves ambiguous. Whatever is None is worked out from the file.
+    r"""Options for reading a CSV, other delimited text or a workbook. Whatever is None is inferred from the file.
 
     Args:
         header: Whether the first row of the table holds the column names.
@@ -33,6 +34,13 @@ class CsvOptions:
         decimal: The decimal mark, a point or a comma.
         date_format: A strptime format for the dates that are not in ISO order.
         sheet: The sheet to read, in a workbook that has several.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from lightning_kan.data import convert
+        >>> _ = Path("prices.csv").write_text("price;sold\n1.250;3\n")  # 1.250 could be 1.25 or 1250.
+        >>> convert("prices.csv", "prices", csv=CsvOptions(decimal=","))
+        1
     """
 
     header: bool | None = None
@@ -53,7 +61,7 @@ class CsvOptions:
 
 @dataclass(frozen=True)
 class Hints:
-    """What is known of a text file before it is read. Unlike options, hints give way to what the file shows.
+    """Expectations of a text file before it is read. Unlike options, they give way to what the file shows.
 
     Attributes:
         names: Column names that its header should hold.
@@ -71,7 +79,7 @@ def names_among(options: Iterable[object]) -> list[str]:
 
 
 def fold(text: str) -> str:
-    """The form in which names and text cells are compared: without case, padding or Unicode variants."""
+    """Normalises a name or a text cell for comparison: without case, padding or Unicode variants."""
     return unicodedata.normalize("NFKC", text).strip().strip("\0").casefold()
 
 
@@ -125,7 +133,7 @@ class Table:
     options: CsvOptions = CsvOptions()
 
     def __post_init__(self) -> None:
-        limits.check_columns(len(self.names), self.origin)
+        check_columns(len(self.names), self.origin)
         if repeated := [name for name, count in Counter(self.names).items() if count > 1]:
             raise DataError(f"{self.origin} has more than one column named {quoted(repeated)}; rename or remove one")
 
@@ -151,11 +159,11 @@ class Table:
             column = column.storage
         if pa.types.is_large_string(column.type) and len(column) > column.null_count:
             lengths = pc.binary_length(column)
-            if (longest := pc.max(lengths)).as_py() > limits.CELL_BYTES:
+            if (longest := pc.max(lengths)).as_py() > MAX_CELL_BYTES:
                 row = pc.index(lengths, longest).as_py() + 1
                 raise DataError(
                     f"column {name!r} has {longest.as_py():,} bytes in data row {row}"
-                    f", but the limit for a cell is {limits.CELL_BYTES:,}; shorten it, or use ignore_columns"
+                    f", but the limit for a cell is {MAX_CELL_BYTES:,}; shorten it, or use ignore_columns"
                 )
         return column
 
@@ -170,7 +178,7 @@ class Table:
         return self._positions[name]
 
     def preload(self, names: Sequence[str]) -> None:
-        """Says that these columns will be read, to a table that reads several as fast as one."""
+        """Reads these columns ahead, in a subclass that reads several as fast as one. Here it does nothing."""
 
     def find(self, name: str) -> str | None:
         """The column called `name`, or else the only one that differs from it just by case or padding."""

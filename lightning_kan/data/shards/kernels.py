@@ -58,7 +58,7 @@ def _codes(address: int, width: int, half: bool, count: int) -> Any:
 
 @compiled
 def add_moments(addresses: np.ndarray, width: int, half: bool, moments: np.ndarray) -> None:
-    """`moments` (4, width) holds each value's first (NaN to begin), count, and sum and squares about the first."""
+    """Adds to `moments` (4, width): each value's first (NaN to begin), count, and sum and squares about the first."""
     first, count, total, squares = moments[0], moments[1], moments[2], moments[3]
     scratch = np.empty(width, np.float32)
     for address in addresses:
@@ -115,8 +115,16 @@ def encode_values(
             x[i, gaps[gap, 1]] = np.isnan(values[gaps[gap, 0]])
 
 
+def gather(addresses: np.ndarray, record: Any, first: str) -> np.ndarray:
+    """Copies the records of dtype `record` at these addresses, with their fields from `first` on."""
+    copied = np.empty(len(addresses), [(name, record[name]) for name in record.names[record.names.index(first) :]])
+    words = copied.view(np.int32).reshape(len(addresses), copied.itemsize // 4)
+    _copy_words(addresses + record.fields[first][1], words)
+    return copied
+
+
 @compiled
-def copy_words(addresses: np.ndarray, words: np.ndarray) -> None:
+def _copy_words(addresses: np.ndarray, words: np.ndarray) -> None:
     """Fills each row of `words`, which are int32, from an address."""
     for i in range(len(addresses)):
         stored = numba.carray(_pointer(addresses[i]), words.shape[1], np.int32)

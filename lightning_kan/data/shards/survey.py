@@ -1,19 +1,20 @@
 """The first of a conversion's two passes, which decides how each column will be stored."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_kan.data import limits
+from lightning_kan.data import errors
 from lightning_kan.data.encoding.outliers import find_bulk
-from lightning_kan.data.errors import DataError, quoted
+from lightning_kan.data.errors import DataError, check_categories, quoted
 from lightning_kan.data.io.cells import as_text, dictionary_encoded
 from lightning_kan.data.io.parsing import parse_dates, parse_numbers
+from lightning_kan.data.io.shards import Column
 from lightning_kan.data.io.table import Table
 from lightning_kan.data.io.values import interpret, read_values, stays_text, words_are_strays
-from lightning_kan.data.shards.format import Column
 
 # Stored values reach at most this power of two, which leaves float16 28 more below it.
 _TOP_EXPONENT = 15
@@ -23,9 +24,9 @@ _SAMPLE_ROWS = 1024
 
 
 class ColumnSurvey:
-    """`add` every chunk, then take `column`.
+    """Gathers the statistics that decide how one column is stored: `add` every chunk, then take `column`.
 
-    Unless that is `known`, the first chunk in which it has values decides what the column holds. Text that is
+    Unless its kind is `known`, the first chunk in which the column has values decides that. Text that is
     typed as such is stored as text, unless it has too many values for that and reads as numbers or dates.
     """
 
@@ -33,15 +34,8 @@ class ColumnSurvey:
         self.codes: dict[str, int] = {}
         self._column = Column(name, "number", offset=[0.0])
         if known is not None:
-            self._column = Column(
-                name,
-                known.kind,
-                offset=known.offset,
-                single=known.single,
-                style=known.style,
-                verbatim=known.kind == "id",
-                reads_as=known.reads_as,
-            )
+            as_if_new = replace(known, start=0, scale=[], categories=[], wide=False)
+            self._column = replace(as_if_new, name=name, verbatim=known.kind == "id")
         self._decided = known is not None
         self._dtype = dtype
         self._max_categories = max_categories
@@ -57,7 +51,7 @@ class ColumnSurvey:
     @property
     def final(self) -> "ColumnSurvey":
         """The survey by which the column is stored."""
-        return self._as_read if self._as_read is not None and len(self.codes) > limits.CATEGORIES else self
+        return self._as_read if self._as_read is not None and len(self.codes) > errors.MAX_CATEGORIES else self
 
     def add(self, chunk: Table) -> None:
         column, values = self._column, None
@@ -111,11 +105,10 @@ class ColumnSurvey:
         cells = dictionary_encoded(chunk.column(self._column.name), self._column.name)
         distinct = as_text(cells.dictionary).to_pylist()
         places = [-1 if cell is None else self.codes.setdefault(cell, len(self.codes)) for cell in distinct]
-        codes: np.ndarray = np.array([*places, -1], np.int32)[cells.indices.cast(pa.int32()).fill_null(-1).to_numpy()]
-        return codes
+        return np.array([*places, -1], np.int32)[cells.indices.cast(pa.int32()).fill_null(-1).to_numpy()]
 
     def column(self) -> Column:
-        """Raises DataError for a column that began as text but turned out to hold numbers."""
+        """How to store the column. Raises DataError if it began as text but turned out to hold numbers."""
         column = self._column
         if self._counts is not None:
             self._refuse_numbers(self._counts)
@@ -140,8 +133,8 @@ class ColumnSurvey:
         return column
 
     def _add_text(self, codes: np.ndarray) -> None:
-        if len(self.codes) > limits.CATEGORIES and self._as_read is None:
-            raise limits.too_many_categories(self._column.name)
+        if self._as_read is None:
+            check_categories(len(self.codes), self._column.name)
         if (earlier := self._counts) is not None:
             self._counts = np.bincount(codes[codes >= 0], minlength=len(self.codes))
             self._counts[: len(earlier)] += earlier
