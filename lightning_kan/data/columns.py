@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow.compute as pc
 
-from lightning_kan.data.encoding.targets import Task
+from lightning_kan._core.protocols import Task
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.io.cells import as_text
 from lightning_kan.data.io.table import Columns, CsvOptions, Hints, Table, fold, names_among

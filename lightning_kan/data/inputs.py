@@ -11,10 +11,10 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from lightning_kan._core.protocols import Encoding, Task
 from lightning_kan.data.columns import Choices, find_column, find_targets, labels_of_rows, read_weights, weightless_rows
-from lightning_kan.data.encoding.fitting import Encoding
 from lightning_kan.data.encoding.leakage import copies_of_labels, warn_of_leakage
-from lightning_kan.data.encoding.targets import BinaryTarget, Target, Task, fit_targets, infer_task
+from lightning_kan.data.encoding.targets import BinaryTarget, Target, fit_targets, infer_task
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.io import Source, open_labels, open_source
 from lightning_kan.data.io.arrays import open_memory_labels

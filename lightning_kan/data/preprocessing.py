@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from lightning_kan._core.explanations import Origin
+from lightning_kan._core.protocols import Encoding, Task
 from lightning_kan.data.encoding.encoders import Feature, Numeric, OneHot, Ordinal, Timestamp
-from lightning_kan.data.encoding.fitting import ColumnsInMemory, Encoding, fit_feature
-from lightning_kan.data.encoding.targets import BinaryTarget, ClassTarget, NumericTarget, Target, Task
+from lightning_kan.data.encoding.fitting import ColumnsInMemory, fit_feature
+from lightning_kan.data.encoding.targets import BinaryTarget, ClassTarget, NumericTarget, Target
 from lightning_kan.data.errors import DataError, after_rows, quoted
 from lightning_kan.data.io import Source, open_source
 from lightning_kan.data.io.arrays import SLAB, copy_slab

@@ -123,7 +123,7 @@ class DerivedColumns(nn.Module):
     label, and no level has one exact value to be memorised by.
 
     Attributes:
-        tables: What `statistics.py` has counted. They are no buffers, which half precision would round, and which
+        tables: What `target_encoding.py` has counted. They are no buffers, which half precision would round, and which
             workers would send to each other at every exchange.
     """
 

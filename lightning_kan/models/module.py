@@ -38,9 +38,9 @@ from lightning_kan.models.planning import Draft, TrainingData, plan_from_sample
 from lightning_kan.models.sampling import sample_rows
 from lightning_kan.models.schedule import DefaultEarlyStopping, Schedule
 from lightning_kan.models.soap import as_adamw
-from lightning_kan.models.statistics import recount_tables
 from lightning_kan.models.step import TrainingStep, WeightAverage, as_input, make_optimizer
 from lightning_kan.models.tabular import TabularKAN
+from lightning_kan.models.target_encoding import recount_tables
 
 _BUILT_WITH = ("num_grids", "dropout")
 

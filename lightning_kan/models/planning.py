@@ -21,9 +21,9 @@ from lightning_kan.models.options import KANOptions
 from lightning_kan.models.plan import Kind, Plan
 from lightning_kan.models.sampling import Loading, Sample, all_rows, sample_rows
 from lightning_kan.models.screening import choose_derived, settled
-from lightning_kan.models.statistics import Chunks, count_tables
 from lightning_kan.models.step import TrainingStep, make_optimizer
 from lightning_kan.models.tabular import TabularKAN
+from lightning_kan.models.target_encoding import Chunks, count_tables
 
 _FARTHEST_TARGET = 5
 _PILOT_MEMBERS, _PILOT_BATCH, _PILOT_EPOCHS = 2, 256, 10

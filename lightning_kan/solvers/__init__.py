@@ -1,4 +1,4 @@
-"""LightningModules whose state is sharded over the ranks, and in which one iteration is one step."""
+"""LightningModules whose state is split over the ranks, and in which one iteration is one step."""
 
 from lightning_kan.matrix.planner import Needs
 from lightning_kan.solvers.cox.model import CoxLasso

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_kan import KANClassifier, KANRegressor, TableDataModule
 from lightning_kan.callbacks import BackgroundAUPR
 from lightning_kan.data import convert
-from lightning_kan.models import statistics
+from lightning_kan.models import target_encoding
 from tests import toys
 
 pytestmark = pytest.mark.timeout(240)
@@ -70,7 +70,7 @@ def test_no_row_sees_its_own_label(with_folds):
     x[:, -1] *= with_folds
 
     def seen(labels):
-        statistics.recount_tables(derive, lambda: [(x, labels[:, None], torch.ones(len(x)))])
+        target_encoding.recount_tables(derive, lambda: [(x, labels[:, None], torch.ones(len(x)))])
         torch.manual_seed(0)
         return derive(x)[0]
 
@@ -119,7 +119,7 @@ def test_a_number_is_measured_against_its_categorys_usual_value():
 
 
 def test_too_many_pairs_of_levels_keep_the_tables_bounded(monkeypatch):
-    monkeypatch.setattr(statistics, "_MOST_KEYS", 100)
+    monkeypatch.setattr(target_encoding, "_MOST_KEYS", 100)
     a, b = np.random.default_rng(0).integers(30, size=(2, 5000))
     model, _ = fitted(pd.DataFrame({"a": a.astype(str), "b": b.astype(str), "y": (a + b) % 2}), steps=1)
     assert len(model.network.derive.tables["keys"]) <= 101

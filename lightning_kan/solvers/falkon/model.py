@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lightning_kan.data.encoding.targets import Task
+from lightning_kan._core.protocols import Task
 from lightning_kan.data.io import open_source
 from lightning_kan.matrix.blocks import Blocks
 from lightning_kan.solvers import checks

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_kan._core.hyperparameters import chosen_options
-from lightning_kan.data.encoding.targets import Task
+from lightning_kan._core.protocols import Task
 from lightning_kan.solvers import checks
 from lightning_kan.solvers.driver import Limits, Stopping
 from lightning_kan.solvers.engine import Engine, unpack_json
