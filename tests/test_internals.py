@@ -86,7 +86,7 @@ def test_no_frame_is_read():
 
 
 def overrides():
-    for kind in (*LOOPS, KANDeepSpeedStrategy, ParameterServerStrategy, Program):
+    for kind in (*LOOPS, loops.FetchProfiler, KANDeepSpeedStrategy, ParameterServerStrategy, Program):
         theirs = next(base for base in kind.__mro__ if base.__module__.startswith("lightning."))
         for name, method in vars(kind).items():
             if inspect.isfunction(method) and not name.startswith("__") and hasattr(theirs, name):
@@ -108,6 +108,7 @@ def test_an_override_has_lightnings_signature(ours, theirs):
         (loops.AsyncOptimization, "_training_step"),
         (loops.AsyncDataConnector, "_requires_distributed_sampler"),
         (loops.SolverFitLoop, "on_advance_end"),
+        (loops.FetchProfiler, "start stop"),
         (KANDeepSpeedStrategy, "_init_optimizers"),
         (Program, "_parse_ckpt_path"),
     ],
@@ -254,8 +255,37 @@ def test_a_solver_starts_before_any_callback_and_leaves_the_trainer_as_it_was():
     assert (type(trainer.fit_loop), trainer.max_epochs, trainer.limit_val_batches) == (_FitLoop, None, 1.0)
 
 
-def test_the_users_profiler_still_sees_the_fetches_that_are_timed():
+def test_stock_callbacks_that_wait_for_validation_act_after_each_of_a_solvers_steps(tmp_path):
+    class Logging(NMF):
+        def on_train_epoch_end(self):
+            self.log("mine", 1.0)
+
+    class Saving(ModelCheckpoint):
+        def on_validation_end(self, trainer, module):
+            raise AssertionError("nothing was validated")
+
+    stopping = EarlyStopping("mine", patience=3)
+    callbacks = [stopping, Saving(tmp_path, save_top_k=-1)]
+    toys.trainer(devices=1, check_val_every_n_epoch=2, callbacks=callbacks).fit(
+        Logging(3, tolerance=0), torch.rand(9, 8)
+    )
+    assert stopping.stopped_epoch == 3
+    assert sorted(path.name for path in tmp_path.iterdir()) == [f"epoch={n}-step={n + 1}.ckpt" for n in range(4)]
+
+
+def test_a_solver_refuses_another_strategy_before_that_connects_its_ranks():
+    with pytest.raises(ValueError, match="shards its own state"):
+        toys.trainer(strategy="ddp", devices=1).fit(NMF(1), torch.ones(6, 4))
+    assert not torch.distributed.is_initialized()
+
+
+def test_the_users_profiler_stays_itself_while_fetches_are_timed():
+    class Asking(toys.Logistic):
+        def on_train_epoch_end(self):
+            assert isinstance(self.trainer.profiler, SimpleProfiler)
+            assert "run_training_batch" in self.trainer.profiler.summary()
+
     trainer = toys.trainer(max_epochs=1, profiler=(profiler := SimpleProfiler()), callbacks=[ScalingReport()])
-    trainer.fit(toys.Logistic(), toys.loader())
+    trainer.fit(Asking(), toys.loader())
     assert trainer.profiler is profiler
     assert len(profiler.recorded_durations["[_TrainingEpochLoop].train_dataloader_next"]) == 8

@@ -65,7 +65,7 @@ class TableRequest:
     preprocessing: Any = None
 
 
-class TableModel(Protocol):
+class ReadsTables(Protocol):
     """A model of a table: a KAN, Falkon or BoostedTrees. Its `forward` takes `x` in any precision."""
 
     task: Task | None

@@ -30,8 +30,8 @@ from lightning_kan._lightning.loops import install_async_loops
 from lightning_kan._lightning.trainer import callbacks, last_saved_step
 
 
-class LoneWorker:
-    """The only worker of a fit. It needs no server, but keeps its position in the data, so that it resumes exactly.
+class Worker:
+    """A process that trains under `kan_ps`. Alone it needs no server, and only keeps its position in the data.
 
     The trainer runs the asynchronous loops for it until `stack` closes.
     """
@@ -79,8 +79,8 @@ class LoneWorker:
         self.feed = self.loop.epochs = None
 
 
-class Worker(LoneWorker, AsyncWorker):
-    """One of several workers: its connection, its exchanges of weights and its batches. Rank 0 also has the `server`.
+class ConnectedWorker(Worker, AsyncWorker):
+    """A worker that is one of several: its connection, its exchanges of weights and its batches. Rank 0 has the `server`.
 
     All ranks wait for each other while they start, and once more for the final weights, but never in between.
     """

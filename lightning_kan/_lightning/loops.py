@@ -1,13 +1,13 @@
-"""Subclasses of Lightning's loops: one set for asynchronous workers, and one for solvers.
+"""Subclasses of Lightning's loops, for asynchronous workers and for solvers, and of its profiler.
 
-They take the stock loops' place for the length of one fit. `tests/test_internals.py` checks each override's signature,
+They take the stock ones' place for the length of one fit. `tests/test_internals.py` checks each override's signature,
 and the order in which Lightning calls them.
 """
 
 import math
 import sys
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Protocol, TypeVar
 
@@ -16,12 +16,13 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loops import _EvaluationLoop, _FitLoop, _TrainingEpochLoop
 from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.loops.optimization.automatic import ClosureResult, _AutomaticOptimization
+from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.trainer.call import _call_callback_hooks, _call_lightning_module_hook, _call_strategy_hook
 from lightning.pytorch.trainer.connectors.data_connector import _DataConnector, _DataLoaderSource
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch.utils.data import DataLoader
 
-from lightning_kan._lightning.trainer import callbacks
+from lightning_kan._lightning.trainer import callbacks_of
 
 T = TypeVar("T")
 
@@ -30,7 +31,7 @@ T = TypeVar("T")
 def _extended(owner: object, name: str, subclass: type[T]) -> Iterator[T]:
     """Put an instance of `subclass` in the place of the owner's part. They share their state, except for slots."""
     stock = getattr(owner, name)
-    # A loop class of the user's own keeps its overrides.
+    # Any other subclass, such as the user's own, keeps its overrides.
     kind: Any = subclass if issubclass(subclass, type(stock)) else type(subclass.__name__, (subclass, type(stock)), {})
     ours = kind.__new__(kind)
     ours.__dict__ = vars(stock)
@@ -223,6 +224,8 @@ class AsyncEpochLoop(_TrainingEpochLoop):
 
 
 class AsyncValidationLoop(_EvaluationLoop):
+    """Tells the fit loop when the validation loaders have been measured."""
+
     __slots__ = ("outer",)
     outer: AsyncFitLoop
 
@@ -278,11 +281,13 @@ class SolverFitLoop(_FitLoop):
     given: Any
 
     def on_advance_end(self) -> None:
-        # Some settings put the stock callbacks' checks after validation. Each acts either here or at the epoch's end.
-        for callback in callbacks(self.trainer):
-            if isinstance(callback, EarlyStopping | ModelCheckpoint):
-                callback.on_validation_end(self.trainer, self.trainer.lightning_module)
         super().on_advance_end()
+        # Some settings put the stock callbacks' checks after validation. Each acts either there or at the epoch's end.
+        self.epoch_progress.current.completed -= 1
+        for kind in (EarlyStopping, ModelCheckpoint):
+            for callback in callbacks_of(self.trainer, kind):
+                kind.on_validation_end(callback, self.trainer, self.trainer.lightning_module)  # type: ignore[arg-type]
+        self.epoch_progress.current.completed += 1
 
     def count_step(self) -> None:
         """Advance `global_step` with no optimiser. Making even an idle one would import torch's compiler."""
@@ -310,3 +315,26 @@ def install_solver_loop(trainer: Trainer, batches: Any, stack: ExitStack) -> Sol
 def skip_validation(trainer: Trainer, stack: ExitStack) -> None:
     stack.callback(setattr, trainer, "limit_val_batches", trainer.limit_val_batches)
     trainer.limit_val_batches = 0
+
+
+class FetchProfiler(Profiler):
+    """Adds to any profiler a timer of the waits for training batches, which no hook sees."""
+
+    __slots__ = ("on_start", "on_stop")
+    on_start: Callable[[], None]
+    on_stop: Callable[[], None]
+
+    def start(self, action_name: str) -> None:
+        super().start(action_name)  # type: ignore[safe-super]
+        if action_name.endswith(".train_dataloader_next"):
+            self.on_start()
+
+    def stop(self, action_name: str) -> None:
+        if action_name.endswith(".train_dataloader_next"):
+            self.on_stop()
+        super().stop(action_name)  # type: ignore[safe-super]
+
+
+def time_fetches(trainer: Trainer, start: Callable[[], None], stop: Callable[[], None], stack: ExitStack) -> None:
+    profiler = stack.enter_context(_extended(trainer, "profiler", FetchProfiler))
+    profiler.on_start, profiler.on_stop = start, stop

@@ -48,6 +48,9 @@ class BaseModule(LightningModule, ABC):
     def _check_is_fitted(self) -> None:
         """Raise RuntimeError if there is no result to use yet."""
 
+    def _check_strategy(self) -> None:
+        """Raise ValueError if the Trainer's strategy cannot fit this module. It has not connected its ranks yet."""
+
     @property
     def _fitting(self) -> bool:
         return self._trainer is not None and self.trainer.state.fn == TrainerFn.FITTING
@@ -55,6 +58,8 @@ class BaseModule(LightningModule, ABC):
     @LightningModule.trainer.setter  # type: ignore[attr-defined]
     def trainer(self, trainer: Trainer | None) -> None:
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
+        if self._fitting:
+            self._check_strategy()
         # By the first hook, Lightning has replaced "no limit" with 1,000 epochs and a warning.
         self._sets_own_limit = self._fitting and self.trainer.max_epochs is None and not has_limit(self.trainer)
         if self._sets_own_limit:

@@ -16,8 +16,8 @@ from lightning_kan._core.criteria import BY_AUPR, BY_RMSE, Criterion, criterion_
 from lightning_kan._core.protocols import (
     BackgroundScoring,
     Calibrated,
+    ReadsTables,
     ShardedSolver,
-    TableModel,
     implements,
     internal,
     task_of,
@@ -134,7 +134,7 @@ class BackgroundScore(Callback, BackgroundScoring):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.results, self._seconds_in_training_thread = [], 0.0
-        redundant = implements(pl_module, TableModel) and pl_module.has_stock_validation()
+        redundant = implements(pl_module, ReadsTables) and pl_module.has_stock_validation()
         if redundant and not other_validation_metric_is_monitored(trainer, self._criterion):
             skip_validation(trainer, self._undo)
 
@@ -217,7 +217,7 @@ class BackgroundScore(Callback, BackgroundScoring):
                 # Easy rows reach an AUPR of 1 within a few steps, long before the probabilities are any good.
                 loss = (
                     module.tie_breaking_loss(*rows)
-                    if keepers and implements(module := scorer.module, TableModel)
+                    if keepers and implements(module := scorer.module, ReadsTables)
                     else 0.0
                 )
                 for keeper in keepers:

@@ -126,6 +126,8 @@ class BestCheckpoint(Stamper, Checkpoint):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._run = state_dict["run"]
+        if self._keeper is not None:  # Lightning's DeepSpeed strategies restore only after `on_fit_start`.
+            self._keeper.run = state_dict["run"]
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if is_fast_dev_run(trainer):

@@ -2,22 +2,21 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_kan._core.buffers import count_rows
 from lightning_kan._core.cores import usable_cores
 from lightning_kan._core.scaling import JobReport, WorkerReport, shares_of_time, verdict
+from lightning_kan._lightning.loops import time_fetches
 from lightning_kan._lightning.trainer import async_worker, callbacks, callbacks_of, ranks_keep_in_step
 from lightning_kan.callbacks.background import BackgroundScore
 
 _MEASURED = ("total", "step", "data", "evaluation")
-_FETCH = ".train_dataloader_next"
 
 
 class ScalingReport(Callback):
@@ -49,6 +48,7 @@ class ScalingReport(Callback):
         self._seconds: dict[str, float] = defaultdict(float)
         self._started: dict[str, float] = {}
         self._logged_at = 0.0
+        self._undo = ExitStack()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # Other callbacks' work at the end of a batch is then timed as theirs, not as part of the step.
@@ -58,7 +58,7 @@ class ScalingReport(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._own, self._seconds, self._started = WorkerReport(trainer.global_rank), defaultdict(float), {}
         self._logged_at = time.perf_counter()
-        _FetchTimer(trainer, self._start, self._stop)
+        time_fetches(trainer, lambda: self._start("data"), lambda: self._stop("data"), self._undo)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if "total" not in self._started:
@@ -90,7 +90,7 @@ class ScalingReport(Callback):
         self._stop("evaluation")
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        _FetchTimer.remove(trainer)
+        self._undo.close()
         if not (trainer.is_global_zero or ranks_keep_in_step(trainer)):
             return
         report = self._gather(trainer)
@@ -102,7 +102,7 @@ class ScalingReport(Callback):
             rank_zero_info(f"Scaling: {self.verdict}")
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        _FetchTimer.remove(trainer)
+        self._undo.close()
 
     def _start(self, name: str) -> None:
         self._started[name] = time.perf_counter()
@@ -135,32 +135,3 @@ class ScalingReport(Callback):
                     metrics[f"worker{worker.rank}/{name}"] = value
         for logger in trainer.loggers if metrics else ():
             logger.log_metrics(metrics, step=trainer.global_step)
-
-
-class _FetchTimer(Profiler):
-    """A profiler around the trainer's own, which times the waits for training batches. No hook sees those."""
-
-    def __init__(self, trainer: Any, start: Callable[[str], None], stop: Callable[[str], None]) -> None:
-        self._inner, self._start, self._stop = trainer.profiler, start, stop
-        trainer.profiler = self
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._inner, name)
-
-    @staticmethod
-    def remove(trainer: Any) -> None:
-        if isinstance(trainer.profiler, _FetchTimer):
-            trainer.profiler = trainer.profiler._inner
-
-    def profile(self, action_name: str) -> Any:
-        return self._inner.profile(action_name)
-
-    def start(self, action_name: str) -> None:
-        self._inner.start(action_name)
-        if action_name.endswith(_FETCH):
-            self._start("data")
-
-    def stop(self, action_name: str) -> None:
-        if action_name.endswith(_FETCH):
-            self._stop("data")
-        self._inner.stop(action_name)

@@ -21,7 +21,7 @@ from torch.utils.data import (
 from lightning_kan._core.buffers import RowBuffer
 from lightning_kan._core.criteria import one_against_rest
 from lightning_kan._core.internals import copy_loader
-from lightning_kan._core.protocols import Calibrated, TableModel, implements
+from lightning_kan._core.protocols import Calibrated, ReadsTables, implements
 from lightning_kan._core.rng import fetching
 from lightning_kan._lightning import zero
 from lightning_kan.callbacks.snapshot import replicate
@@ -61,7 +61,7 @@ class Scorer:
         self.module = replicate(trainer.lightning_module).to(zero.device_for_whole_weights(trainer))
         self.names: list[str] | None = getattr(self.module, "output_names", None)
         # Our own models convert their input for themselves, since half precision would round its codes.
-        as_it_is = zero.is_sharded(trainer) or implements(self.module, TableModel)
+        as_it_is = zero.is_sharded(trainer) or implements(self.module, ReadsTables)
         self._convert = None if as_it_is else trainer.precision_plugin.convert_input
         self._stream = torch.cuda.Stream(self.module.device) if self.module.device.type == "cuda" else None
 

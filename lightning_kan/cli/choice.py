@@ -32,13 +32,11 @@ class Choice:
     Attributes:
         arguments: What that parser is to parse.
         kind: The model's class, or None for somebody else's module that is no solver.
-        is_implied: Whether the arguments leave that class unnamed.
         checkpoint: Empty if there is none to load.
     """
 
     arguments: list[str]
     kind: type[LightningModule] | None
-    is_implied: bool
     checkpoint: dict[str, Any]
     resumed: Path | None = None
 
@@ -80,7 +78,7 @@ def choose(arguments: list[str]) -> Choice:
             raise CheckpointError(f"'{path}' holds {stored or 'an unknown class'}: name that class with --model")
         if kind is not None and MODELS.get(stored, kind) is not kind:
             raise CheckpointError(f"'{path}' holds a {MODELS[stored].__name__}, but --model is {kind.__name__}")
-    return Choice(_with_open_options(arguments, kind), kind, named is None, checkpoint, resumed)
+    return Choice(_with_open_options(arguments, kind), kind, checkpoint, resumed)
 
 
 def load_model(path: str, kind: type, wanted: str) -> Any:

@@ -63,8 +63,6 @@ class Program(LightningCLI):
         self._subparsers[command] = parser
         which = "resume from, such as run/last.ckpt" if command == "fit" else "use, such as run/best.ckpt"
         parser.add_argument("--ckpt_path", type=str | None, default=None, help=f"The checkpoint to {which}.")
-        if self._choice.is_implied:
-            parser.set_defaults(model={"class_path": class_path(self._kind or KANClassifier)})
         if command == "fit":
             parser.add_argument("--out", type=str, default="run", help="The run folder. For a resume, its own.")
             parser.add_argument(
@@ -79,10 +77,13 @@ class Program(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         self.config = parser.parse_args(self._choice.arguments)
-        if self._options["ckpt_path"] is None and (command := self.config["subcommand"]) != "fit":
+        command = self.config["subcommand"]
+        if self._options["ckpt_path"] is None and command != "fit":
             raise UsageError(f"{command} needs --ckpt_path, such as run/best.ckpt")
         if self._options["ckpt_path"] is not None and not self._checkpoint:
             raise UsageError("write --ckpt_path out in full, as a flag or in a config file")
+        if self._options.get("model") is None and self._kind is not None:  # Fill in the implied class's defaults.
+            self.config = parser.parse_object({command: {"model": {"class_path": class_path(self._kind)}}}, self.config)
 
     def _parse_ckpt_path(self) -> None:
         """Take the model's options from the checkpoint. LightningCLI's own would forget the class, and undo flags."""

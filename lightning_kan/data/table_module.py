@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_kan._core import quiet
 from lightning_kan._core.protocols import (
     Encoding,
+    ReadsTables,
     SharedData,
-    TableModel,
     TableRequest,
     Task,
     implements,
@@ -181,13 +181,13 @@ class TableDataModule(LightningDataModule, SharedData):
         Binding again changes nothing. Raises DataError if the option `task` conflicts with the module's.
         """
         request = TableRequest(task_of(module), "standard")
-        if implements(module, TableModel):
+        if implements(module, ReadsTables):
             request = module.table_request(fitting=fitting)
         if request.preprocessing is not None:
             self.preprocessing = request.preprocessing
         self._encode_for(request.encoding)
         task, present = request.task, self._choices.task if self._preprocessing is None else self._preprocessing.task
-        if implements(module, TableModel):
+        if implements(module, ReadsTables):
             task = module.task = task or self._task or present or self._input().infer_task(self._encoding)
         if task is None:
             return

@@ -184,7 +184,9 @@ class FastKAN(nn.Module):
     As published, each layer has a LayerNorm, which erases an input of one or two features; such a layer warns.
 
     Args:
-        layers_hidden: Every width, the input's and the output's included. The other arguments go to each layer.
+        layers_hidden: Every width, the input's and the output's included.
+        grid_min, grid_max, num_grids: Each layer's Gaussians, as for :class:`FastKANLayer`.
+        use_base_update, base_activation, spline_weight_init_scale, backend: Each layer's.
 
     Example:
         >>> import torch

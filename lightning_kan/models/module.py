@@ -1,6 +1,7 @@
 """The LightningModule that both KANs are: an adapter between a Trainer and `planning.py` and `step.py`."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
@@ -19,7 +20,7 @@ from lightning_kan._core.hyperparameters import refuse_other_options
 from lightning_kan._core.protocols import Calibrated, TableRequest, Task, implements, internal
 from lightning_kan._lightning import zero
 from lightning_kan._lightning.patches import batches_unrounded
-from lightning_kan._lightning.table_module import TableModule
+from lightning_kan._lightning.table_model import TableModel
 from lightning_kan._lightning.trainer import (
     background_scoring,
     callbacks,
@@ -45,7 +46,7 @@ from lightning_kan.models.target_encoding import recount_tables
 _BUILT_WITH = ("num_grids", "dropout")
 
 
-class KANModule(TableModule):
+class KANModule(TableModel):
     """The base of `KANClassifier` and `KANRegressor`.
 
     The network's shape follows the data, so it exists only from the start of `fit`, or once a checkpoint is loaded.
@@ -64,6 +65,7 @@ class KANModule(TableModule):
         self._plan: Plan | None = None
         self._batches: int | None = None
         self._weighted = False
+        self._prefetching = ExitStack()
         self._forget_training()
 
     def _forget_training(self) -> None:
@@ -73,7 +75,7 @@ class KANModule(TableModule):
         """Where the state dict is a checkpoint's moving average, the weights from which a resume goes on."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_step": None, "_late_loss": None}
+        return super().__getstate__() | {"_step": None, "_late_loss": None, "_prefetching": ExitStack()}
 
     @property
     def _options(self) -> KANOptions:
@@ -232,7 +234,8 @@ class KANModule(TableModule):
             self._step.average = WeightAverage(self, self._unaveraged)
         if self.device.type == "cuda":
             self._late_loss = gpu.LateLoss(trainer)
-            self._undo.enter_context(gpu.prefetching(trainer, self._step.check))
+            self._undo.callback(self._prefetching.close)
+            self._prefetching.enter_context(gpu.prefetching(trainer, self._step.check))
             if options.cuda_graph and zero.is_sharded(trainer):
                 raise ValueError("DeepSpeed moves the weights between steps, so cuda_graph=True cannot be used with it")
             if options.cuda_graph:
@@ -263,6 +266,7 @@ class KANModule(TableModule):
 
     def on_train_end(self) -> None:
         self._show_average(True)
+        self._prefetching.close()
         if self._late_loss is not None:
             self._late_loss.deliver(wait=True)
         self._forget_training()

@@ -58,7 +58,7 @@ class TrainingStep:
     def loss(self, batch: Sequence[Tensor]) -> Tensor:
         x, *rest = batch
         x = as_input(self.network, x)
-        if x.is_cpu:  # For a GPU, the batch is checked on its way there, where that costs no wait.
+        if x.is_cpu:  # On a GPU this would be a wait, so there the caller checks a batch before copying it.
             self.check(batch)
         return self.objective.loss(self.network(x), *rest) if self.graph is None else self.graph(x, *rest)
 

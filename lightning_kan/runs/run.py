@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import Logger
 
 from lightning_kan._core.checkpoint import BEST, read_any_checkpoint, score_in, stamp
 from lightning_kan._core.criteria import BY_AUPR, criterion_for
-from lightning_kan._core.protocols import TableModel, implements, task_of
+from lightning_kan._core.protocols import ReadsTables, implements, task_of
 from lightning_kan._lightning import tracking, zero
 from lightning_kan._lightning.trainer import datamodule, first_device, is_fast_dev_run
 from lightning_kan.callbacks import BackgroundAUPR, BackgroundRMSE, BestCheckpoint, JobReport, Plots, ScalingReport
@@ -170,7 +170,7 @@ class SolverRun(Run):
     model: Solver
 
     def _add_callbacks(self, callbacks: list[Callback]) -> None:
-        if implements(self.model, TableModel):
+        if implements(self.model, ReadsTables):
             self._add_scoring(callbacks)
 
     def _work_done(self) -> dict[str, Any]:

@@ -2,9 +2,11 @@
 
 import logging
 import math
+import os
 import time
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +14,10 @@ import torch
 from lightning_kan._core.checkpoint import CheckpointError
 from lightning_kan._core.history import Record
 from lightning_kan._core.scaling import solver_verdict
+from lightning_kan.matrix import Communicator
 from lightning_kan.matrix.memory import return_freed_memory
-from lightning_kan.solvers.engine import Engine, Job, Progress, State
+from lightning_kan.matrix.planner import Needs, Problem
+from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +26,31 @@ _SECONDS_BETWEEN_TIDYING = 3.0
 
 class ConvergenceWarning(UserWarning):
     """A solver ran out of steps before it reached its tolerance."""
+
+
+@dataclass(frozen=True)
+class SolverSpec:
+    """A solver as its engine sees it. `Solver` documents `shrinkable`, and `Job` documents `plans_on_host`."""
+
+    name: str
+    engine: type[Engine]
+    options: Options
+    shrinkable: str | None = None
+    plans_on_host: bool = False
+
+    def problem(self, size: Size) -> Problem:
+        """Return the memory planner's view of data of this size."""
+        setting = self.shrinkable
+
+        def needs_with(ranks: int, value: int) -> Needs:
+            return self.engine.needs(size, ranks, {**self.options, **({setting: value} if setting else {})})
+
+        return Problem(self.name, needs_with, setting, self.options[setting] if setting else 1)
+
+    def job(self, communicator: Communicator, *, double: bool = False) -> Job:
+        seed = os.environ.get("PL_GLOBAL_SEED", 0) if self.options.get("seed") is None else self.options["seed"]
+        seed, on_host = int(communicator.agree(int(seed))), communicator.device.type == "cpu"
+        return Job(communicator, self.options, self.problem, seed, double, on_host, self.plans_on_host)
 
 
 @dataclass(frozen=True)
@@ -65,24 +94,32 @@ class Limits:
 
 
 class Driver:
-    """One rank's fit of an engine, from `state` if that is not None. Every method is collective.
+    """One rank's fit of a solver to `data`, from `state` if that is not None. Every method is collective.
 
     `run` takes it to its end. Under Lightning, the module calls `step` once for each `training_step`, then `finish`.
 
     Example:
+        >>> from lightning_kan.data import MatrixDataModule
         >>> from lightning_kan.solvers import NMF
-        >>> solver = NMF(rank=1)
-        >>> driver = solver.make_driver(torch.outer(torch.rand(20), torch.rand(10)))
-        >>> effort = driver.run()
-        >>> _ = solver.load_state_dict(driver.state())
-        >>> solver.converged, solver.objective < 1e-6
+        >>> spec = SolverSpec("NMF", NMF.engine_class(), NMF(rank=1).hparams)
+        >>> driver = Driver(spec, MatrixDataModule(torch.ones(20, 10)), Stopping(1000), Limits(), Communicator())
+        >>> driver.run().steps < 1000, driver.record.objective < 1e-6
         (True, True)
     """
 
     def __init__(
-        self, name: str, engine: Engine, job: Job, stopping: Stopping, limits: Limits, state: State | None = None
+        self,
+        spec: SolverSpec,
+        data: Any,
+        stopping: Stopping,
+        limits: Limits,
+        communicator: Communicator,
+        *,
+        state: State | None = None,
+        double: bool = False,
     ) -> None:
-        self.engine, self.job = engine, job
+        self.job = spec.job(communicator, double=double)
+        self.engine = engine = spec.engine(data, self.job)
         self.record = Record(signature=engine.signature) if state is None else Record.from_state(state)
         stored, own = self.record.signature, engine.signature
         if len(stored) != len(own) or not np.allclose(stored, own, rtol=1e-5, atol=0):
@@ -92,7 +129,7 @@ class Driver:
         self.record.stops_early = stopping.patience is not None or limits.stops_early
         budget = max(stopping.planned or stopping.budget, limits.min_steps)
         self.max_steps = budget if limits.max_steps is None else limits.max_steps
-        self._name, self._stopping, self._first_step = name, stopping, self.record.steps
+        self._name, self._stopping, self._first_step = spec.name, stopping, self.record.steps
         self._began = self._ended = self._busy = self._waited = 0.0
         self._tidied_at = time.perf_counter()
         self._gathered: State | None = None

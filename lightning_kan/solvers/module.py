@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
@@ -32,10 +31,10 @@ from lightning_kan._lightning.trainer import (
 )
 from lightning_kan.matrix import Communicator
 from lightning_kan.matrix.memory import own_share, parse_bytes, shared_bytes
-from lightning_kan.matrix.planner import MemoryPlan, Problem, make_plan
+from lightning_kan.matrix.planner import MemoryPlan, make_plan
 from lightning_kan.solvers import checks
-from lightning_kan.solvers.driver import Driver, Effort, Limits, Stopping
-from lightning_kan.solvers.engine import Engine, Job, Size, State
+from lightning_kan.solvers.driver import Driver, Effort, Limits, SolverSpec, Stopping
+from lightning_kan.solvers.engine import Engine, Size, State
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -189,14 +188,11 @@ class Solver(BaseModule, ShardedSolver):
 
     # Memory.
 
-    def _problem(self, size: Size) -> Problem:
-        needs, setting = self.engine_class().needs, self.shrinkable
-        value = self.hparams[setting] if setting else 1
-
-        def needs_with(ranks: int, value: int) -> Any:
-            return needs(size, ranks, dict(self.hparams) | ({setting: value} if setting else {}))
-
-        return Problem(type(self).__name__, needs_with, setting, value)
+    @property
+    def _spec(self) -> SolverSpec:
+        return SolverSpec(
+            type(self).__name__, self.engine_class(), dict(self.hparams), self.shrinkable, self._plans_on_host
+        )
 
     def plan(
         self,
@@ -223,7 +219,7 @@ class Solver(BaseModule, ShardedSolver):
             budget = int(self.hparams["memory_slack"] * own_share(device, shared_bytes(device) / (devices**on_host)))
         else:
             raise ValueError("there is no GPU here to measure: give the option memory, such as '16GB'")
-        return make_plan(self._problem(Size(*shape, entries, dtype.itemsize, on_host=on_host)), devices, budget)
+        return make_plan(self._spec.problem(Size(*shape, entries, dtype.itemsize, on_host=on_host)), devices, budget)
 
     # Checkpoints.
 
@@ -255,23 +251,15 @@ class Solver(BaseModule, ShardedSolver):
         state: State | None = None,
         double: bool = False,
     ) -> Driver:
-        """Plan the memory, read this rank's share of the data, and start the engine. This needs no Trainer."""
+        """Return a driver of this solver on what `fit` would be given. This needs no Trainer."""
         communicator, limits = communicator or Communicator(), limits or Limits()
         with communicator.together():
             if state is not None and not state:
                 raise CheckpointError("there is no state to go on from: use a new Trainer, with ckpt_path to resume")
             data = self._open(given)
-        job = self._job(communicator, double=double)
-        driver = Driver(type(self).__name__, self.engine_class()(data, job), job, self._stopping(limits), limits, state)
-        self.memory_plan = job.plan
+        driver = Driver(self._spec, data, self._stopping(limits), limits, communicator, state=state, double=double)
+        self.memory_plan = driver.job.plan
         return driver
-
-    def _job(self, communicator: Communicator, *, double: bool = False) -> Job:
-        seed = self.hparams.get("seed")
-        seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
-        on_host = communicator.device.type == "cpu"
-        seed, options = int(communicator.agree(seed)), dict(self.hparams)
-        return Job(communicator, options, self._problem, seed, double, on_host, self._plans_on_host)
 
     @property
     def communicator(self) -> Communicator:
@@ -284,18 +272,23 @@ class Solver(BaseModule, ShardedSolver):
         assert isinstance(self.trainer.fit_loop, SolverFitLoop)
         return self.trainer.fit_loop
 
+    def _check_strategy(self) -> None:
+        if not (
+            isinstance(strategy := self.trainer.strategy, SingleDeviceStrategy) or implements(strategy, JobStrategy)
+        ):
+            raise ValueError(
+                f"{type(self).__name__} shards its own state, which {type(strategy).__name__} cannot: "
+                'use strategy="kan_ps", or one device'
+            )
+
     def setup(self, stage: str) -> None:
+        """For a fit, have the Trainer run a `SolverFitLoop`."""
         super().setup(stage)
         if stage != TrainerFn.FITTING:
             return
         trainer = self.trainer
         if self._sets_own_limit:
             self._undo.callback(setattr, trainer.fit_loop, "max_epochs", None)
-        if not (isinstance(trainer.strategy, SingleDeviceStrategy) or implements(trainer.strategy, JobStrategy)):
-            raise ValueError(
-                f"{type(self).__name__} shards its own state, which {type(trainer.strategy).__name__} cannot: "
-                'use strategy="kan_ps", or one device'
-            )
         if trainer.precision not in ("32-true", "64-true"):
             raise ValueError(f"a solver computes in float32 or float64, but precision is {trainer.precision!r}")
         install_solver_loop(trainer, range(1) if _counts_epochs(trainer) else _Endless(), self._undo)

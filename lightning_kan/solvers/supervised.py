@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_kan._core.criteria import criterion_for, one_against_rest
 from lightning_kan._core.protocols import TableRequest, Task
-from lightning_kan._lightning.table_module import TableModule
+from lightning_kan._lightning.table_model import TableModel
 from lightning_kan.data import DataError, TableDataModule
 from lightning_kan.data.batches import TableRows
 from lightning_kan.data.encoding.targets import NO_CLASS
@@ -56,7 +56,7 @@ class Examples:
         return [*y.shape, float((places * weights * (1 + y.abs())).sum()), float(sample.double().abs().mean())]
 
 
-class SupervisedSolver(Solver, TableModule):
+class SupervisedSolver(Solver, TableModel):
     """A solver that predicts a table's target.
 
     The task follows the target: numbers with fractions or over 20 values are for regression, the rest are classes.
@@ -64,7 +64,6 @@ class SupervisedSolver(Solver, TableModule):
     """
 
     data_class = TableDataModule
-    _steps_between_scores: ClassVar[int] = 1
 
     def __init__(self) -> None:
         super().__init__()
@@ -84,7 +83,7 @@ class SupervisedSolver(Solver, TableModule):
         return TableRequest(self.preprocessing.task, self.preprocessing.encoding, self.preprocessing)
 
     def snapshot_interval(self) -> int:
-        return self._steps_between_scores
+        return 1
 
     def _open(self, given: Any) -> Examples:
         if not isinstance(given, TableDataModule):
@@ -94,11 +93,14 @@ class SupervisedSolver(Solver, TableModule):
             )
         given.bind(self)
         train, self.preprocessing = given.encoded_train_rows(), given.preprocessing
-        return Examples(train, given.encoded_val_rows(), self.preprocessing)
+        val = given.val_dataloader().dataset  # A subclass may have its own.
+        assert isinstance(val, TableRows)
+        return Examples(train, val, self.preprocessing)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        self._bind_table(fitting=stage == "fit")
+        if stage != "fit":
+            self._bind_table(fitting=False)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

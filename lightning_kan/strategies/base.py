@@ -30,7 +30,7 @@ class LaunchedStrategy(ParallelStrategy):
     """
 
     workers_per_device: int
-    _job: Launcher
+    _own_launcher: Launcher
     _warned_of_local_result = False
 
     @property
@@ -40,24 +40,24 @@ class LaunchedStrategy(ParallelStrategy):
 
     @property
     def launcher(self) -> Any:
-        return self._job
+        return self._own_launcher
 
     @property
     def world_size(self) -> int:
-        placement = self._job.placement
-        return 1 if self._job.evaluating and placement.rendezvous is None else placement.world_size
+        placement = self._own_launcher.placement
+        return 1 if self._own_launcher.evaluating and placement.rendezvous is None else placement.world_size
 
     @property
     def global_rank(self) -> int:
-        return self._job.placement.rank
+        return self._own_launcher.placement.rank
 
     @property
     def local_rank(self) -> int:
-        return self._job.placement.local_rank
+        return self._own_launcher.placement.local_rank
 
     @property
     def node_rank(self) -> int:
-        return self.global_rank // self._job.placement.local_workers
+        return self.global_rank // self._own_launcher.placement.local_workers
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
@@ -91,7 +91,7 @@ class LaunchedStrategy(ParallelStrategy):
         return torch.stack(self._gather(tensor.detach().cpu())).to(tensor.device)
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        if self.world_size == 1 or not isinstance(tensor, Tensor) or self._job.evaluating:
+        if self.world_size == 1 or not isinstance(tensor, Tensor) or self._own_launcher.evaluating:
             return tensor
         if self._gather is None:
             self._warn_of_local_result()

@@ -22,7 +22,7 @@ from lightning_kan._distributed.exchange.rules import RULES
 from lightning_kan._distributed.launch.launcher import Launcher, Linking
 from lightning_kan._distributed.launch.placement import place
 from lightning_kan._distributed.synchronous import synchronous_job
-from lightning_kan._distributed.worker import LoneWorker, Worker, connected
+from lightning_kan._distributed.worker import ConnectedWorker, Worker, connected
 from lightning_kan._lightning.trainer import background_scoring, callbacks_of, fits_a_solver
 from lightning_kan.matrix import Communicator
 from lightning_kan.strategies.base import LaunchedStrategy
@@ -41,7 +41,7 @@ class ParameterServerStrategy(LaunchedStrategy, JobStrategy):
             the latest weights and gradients of all workers, and each worker blends both half and half with its own.
         sync_every: Optimiser steps between a worker's exchanges. It also sends after each of its epochs. By default
             8, and for more than four workers 2, or 1 in the "ensemble" mode.
-        workers_per_device: Worker processes on each device.
+        workers_per_device: ConnectedWorker processes on each device.
         min_workers: The job fails when fewer than this many are left.
         timeout: Seconds after which a worker that makes no progress is given up, once the job is waiting for it, and
             after which a machine that does not answer is.
@@ -78,8 +78,8 @@ class ParameterServerStrategy(LaunchedStrategy, JobStrategy):
         self.workers_per_device = workers_per_device
         self.min_workers = min_workers
         self.num_nodes = 1
-        self._job = Launcher(self._fitting, timeout)
-        self._worker: LoneWorker | None = None
+        self._own_launcher = Launcher(self._around_fit, timeout)
+        self._worker: Worker | None = None
         self._communicator: Communicator | None = None
         self._final_position: DataPosition | None = None
         self._final_report: JobReport | None = None
@@ -103,8 +103,8 @@ class ParameterServerStrategy(LaunchedStrategy, JobStrategy):
             raise RuntimeError("there is a report only on rank 0, during or after a fit with several workers")
         return self._final_report
 
-    def async_worker(self) -> Worker | None:
-        return self._worker if isinstance(self._worker, Worker) else None
+    def async_worker(self) -> ConnectedWorker | None:
+        return self._worker if isinstance(self._worker, ConnectedWorker) else None
 
     def solver_communicator(self) -> Communicator | None:
         return self._communicator
@@ -115,7 +115,7 @@ class ParameterServerStrategy(LaunchedStrategy, JobStrategy):
         """Place this process. Lightning calls this as it builds the Trainer, so a bad setting is refused at once."""
         assert self.cluster_environment is not None
         local_workers = len(self.parallel_devices or ()) * self.workers_per_device
-        self._job.placement = place(self.cluster_environment, local_workers, self.num_nodes)
+        self._own_launcher.placement = place(self.cluster_environment, local_workers, self.num_nodes)
         vars(rank_zero_only)["rank"] = self.global_rank
         if self.min_workers > self.world_size:
             raise ValueError(f"min_workers={self.min_workers}, but the job has only {self.world_size}")
@@ -142,7 +142,7 @@ class ParameterServerStrategy(LaunchedStrategy, JobStrategy):
     # A fit, from start to end.
 
     @contextmanager
-    def _fitting(self, trainer: Trainer, linking: Linking | None) -> Iterator[None]:
+    def _around_fit(self, trainer: Trainer, linking: Linking | None) -> Iterator[None]:
         self._final_position = self._final_report = None
         with ExitStack() as stack:
             if background_scoring(trainer) is not None:  # Lightning warns before the callback's first hook.
@@ -150,7 +150,9 @@ class ParameterServerStrategy(LaunchedStrategy, JobStrategy):
             if not fits_a_solver(trainer):
                 self._worker = self._start_worker(trainer, linking, stack)
             elif linking is not None:
-                job = synchronous_job(linking, self._job.placement, self.root_device, self._job.timeout)
+                job = synchronous_job(
+                    linking, self._own_launcher.placement, self.root_device, self._own_launcher.timeout
+                )
                 self._communicator = stack.enter_context(job)
             try:
                 yield
@@ -161,14 +163,14 @@ class ParameterServerStrategy(LaunchedStrategy, JobStrategy):
                     self._final_report = self.report()
                 self._worker = self._communicator = None
 
-    def _start_worker(self, trainer: Trainer, linking: Linking | None, stack: ExitStack) -> LoneWorker:
+    def _start_worker(self, trainer: Trainer, linking: Linking | None, stack: ExitStack) -> Worker:
         if linking is None:
-            return LoneWorker(trainer, stack)
+            return Worker(trainer, stack)
         if any(callbacks_of(trainer, kind) for kind in (LearningRateFinder, BatchSizeFinder)):
             raise ValueError("Lightning's tuners need workers that keep in step: tune with devices=1, then train")
         links = stack.enter_context(linking)
-        client, server = stack.enter_context(connected(trainer, links, self._job.timeout, self.min_workers))
-        return Worker(trainer, stack, client, server, RULES[self.mode], self.sync_every)
+        client, server = stack.enter_context(connected(trainer, links, self._own_launcher.timeout, self.min_workers))
+        return ConnectedWorker(trainer, stack, client, server, RULES[self.mode], self.sync_every)
 
     def setup_environment(self) -> None:
         super().setup_environment()
@@ -233,7 +235,7 @@ class ParameterServerStrategy(LaunchedStrategy, JobStrategy):
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         """Map a solver's local file for a fit, so that each rank holds only the part that it takes."""
         is_local = "://" not in str(checkpoint_path) and weights_only is not False
-        if is_local and implements(self.lightning_module, ShardedSolver) and not self._job.evaluating:
+        if is_local and implements(self.lightning_module, ShardedSolver) and not self._own_launcher.evaluating:
             return read_checkpoint(checkpoint_path)
         return super().load_checkpoint(checkpoint_path, weights_only)
 

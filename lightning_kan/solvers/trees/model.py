@@ -47,7 +47,6 @@ class BoostedTrees(SupervisedSolver):
     """
 
     budget = 2000
-    _steps_between_scores = 25
     _plans_on_host = True
     _free_on_resume = SupervisedSolver._free_on_resume | {
         "num_iterations",
@@ -92,6 +91,9 @@ class BoostedTrees(SupervisedSolver):
         if (objective := parameters_in(self.hparams).get("objective")) is None:
             return None
         return "classification" if _FOR_CLASSES.fullmatch(objective) else "regression"
+
+    def snapshot_interval(self) -> int:
+        return 25
 
     def _stopping(self, limits: Limits) -> Stopping:
         planned = self.hparams.get("num_iterations")

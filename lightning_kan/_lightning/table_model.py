@@ -13,7 +13,7 @@ from torch.utils.data import DistributedSampler
 from lightning_kan._core.buffers import RowBuffer
 from lightning_kan._core.checkpoint import our_entry, stamp
 from lightning_kan._core.criteria import criterion_for, one_against_rest
-from lightning_kan._core.protocols import TableModel, Task, internal
+from lightning_kan._core.protocols import ReadsTables, Task, internal
 from lightning_kan._lightning.module import BaseModule
 from lightning_kan._lightning.trainer import datamodule
 from lightning_kan.data import DataError, TableDataModule
@@ -22,7 +22,7 @@ from lightning_kan.data.preprocessing import Preprocessing
 _PREDICTION_ROWS = 4096
 
 
-class TableModule(BaseModule, TableModel):
+class TableModel(BaseModule, ReadsTables):
     """A module that carries its table's preprocessing, predicts from raw rows, and scores every row exactly once.
 
     Attributes:
@@ -97,7 +97,7 @@ class TableModule(BaseModule, TableModel):
     # The blocking evaluation pass.
 
     def has_stock_validation(self) -> bool:
-        return type(self).validation_step is TableModule.validation_step
+        return type(self).validation_step is TableModel.validation_step
 
     def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
         self._collect(*one_against_rest(self(batch[0]), batch[1]))
