@@ -31,7 +31,6 @@ bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks.loading
 	$(BIN)/python -m benchmarks.aupr
 	$(BIN)/python -m benchmarks.kills
-	$(BIN)/python -m benchmarks.sizing
 	$(BIN)/python -m benchmarks.solvers $(WITH_DATA)
 	$(BIN)/python -m benchmarks.quality --workers 10
 ifneq ($(DATA),)
