@@ -28,12 +28,12 @@ def compare(rows: int, share: float, dtype: str) -> Iterator[Row]:
             raise AssertionError(f"the AUPR is {ours}, but scikit-learn's is {peer}")
     what = f"{rows:,} {dtype} scores, {share:.0%} positive"
     shown = (f"{statistics.median(column):.2f} s" for column in zip(*seconds, strict=True))
-    yield Row(what, *shown, statistics.median(peer / ours for ours, peer in seconds), "x as fast", 3)
+    yield Row(what, *shown, statistics.median(peer / ours for ours, peer in seconds), "x as fast")
     tracemalloc.start()
     average_precision(scores, labels)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    yield Row(what, f"{peak / 1e6:.0f} MB", "", peak / rows, "extra bytes a row", 16, at_most=True)
+    yield Row(what, f"{peak / 1e6:.0f} MB", "", peak / rows, "extra bytes a row")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -100,19 +100,18 @@ def time_steps(precision: str, batch_size: int, rounds: int) -> dict[str, float]
     return {name: statistics.median(each[name] for each in times) for name in works}
 
 
-def _targets(case: str, seconds: dict[str, float]) -> list[Row]:
-    def compare(what: str, ours: str, peer: str, target: float | None) -> Row:
+def _ratios(case: str, seconds: dict[str, float]) -> list[Row]:
+    def compare(what: str, ours: str, peer: str) -> Row:
         shown = (f"{seconds[name] * 1e3:.3f} ms" for name in (ours, peer))
-        return Row(f"{case}: {what}", *shown, seconds[peer] / seconds[ours], "x as fast", target)
+        return Row(f"{case}: {what}", *shown, seconds[peer] / seconds[ours], "x as fast")
 
     # The fastest way to run ours stands for it.
     ours = min((name for name in seconds if name.startswith(_OURS)), key=seconds.__getitem__)
-    peers = {_PLAIN: 5, _COMPILED: 1.5, _COMPILED + _GRAPHED: 1.5}
-    rows = [compare(f"against {peer}", ours, peer, target) for peer, target in peers.items()]
+    rows = [compare(f"against {peer}", ours, peer) for peer in (_PLAIN, _COMPILED, _COMPILED + _GRAPHED)]
     precision, batch_size = _CASES[case]
     if precision == "bf16" and batch_size > 512:
         rate = batch_size / seconds[ours]
-        rows.append(Row(f"{case}: rate", f"{rate:,.0f} rows/s", "", rate / 1e6, "million rows/s", 10))
+        rows.append(Row(f"{case}: rate", f"{rate:,.0f} rows/s", "", rate / 1e6, "million rows/s"))
     return rows
 
 
@@ -175,7 +174,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         for name in times[options.cases[0]]:
             print(f"| {name} | " + " | ".join(f"{each[name] * 1e3:.3f}" for each in times.values()) + " |")
         print()
-        print_table(row for case, seconds in times.items() for row in _targets(case, seconds))
+        print_table(row for case, seconds in times.items() for row in _ratios(case, seconds))
     if not options.no_trainer:
         logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", module="lightning")

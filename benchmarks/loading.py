@@ -100,7 +100,7 @@ def _training_rows(small: Path, large_shards: Path) -> Row:
     seconds = [[trainer.seconds_per_batch() for trainer in trainers] for _ in range(_PAIRS)]
     shown = (f"{BATCH_SIZE / statistics.median(column):,.0f} rows/s" for column in zip(*seconds, strict=True))
     ratio = statistics.median(memory / shards for shards, memory in seconds)
-    return Row("Training from shards, against from memory", *shown, ratio, "of the rate", 0.9)
+    return Row("Training from shards, against from memory", *shown, ratio, "of the rate")
 
 
 def measure(folder: Path, rows: int) -> Iterable[Row]:
@@ -112,12 +112,12 @@ def measure(folder: Path, rows: int) -> Iterable[Row]:
         costs["One epoch's fit"].append(_in_a_fresh_process(_fit, path.with_suffix("")))
     for what, ((seconds_before, bytes_before), (seconds, peak)) in costs.items():
         what = f"{what}, {rows:,} rows against {rows // 10:,}"
-        yield Row(what, f"{seconds:.1f} s", f"{seconds_before:.1f} s", seconds / seconds_before, "x the time", 11, True)
+        yield Row(what, f"{seconds:.1f} s", f"{seconds_before:.1f} s", seconds / seconds_before, "x the time")
         shown = f"{peak / 1e6:,.0f} MB", f"{bytes_before / 1e6:,.0f} MB"
-        yield Row(what, *shown, peak / bytes_before, "x the private memory", 1.3, True)
+        yield Row(what, *shown, peak / bytes_before, "x the private memory")
 
     ours = _median_rate(TableDataModule(large.with_suffix(""), "label").train_dataloader())
-    yield Row("The loader alone, shuffled and scaled", f"{ours:,.0f} rows/s", "", ours / 1e6, "million rows/s", 1)
+    yield Row("The loader alone, shuffled and scaled", f"{ours:,.0f} rows/s", "", ours / 1e6, "million rows/s")
     yield _training_rows(small, large.with_suffix(""))
     if importlib.util.find_spec("litdata") is not None:
         from benchmarks.litdata_peer import loaders

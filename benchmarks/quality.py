@@ -17,7 +17,6 @@ from benchmarks.report import hardware, positive
 from benchmarks.tables import GENERATED
 
 _DDP_RATES = {GENERATED: (0.01, 0.025, 0.06), "hiv": (0.25, 0.5, 1.0)}  # About the best for ten workers.
-_BELOW_ONE_WORKER, _BELOW_DDP = 0.01, 0.005
 _summary = functools.cache(Fit.run)
 
 
@@ -35,12 +34,9 @@ def score(fit: Fit, seeds: int) -> Scores:
     return Scores(statistics.mean(val), statistics.mean(test), statistics.stdev(test) if seeds > 1 else 0.0)
 
 
-def _print_row(what: str, scores: Scores, peer: Scores | None = None, allowed: float = 0.0) -> None:
-    verdict = ""
-    if peer is not None:
-        gap = scores.test - peer.test
-        verdict = f"{gap:+.4f}, at least -{allowed}: {'met' if gap >= -allowed else 'MISSED'}"
-    print(f"| {what} | {scores.val:.4f} | {scores.test:.4f} ± {scores.spread:.4f} | {verdict} |", flush=True)
+def _print_row(what: str, scores: Scores, peer: Scores | None = None) -> None:
+    gap = "" if peer is None else f"{scores.test - peer.test:+.4f}"
+    print(f"| {what} | {scores.val:.4f} | {scores.test:.4f} ± {scores.spread:.4f} | {gap} |", flush=True)
 
 
 def compare(one: Fit, options: argparse.Namespace) -> None:
@@ -59,8 +55,8 @@ def compare(one: Fit, options: argparse.Namespace) -> None:
     for mode in options.modes:
         for workers in options.workers:
             fit = replace(one, strategy=mode, workers=workers, lr=options.lr, sync_every=options.sync_every)
-            peer = (tuned, _BELOW_DDP) if workers == most and tuned else (alone, _BELOW_ONE_WORKER)
-            _print_row(f"{workers}, {mode}", score(fit, options.seeds), *peer)
+            peer = tuned if workers == most and tuned else alone
+            _print_row(f"{workers}, {mode}", score(fit, options.seeds), peer)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

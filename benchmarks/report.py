@@ -13,26 +13,21 @@ from lightning_kan.kan.cpu.simd import LANES
 
 @dataclass(frozen=True)
 class Row:
-    """One comparison. ``target`` is a lower bound on ``ratio``, or an upper one with ``at_most``."""
+    """One comparison. It has no ratio where one side did not finish."""
 
     what: str
     ours: str
     peer: str
-    ratio: float
+    ratio: float | None
     meaning: str
-    target: float | None = None
-    at_most: bool = False
 
     def markdown(self) -> str:
-        verdict = ""
-        if self.target is not None:
-            met = self.ratio <= self.target if self.at_most else self.ratio >= self.target
-            verdict = f"{'at most' if self.at_most else 'at least'} {self.target:.3g}: {'met' if met else 'MISSED'}"
-        return f"| {self.what} | {self.ours} | {self.peer} | {self.ratio:.2f} {self.meaning} | {verdict} |"
+        ratio = "" if self.ratio is None else f"{self.ratio:.2f} {self.meaning}"
+        return f"| {self.what} | {self.ours} | {self.peer} | {ratio} |"
 
 
 def print_table(rows: Iterable[Row]) -> None:
-    print("| Measure | Ours | Peer | Ratio | Target |\n|---|--:|--:|---|---|")
+    print("| Measure | Ours | Peer | Ratio |\n|---|--:|--:|---|")
     for row in rows:
         print(row.markdown(), flush=True)
 

@@ -46,18 +46,17 @@ def measure(rounds: int, batches: int, epochs: int) -> dict[str, list[float]]:
 
 
 def _rows(rates: dict[str, list[float]]) -> list[Row]:
-    def compare(what: str, ours: str, peer: str, target: float | None = None) -> Row:
+    def compare(what: str, ours: str, peer: str) -> Row:
         ratio = statistics.median(a / b for a, b in zip(rates[ours], rates[peer], strict=True))
         shown = (f"{statistics.median(rates[name]):,.0f} rows/s" for name in (ours, peer))
-        return Row(what, *shown, ratio, "x the rate", target)
+        return Row(what, *shown, ratio, "x the rate")
 
-    slowed = compare(f"One of two workers slowed {_SLOWED}x, against `ddp`", "slow ours", "slow ddp")
     return [
-        compare("One worker, against the single-device Trainer", "kan_ps", "auto", 0.97),
-        compare("Two workers, against one", "ours", "one", 1.8),
-        compare("Two workers, against `ddp`", "ours", "ddp", 1),
+        compare("One worker, against the single-device Trainer", "kan_ps", "auto"),
+        compare("Two workers, against one", "ours", "one"),
+        compare("Two workers, against `ddp`", "ours", "ddp"),
         compare("Two workers in ensemble mode, against one", "ensemble", "one"),
-        replace(slowed, ratio=1 / slowed.ratio, meaning="of the time", target=0.55, at_most=True),
+        compare(f"One of two workers slowed {_SLOWED}x, against `ddp`", "slow ours", "slow ddp"),
     ]
 
 

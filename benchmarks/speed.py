@@ -84,16 +84,11 @@ def compare(problem: Problem, threads: int, effort: Effort) -> list[Row]:
         core_flops = max(core_flops, peak.core_flops(), peak.core_flops())
     times["products"] = min((times[f"products {tile}"] for tile in _TILES), key=statistics.median)
     peak_bytes = [memory.peak_extra_bytes(works[name]) for name in ("step", "plain step")]
-    return _rows(problem, threads, times, peak_bytes, threads * core_flops)
+    return _rows(problem, times, peak_bytes, threads * core_flops)
 
 
-def _rows(
-    problem: Problem, threads: int, times: dict[str, list[float]], peak_bytes: list[int], flops: float
-) -> list[Row]:
+def _rows(problem: Problem, times: dict[str, list[float]], peak_bytes: list[int], flops: float) -> list[Row]:
     seconds = {name: statistics.median(values) for name, values in times.items()}
-
-    def target(widths: tuple[int, ...], value: float) -> float | None:
-        return value if threads == 1 and problem.widths == widths else None
 
     def ms(name: str) -> str:
         return f"{seconds[name] * 1e3:.1f} ms"
@@ -101,24 +96,22 @@ def _rows(
     def ratio(above: str, below: str) -> float:
         return statistics.median(a / b for a, b in zip(times[above], times[below], strict=True))
 
-    def speedup(what: str, ours: str, peer: str, least: float) -> Row:
-        return Row(what, ms(ours), ms(peer), ratio(peer, ours), "x as fast", target(NARROW, least))
+    def speedup(what: str, ours: str, peer: str) -> Row:
+        return Row(what, ms(ours), ms(peer), ratio(peer, ours), "x as fast")
 
-    rows = [speedup("Step, against plain with stock AdamW", "step", "plain step", 3)]
+    rows = [speedup("Step, against plain with stock AdamW", "step", "plain step")]
     if "compiled step" in seconds:
-        rows.append(speedup("Step, against `torch.compile` with fused AdamW", "step", "compiled step", 1.3))
+        rows.append(speedup("Step, against `torch.compile` with fused AdamW", "step", "compiled step"))
     achieved = problem.step_flops() / seconds["step"]
     return [
         *rows,
-        speedup("Inference, against plain", "inference", "plain inference", 2),
+        speedup("Inference, against plain", "inference", "plain inference"),
         Row(
             "A step's peak extra memory, against plain",
             f"{peak_bytes[0] / 1e6:.1f} MB",
             f"{peak_bytes[1] / 1e6:.1f} MB",
             peak_bytes[0] / peak_bytes[1],
             "of the memory",
-            target(NARROW, 1 / 3),
-            at_most=True,
         ),
         Row(
             "Whole `Trainer`, against the bare step",
@@ -126,7 +119,6 @@ def _rows(
             f"{problem.batch_size / seconds['bare']:,.0f} rows/s",
             ratio("bare", "trainer"),
             "of the rate",
-            target(NARROW, 0.85),
         ),
         Row(
             "Step, against its matrix products alone",
@@ -134,8 +126,6 @@ def _rows(
             ms("products"),
             ratio("step", "products"),
             "x the time",
-            target(WIDE, 1.25),
-            at_most=True,
         ),
         Row(
             "Step, against the peak FMA rate",

@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from benchmarks import aupr, gpu, loading, tables
 from benchmarks.fits import Fit
 from benchmarks.solvers import on_device
 from benchmarks.solvers.__main__ import main as compare_solvers
+from benchmarks.solvers.timing import Setting, race, resuming
 from lightning_kan.data import convert
 
 
@@ -54,12 +56,18 @@ def test_a_step_takes_under_a_third_of_plains_memory():
     assert 0 < peaks[0] < peaks[1] / 3
 
 
-def test_a_missed_target_is_marked():
-    def verdict(ratio, **options):
-        return benchmarks.report.Row("Step", "1 ms", "2 ms", ratio, "x", 3, **options).markdown().split("|")[-2].strip()
+def test_a_race_ends_near_the_best_objective_and_names_a_peer_that_never_gets_there():
+    def ours(max_steps):
+        return SimpleNamespace(history=[1 + 0.5**step for step in range(1, max_steps + 1)])
 
-    assert [verdict(2.9), verdict(3.1)] == ["at least 3: MISSED", "at least 3: met"]
-    assert [verdict(2.9, at_most=True), verdict(3.1, at_most=True)] == ["at most 3: met", "at most 3: MISSED"]
+    peers = {
+        "slow": resuming(lambda steps, value: 1 + ((value or 2) - 1) * 0.7**steps),
+        "stuck": resuming(lambda steps, value: 1.5),
+    }
+    slow, stuck = race(Setting(None, 1, 1, 1), "Toy", ours, peers, float, lambda solver: solver.history[-1], longest=30)
+    assert "10 iterations" in slow.ours
+    assert "20 iterations" in slow.peer
+    assert (stuck.peer, stuck.ratio) == ("never: 50.00% above after 30 iterations", None)
 
 
 def test_the_gpu_benchmarks_mlp_has_as_many_weights():

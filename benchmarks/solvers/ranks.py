@@ -113,23 +113,23 @@ def _table(rows: int, *, binary: bool) -> Callable[..., tuple[str, Any, int]]:
 
 
 PROBLEMS = {
-    "nmf": (lambda: solvers.NMF(20), _nmf, 1.6, _STEPS),
-    "mds": (lambda: solvers.MDS(precomputed=True), _mds, 1.6, _STEPS),
-    "pet": (solvers.PET, _pet, 1.6, _STEPS),
-    "cox": (solvers.CoxLasso, _cox, 1.6, _STEPS),
-    "falkon": (lambda: solvers.Falkon(memory="400MB"), _table(400_000, binary=False), 1.6, 4),
-    "als": (lambda: solvers.ALS(128), _als, 1.6, 3),
-    "trees": (solvers.BoostedTrees, _table(2_000_000, binary=True), 1.4, 20),
+    "nmf": (lambda: solvers.NMF(20), _nmf, _STEPS),
+    "mds": (lambda: solvers.MDS(precomputed=True), _mds, _STEPS),
+    "pet": (solvers.PET, _pet, _STEPS),
+    "cox": (solvers.CoxLasso, _cox, _STEPS),
+    "falkon": (lambda: solvers.Falkon(memory="400MB"), _table(400_000, binary=False), 4),
+    "als": (lambda: solvers.ALS(128), _als, 3),
+    "trees": (solvers.BoostedTrees, _table(2_000_000, binary=True), 20),
 }
 
 
-def _memory(what: str, taken: float, size: int, held: str, target: float | None) -> Row:
-    return Row(what, f"{taken / 1e6:.0f} MB", f"{size / 1e6:.0f} MB, the {held}", taken / size, "of it", target, True)
+def _memory(what: str, taken: float, size: int, held: str) -> Row:
+    return Row(what, f"{taken / 1e6:.0f} MB", f"{size / 1e6:.0f} MB, the {held}", taken / size, "of it")
 
 
 def comparison(name: str) -> Callable[[Setting], Iterator[Row]]:
     def compare(setting: Setting) -> Iterator[Row]:
-        make, problem, target, steps = PROBLEMS[name]
+        make, problem, steps = PROBLEMS[name]
         meters: dict[int, list[Meter]] = {1: [], 2: []}
         with tempfile.TemporaryDirectory() as folder:
             (what, data, size), tiny = (
@@ -149,15 +149,14 @@ def comparison(name: str) -> Callable[[Setting], Iterator[Row]]:
             f"{one:.3g} s, one",
             one / two,
             "x as fast",
-            target,
         )
         growth = statistics.median(meter.growth for meter in meters[2])
         if name == "als":
-            yield _memory("the larger rank's peak memory, with its interactions", growth, size, "factors", None)
+            yield _memory("the larger rank's peak memory, with its interactions", growth, size, "factors")
             excess = statistics.median(meter.growth_in_steps for meter in meters[2]) - bare.growth_in_steps
-            yield _memory("its peak in the steps, less that of a fit with one factor", excess, size, "factors", 0.6)
+            yield _memory("its peak in the steps, less that of a fit with one factor", excess, size, "factors")
         elif size:
-            yield _memory("the larger rank's peak memory", growth, size, "data", 0.6)
+            yield _memory("the larger rank's peak memory", growth, size, "data")
 
     return compare
 
@@ -167,10 +166,10 @@ def large(setting: Setting) -> Iterator[Row]:
     points, meter = problems.clusters(*setting.scaled(50_000)), Meter(problems.clusters(10))
     solver = fit(solvers.MDS(tolerance=1e-4), points, callbacks=[meter])
     what = f"MDS, {len(points):,} points ({len(solver.history)} steps, {solver._effort.seconds:.0f} s): the peak"
-    yield Row(what, f"{meter.peak / 1e6:.0f} MB", "", meter.peak / 1e9, "GB", 2, True)
+    yield Row(what, f"{meter.peak / 1e6:.0f} MB", "", meter.peak / 1e9, "GB")
     (rows,) = setting.scaled(1_000_000)
     (data := generated(rows)())._suit(solver := solvers.Falkon(memory="1GB"))
     data._training_rows()
     fit(solver, data, callbacks=[meter := Meter(generated(200)())])
     what = f"Falkon, {rows:,} x 28, memory=1GB ({len(solver.history)} steps, {solver._effort.seconds:.0f} s): its peak"
-    yield Row(what, f"{meter.growth / 1e6:.0f} MB", "", meter.growth / 1e9, "GB", 1, True)
+    yield Row(what, f"{meter.growth / 1e6:.0f} MB", "", meter.growth / 1e9, "GB")

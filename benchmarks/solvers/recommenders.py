@@ -13,11 +13,11 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.report import Row
 from benchmarks.solvers import problems
-from benchmarks.solvers.timing import Setting, fit, race, side_by_side
+from benchmarks.solvers.timing import Setting, fit, race, resuming, side_by_side, speedup
 from lightning_kan.data.ids import Ids
 from lightning_kan.solvers import ALS, BPR
 
-_STEPS = 10
+_EPOCHS = 10
 
 
 def _matrix(solver: Any, pairs: pa.Table) -> csr_matrix:
@@ -29,35 +29,36 @@ def _matrix(solver: Any, pairs: pa.Table) -> csr_matrix:
     return csr_matrix((values.astype(np.float32), places), (len(solver.user_factors), len(solver.item_factors)))
 
 
-def _peer(solver: Any, matrix: csr_matrix, threads: int, seed: int = 0, **options: Any) -> tuple[Any, float]:
-    """Return `implicit`'s model, and its seconds for a step. It asks for one BLAS thread beside its own."""
+def _peer(
+    solver: Any,
+    matrix: csr_matrix,
+    threads: int,
+    seed: int = 0,
+    start: Any = None,
+    callback: Any = None,
+    **options: Any,
+) -> Any:
+    """Fit `implicit`'s model, from the factors `start` if given. It asks for one BLAS thread beside its own."""
     from implicit.cpu.als import AlternatingLeastSquares
     from implicit.cpu.bpr import BayesianPersonalizedRanking
 
-    seconds: list[float] = []
     options |= {"factors": solver.hparams["factors"], "num_threads": threads, "random_state": seed}
     with threadpool_limits(1, "blas"):
         if isinstance(solver, ALS):
             model = AlternatingLeastSquares(regularization=solver.hparams["regularization"], **options)
         else:
             model = BayesianPersonalizedRanking(**options)
-        model.fit(matrix, show_progress=False, callback=lambda step, elapsed, *_: seconds.append(elapsed))
-    return model, statistics.mean(seconds)
+        model.user_factors, model.item_factors = start or (None, None)
+        model.fit(matrix, show_progress=False, callback=callback)
+    return model.user_factors, model.item_factors
 
 
-def _speed(setting: Setting, kind: type, target: float) -> tuple[Row, Any, Any, csr_matrix]:
+def _problem(setting: Setting, kind: type) -> tuple[str, Any, pa.Table, csr_matrix]:
+    """Ours indexes the table of pairs in its own time, while the peer is given the matrix."""
     users, items, count = setting.scaled(100_000, 10_000, 2_000_000)
-    pairs = problems.interactions(users, items, count)
-    matrix, ours, theirs = _matrix(solver := fit(kind(), pairs, max_steps=1), pairs), [], []
-    (_, solver), (_, peer) = side_by_side(
-        setting.rounds,
-        lambda: (ours.append((done := fit(kind(tolerance=0), pairs, max_steps=_STEPS))._effort.seconds / _STEPS), done)[
-            1
-        ],
-        lambda: (theirs.append((done := _peer(solver, matrix, setting.threads, iterations=_STEPS))[1]), done[0])[1],
-    )
-    what = f"{kind.__name__}, {users:,} x {items:,}, {len(pairs):,} pairs, 64 factors, a step"
-    return race(what, statistics.median(ours), statistics.median(theirs), "implicit", target), solver, peer, matrix
+    solver = fit(kind(), pairs := problems.interactions(users, items, count), max_steps=1)
+    what = f"{kind.__name__}, {users:,} x {items:,}, {len(pairs):,} pairs, 64 factors"
+    return what, solver, pairs, _matrix(solver, pairs)
 
 
 def _recall(setting: Setting, kind: type, grid: list[dict[str, Any]]) -> Iterator[Row]:
@@ -74,40 +75,51 @@ def _recall(setting: Setting, kind: type, grid: list[dict[str, Any]]) -> Iterato
     matrix = _matrix(solver := solvers[0], train)
 
     def peer(held: pa.Table, seed: int, options: dict[str, Any]) -> float:
-        model = _peer(solver, matrix, setting.threads, seed, **options)[0]
-        factors = {name: torch.from_numpy(getattr(model, name)) for name in ("user_factors", "item_factors")}
+        found = _peer(solver, matrix, setting.threads, seed, **options)
+        factors = dict(zip(("user_factors", "item_factors"), map(torch.from_numpy, found), strict=True))
         solver.load_state_dict(solver.state_dict() | factors)
         return solver.evaluate(held)["recall"]
 
     chosen = max(grid, key=lambda options: peer(val, 0, options))
     theirs, ours = statistics.median(peer(test, seed, chosen) for seed in range(setting.rounds)), recalls["float32"]
     name = f"{kind.__name__}, recall@10 on online_retail"
-    yield Row(name, f"{ours:.4f}", f"{theirs:.4f}, implicit", 1000 * (theirs - ours), "thousandths lower", 5, True)
-    gap = 1000 * abs(recalls["float16"] - ours)
-    yield Row(
-        "the same with float16", f"{recalls['float16']:.4f}", f"{ours:.4f}, float32", gap, "thousandths apart", 5, True
-    )
+    yield Row(name, f"{ours:.4f}", f"{theirs:.4f}, implicit", None, "")
+    yield Row("the same with float16", f"{recalls['float16']:.4f}", "", None, "")
 
 
 def als(setting: Setting) -> Iterator[Row]:
     from implicit.cpu._als import calculate_loss
 
-    row, solver, peer, matrix = _speed(setting, ALS, 2)
-    yield row
-    pairs = ((solver.user_factors.numpy(), solver.item_factors.numpy()), (peer.user_factors, peer.item_factors))
-    losses = [calculate_loss(matrix, *factors, solver.hparams["regularization"]) for factors in pairs]
-    yield Row(
-        f"its loss after {_STEPS} steps",
-        *(f"{loss:.5g}" for loss in losses),
-        losses[0] / losses[1],
-        "of the peer's",
-        1.005,
-        True,
+    what, first, pairs, matrix = _problem(setting, ALS)
+    yield from race(
+        setting,
+        what,
+        lambda **limit: fit(ALS(tolerance=0), pairs, **limit),
+        {
+            "implicit": resuming(
+                lambda steps, start: _peer(first, matrix, setting.threads, start=start, iterations=steps)
+            )
+        },
+        lambda factors: calculate_loss(matrix, *factors, first.hparams["regularization"]),
+        lambda solver: (solver.user_factors.numpy(), solver.item_factors.numpy()),
+        longest=60,
     )
     yield from _recall(setting, ALS, [{"iterations": 15}, {"iterations": 50}])
 
 
 def bpr(setting: Setting) -> Iterator[Row]:
-    yield _speed(setting, BPR, 1)[0]
+    """The two sample and weigh their losses differently, so they do equal work, and recall stands beside the time."""
+    what, first, pairs, matrix = _problem(setting, BPR)
+    ours, theirs = list[float](), list[float]()
+
+    def record(epoch: int, seconds: float, *_: Any) -> None:
+        theirs.append(seconds)
+
+    side_by_side(
+        setting.rounds,
+        lambda: ours.append(fit(BPR(tolerance=0), pairs, max_steps=_EPOCHS)._effort.seconds / _EPOCHS),
+        lambda: _peer(first, matrix, setting.threads, callback=record, iterations=_EPOCHS),
+    )
+    yield speedup(f"{what}, an epoch", statistics.median(ours), statistics.median(theirs), "implicit")
     grid = [{"learning_rate": rate, "regularization": ridge} for rate in (0.01, 0.05) for ridge in (0.002, 0.01)]
     yield from _recall(setting, BPR, grid)

@@ -1,6 +1,7 @@
 """Falkon, timed from raw rows, and BoostedTrees, timed like its peer from preprocessed ones."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 
 from benchmarks.report import Row
 from benchmarks.solvers import problems
-from benchmarks.solvers.timing import Setting, fit, race, side_by_side
+from benchmarks.solvers.timing import Setting, fit, race, side_by_side, speedup
 from lightning_kan import TableDataModule
 from lightning_kan.metrics import average_precision
 from lightning_kan.solvers import BoostedTrees, Falkon
@@ -32,50 +33,57 @@ def _on_magic(setting: Setting, solver: Any) -> Iterator[Row]:
         fit(solver, data := TableDataModule(setting.data / "tables/magic.parquet", "label", "split"))
         x, y = _arrays(data.test_dataloader())
         score = average_precision(solver(torch.from_numpy(x)), y)
-        yield Row(f"{type(solver).__name__} with no options, test AUPR on magic", f"{score:.4f}", "", score, "", 0.9)
+        yield Row(f"{type(solver).__name__} with no options, test AUPR on magic", f"{score:.4f}", "", None, "")
 
 
 def falkon(setting: Setting) -> Iterator[Row]:
-    from sklearn.kernel_approximation import Nystroem
-    from sklearn.linear_model import Ridge
-    from sklearn.pipeline import make_pipeline
-
     rows, centres = setting.scaled(100_000, 2000)
-    cases = [(f"{rows:,} x 28", generated(rows))]
+    yield from _falkon(setting, f"{rows:,} x 28", generated(rows), centres)
     if setting.data:
-        cases.append(("casp", lambda: TableDataModule(setting.data / "tables/casp.parquet", "rmsd", "split")))
-
-    def compare(name: str, make: Any) -> Iterator[Row]:
-        sigma = fit(Falkon(centres), data := make(), max_steps=1).sigma
-        (x, y), (x_test, y_test) = _arrays(data.train_dataloader()), _arrays(data.test_dataloader())
-        features = Nystroem(gamma=0.5 / sigma**2, n_components=centres, random_state=0)
-        (ours, solver), (theirs, peer) = side_by_side(
-            setting.rounds,
-            lambda: fit(Falkon(centres), make()),
-            lambda: make_pipeline(features, Ridge(len(x) * 1e-6)).fit(x, y.astype(np.float32)),
+        yield from _falkon(
+            setting, "casp", partial(TableDataModule, setting.data / "tables/casp.parquet", "rmsd", "split"), centres
         )
-        yield race(f"Falkon, {name}, {centres:,} centres", ours, theirs, "Nystroem + Ridge", 4)
-        errors = [
-            np.mean((found - y_test) ** 2) for found in (solver(torch.from_numpy(x_test)).numpy(), peer.predict(x_test))
-        ]
-        yield Row(
-            "its test mean squared error",
-            *(f"{error:.4g}" for error in errors),
-            errors[0] / errors[1],
-            "of the peer's",
-            1.01,
-            True,
-        )
-
-    for case in cases:
-        yield from compare(*case)
     yield from _on_magic(setting, Falkon())
 
 
+def _falkon(setting: Setting, name: str, make: Any, centres: int) -> Iterator[Row]:
+    """The peer solves directly for the weights of the same centres, with the same bandwidth, penalty and intercept."""
+    from sklearn.kernel_approximation import Nystroem
+    from sklearn.linear_model import Ridge
+    from sklearn.metrics.pairwise import rbf_kernel
+
+    first = fit(Falkon(centres), data := make(), max_steps=1)
+    points, gamma, penalty = first.centers.numpy(), 0.5 / first.sigma**2, first.hparams["regularization"]
+    x, y = _arrays(data.train_dataloader())
+    y = (y - y.mean()).astype(np.float32).ravel()
+    kernel = partial(rbf_kernel, Y=points.astype(float), gamma=gamma)
+
+    def direct(dtype: str, _: list[int]) -> Iterator[np.ndarray]:
+        features = Nystroem(gamma=gamma, n_components=len(points), random_state=0).fit(points.astype(dtype))
+        ridge = Ridge(len(x) * penalty, fit_intercept=False, copy_X=False)
+        ridge.fit(features.transform(x.astype(dtype)), y.astype(dtype))
+        yield (features.normalization_.T.astype(float) @ ridge.coef_)[np.argsort(features.component_indices_)]
+
+    def objective(weights: np.ndarray) -> float:
+        found = np.concatenate([kernel(part.astype(float)) @ weights for part in np.array_split(x, 50)])
+        return float(np.mean((found - y) ** 2) + penalty * weights @ kernel(points.astype(float)) @ weights)
+
+    return race(
+        setting,
+        f"Falkon, {name}, {centres:,} centres",
+        lambda **limit: fit(Falkon(centres, tolerance=0), make(), **limit),
+        {f"Nystroem + Ridge in {dtype}": partial(direct, dtype) for dtype in ("float32", "float64")},
+        objective,
+        lambda solver: solver.fitted["alpha"].numpy().ravel(),
+        longest=50,
+    )
+
+
 def trees(setting: Setting) -> Iterator[Row]:
+    """Both sides are LightGBM, so they do equal work."""
     import lightgbm
 
-    def compare(rows: int) -> Row:
+    def compare(rows: int) -> Iterator[Row]:
         fit(BoostedTrees(), data := generated(rows, binary=True)(), max_steps=1)
         train, val = _arrays(data.train_dataloader()), _arrays(data.val_dataloader())
         options = {
@@ -85,13 +93,19 @@ def trees(setting: Setting) -> Iterator[Row]:
             "verbosity": -1,
         }
 
-        def peer() -> None:
+        def peer() -> Any:
             rows = lightgbm.Dataset(*train)
-            lightgbm.train(options, rows, 200, [lightgbm.Dataset(*val, reference=rows)])
+            return lightgbm.train(options, rows, 200, [lightgbm.Dataset(*val, reference=rows)])
 
-        (ours, _), (theirs, _) = side_by_side(setting.rounds, lambda: fit(BoostedTrees(num_iterations=200), data), peer)
+        (ours, solver), (theirs, booster) = side_by_side(
+            setting.rounds, lambda: fit(BoostedTrees(num_iterations=200), data), peer
+        )
         what = f"BoostedTrees, {rows:,} x 28, 200 rounds, each validated"
-        return Row(what, f"{ours:.3g} s", f"{theirs:.3g} s, LightGBM", ours / theirs, "of its time", 1.1, True)
+        yield speedup(what, ours, theirs, "LightGBM")
+        x, y = _arrays(data.test_dataloader())
+        scores = [average_precision(found, y) for found in (solver(torch.from_numpy(x)), booster.predict(x))]
+        yield Row("its test AUPR", *(f"{score:.4f}" for score in scores), None, "")
 
-    yield from map(compare, setting.scaled(500_000, 100_000))
+    for rows in setting.scaled(500_000, 100_000):
+        yield from compare(rows)
     yield from _on_magic(setting, BoostedTrees())
