@@ -80,7 +80,7 @@ class Worker:
 
 
 class ConnectedWorker(Worker, AsyncWorker):
-    """A worker that is one of several: its connection, its exchanges of weights and its batches. Rank 0 has the `server`.
+    """A worker among several: its connection, its exchanges of weights and its batches. Rank 0 has the `server`.
 
     All ranks wait for each other while they start, and once more for the final weights, but never in between.
     """

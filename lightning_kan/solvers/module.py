@@ -71,6 +71,8 @@ class Solver(BaseModule, ShardedSolver):
     """The option to lower when memory is short."""
     _plans_on_host: ClassVar[bool] = False
     """Whether its memory is the host's on any device."""
+    _plans_by_entries: ClassVar[str | None] = None
+    """What the stored entries are, for a solver whose data is always sparse."""
     _free_on_resume: ClassVar[frozenset[str]] = MACHINE_OPTIONS | {"tolerance", "patience"}
 
     def __init__(self) -> None:
@@ -219,6 +221,8 @@ class Solver(BaseModule, ShardedSolver):
             budget = int(self.hparams["memory_slack"] * own_share(device, shared_bytes(device) / (devices**on_host)))
         else:
             raise ValueError("there is no GPU here to measure: give the option memory, such as '16GB'")
+        if entries is None and self._plans_by_entries:
+            raise ValueError(f"a plan for {type(self).__name__} needs entries, the number of {self._plans_by_entries}")
         return make_plan(self._spec.problem(Size(*shape, entries, dtype.itemsize, on_host=on_host)), devices, budget)
 
     # Checkpoints.

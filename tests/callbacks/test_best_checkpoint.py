@@ -46,12 +46,12 @@ class Scripted:
         yield torch.zeros(10, 1), torch.arange(10) < (0 if math.isnan(score) else round(10 * score))
 
 
-def run(best, scores, *, epochs=None, ckpt_path=None):
+def run(best, scores, *, epochs=None, ckpt_path=None, **options):
     """Train one step an epoch, with every score arriving only after the last step."""
     scripted = Scripted(scores)
     release = LambdaCallback(on_train_end=lambda *_: scripted.gate.set())
     trainer = toys.trainer(
-        max_epochs=epochs or len(scores), callbacks=[release, BackgroundAUPR(scripted, max_waiting=10), best]
+        max_epochs=epochs or len(scores), callbacks=[release, BackgroundAUPR(scripted, max_waiting=10), best], **options
     )
     trainer.fit(Counting(), toys.loader(n=32), ckpt_path=ckpt_path)
     return trainer
@@ -68,11 +68,16 @@ def contents(folder):
     return found
 
 
-def test_the_first_of_the_best_scores_wins_and_survives_a_resume(tmp_path):
+class RestoringLate(L.pytorch.strategies.SingleDeviceStrategy):
+    restore_checkpoint_after_setup = True  # As Lightning's DeepSpeed strategies do.
+
+
+@pytest.mark.parametrize("strategy", ["auto", RestoringLate()])
+def test_the_first_of_the_best_scores_wins_and_survives_a_resume(tmp_path, strategy):
     run(BestCheckpoint(tmp_path), [math.nan, 0.3, math.nan, 0.6, 0.6])
     assert contents(tmp_path) == {"best.ckpt": (4, 0.6), "last.ckpt": (5, 0.6)}
     best = BestCheckpoint(tmp_path)
-    run(best, [0.5], epochs=6, ckpt_path=tmp_path / "last.ckpt")
+    run(best, [0.5], epochs=6, ckpt_path=tmp_path / "last.ckpt", strategy=strategy)
     assert contents(tmp_path) == {"best.ckpt": (4, 0.6), "last.ckpt": (6, 0.5)}
     assert (best.best_model_path, best.best_model_score) == (str(tmp_path / "best.ckpt"), pytest.approx(0.6))
 
@@ -148,3 +153,9 @@ def test_under_weight_averaging_the_file_holds_the_weights_that_were_scored(tmp_
     )
     stored = toys.loaded(toys.Logistic(), best.best_model_path)
     assert toys.sklearn_aupr(stored, *toys.rows()) == pytest.approx(best.best_model_score)
+
+
+def test_a_fit_in_a_child_process_passes_its_best_path_back(tmp_path):
+    callbacks = [BackgroundAUPR(toys.loader(seed=1)), best := BestCheckpoint(tmp_path)]
+    toys.trainer(strategy="ddp_spawn", devices=1, max_epochs=1, callbacks=callbacks).fit(toys.Logistic(), toys.loader())
+    assert best.best_model_path == str(tmp_path / "best.ckpt")

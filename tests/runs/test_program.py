@@ -89,6 +89,13 @@ def test_print_config(cli, capsys):
     assert yaml.safe_load(capsys.readouterr().out)["model"]["init_args"]["hidden"] == [8]
 
 
+def test_a_printed_config_that_names_no_model_trains_the_one_that_suits(cli, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli(f"fit {TABLE} --trainer.max_steps 2 --print_config")
+    Path("printed.yaml").write_text(capsys.readouterr().out)
+    assert "RMSE" in cli("fit --config printed.yaml --data.target b --data.task regression")
+
+
 def test_another_module_trains_and_predicts_once_its_class_is_named(cli, capsys):
     cli(f"fit --model tests.toys.Logistic {TABLE} --trainer.max_epochs 20")
     assert summary()["test_aupr"] > 0.6

@@ -36,7 +36,7 @@ def stepped(solver, data, steps, ranks=1, *, state=None, kernels=True, prepare=l
     opened = solver._open(data)
 
     def work(communicator):
-        job = solver._job(communicator)
+        job = solver._spec.job(communicator)
         job.kernels = kernels
         prepare(job)
         engine = solver.engine_class()(opened, job)

@@ -160,3 +160,15 @@ def test_a_low_rank_kernel_does_not_fit_its_own_rounding():
 def test_the_users_centres_are_planned_for_though_they_outnumber_the_rows():
     with pytest.raises(MemoryPlanError):
         fit(Falkon(table(1500)[0], memory="5MB"), data())
+
+
+def test_a_subclass_of_the_table_chooses_the_validation_rows():
+    class Fewer(TableDataModule):
+        def val_dataloader(self):
+            loader = super().val_dataloader()
+            loader.dataset.rows = loader.dataset.rows[:20]
+            return loader
+
+    solver = fit(Falkon(centers=30), data := Fewer(X, np.median(Y) < Y))
+    x, y = next(iter(data.val_dataloader()))
+    assert float(solver.trainer.callback_metrics["val/aupr"]) == pytest.approx(average_precision_score(y, solver(x)))

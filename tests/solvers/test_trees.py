@@ -93,7 +93,7 @@ def test_a_rank_that_leaves_mid_round_ends_the_other():
     examples = solver._open(data(TARGETS["binary"]))
 
     def work(communicator):
-        engine = solver.engine_class()(examples, solver._job(communicator))
+        engine = solver.engine_class()(examples, solver._spec.job(communicator))
         engine.start(None)
         for _ in range(2 + 5 * (communicator.rank == 0)):
             engine.step()
@@ -169,6 +169,6 @@ def test_an_easy_target_is_not_left_at_one_tree():
 def test_what_one_rank_or_the_parallel_learner_cannot_do_is_refused_on_all(options, complaint):
     solver = BoostedTrees(**options)
     examples = solver._open(data(TARGETS["regression"], y=np.append(abs(Y[1:]), -1)))
-    for error in outcomes(2, lambda ranks: solver.engine_class()(examples, solver._job(ranks)).start(None)):
+    for error in outcomes(2, lambda ranks: solver.engine_class()(examples, solver._spec.job(ranks)).start(None)):
         assert isinstance(error, ValueError)
         assert complaint in str(error)

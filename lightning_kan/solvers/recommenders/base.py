@@ -15,9 +15,7 @@ from lightning_kan.data import DataError, InteractionsDataModule
 from lightning_kan.data.errors import quoted
 from lightning_kan.data.ids import Ids, as_id_column
 from lightning_kan.data.splits import SPELLINGS
-from lightning_kan.matrix.planner import Problem
 from lightning_kan.solvers import checks
-from lightning_kan.solvers.engine import Size
 from lightning_kan.solvers.module import Solver
 from lightning_kan.solvers.recommenders import ranking
 
@@ -34,6 +32,7 @@ class Recommender(Solver):
     """
 
     data_class = InteractionsDataModule
+    _plans_by_entries = "interactions"
     shrinkable = "factors"
 
     def __init__(self) -> None:
@@ -141,11 +140,6 @@ class Recommender(Solver):
     def findings(self) -> dict[str, float]:
         record = self.step_record
         return {} if record.best_step is None else {"best_val_ndcg": record.scores[-1]}
-
-    def _problem(self, size: Size) -> Problem:
-        if size.entries is None:
-            raise ValueError(f"a plan for {type(self).__name__} needs entries, the number of interactions")
-        return super()._problem(size)
 
     def results(self) -> dict[str, Any]:
         return {
