@@ -34,8 +34,8 @@ class KANDeepSpeedStrategy(DeepSpeedStrategy):
         options: Further arguments of Lightning's `DeepSpeedStrategy`.
 
     Example:
-        >>> strategy = KANDeepSpeedStrategy(stage=3, offload_optimizer=True)  # For Trainer(strategy=strategy).
-        >>> strategy.zero_stage_3
+        >>> print("ZeRO 3:"); KANDeepSpeedStrategy(stage=3, offload_optimizer=True).zero_stage_3  # It may log a line.
+        ZeRO 3:...
         True
     """
 

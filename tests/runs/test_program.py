@@ -91,7 +91,7 @@ def test_print_config(cli, capsys):
 
 def test_a_printed_config_that_names_no_model_trains_the_one_that_suits(cli, capsys):
     with pytest.raises(SystemExit, match="0"):
-        cli(f"fit {TABLE} --trainer.max_steps 2 --print_config")
+        cli("fit --data.path t.parquet --trainer.max_steps 2 --print_config")
     Path("printed.yaml").write_text(capsys.readouterr().out)
     assert "RMSE" in cli("fit --config printed.yaml --data.target b --data.task regression")
 
