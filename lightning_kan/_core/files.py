@@ -8,6 +8,26 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from upath import UPath
+
+AnyPath = Path | UPath
+"""A local `Path`, or a `UPath` for an fsspec URL. Both have `open`, `exists`, `glob`, `/` and the like."""
+
+
+def as_path(name: str | os.PathLike[str] | UPath) -> AnyPath:
+    """Return the path that a user's name stands for. It is a `Path` for anything local, `file://` included."""
+    if not isinstance(name, UPath) and "://" not in str(name):
+        return Path(name).expanduser()
+    try:
+        path = name if isinstance(name, UPath) else UPath(str(name))
+        return Path(path.path) if path.protocol in ("", "file", "local") else path.fs and path
+    except ImportError as error:  # fsspec's message names the package to install.
+        raise ModuleNotFoundError(f"cannot open '{name}': {error}") from error
+
+
+def is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike | UPath)
+
 
 @contextmanager
 def replacing(path: Path, *, text: bool = False) -> Iterator[IO[Any]]:
