@@ -1,6 +1,5 @@
 """A user's options for a table, and the target, split, id and weight columns that they stand for."""
 
-import os
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -9,6 +8,7 @@ import pyarrow.compute as pc
 
 from lightning_kan._core.protocols import Task
 from lightning_kan.data.errors import DataError, quoted
+from lightning_kan.data.io import names_files
 from lightning_kan.data.io.cells import as_text
 from lightning_kan.data.io.table import Columns, CsvOptions, Hints, Table, fold, names_among
 from lightning_kan.data.io.values import read_values
@@ -60,7 +60,7 @@ def names_columns(target: Any, source: Any) -> bool:
     if not all(isinstance(item, str | int | np.integer) for item in target):
         return False
     # Labels repeat and columns do not, which tells [0, 1, 0] from a list of positions.
-    return isinstance(source, str | os.PathLike) or len(set(target)) == len(target)
+    return names_files(source) or len(set(target)) == len(target)
 
 
 def labels_of_rows(labels: Table, table: Table, id_column: str | None) -> Table:

@@ -1,6 +1,5 @@
 """One input table on its way from a file or frame to encoded tensors."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -16,7 +15,7 @@ from lightning_kan.data.columns import Choices, find_column, find_targets, label
 from lightning_kan.data.encoding.leakage import copies_of_labels, warn_of_leakage
 from lightning_kan.data.encoding.targets import BinaryTarget, Target, fit_targets, infer_task
 from lightning_kan.data.errors import DataError
-from lightning_kan.data.io import Source, open_labels, open_source
+from lightning_kan.data.io import Source, names_files, open_labels, open_source
 from lightning_kan.data.io.arrays import open_memory_labels
 from lightning_kan.data.io.cells import as_text
 from lightning_kan.data.io.shards import Column, StoredTable
@@ -50,7 +49,7 @@ class Input:
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**vars(self), "_source": None, "_table": None}
-        if self.is_encoded and not isinstance(self._given, str | os.PathLike):
+        if self.is_encoded and not names_files(self._given):
             state |= {"_given": None, "_given_labels": None}
         return state
 

@@ -1,7 +1,6 @@
 """The LightningDataModule for a table."""
 
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -30,6 +29,8 @@ from lightning_kan.data.columns import Choices, Labels, names_columns
 from lightning_kan.data.encoding.targets import NO_CLASS
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.inputs import Input
+from lightning_kan.data.io import names_files
+from lightning_kan.data.io.arrays import held_whole
 from lightning_kan.data.io.table import CsvOptions, Table
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.data.splits import TEST, Split, check_split, check_validation
@@ -78,7 +79,7 @@ class TableDataModule(LightningDataModule, SharedData):
 
     def __init__(
         self,
-        path: str | Any,
+        path: list[str] | str | Any,
         target: str | bool | int | Sequence[str | bool | int] | Labels | None = None,
         split_column: str | int | None = None,
         batch_size: int = 512,
@@ -117,7 +118,7 @@ class TableDataModule(LightningDataModule, SharedData):
             if labels is not None:
                 raise DataError("both target and labels hold labels; give one, or let target name columns")
             target, labels = None, target
-        self.path, self.val_path, self.test_path = path, val_path, test_path
+        self.path, self.val_path, self.test_path = map(held_whole, (path, val_path, test_path))
         self.batch_size = batch_size
         self._labels = {"path": labels, "val_path": val_labels, "test_path": test_labels}
         self._choices = Choices(
@@ -331,7 +332,7 @@ class TableDataModule(LightningDataModule, SharedData):
         """Once a table is encoded, a copy carries the encoded tensors in place of the raw data."""
         state = {**vars(self), "_labels": dict(self._labels), "_undo": ExitStack()}
         for option, table in self._inputs.items():
-            if table.is_encoded and not isinstance(state[option], str | os.PathLike):
+            if table.is_encoded and not names_files(state[option]):
                 # For the other two, None would say that there is no such table.
                 state[option], state["_labels"][option] = None if option == "path" else (), None
         return state

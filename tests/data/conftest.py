@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from lightning_kan.data.io import delimited, table
+from lightning_kan.data.io import table, text
 from lightning_kan.data.shards import convert
 
 
@@ -10,7 +10,7 @@ from lightning_kan.data.shards import convert
 def small_pieces(monkeypatch):
     """Make a few hundred rows fill several chunks and shards."""
     monkeypatch.setattr(table, "CHUNK_VALUES", 16 * 37)
-    monkeypatch.setattr(delimited, "CHUNK_CHARACTERS", 3000)
+    monkeypatch.setattr(text, "CHUNK_CHARACTERS", 3000)
     monkeypatch.setattr(convert, "SHARD_BYTES", 5000)
 
 

@@ -1,8 +1,13 @@
 """A file as people save it gives the same numbers as a clean one, and a broken one gives a one-line error."""
 
+import bz2
+import csv
 import gzip
 import io
 import logging
+import lzma
+import pickle
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -10,8 +15,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from lightning_kan.data import CsvOptions, DataError, TableDataModule
+from lightning_kan.data.io import open_source
 
 HEADER = ["age", "income", "city", "joined", "label"]
 ROWS = [
@@ -40,6 +48,19 @@ def dated(form):
 
 def german(value):
     return f"{float(value):,}".translate(str.maketrans(",.", ".,"))
+
+
+def with_row_names(delimiter, name):
+    """As R's `write.table` writes it, with a header that is one cell short."""
+    header, *rows = text(delimiter, cell=lambda value: value or "NA").splitlines(keepends=True)
+    return header + "".join(name(number) + delimiter + row for number, row in enumerate(rows, 1))
+
+
+def zipped(files):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return buffer.getvalue()
 
 
 def encoded(source, target="label", **options):
@@ -101,6 +122,15 @@ SAVED = {
     "rule under the header": text().replace("\n", "\n-,-,,,\n", 1),
     "trailing separator": text().replace("\n", ",\n"),
     "trailing separator in the data only": text().replace("\n", ",\n").replace(",\n", "\n", 1),
+    "two colons": text("::"),
+    "zip": zipped({"__MACOSX/._t.csv": b"\0\5", "data/t.csv": text().encode()}),
+    "bz2": bz2.compress(text().encode()),
+    "xz": lzma.compress(text().encode("utf-16")),
+    "zstd": pa.compress(text().encode(), "zstd", asbytes=True),
+    "trailing separator in some rows": text().replace("yes\n", "yes,\n", 2),
+    "R's row names": with_row_names("\t", "row{}".format),
+    "R's row numbers": with_row_names(" ", '"{}"'.format),
+    "R's row numbers between commas": with_row_names(",", '"{}"'.format),
     "row index": pd.read_csv(io.StringIO(text())).to_csv(),
 }
 
@@ -151,6 +181,38 @@ def test_ambiguous_header(write):
         assert data.preprocessing.feature_names == ["2019", "2020"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("word", ["€5", "°C ½", "é"])
+def test_the_encoding_is_found_however_late_it_shows(encoding, word, write, monkeypatch):
+    monkeypatch.setattr("lightning_kan.data.io.text._PIECE_BYTES", 64)
+    for padding in range(0, 64, 3):  # A piece then ends within a character, or just after the first of them.
+        cells = ["a" * (1 + padding), *["plain"] * 20, *[word] * 20]
+        path = write("".join(f"{cell},1\n" for cell in ["name", *cells]).encode(encoding))
+        assert open_source(path, CsvOptions(header=True)).whole().column("name").to_pylist() == cells
+
+
+@settings(
+    max_examples=100, deadline=None, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture]
+)
+@given(
+    cells=st.lists(st.lists(st.text('ab ,;"\n\ré', max_size=5), min_size=2, max_size=2), min_size=1, max_size=12),
+    delimiter=st.sampled_from(",;\t"),
+    ending=st.sampled_from(["\n", "\r\n"]),
+    block=st.integers(300, 2000),
+)
+def test_what_the_standard_library_writes_is_read_back_in_blocks_of_any_size(cells, delimiter, ending, block, write):
+    rows = [[f"r{number}", *row] for number, row in enumerate(cells * 30)]
+    csv.writer(out := io.StringIO(), delimiter=delimiter, lineterminator=ending, quoting=csv.QUOTE_ALL).writerows(
+        [["k", "u", "v"], *rows]
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lightning_kan.data.io.text.CHUNK_CHARACTERS", block)
+        table = open_source(write(out.getvalue()), CsvOptions(header=True, delimiter=delimiter)).whole()
+    assert [[cell or "" for cell in table.column(name).to_pylist()] for name in "kuv"] == [
+        *map(list, zip(*rows, strict=True))
+    ]
+
+
 def test_another_encoding(write, caplog):
     path = write(text(city=lambda value: "Москва").encode("cp1251"))
     with caplog.at_level(logging.INFO, "lightning_kan"):
@@ -197,6 +259,21 @@ BROKEN = {
     "cut in a quote": (text()[:-22], "line 9 .*quote"),
     "extra cell": (text().replace("Oslo", "Oslo,NO", 1), "line 4 .* 6 cells"),
     "cut gzip": (gzip.compress(text().encode())[:-20], "truncated"),
+    "cut xz": (lzma.compress(text().encode())[:-20], "truncated or damaged xz"),
+    "cut zstd": (pa.compress(text().encode(), "zstd", asbytes=True)[:-20], "truncated or damaged zstd"),
+    "damaged bz2": (bz2.compress(text().encode())[:40] + bytes(200), "truncated or damaged bz2"),
+    "two files in a zip": (zipped({"a.csv": text(), "b.csv": text()}), "zip archive of 'a.csv', 'b.csv'.*zip://"),
+    "a line beyond the limit, once unpacked": (gzip.compress(b"a,b\n" + b"1" * 17_000_000, 1), "line of over"),
+    "columns beyond the limit, once unpacked": (gzip.compress(b"1," * 200_000), "200,001 columns"),
+    "decimal commas between commas": ("id,label\n1,2,5\n2,3,25\n3,7,5\n4,1,5\n", "line 2 .* 3 cells"),
+    "short row after a cell of two lines": (text().replace("New York", '"New\nYork"')[:-15], "line 10 .* 3 cells"),
+    "ARFF": ("% Weather\n\n@RELATION w\n@attribute a real\n@data\n1\n", "is an ARFF file"),
+    "JSON array": ('[{"a": 1, "label": 0}]', "JSON array.*JSON Lines"),
+    "JSON by columns": ('{"a": {"0": 1, "1": 2}, "label": {"0": 0, "1": 1}}', "one JSON document"),
+    "cut JSON Lines": ('{"a": 1, "label": 0}\n{"a": 2, "lab', "not valid JSON Lines"),
+    "HTML": ("<!DOCTYPE html>\n<title>Sign in, please</title>\n", "HTML"),
+    "pickle": (gzip.compress(pickle.dumps(ROWS)), "pickle"),
+    "OpenDocument": (zipped({"mimetype": "", "content.xml": ""}), "OpenDocument"),
     "cut Parquet": (parquet_bytes()[:-30], "truncated"),
     "damaged Parquet": (parquet_bytes()[:4] + b"\xff" * 60 + parquet_bytes()[64:], "damaged"),
     "workbook": (b"PK\x03\x04" + bytes(50), "Excel"),

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lightning_kan.data import DataError, TableDataModule, convert, inputs
-from lightning_kan.data.io import delimited, open_source
+from lightning_kan.data.io import open_source, text
 from lightning_kan.data.shards import cache
 
 pytestmark = pytest.mark.usefixtures("small_pieces")
@@ -86,7 +86,7 @@ def test_the_present_folder_can_be_the_destination(tmp_path, monkeypatch):
 
 
 def test_a_column_that_is_not_what_it_first_seemed_is_refused(monkeypatch):
-    monkeypatch.setattr(delimited, "CHUNK_CHARACTERS", 200)
+    monkeypatch.setattr(text, "CHUNK_CHARACTERS", 200)
     PLAIN.assign(b=["unknown", *[None] * 99, *map(str, range(300))]).to_csv("t.csv", index=False)
     with pytest.raises(DataError, match="holds numbers, but also 'unknown'"):
         convert("t.csv", "shards")

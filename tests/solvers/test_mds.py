@@ -137,6 +137,6 @@ def test_transform_pairs_each_row_with_its_weights_from_a_text_file(monkeypatch,
     np.savetxt(tmp_path / "w.csv", weights, "%.2f", ",")
     expected = solver.transform(MatrixDataModule(POINTS[:30], weights=weights))
     monkeypatch.setattr("lightning_kan.data.io.table.CHUNK_VALUES", 5 * 7)
-    monkeypatch.setattr("lightning_kan.data.io.delimited.CHUNK_CHARACTERS", 1500)
+    monkeypatch.setattr("lightning_kan.data.io.text.CHUNK_CHARACTERS", 1500)
     found = solver.transform(MatrixDataModule(POINTS[:30], weights=tmp_path / "w.csv"))
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)

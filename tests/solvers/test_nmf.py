@@ -112,7 +112,7 @@ def test_transform_pairs_each_row_with_its_weights_however_the_two_are_cut_into_
     given = {"an array": weights, "sparse": scipy.sparse.csr_array(weights), "text": tmp_path / "w.csv"}[form]
     monkeypatch.setattr("lightning_kan.data.io.table.CHUNK_VALUES", 25 * 7)
     monkeypatch.setattr("lightning_kan.data.matrices.sparse.CHUNK_VALUES", 8 * 25 * 3)
-    monkeypatch.setattr("lightning_kan.data.io.delimited.CHUNK_CHARACTERS", 1500)
+    monkeypatch.setattr("lightning_kan.data.io.text.CHUNK_CHARACTERS", 1500)
     expected = [
         scipy.optimize.nnls(solver.H.numpy().T * root[:, None], row * root)[0]
         for row, root in zip(x, np.sqrt(weights), strict=True)

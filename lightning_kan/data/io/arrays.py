@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -31,17 +31,26 @@ def open_memory(source: Any, part: slice = slice(None)) -> Table:
     if hasattr(source, "iloc") and hasattr(source, "columns"):
         frame, names = source.iloc[part], [str(name) for name in source.columns]
         return Table("the data frame", names, len(frame), lambda position: _as_column(frame.iloc[:, position]))
-    if hasattr(source, "__arrow_c_stream__") and hasattr(source, "schema"):
-        arrow = pa.table(source[part] if hasattr(source, "__getitem__") else source)
+    if hasattr(source, "__arrow_c_stream__") and (hasattr(source, "schema") or not hasattr(source, "__array__")):
+        arrow = as_arrow(source[part] if hasattr(source, "slice") else source)
         return Table("the data frame", arrow.column_names, arrow.num_rows, arrow.column)
     if not isinstance(source, list | tuple) and not hasattr(source, "__array__"):
-        raise DataError(
-            f"cannot read a {type(source).__name__} as a table; give a path, a data frame or a dense 2-D array"
-        )
+        raise DataError(f"cannot read a {type(source).__name__} as a table; give a path, a data frame or a 2-D array")
     array = as_array(source)
     if array.ndim != 2 and not (array.ndim == 1 and array.dtype.names):
         raise DataError(f"the array is shaped {array.shape}; reshape it to (rows, columns)")
     return _open_array(array[part])
+
+
+def as_arrow(frame: Any) -> pa.Table:
+    # Through the stream interface polars gives its text in a type that older versions of pyarrow cannot convert.
+    return pa.table(frame.to_arrow() if hasattr(frame, "to_arrow") else frame)
+
+
+def held_whole(source: Any) -> Any:
+    """Return a stream of Arrow batches as a table, since it may be readable only once, and anything else as it is."""
+    is_stream = hasattr(source, "__arrow_c_stream__") and not any(hasattr(source, name) for name in ("iloc", "slice"))
+    return pa.table(source) if is_stream else source
 
 
 def open_memory_labels(labels: Any) -> Table:
@@ -66,7 +75,7 @@ class NumpyFile:
     In an `.npz`, a 1-D array is a column named by its key, and a 2-D array `x` is the columns `x0`, `x1` and so on.
     """
 
-    def __init__(self, path: Path, origin: str) -> None:
+    def __init__(self, path: Path | IO[bytes], origin: str) -> None:
         self._origin, self._arrays = origin, self.load(path, origin)
         shapes = {key: np.shape(array) for key, array in self._arrays.items()}
         if len({shape[:1] for shape in shapes.values()}) != 1 or any(len(s) not in (1, 2) for s in shapes.values()):
@@ -78,10 +87,10 @@ class NumpyFile:
         self.values_in_a_row = len(self.whole().names)
 
     @staticmethod
-    def load(path: Path, origin: str) -> dict[str, np.ndarray]:
+    def load(path: Path | IO[bytes], origin: str) -> dict[str, np.ndarray]:
         """Returns the arrays by their keys. That of an `.npy` file is empty."""
         try:
-            loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+            loaded = np.load(path, mmap_mode="r" if isinstance(path, Path) else None, allow_pickle=False)
             if isinstance(loaded, np.ndarray):
                 return {"": loaded}
             with loaded:

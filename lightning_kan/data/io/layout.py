@@ -1,22 +1,24 @@
 """Works out from the first lines of a text file where its table starts, and how its cells are separated."""
 
-import csv
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import NamedTuple
 
-from lightning_kan.data.errors import DataError, quoted
+from lightning_kan.data.errors import DataError, check_columns, quoted
 from lightning_kan.data.io.cells import MISSING
+from lightning_kan.data.io.records import Dialect
 from lightning_kan.data.io.table import CsvOptions, Hints, fold, positional_names
+from lightning_kan.data.io.text import count_lines
 
 log = logging.getLogger(__name__)
 
 SAMPLE_LINES = 200
 # In the order that breaks a tie: commas also occur inside numbers, and spaces inside anything.
-DELIMITERS = "\t;|, "
+DELIMITERS = ("\t", ";", "|", ",", "::", " ")
+TOTALS = {"total", "totals", "grand total", "sum"}
 NUMERIC = re.compile(r"[-+\u2212($€£]*[.,]?\d[\d.,/:' \xa0\u202f-]*([eE][-+]?\d+|T[\d:.+Z-]+)?[)%€ ]*|[-+]?inf")
 # A row of only these is a rule or a spacer.
 BLANK = re.compile("[\\s\xa0-]*")
@@ -30,7 +32,7 @@ class Layout:
     """Where the table in a text file starts, and how it is written.
 
     Attributes:
-        delimiter: The character between cells.
+        delimiter: What stands between cells.
         skipped_lines: The number of lines above the first row of data.
         cells: The number of cells in a row, with any empty ones at its end.
         names: The column names.
@@ -66,23 +68,33 @@ def find_layout(lines: list[str], origin: str, options: CsvOptions, hints: Hints
     if sample and (declared := re.fullmatch(r'"?sep=([\t -~])"?[,;\t]*\s*', sample[0], re.IGNORECASE)):
         delimiter, sample[0] = delimiter or declared[1], "\n"
     sample = ["\n" if line.startswith("```") else line for line in sample]
-    try:
-        delimiter = delimiter or _find_delimiter(sample)
-        rows = _rows(sample, delimiter)
-    except csv.Error as error:
-        raise DataError(
-            f"{origin} does not start like a table ({error}); give a table whose cells are within the limit"
-        ) from error
+    for line in sample:
+        check_columns(1 + max(map(line.count, {*DELIMITERS[:-1], delimiter or ","} - {" "})), origin)
+    delimiter, rows = _find_delimiter(sample) if delimiter is None else (delimiter, _rows(sample, delimiter))
+    # Between bare commas, a cell too many in each row is more likely a decimal comma than R's row name.
+    from_r = delimiter != "," or any(line.startswith('"') for line in sample)
+    return layout_of(rows, delimiter, origin, options, hints, row_names=from_r)
+
+
+def layout_of(
+    rows: list[Row], delimiter: str, origin: str, options: CsvOptions, hints: Hints, *, row_names: bool = False
+) -> Layout:
+    """The layout of a file or a sheet that starts with these rows. With `row_names`, the header may be a cell short."""
     if not rows:
         raise DataError(f"{origin} is empty; export the table again")
 
     first, named = _find_start(rows, origin, options.header, hints)
+    if row_names and (options.header or (options.header is None and not named)) and (short := _short_header(rows)) >= 0:
+        first, named = short, True
     if first:
         log.info("the table in %s starts at line %d; the lines above it are skipped", origin, rows[first].start + 1)
     body = rows[first + named :]
     cells = _usual_width(body or rows[first:])
     if named:
         header = rows[first]
+        if row_names and _lacks_row_names(header, body):
+            log.info("the header of %s is one cell short, so each row's first cell is taken as its name", origin)
+            header = header._replace(cells=["", *header.cells])
         # A column with neither a name nor values is only a separator at the end of each line.
         width = max(header.length, min(len(header.cells), max((row.length for row in body), default=0)))
         names = [name or f"Unnamed: {position}" for position, name in enumerate(header.cells[:width])]
@@ -93,21 +105,26 @@ def find_layout(lines: list[str], origin: str, options: CsvOptions, hints: Hints
     return Layout(delimiter, skipped, max(cells, len(names)), names, named, decimal)
 
 
-def csv_reader(lines: Iterable[str], delimiter: str, *, strict: bool = False) -> Any:
-    """A `csv.reader`, for which a space as the delimiter stands for any run of spaces and tabs."""
-    if delimiter == " ":
-        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+def first_lines(text: str) -> list[str]:
+    """The lines from which the layout is worked out, each with its ending."""
+    return [line[0] for line in islice(re.finditer(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]+", text), SAMPLE_LINES)]
+
+
+def is_total(word: object) -> bool:
+    return isinstance(word, str) and fold(word).rstrip(":") in TOTALS
+
+
+def totals_error(word: object, origin: str) -> DataError:
+    return DataError(f"the last row of {origin} starts with {word!r}, so it holds totals, not data; remove it")
 
 
 def _rows(sample: list[str], delimiter: str) -> list[Row]:
-    reader = csv_reader(sample, delimiter)
     rows, start = [], 0
-    for cells in reader:
-        cells = [cell.strip() for cell in cells]
+    for cells in Dialect("".join(sample), delimiter).records():
+        end = start + 1 + count_lines(" ".join(cells))
         if not all(map(BLANK.fullmatch, cells)):
-            rows.append(Row(start, reader.line_num, cells))
-        start = reader.line_num
+            rows.append(Row(start, end, [*map(str.strip, cells)]))
+        start = end
     return rows
 
 
@@ -116,24 +133,41 @@ def _usual_width(rows: list[Row]) -> int:
     return max(counts, key=lambda width: (counts[width], width))
 
 
-def _find_delimiter(sample: list[str]) -> str:
-    """The delimiter under which most rows have the same number of cells."""
-    shares: dict[str, float] = {}
+def _find_delimiter(sample: list[str]) -> tuple[str, list[Row]]:
+    """The delimiter under which most rows have the same number of cells, and those rows."""
+    best: tuple[float, str, list[Row]] | None = None
     for delimiter in DELIMITERS:
-        if not any(delimiter in line for line in sample):
+        if (best and best[0] == 1) or not any(delimiter in line for line in sample):
             continue
-        try:
-            rows = _rows(sample, delimiter)
-        except csv.Error:  # quotes pair up wrongly under the wrong delimiter
-            continue
-        if not rows:
-            return delimiter
+        if not (rows := _rows(sample, delimiter)):
+            return delimiter, rows
         width = _usual_width(rows)
         share = sum(len(row.cells) == width for row in rows) / len(rows)
-        within_text = delimiter == " " and share < 1 and (bool(shares) or width < 3)
-        if width > 1 and not within_text:
-            shares[delimiter] = share
-    return max(shares, key=shares.__getitem__, default=",")
+        within_text = delimiter == " " and share < 1 and (best is not None or width < 3)
+        if width > 1 and not within_text and (best is None or share > best[0]):
+            best = share, delimiter, rows
+    return (",", _rows(sample, ",")) if best is None else best[1:]
+
+
+def _lacks_row_names(header: Row, body: list[Row]) -> bool:
+    """Whether a row is a header as R's `write.table` leaves it: one cell short, above rows that start with a name."""
+    width, names = len(header.cells) + 1, [row.cells[0] for row in body]
+    return (
+        all(header.cells)
+        and len(set(names)) == len(names) > 1
+        and all(len(row.cells) == width for row in body[:-1])
+        and any(row.length == width for row in body)
+        and not any(map(DECIMAL_POINT.fullmatch, names))
+    )
+
+
+def _short_header(rows: list[Row]) -> int:
+    """Which row is a header that lacks the row names, or -1. A title can be one cell short by chance."""
+    width = _usual_width(rows)
+    first = next(i for i, row in enumerate(rows) if len(row.cells) == width)
+    are_names = rows[first].cells[0] == "1" or not any(_is_number(row.cells[0]) for row in rows[first:])
+    is_header = first and rows[first - 1].length > 1 and are_names and _lacks_row_names(rows[first - 1], rows[first:])
+    return first - 1 if is_header else -1
 
 
 def _find_start(rows: list[Row], origin: str, header: bool | None, hints: Hints) -> tuple[int, bool]:

@@ -1,33 +1,26 @@
-"""Chooses the reader for whatever a user gives, and joins the files of a folder or a glob."""
+"""Chooses the reader for whatever a user gives, and joins the files of a folder, a glob or a list."""
 
-import difflib
-import glob
-import os
 import re
-import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
+from itertools import chain
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import pyarrow as pa
 
+from lightning_kan._core.files import AnyPath, as_path, is_path
 from lightning_kan.data.errors import DataError, quoted
-from lightning_kan.data.io.arrays import NumpyFile, open_memory, open_memory_labels
+from lightning_kan.data.io.arrays import NumpyFile, as_arrow, held_whole, open_memory, open_memory_labels
+from lightning_kan.data.io.arrow import BatchFile, ParquetFile, in_chunks, read_json_lines
 from lightning_kan.data.io.cells import as_text
-from lightning_kan.data.io.delimited import GZIP, read_delimited, read_lines
-from lightning_kan.data.io.parquet import ParquetFile
+from lightning_kan.data.io.delimited import read_delimited
+from lightning_kan.data.io.files import File, find_files, open_file
+from lightning_kan.data.io.formats import check_text, format_of
 from lightning_kan.data.io.shards import MANIFEST, Store
 from lightning_kan.data.io.table import CsvOptions, Hints, Table, rows_in_a_chunk, untyped
-from lightning_kan.data.io.workbook import read_sheet
-
-_BINARY_KINDS = {
-    **dict.fromkeys((".parquet", ".pq"), "a Parquet file"),
-    **dict.fromkeys((".npy", ".npz"), "a NumPy file"),
-    ".xlsx": "an Excel workbook",
-}
+from lightning_kan.data.io.text import in_blocks, read_text
+from lightning_kan.data.io.workbook import read_workbook
 
 
 @dataclass(frozen=True)
@@ -49,7 +42,7 @@ class Source:
     read_whole: Callable[[], Table] | None = None
     size: int = 0
     rows: int | None = None
-    files: list[Path] = field(default_factory=list)
+    files: list[AnyPath] = field(default_factory=list)
     converted: bool = False
     read_part: Callable[[slice, list[str] | None], Iterator[Table]] | None = None
 
@@ -75,28 +68,35 @@ class Source:
         return DataError(f"{self.origin} has no rows; give a table with data in it")
 
 
+def names_files(source: Any) -> bool:
+    """Whether a source is a path or a URL, or a list of them."""
+    return is_path(source) or (isinstance(source, list | tuple) and bool(source) and all(map(is_path, source)))
+
+
 def open_source(source: Any, options: CsvOptions | None = None, hints: Hints | None = None) -> Source:
-    """Opens a file, a folder, a glob, a pandas, polars or Arrow frame, or an (n, columns) array or tensor."""
+    """Opens files, folders and globs, by path or URL; a frame, a data set or a stream; or an (n, columns) array."""
     options, hints = options or CsvOptions(), hints or Hints()
-    if not isinstance(source, str | os.PathLike):
-        return _open_memory(source, options)
-    path = Path(source).expanduser()
-    origin = repr(str(path))
+    if not names_files(source):
+        return _with_options(_open_memory(held_whole(source)), options)
+    paths = [as_path(each) for each in ([source] if is_path(source) else source)]
+    origin = quoted([*map(str, paths)], 2) if len(paths) > 1 else repr(str(paths[0]))
     try:
-        if (path / MANIFEST).is_file():
-            store = Store(path)
+        if len(paths) == 1 and (paths[0] / MANIFEST).is_file():
+            store = Store(paths[0])
             return Source(origin, store.chunks, store.whole, rows=store.manifest.rows, converted=True)
-        root, files = _find_files(path)
-        if files == [path]:
-            return replace(_open_file(path, options, hints), files=files)
-        sizes = [(part.size, part.rows) for part in (_open_file(file, options, hints) for file in files)]
+        found = [pair for path in paths for pair in find_files(path).items()]
+        if (files := [file for file, _ in found]) == paths[:1]:
+            return replace(_open_file(open_file(paths[0]), options, hints), files=files)
+        sizes = [(part.size, part.rows) for part in (_open_file(open_file(file), options, hints) for file in files)]
     except OSError as error:
-        raise DataError(f"cannot read {origin} ({error.strerror}); check the path and its permissions") from error
+        raise DataError(
+            f"cannot read {origin} ({error.strerror or error}); check the path and its permissions"
+        ) from error
 
     def chunks() -> Iterator[Table]:
-        for file in files:  # Each is opened again, so that thousands of files are never open at once.
-            for chunk in _open_file(file, options, hints).read_chunks():
-                yield _with_partitions(chunk, file.relative_to(root))
+        for file, partitions in found:  # Each is opened again, so that thousands of files are never open at once.
+            for chunk in _open_file(open_file(file), options, hints).read_chunks():
+                yield _with_partitions(chunk, partitions)
 
     known = [rows for _, rows in sizes if rows is not None]
     rows = sum(known) if len(known) == len(files) else None
@@ -105,118 +105,71 @@ def open_source(source: Any, options: CsvOptions | None = None, hints: Hints | N
 
 def open_labels(labels: Any, options: CsvOptions | None = None, hints: Hints | None = None) -> Table:
     """Opens a file of labels, or labels shaped (n) or (n, labels)."""
-    if isinstance(labels, str | os.PathLike):
-        return open_source(labels, options, hints).whole()
-    return open_memory_labels(labels)
+    return open_source(labels, options, hints).whole() if is_path(labels) else open_memory_labels(labels)
 
 
-def _find_files(path: Path) -> tuple[Path, list[Path]]:
-    """Returns the folder below which the files lie, and the files, with `part-2` before `part-10`.
-
-    A folder stands for its Parquet files, at any depth. Raises DataError where there are none.
-    """
-    origin = repr(str(path))
-    if path.is_dir():
-        root, files = path, _parquet_files(path)
-        if not files:
-            held = quoted(sorted(os.listdir(path))) or "nothing"
-            raise DataError(
-                f"{origin} is a folder with no Parquet files and no finished shards (it holds {held}); "
-                "name one file, or give a glob such as '*.csv'"
-            )
-    elif path.exists():
-        return path.parent, [path]
-    elif re.search(r"[*?\[]", str(path)):
-        root = Path(*takewhile(lambda part: not re.search(r"[*?\[]", part), path.parts))
-        files = [file for name in glob.glob(str(path), recursive=True) if _is_data(file := Path(name), root)]
-        if not files:
-            raise DataError(f"no file matches {origin}; check the pattern")
-    else:
-        close = difflib.get_close_matches(path.name, os.listdir(path.parent), n=1) if path.parent.is_dir() else []
-        advice = f"did you mean {str(path.with_name(close[0]))!r}?" if close else "check the path"
-        raise DataError(f"file {origin} not found; {advice}")
-    return root, sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(24), str(file)))
-
-
-def _is_data(file: Path, root: Path) -> bool:
-    # Spark and its kin mark their own files, such as _SUCCESS and .crc, in this way.
-    marked = any(part.startswith((".", "_")) and "=" not in part for part in file.relative_to(root).parts)
-    return not marked and file.is_file()
-
-
-def _parquet_files(folder: Path) -> list[Path]:
-    def is_parquet(file: Path) -> bool:
-        with file.open("rb") as stream:
-            return file.suffix.lower() in (".parquet", ".pq") or stream.read(4) == b"PAR1"
-
-    return [file for file in folder.rglob("*") if _is_data(file, folder) and is_parquet(file)]
-
-
-def _open_memory(source: Any, options: CsvOptions) -> Source:
-    table = replace(open_memory(source), options=options)
+def _open_memory(source: Any) -> Source:
+    if hasattr(source, "collect_batches"):  # A polars LazyFrame.
+        return Source("the lazy frame", lambda: in_chunks(map(as_arrow, source.collect_batches()), "the lazy frame"))
+    if hasattr(source, "count_rows"):  # A pyarrow Dataset or Scanner.
+        return Source("the data set", lambda: in_chunks(source.to_batches(), "the data set"))
+    table = open_memory(source)
 
     def chunks() -> Iterator[Table]:
-        if not hasattr(source, "__getitem__"):  # A stream of Arrow batches, which has been read already.
-            yield table
-            return
         step = rows_in_a_chunk(len(table.names))
-        for start in range(0, table.rows, step):
-            yield replace(open_memory(source, slice(start, start + step)), options=options)
+        return (open_memory(source, slice(start, start + step)) for start in range(0, table.rows, step))
 
     return Source(table.origin, chunks, lambda: table, rows=table.rows)
 
 
-def _open_file(path: Path, options: CsvOptions, hints: Hints) -> Source:
-    origin = repr(str(path))
-    with path.open("rb") as file:
-        # A pipe can be read only once.
-        head = file.read(12) if path.is_file() else file.read()
-    size = path.stat().st_size
-    if head.startswith(b"PK") and (_is_workbook(path) or path.suffix.lower() in (".xlsx", ".xlsm")):
-        options, hints = replace(options, delimiter=","), replace(hints, fallback=replace(hints.fallback, decimal="."))
-        return Source(
-            origin,
-            lambda: read_delimited(read_sheet(path, origin, options.sheet), origin, options, hints),
-            size=size * 8,
-        )
-    if head.startswith(b"PK\x03\x04") and path.suffix.lower() != ".npz":
-        raise DataError(f"{origin} is a zip archive but no whole Excel workbook; unpack it, or save it again")
-    if head.startswith(b"\xd0\xcf\x11\xe0"):
-        raise DataError(f"{origin} is an old or encrypted Excel workbook; save it as xlsx with no password")
-    if head.startswith((b"PAR1", b"\x93NUMPY", b"PK\x03\x04")):
-        typed = ParquetFile(path, origin) if head.startswith(b"PAR1") else NumpyFile(path, origin)
-        return Source(
-            origin,
-            lambda: (replace(chunk, options=options) for chunk in typed.chunks()),
-            lambda: replace(typed.whole(), options=options),
-            size=4 * typed.rows * typed.values_in_a_row,
-            rows=typed.rows,
-            read_part=typed.part if isinstance(typed, ParquetFile) and options == CsvOptions() else None,
-        )
-    if head and (kind := _BINARY_KINDS.get(path.suffix.lower())):
-        raise DataError(f"{origin} is not {kind}, as it starts with {head[:12]!r}; export it again or rename it")
+def _open_file(file: File, options: CsvOptions, hints: Hints) -> Source:
+    kind, origin = format_of(file), file.origin
+    if kind == "text":
+        return _open_text(file, options, hints)
+    if kind == "Excel":
+        return Source(origin, lambda: read_workbook(file, options, hints), size=8 * file.size)
+    if kind in ("Arrow", "ORC"):
+        batches = BatchFile(file, kind)
+        return _with_options(Source(origin, batches.chunks, size=batches.size), options)
+    typed = ParquetFile(file) if kind == "Parquet" else _open_numpy(file)
+    part = typed.part if isinstance(typed, ParquetFile) and options == CsvOptions() else None
+    size = 4 * typed.rows * typed.values_in_a_row
+    return _with_options(Source(origin, typed.chunks, typed.whole, size, typed.rows, read_part=part), options)
+
+
+def _open_numpy(file: File) -> NumpyFile:
+    if isinstance(file.path, Path) and file.path.is_file() and not file.compression:
+        return NumpyFile(file.path, file.origin)
+    with file.open() as stream:
+        return NumpyFile(stream, file.origin)
+
+
+def _open_text(file: File, options: CsvOptions, hints: Hints) -> Source:
+    def text() -> Iterator[str]:
+        return read_text(file, options.encoding, hints.fallback.encoding or "cp1252")
 
     def chunks() -> Iterator[Table]:
-        lines = read_lines(
-            path if path.is_file() else head, origin, options.encoding, hints.fallback.encoding or "cp1252"
-        )
-        return read_delimited(lines, origin, options, hints)
+        check_text(start := next(pieces := text(), ""), file)
+        if re.match(r'\s*\{\s*["}]', start):
+            records = read_json_lines(lambda: in_blocks(text(), quotes=False), file.origin)
+            return (replace(chunk, options=options) for chunk in records)
+        return read_delimited(in_blocks(chain([start], pieces)), file.origin, options, hints)
 
-    return Source(origin, chunks, size=size * (8 if head.startswith(GZIP) else 2))
-
-
-def _is_workbook(path: Path) -> bool:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return "xl/workbook.xml" in archive.namelist()
-    except zipfile.BadZipFile:
-        return False
+    return Source(file.origin, chunks, size=2 * file.size)
 
 
-def _with_partitions(table: Table, path: Path) -> Table:
+def _with_options(source: Source, options: CsvOptions) -> Source:
+    """Have the tables of a typed source carry the options, which say how their text cells write numbers and dates."""
+    whole = source.read_whole
+    return replace(
+        source,
+        read_chunks=lambda: (replace(chunk, options=options) for chunk in source.read_chunks()),
+        read_whole=None if whole is None else lambda: replace(whole(), options=options),
+    )
+
+
+def _with_partitions(table: Table, cells: dict[str, str | None]) -> Table:
     """Adds the columns that Spark and Arrow move out of a file and into folder names, such as `split=train`."""
-    pairs = [[*map(unquote, folder.split("=", 1))] for folder in path.parts[:-1] if "=" in folder]
-    cells = {name: None if cell == "__HIVE_DEFAULT_PARTITION__" else cell for name, cell in pairs}
     names = [*table.names, *(name for name in cells if name not in table.names)]
 
     def read(position: int) -> pa.Array:

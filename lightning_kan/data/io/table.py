@@ -29,7 +29,7 @@ class CsvOptions:
 
     Args:
         header: Whether the first row of the table holds the column names.
-        delimiter: The character between cells. A space stands for any run of spaces and tabs.
+        delimiter: What stands between cells. A space stands for any run of spaces and tabs.
         encoding: The name of a Python codec, such as cp1251.
         decimal: The decimal mark, a point or a comma.
         date_format: A strptime format for the dates that are not in ISO order.
@@ -53,8 +53,8 @@ class CsvOptions:
     def __post_init__(self) -> None:
         if self.delimiter == "\\t":  # as a shell passes it
             object.__setattr__(self, "delimiter", "\t")
-        if self.delimiter is not None and (len(self.delimiter.encode()) != 1 or self.delimiter in '"\r\n'):
-            raise DataError(f"csv.delimiter is {self.delimiter!r}; give one ASCII character, such as ';'")
+        if self.delimiter is not None and not re.fullmatch(r'[^"\r\n]{1,8}', self.delimiter):
+            raise DataError(f"csv.delimiter is {self.delimiter!r}; give what stands between cells, such as ';' or '::'")
         if self.decimal not in (None, ".", ","):
             raise DataError(f"csv.decimal is {self.decimal!r}; give '.' or ','")
 
