@@ -46,8 +46,8 @@ class TableDataModule(LightningDataModule, SharedData):
     read until a loader or `preprocessing` is asked for; a mistake in the data then raises DataError.
 
     Args:
-        path: A CSV, TSV, Parquet, xlsx, npy or npz file, a folder of Parquet files or of shards, or a glob. From
-            Python, also a pandas, polars or Arrow frame, or a 2-D array or tensor.
+        path: A file (CSV, Parquet, Arrow, ORC, JSON Lines, LIBSVM, xlsx or NumPy), a folder, a glob or a list, by
+            path or URL. From Python, also a frame, an Arrow data set or stream, or a 2-D array or sparse matrix.
         target: The column of labels, as a name, a position or a glob, or a list of those. From Python, also the
             labels themselves, shaped (n) or (n, labels). A fitted preprocessing supplies the default.
         split_column: A column that holds train, val or test. A fitted preprocessing supplies the default.

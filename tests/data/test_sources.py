@@ -121,12 +121,12 @@ def test_each_object_can_be_read_again_for_another_model(kind, tmp_path):
 
 def test_json_lines_take_late_keys_nested_objects_and_lists(tmp_path):
     lines = ['{"a": 1, "user": null, "v": [1, 2]}'] * 200 + [
-        '{"a": 2.5, "user": {"age": 30}, "late": "NA", "v": [3, 4]}'
+        '{"a": 2.5, "user": {"age": 30}, "late": "NaN", "v": [3, NaN]}'
     ]
     (tmp_path / "t.json").write_text("\n".join(lines))
     table = open_source(tmp_path / "t.json").whole()
     last = {name: table.column(name)[-1].as_py() for name in table.names}
-    assert (table.rows, last) == (201, {"a": 2.5, "user.age": 30, "late": "NA", "v": [3, 4]})
+    assert (table.rows, last) == (201, {"a": 2.5, "user.age": 30, "late": "NaN", "v": [3, None]})
     assert table.column("late").null_count == 200
 
 

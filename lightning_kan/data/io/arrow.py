@@ -110,6 +110,8 @@ def _json_tables(blocks: Iterator[str], origin: str) -> Iterator[pa.Table]:
 
     line = 1
     for block in blocks:
+        if "NaN" in block:  # Python's json writes that, but it is no JSON.
+            block = re.sub(r'("(?:[^"\\]|\\.)*+")|NaN', lambda found: found[1] or "null", block)
         try:
             reading = json.ReadOptions(use_threads=False, block_size=len(data := block.encode()) + 1)
             table = json.read_json(pa.BufferReader(data), reading) if block.strip() else pa.table({})

@@ -150,7 +150,7 @@ def _open_text(file: File, options: CsvOptions, hints: Hints) -> Source:
 
     def chunks() -> Iterator[Table]:
         check_text(start := next(pieces := text(), ""), file)
-        if re.match(r'\s*\{\s*["}]', start):
+        if re.match(r'(\s*+(```|//).*+)*+\s*\{\s*["}]', start):
             records = read_json_lines(lambda: in_blocks(text(), quotes=False), file.origin)
             return (replace(chunk, options=options) for chunk in records)
         return read_delimited(in_blocks(chain([start], pieces)), file.origin, options, hints)

@@ -111,11 +111,10 @@ def _column(cells: Cells) -> pa.Array:
         )
     words = [None if cell in (None, "") else str(cell) for cell in cells]
     text = pa.array(words, pa.large_string())
-    if kinds == {str}:
-        distinct = [word.strip() for word in set(words) if word]
-        are_numbers = any(map(NUMERIC.fullmatch, distinct)) and not any(
-            re.fullmatch(r"0\d+", word) for word in distinct
-        )
-        if not (are_numbers or looks_like_dates(text)):
-            return text
+    distinct = [word.strip() for word in set(words) if word]
+    if all(re.fullmatch(r"0|-?[1-9]\d{0,14}", word) for word in distinct):
+        return pa.array([None if word is None else int(word) for word in words], pa.int64())
+    are_numbers = any(map(NUMERIC.fullmatch, distinct)) and not any(re.fullmatch(r"0\d+", word) for word in distinct)
+    if kinds == {str} and not (are_numbers or looks_like_dates(text)):
+        return text
     return untyped(text)
