@@ -13,12 +13,12 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import csv
 
-from benchmarks.report import machine
+from benchmarks.report import hardware
 
-_READ = """
-import json, resource, sys, time
+_READ = r"""
+import json, re, sys, time
 from lightning_kan import TableDataModule
-peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+peak = lambda: int(re.search(r"VmHWM:\D*(\d+)", open("/proc/self/status").read())[1]) / 1024
 before, began = peak(), time.perf_counter()
 TableDataModule(sys.argv[1], "label", stream=False).train_dataloader()
 print(json.dumps([time.perf_counter() - began, peak() - before]))
@@ -47,7 +47,7 @@ def main() -> None:
     parser.add_argument("--against", type=Path, help="The folder of another checkout.")
     options = parser.parse_args()
     checkouts = {"this": Path(__file__).parents[1]} | ({"other": options.against.resolve()} if options.against else {})
-    print(f"{machine()}\n\n| Rows | Checkout | Seconds | Peak MB |\n|--:|---|--:|--:|")
+    print(f"{hardware()}\n\n| Rows | Checkout | Seconds | Peak MB |\n|--:|---|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
         for rows in options.rows:
             write_table(table := Path(folder, "table.csv"), rows)
