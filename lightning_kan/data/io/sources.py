@@ -109,9 +109,9 @@ def open_labels(labels: Any, options: CsvOptions | None = None, hints: Hints | N
 
 
 def _open_memory(source: Any) -> Source:
-    if hasattr(source, "collect_batches"):  # A polars LazyFrame.
+    if hasattr(type(source), "collect_batches"):  # A polars LazyFrame.
         return Source("the lazy frame", lambda: in_chunks(map(as_arrow, source.collect_batches()), "the lazy frame"))
-    if hasattr(source, "count_rows"):  # A pyarrow Dataset or Scanner.
+    if hasattr(type(source), "count_rows"):  # A pyarrow Dataset or Scanner.
         return Source("the data set", lambda: in_chunks(source.to_batches(), "the data set"))
     table = open_memory(source)
 
