@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
+from lightning_kan._core.sizes import show_bytes
 from lightning_kan.matrix import memory
 from lightning_kan.matrix.communicator import Communicator
-from lightning_kan.matrix.memory import show_bytes
 
 _MOST_RANKS = 4096
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from lightning_kan._core.partition import steps
+from lightning_kan._core.sizes import show_bytes
 from lightning_kan.matrix.communicator import Communicator
-from lightning_kan.matrix.memory import show_bytes
 
 _SPILLED_FROM_BYTES, _PIECE_BYTES = 32 << 20, 4 << 20
 

@@ -19,6 +19,7 @@ from lightning_kan._core.checkpoint import CheckpointError, our_entry, stamp
 from lightning_kan._core.history import PREFIX, Record
 from lightning_kan._core.hyperparameters import MACHINE_OPTIONS, as_builtins, refuse_other_options
 from lightning_kan._core.protocols import JobStrategy, ShardedSolver, implements, internal
+from lightning_kan._core.sizes import parse_bytes
 from lightning_kan._lightning.loops import SolverFitLoop, install_solver_loop
 from lightning_kan._lightning.module import BaseModule
 from lightning_kan._lightning.trainer import (
@@ -30,7 +31,7 @@ from lightning_kan._lightning.trainer import (
     solver_answers_monitors,
 )
 from lightning_kan.matrix import Communicator
-from lightning_kan.matrix.memory import own_share, parse_bytes, shared_bytes
+from lightning_kan.matrix.memory import own_share, shared_bytes
 from lightning_kan.matrix.planner import MemoryPlan, make_plan
 from lightning_kan.solvers import checks
 from lightning_kan.solvers.driver import Driver, Effort, Limits, SolverSpec, Stopping

@@ -6,6 +6,7 @@ import psutil
 import pytest
 import torch
 
+from lightning_kan._core.sizes import parse_bytes
 from lightning_kan.matrix import MemoryPlanError, RankLostError, memory, spill
 from lightning_kan.matrix.blocks import Blocks, is_out_of_memory
 from lightning_kan.matrix.planner import Needs, Problem, find_budget, make_plan, plan_together
@@ -20,7 +21,7 @@ PROBLEM = Problem("Toy", lambda ranks, width: Needs({"the table": 1000 * width /
     ("text", "count"), [(12, 12), (1e9, 10**9), ("1.5GB", 15 * 10**8), ("2 KiB", 2048), ("3m", 3e6)]
 )
 def test_sizes_are_read_as_people_write_them(text, count):
-    assert memory.parse_bytes(text) == count
+    assert parse_bytes(text) == count
 
 
 @pytest.mark.parametrize(("budget", "block", "cache"), [(8010, 1, 0), (8207, 20, 1), (8800, 50, 50), (10**9, 50, 100)])
