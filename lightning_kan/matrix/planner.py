@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lightning_kan._core.sizes import show_bytes
+from lightning_kan._core.sizes import parse_bytes, show_bytes
 from lightning_kan.matrix import memory
 from lightning_kan.matrix.communicator import Communicator
 
@@ -103,7 +103,7 @@ def find_budget(
 ) -> int:
     """Return this rank's budget: the given one, or `slack` of its share of what can be allocated now. Collective."""
     if given is not None:
-        return memory.parse_bytes(given)
+        return parse_bytes(given)
     found = communicator.gather_objects((memory.device_identity(device), memory.shared_bytes(device)))
     sharing = [free for identity, free in found if identity == found[communicator.rank][0]]
     return int(slack * (held + memory.own_share(device, min(sharing) / len(sharing))))
