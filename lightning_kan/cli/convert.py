@@ -10,8 +10,8 @@ from lightning_kan.data import CsvOptions, convert
 
 def run_convert(arguments: list[str]) -> None:
     parser = parser_of("convert")
-    parser.add_argument("source", type=str, help="A file, a folder of Parquet files, or a glob.")
-    parser.add_argument("destination", type=str, help="A folder that is empty or does not exist yet.")
+    parser.add_argument("source", type=str, help="A file, a folder of Parquet files, or a glob, as a path or a URL.")
+    parser.add_argument("destination", type=str, help="A folder, or its URL, that is empty or does not exist yet.")
     parser.add_argument(
         "--dtype", type=Literal["float32", "float16"], default="float32", help="How numbers are stored."
     )

@@ -62,6 +62,14 @@ def identity(path: AnyPath) -> tuple[str, int, int | str]:
     return str(path), details["size"] or 0, str(details)
 
 
+def read_bytes(path: AnyPath, count: int | None = None) -> bytes:
+    """A file's bytes as they are now, or the first `count` of them, with none of an open remote file's read-ahead."""
+    if not isinstance(path, Path):
+        return bytes(path.fs.cat_file(path.path, start=None if count is None else 0, end=count))
+    with path.open("rb") as file:
+        return file.read(count)
+
+
 def local_copy(path: AnyPath) -> Path:
     """Returns a local file as it is, and for a remote one its copy in the cache, fetching that if need be.
 

@@ -23,7 +23,9 @@ from typing import Any, Literal, Self
 import numpy as np
 import pyarrow as pa
 
+from lightning_kan._core.files import AnyPath
 from lightning_kan.data.errors import DataError
+from lightning_kan.data.io.cache import held, local_copy, read_bytes
 from lightning_kan.data.io.table import CsvOptions, Table, rows_in_a_chunk
 from lightning_kan.data.io.values import Kind
 
@@ -117,10 +119,10 @@ class Manifest:
         return json.dumps({"format": FORMAT, **asdict(self)})
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: AnyPath) -> Self:
         """Reads a folder's manifest. Raises DataError if it is damaged or of a newer format."""
         try:
-            fields = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
+            fields = json.loads(read_bytes(folder / MANIFEST))
             if (version := fields.pop("format")) <= FORMAT:
                 return cls(**fields | {"columns": [Column(**column) for column in fields["columns"]]})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -135,25 +137,34 @@ def shard_name(number: int) -> str:
     return f"rows-{number:05d}.npy"
 
 
-def _damaged(path: Path, cause: str) -> DataError:
+def _damaged(path: AnyPath, cause: str) -> DataError:
     return DataError(f"{str(path)!r} is missing, truncated or damaged ({cause}); copy or convert the table again")
 
 
 class Records:
-    """A folder's memory-mapped rows, pickled as its path. A missing or cut shard raises DataError at first use."""
+    """A folder's memory-mapped rows, pickled as its path. A missing or cut shard raises DataError at first use.
 
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
+    A remote file is fetched when it is first read. The copies that are kept travel in a pickle, so that every worker
+    reads the bytes that were checked, whatever becomes of the remote ones.
+    """
+
+    def __init__(self, folder: AnyPath, manifest: Manifest) -> None:
         if sys.byteorder != "little":  # The kernels take the records' bytes as they lie.
             raise DataError("shards cannot be read on a big-endian machine; give their source, with stream=False")
-        self.folder = folder.absolute()
+        self.folder = held(folder.absolute()) if isinstance(folder, Path) else folder
         self.rows = manifest.rows
         self.dtype = manifest.record
         self._shard_rows = manifest.shard_rows
         self._checksums = manifest.checksums
-        self._verified = False
+        self._verified: dict[int, Path] = {}
+        """The local file of each shard that has passed its checksum and is kept."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_shards", "_starts")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        files = state["_verified"] if isinstance(state["_verified"], dict) else {}  # An earlier release kept a flag.
+        vars(self).update(state, _verified={number: file for number, file in files.items() if file.exists()})
 
     def addresses(self, rows: np.ndarray) -> np.ndarray:
         """Where each row's record lies in this process's memory, for as long as this object lives."""
@@ -173,24 +184,44 @@ class Records:
             start = len(memory) - records.nbytes + first % self._shard_rows * size
             memory.madvise(mmap.MADV_WILLNEED, start - start % page, start % page + (last - first + 1) * size)
 
-    def blocks(self) -> Iterator[np.ndarray]:
-        """Yields all records in order. The first whole pass raises DataError at the end of a shard that is damaged."""
-        step = rows_in_a_chunk(self.dtype.itemsize // 4)
-        for number, (_, records) in enumerate(self._shards):
-            checksum = 0
-            for start in range(0, len(records), step):
-                block = records[start : start + step]
-                if not self._verified:
-                    checksum = zlib.crc32(block.view(np.uint8).data, checksum)
-                    if start + step >= len(records) and checksum != self._checksums[number]:
-                        raise _damaged(self.folder / shard_name(number), "its checksum has changed")
-                yield block
-        self._verified = True
+    def blocks(self, *, keep: bool = True) -> Iterator[np.ndarray]:
+        """Yields all records in order. Raises DataError at the end of a shard that is damaged.
+
+        Without `keep`, the cache may drop each remote shard's copy once it has been read.
+        """
+        if isinstance(self.folder, Path):  # Looking costs nothing, so a missing shard is found before a long pass.
+            for number in self._numbers:
+                self._map(number, self.folder / shard_name(number))
+        return (block for number in self._numbers for block in self._blocks_of(number, keep))
 
     def verify(self) -> None:
-        if not self._verified:
+        if len(self._verified) < len(self._numbers):
             for _ in self.blocks():
                 pass
+
+    def damaged(self, file: Path, cause: str) -> DataError:
+        """The error for one of the folder's files. A copy is removed, since the fault may be in the copy alone."""
+        if not isinstance(self.folder, Path):
+            file.unlink(missing_ok=True)
+        return _damaged(self.folder / file.name, cause)
+
+    @property
+    def _numbers(self) -> range:
+        return range(-(-self.rows // self._shard_rows))
+
+    def _blocks_of(self, number: int, keep: bool) -> Iterator[np.ndarray]:
+        verified = number in self._verified
+        file = self._verified[number] if verified else local_copy(self.folder / shard_name(number))
+        records, step, checksum = self._map(number, file)[1], rows_in_a_chunk(self.dtype.itemsize // 4), 0
+        for start in range(0, len(records), step):
+            block = records[start : start + step]
+            if not verified:
+                checksum = zlib.crc32(block.view(np.uint8).data, checksum)
+                if start + step >= len(records) and checksum != self._checksums[number]:
+                    raise self.damaged(file, "its checksum has changed")
+            yield block
+        if keep or isinstance(self.folder, Path):
+            self._verified[number] = file
 
     @cached_property
     def _starts(self) -> np.ndarray:
@@ -198,28 +229,28 @@ class Records:
 
     @cached_property
     def _shards(self) -> list[tuple[mmap.mmap, np.ndarray]]:
-        firsts = range(0, self.rows, self._shard_rows)
-        return [self._map(number, min(self._shard_rows, self.rows - first)) for number, first in enumerate(firsts)]
+        self.verify()
+        return [self._map(number, self._verified[number]) for number in self._numbers]
 
-    def _map(self, number: int, rows: int) -> tuple[mmap.mmap, np.ndarray]:
-        path = self.folder / shard_name(number)
+    def _map(self, number: int, path: Path) -> tuple[mmap.mmap, np.ndarray]:
+        rows = min(self._shard_rows, self.rows - number * self._shard_rows)
         try:
             with path.open("rb") as file:
                 np.lib.format.read_magic(file)
                 shape, _, dtype = np.lib.format.read_array_header_1_0(file)
                 memory, start = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), file.tell()
         except (OSError, ValueError, SyntaxError, TokenError) as error:
-            raise _damaged(path, str(error)) from error
+            raise self.damaged(path, str(error)) from error
         expected = start + rows * self.dtype.itemsize
         if (shape, dtype, len(memory)) != ((rows,), self.dtype, expected):
-            raise _damaged(path, f"it should hold {rows:,} rows in {expected:,} bytes, and has {len(memory):,}")
+            raise self.damaged(path, f"it should hold {rows:,} rows in {expected:,} bytes, and has {len(memory):,}")
         return memory, np.frombuffer(memory, self.dtype, rows, start)
 
 
 class Store:
     """A folder of shards as a table. Reading a column takes a pass over all the rows, so read several together."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: AnyPath) -> None:
         self.manifest = Manifest.read(folder)
         self.records = Records(folder, self.manifest)
         self._origin = repr(str(folder))
@@ -239,13 +270,13 @@ class Store:
 
     def chunks(self) -> Iterator[Table]:
         options = CsvOptions(**self.manifest.csv)
-        for block, verbatim in self._blocks(range(len(self._names))):
+        for block, verbatim in self._blocks(range(len(self._names)), keep=False):
             read = partial(self._decode, block, verbatim)
             yield Table(self._origin, self._names, len(block), read, self.manifest.named, True, options)
 
     def columns(self, positions: Sequence[int]) -> dict[int, pa.ChunkedArray]:
         parts: dict[int, list[pa.Array]] = {position: [] for position in positions}
-        for block, verbatim in self._blocks(positions):
+        for block, verbatim in self._blocks(positions, keep=True):
             for position, column in parts.items():
                 column.append(self._decode(block, verbatim, position))
         return {position: pa.chunked_array(column) for position, column in parts.items()}
@@ -264,26 +295,26 @@ class Store:
         values = pa.array(column.numbers(block).ravel())
         return pa.FixedSizeListArray.from_arrays(values, len(column.offset)) if column.kind == "vector" else values
 
-    def _blocks(self, positions: Sequence[int]) -> Iterator[tuple[np.ndarray, pa.Table | None]]:
+    def _blocks(self, positions: Sequence[int], *, keep: bool) -> Iterator[tuple[np.ndarray, pa.Table | None]]:
         """Yields each block of records with the same rows of those of the columns that are kept verbatim."""
         import pyarrow.parquet as pq
 
         names = [str(position) for position in positions if self.manifest.columns[position].verbatim]
         if not names:
-            yield from ((block, None) for block in self.records.blocks())
+            yield from ((block, None) for block in self.records.blocks(keep=keep))
             return
-        path = self.records.folder / VERBATIM
+        path = local_copy(self.records.folder / VERBATIM)
         try:
             file = pq.ParquetFile(path, page_checksum_verification=True, pre_buffer=False)
             batches = file.iter_batches(columns=names, use_threads=False)
-            held = pa.Table.from_batches([next(batches)])
-            for block in self.records.blocks():
-                while len(held) < len(block):
-                    held = pa.concat_tables([held, pa.Table.from_batches([next(batches)])])
-                yield block, held[: len(block)]
-                held = held[len(block) :]
+            ahead = pa.Table.from_batches([next(batches)])
+            for block in self.records.blocks(keep=keep):
+                while len(ahead) < len(block):
+                    ahead = pa.concat_tables([ahead, pa.Table.from_batches([next(batches)])])
+                yield block, ahead[: len(block)]
+                ahead = ahead[len(block) :]
         except (pa.ArrowException, OSError, StopIteration) as error:
-            raise _damaged(path, str(error).strip()) from error
+            raise self.records.damaged(path, str(error).strip()) from error
 
 
 @dataclass(frozen=True, kw_only=True)

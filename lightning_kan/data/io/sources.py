@@ -14,6 +14,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
+from lightning_kan._core.files import as_path, is_path
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.io.arrays import NumpyFile, open_memory, open_memory_labels
 from lightning_kan.data.io.cells import as_text
@@ -78,9 +79,9 @@ class Source:
 def open_source(source: Any, options: CsvOptions | None = None, hints: Hints | None = None) -> Source:
     """Opens a file, a folder, a glob, a pandas, polars or Arrow frame, or an (n, columns) array or tensor."""
     options, hints = options or CsvOptions(), hints or Hints()
-    if not isinstance(source, str | os.PathLike):
+    if not is_path(source):
         return _open_memory(source, options)
-    path = Path(source).expanduser()
+    path: Any = as_path(source)
     origin = repr(str(path))
     try:
         if (path / MANIFEST).is_file():

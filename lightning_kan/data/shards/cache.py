@@ -1,11 +1,8 @@
 """Converts a table that is too large for memory, once, into the user's cache folder."""
 
-import hashlib
-import json
 import logging
-import os
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -14,10 +11,11 @@ import pyarrow.compute as pc
 from lightning_kan.data.encoding.encoders import Feature, OneHot, Ordinal
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.io import Source
+from lightning_kan.data.io.cache import cache_folder, digest, entry, held, identity, make_room
 from lightning_kan.data.io.cells import as_text
 from lightning_kan.data.io.shards import FORMAT, MANIFEST, Column, Manifest
 from lightning_kan.data.io.values import interpret
-from lightning_kan.data.shards.convert import Kinds, locked, write_shards
+from lightning_kan.data.shards.convert import Kinds, write_shards
 
 log = logging.getLogger(__name__)
 
@@ -49,25 +47,25 @@ def is_large(source: Source, max_categories: int) -> bool:
 def cached_shards(source: Source, choose: Kinds, max_categories: int, *, reuse: bool) -> Path:
     """Returns a folder of shards that hold the source's files as they are now, converting them if need be.
 
-    With `reuse`, `choose` must describe every column, and any cached shards that can serve those are taken.
+    With `reuse`, `choose` must describe every column, and any cached shards that can serve those are taken. They
+    stay in the cache while the returned path, or a `Store` of it, lives.
     """
     first = next(source.chunks())
     kinds = choose(first)
-    states = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in source.files]
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lightning-kan"
-    stem = _digest(FORMAT, states, first.names, first.options)
+    stem = digest(FORMAT, [*map(identity, source.files)], first.names, first.options)
     # A resumed fit, or a test of its own table, finds the fit's shards although it is not given the same options.
     if reuse:
-        for manifest in sorted(home.glob(f"{stem}-*/{MANIFEST}")):
-            if all(map(_serves, Manifest.read(manifest.parent).columns, kinds)):
-                return manifest.parent
-    folder = home / f"{stem}-{_digest(kinds, int(max_categories))}"
-    if not (folder / MANIFEST).exists():
-        with locked(folder):
-            if not (folder / MANIFEST).exists():
-                log.warning("%s is converted once to shards in %s, which may be deleted later", source.origin, folder)
-                write_shards(source, folder, "float32", lambda _: kinds, max_categories)
-    return folder
+        for folder in sorted(cache_folder().glob(f"{stem}-*")):
+            with suppress(FileNotFoundError):  # It is not whole yet, or has just been dropped.
+                serves = all(map(_serves, Manifest.read(folder).columns, kinds))
+                if serves and ((folder := held(folder)) / MANIFEST).exists():
+                    return folder
+
+    def convert(folder: Path) -> None:
+        log.warning("%s is converted once to shards in %s, which may be deleted later", source.origin, folder)
+        write_shards(source, folder, "float32", lambda _: kinds, max_categories, make_room)
+
+    return entry(f"{stem}-{digest(kinds, int(max_categories))}", MANIFEST, convert)
 
 
 def storage_for(feature: Feature) -> Column:
@@ -76,10 +74,6 @@ def storage_for(feature: Feature) -> Column:
         return Column(feature.column, "text")
     offset = [0.0] * feature.size
     return Column(feature.column, feature.kind, offset=offset, single=feature.single, style=feature.style)
-
-
-def _digest(*values: object) -> str:
-    return hashlib.sha256(json.dumps(values, default=asdict, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def _serves(stored: Column, wanted: Column | None) -> bool:

@@ -1,7 +1,9 @@
 """Converts any table to shards, in two streaming passes."""
 
 import os
+import re
 import shutil
+import uuid
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +17,8 @@ import pyarrow as pa
 from filelock import FileLock
 from tqdm.auto import tqdm
 
+from lightning_kan._core.files import AnyPath, as_path
+from lightning_kan._core.hyperparameters import as_builtins
 from lightning_kan.data.errors import DataError, after_rows
 from lightning_kan.data.io import Source, open_source
 from lightning_kan.data.io.arrays import copy_slab
@@ -25,9 +29,12 @@ from lightning_kan.data.shards.survey import ColumnSurvey
 
 SHARD_BYTES = 1 << 32
 _LOCK, _PARTIAL = ".lock", ".partial"
+_UNFINISHED = re.compile(rf"rows-\d+\.npy|{re.escape(VERBATIM)}")
 
 Kinds = Callable[[Table], Sequence[Column | None]]
 """A function of the first chunk that gives what is known of each column: its kind, and its size and style."""
+_Create = Callable[[str], IO[bytes]]
+"""Opens the folder's file of this name for writing."""
 
 
 def convert(
@@ -46,7 +53,7 @@ def convert(
 
     Args:
         source: Anything that `TableDataModule` reads.
-        destination: A folder that is empty or does not exist yet.
+        destination: A folder that is empty or does not exist yet, on this machine or at any fsspec URL.
         dtype: How numbers are stored. float16 halves the size, and keeps about three digits of a column's spread.
         id_column: A column to keep exactly as it is written, which is then no feature.
         text_columns: Columns to take as categories although they look like numbers or dates.
@@ -62,20 +69,26 @@ def convert(
     if dtype not in ("float32", "float16"):
         raise DataError(f"dtype is {dtype!r}; give 'float32' or 'float16'")
 
-    opened, folder = open_source(source, csv), Path(destination).expanduser().resolve()
-    stored = Manifest.read(Path(source).expanduser()).columns if opened.converted else []
+    id_column, text_columns, ignore_columns = as_builtins((id_column, text_columns, ignore_columns))
+    opened, folder = open_source(source, csv), as_path(destination)
+    stored = Manifest.read(as_path(source)).columns if opened.converted else []
     earlier = {column.name: column for column in stored}
 
     def kinds(table: Table) -> list[Column | None]:
         return [*map((earlier | chosen_kinds(table, text_columns, ignore_columns, id_column)).get, table.names)]
 
-    refusal = DataError(f"{str(destination)!r} exists and is not an empty folder; remove it, or choose another")
-    if folder.is_file():
-        raise refusal
-    with locked(folder):
+    if not isinstance(folder, Path):
+        return _upload_shards(opened, folder, dtype, kinds)
+    if (folder := folder.resolve()).is_file():
+        raise _occupied(destination)
+    with _locked(folder):
         if set(os.listdir(folder)) - {_LOCK, _PARTIAL, "lost+found"}:
-            raise refusal
+            raise _occupied(destination)
         return write_shards(opened, folder, dtype, kinds)
+
+
+def _occupied(destination: object) -> DataError:
+    return DataError(f"{str(destination)!r} exists and is not an empty folder; remove it, or choose another")
 
 
 def chosen_kinds(table: Table, text: Columns, ignored: Columns, id_column: str | int | None) -> dict[str, Column]:
@@ -88,7 +101,7 @@ def chosen_kinds(table: Table, text: Columns, ignored: Columns, id_column: str |
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def _locked(folder: Path) -> Iterator[None]:
     """Makes `folder`, and waits for any other process that is writing it. A new one that stays empty is removed."""
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
@@ -102,20 +115,30 @@ def locked(folder: Path) -> Iterator[None]:
                 folder.rmdir()
 
 
-def write_shards(source: Source, folder: Path, dtype: str, kinds: Kinds, max_categories: int = 64) -> int:
-    """Writes a source as shards, within `locked(folder)`. The manifest, which makes them a table, comes last."""
+def write_shards(
+    source: Source,
+    folder: Path,
+    dtype: str,
+    kinds: Kinds,
+    max_categories: int = 64,
+    make_room: Callable[[int], None] = lambda _: None,
+) -> int:
+    """Writes a source as shards into a folder that nobody else writes. The manifest, which makes them a table, is last.
+
+    `make_room` is told how many bytes the rows need, before any are written.
+    """
     partial = folder / _PARTIAL
     shutil.rmtree(partial, ignore_errors=True)  # Left by a conversion that was killed.
     manifest, surveys = _survey(source, dtype, kinds, max_categories)
-    needed, free = manifest.rows * manifest.record.itemsize, shutil.disk_usage(folder).free
-    if needed > free:
+    make_room(needed := manifest.rows * manifest.record.itemsize)
+    if needed > (free := shutil.disk_usage(folder).free):
         raise DataError(
             f"the shards need {needed / 1e9:.1f} GB, but {str(folder)!r} has {free / 1e9:.1f} GB free; "
             "convert the table to another disk, or as float16"
         )
     try:
         partial.mkdir(parents=True)
-        _write(source, partial, manifest, surveys)
+        _write(source, lambda name: (partial / name).open("wb"), manifest, surveys)
         (partial / MANIFEST).write_text(manifest.to_json(), encoding="utf-8")
         for path in partial.iterdir():
             with path.open("ab") as file:
@@ -126,6 +149,62 @@ def write_shards(source: Source, folder: Path, dtype: str, kinds: Kinds, max_cat
         raise OSError(error.errno, f"could not write {folder}: {error.strerror or error}") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+    return manifest.rows
+
+
+def _upload_shards(source: Source, folder: AnyPath, dtype: str, kinds: Kinds) -> int:
+    """Streams a source as shards to a remote folder, with nothing on local disk.
+
+    An object store has no locks, and renames by copying. So the rows go straight to their own names, where they mean
+    nothing without the manifest. A claim in `.partial` marks them as unfinished, and as this conversion's own.
+    """
+    assert not isinstance(folder, Path)
+    partial, store = folder / _PARTIAL, folder.fs
+    claim = partial / uuid.uuid4().hex
+
+    def names() -> set[str]:
+        store.invalidate_cache()
+        return {path.name for path in folder.iterdir()} if folder.is_dir() else set()
+
+    def create(name: str) -> IO[bytes]:
+        store.invalidate_cache()
+        if not claim.exists():
+            raise DataError(f"another conversion has taken over {str(folder)!r}; give each its own folder")
+        # Alone in the folder, the Parquet file would be read as a table.
+        return ((partial if name in (VERBATIM, MANIFEST) else folder) / name).open("wb")
+
+    def clear() -> None:
+        for name in filter(_UNFINISHED.fullmatch, names()):
+            (folder / name).unlink()
+        store.rm(partial.path, recursive=True)
+
+    try:
+        found = names()
+        unfinished = {_PARTIAL, *filter(_UNFINISHED.fullmatch, found)} if _PARTIAL in found else set()
+        if folder.is_file() or found - unfinished:
+            raise _occupied(folder)
+        if found:  # Left by a conversion that was killed.
+            clear()
+        for each in [*reversed(partial.parents), partial][1:]:  # Not the root, or a mistyped bucket would be made.
+            each.mkdir(exist_ok=True)
+        claim.write_bytes(b"")
+        try:
+            manifest, surveys = _survey(source, dtype, kinds, 64)
+            _write(source, create, manifest, surveys)
+            with create(MANIFEST) as file:
+                file.write(manifest.to_json().encode())
+            for name in [VERBATIM] * any(column.verbatim for column in manifest.columns) + [MANIFEST]:
+                (partial / name).rename(folder / name)
+        except BaseException:
+            with suppress(Exception):  # If the store is out of reach, the next try clears it.
+                if MANIFEST not in names() and claim.exists():
+                    clear()
+            raise
+        store.rm(partial.path, recursive=True)
+    except DataError:
+        raise
+    except Exception as error:  # Each store's client has exceptions of its own.
+        raise OSError(f"could not write {folder}: {error}") from error
     return manifest.rows
 
 
@@ -160,15 +239,16 @@ def _survey(source: Source, dtype: str, kinds: Kinds, max_categories: int) -> tu
     return manifest, surveys
 
 
-def _write(source: Source, folder: Path, manifest: Manifest, surveys: list[ColumnSurvey]) -> None:
+def _write(source: Source, create: _Create, manifest: Manifest, surveys: list[ColumnSurvey]) -> None:
     import pyarrow.parquet as pq
 
     kept = {str(position): column.name for position, column in enumerate(manifest.columns) if column.verbatim}
     with ExitStack() as stack:
-        bar, shards = stack.enter_context(_progress("Writing", manifest.rows)), _ShardWriter(folder, manifest, stack)
+        bar, shards = stack.enter_context(_progress("Writing", manifest.rows)), _ShardWriter(create, manifest, stack)
         if kept:
             schema = pa.schema(dict.fromkeys(kept, pa.large_string()))
-            verbatim = pq.ParquetWriter(folder / VERBATIM, schema, compression="zstd", write_page_checksum=True)
+            file = stack.enter_context(create(VERBATIM))
+            verbatim = pq.ParquetWriter(file, schema, compression="zstd", write_page_checksum=True)
             stack.enter_context(verbatim)
         rows = 0
         for chunk in source.chunks():
@@ -203,8 +283,8 @@ def _records(chunk: Table, manifest: Manifest, surveys: list[ColumnSurvey]) -> n
 
 
 class _ShardWriter:
-    def __init__(self, folder: Path, manifest: Manifest, stack: ExitStack) -> None:
-        self._folder, self._manifest = folder, manifest
+    def __init__(self, create: _Create, manifest: Manifest, stack: ExitStack) -> None:
+        self._create, self._manifest = create, manifest
         self._open = stack.enter_context(ExitStack())
         self._file: IO[bytes]
         self._rows = 0
@@ -215,7 +295,7 @@ class _ShardWriter:
             number, within = divmod(self._rows, manifest.shard_rows)
             if within == 0:
                 self._open.close()
-                self._file = self._open.enter_context((self._folder / shard_name(number)).open("wb"))
+                self._file = self._open.enter_context(self._create(shard_name(number)))
                 shape = (min(manifest.shard_rows, manifest.rows - self._rows),)
                 header = {"descr": np.lib.format.dtype_to_descr(records.dtype), "fortran_order": False, "shape": shape}
                 np.lib.format.write_array_header_1_0(self._file, header)
