@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from lightning.pytorch import LightningDataModule
 
+from lightning_kan._core.hyperparameters import as_builtins
 from lightning_kan._core.protocols import internal
 from lightning_kan._core.rng import as_share, hashed
 from lightning_kan.data.errors import DataError, after_rows
@@ -69,9 +70,9 @@ class InteractionsDataModule(LightningDataModule):
         super().__init__()
         if not 0 <= val_fraction < 1:
             raise DataError(f"val_fraction is {val_fraction}; give a share from 0 to below 1, such as 0.1")
-        self.path, self.csv, self.stream = path, csv, stream
-        self._columns = {"user": user, "item": item, "weight": weight, "split_column": split_column}
-        self.val_fraction, self.seed = val_fraction, seed
+        self.path, self.csv, self.stream = path, csv, as_builtins(stream)
+        self._columns = as_builtins({"user": user, "item": item, "weight": weight, "split_column": split_column})
+        self.val_fraction, self.seed = as_builtins((val_fraction, seed))
 
     @property
     @internal

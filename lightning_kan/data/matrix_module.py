@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from lightning.pytorch import LightningDataModule
 
+from lightning_kan._core.hyperparameters import as_builtins
 from lightning_kan._core.protocols import internal
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.io.table import CsvOptions
@@ -17,7 +18,8 @@ class MatrixDataModule(LightningDataModule):
 
     Args:
         path: An npy, npz (dense or SciPy sparse), mtx or PLINK bed file, or any table that `TableDataModule` reads.
-            From Python, also an array, a tensor, a sparse matrix or a data frame. An empty cell or NaN is missing.
+            It may be at any fsspec URL. From Python, also an array, a tensor, a sparse matrix or a data frame. An empty
+            cell or NaN is missing.
         weights: A matrix of weights, in any of those forms: of the entries for `NMF`, and of the pairs for `MDS`.
             Where a weight is 0 or False, the value plays no part.
         id_column: The column that names the rows. By default a first or last column of distinct words does.
@@ -43,7 +45,7 @@ class MatrixDataModule(LightningDataModule):
         super().__init__()
         if dtype not in (None, "float32", "float64"):
             raise DataError(f"dtype is {dtype!r}; give 'float32' or 'float64'")
-        self.path, self.weights, self.dtype, self.csv = path, weights, dtype, csv
+        self.path, self.weights, self.dtype, self.csv = path, weights, as_builtins(dtype), csv
         self._aside = {"id_column": id_column, "ignore_columns": ignore_columns}
 
     @internal

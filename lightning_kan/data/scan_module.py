@@ -1,17 +1,18 @@
 """The LightningDataModule for an emission scan."""
 
-import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from lightning.pytorch import LightningDataModule
 
+from lightning_kan._core.files import as_path, is_path
 from lightning_kan._core.protocols import internal
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.io.arrays import NumpyFile, as_array
+from lightning_kan.data.io.cache import local_copy
 from lightning_kan.data.io.table import CsvOptions
 from lightning_kan.data.matrices import MatrixSource, open_matrix
+from lightning_kan.data.matrices.opening import names_files
 
 
 class ScanDataModule(LightningDataModule):
@@ -60,9 +61,9 @@ class ScanDataModule(LightningDataModule):
         return counts, np.broadcast_to(background, counts.shape), system
 
     def _read(self, given: Any, what: str) -> np.ndarray:
-        if isinstance(given, str | os.PathLike) and str(given).lower().endswith(".npy") and os.path.isfile(given):
-            values = NumpyFile.load(Path(given), repr(str(given)))[""]
-        elif isinstance(given, str | os.PathLike) or hasattr(given, "columns") or hasattr(given, "tocsr"):
+        if is_path(given) and (path := as_path(given)).suffix.lower() == ".npy" and path.is_file():
+            values = NumpyFile.load(local_copy(path), repr(str(given)))[""]
+        elif names_files(given) or hasattr(given, "columns") or hasattr(given, "tocsr"):
             blocks = open_matrix(given, self.csv).blocks()
             values = np.concatenate([block if isinstance(block, np.ndarray) else block.toarray() for block in blocks])
         else:

@@ -1,6 +1,5 @@
 """The LightningDataModule for times to an event."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 from lightning.pytorch import LightningDataModule
 
+from lightning_kan._core.files import as_path, is_path
+from lightning_kan._core.hyperparameters import as_builtins
 from lightning_kan._core.protocols import internal
 from lightning_kan._core.rng import hashed
 from lightning_kan.data.columns import Labels, labels_of_rows
@@ -85,6 +86,10 @@ class SurvivalDataModule(LightningDataModule):
         csv: CsvOptions | None = None,
     ) -> None:
         super().__init__()
+        split_column, covariates, id_column = as_builtins((split_column, covariates, id_column))
+        val_fraction, seed, dtype = as_builtins((val_fraction, seed, dtype))
+        if isinstance(sample_weight, np.generic):
+            sample_weight = sample_weight.item()
         if val_fraction is not None and not 0 <= val_fraction < 1:
             raise DataError(f"val_fraction is {val_fraction}; give a share from 0 to below 1, such as 0.2")
         if dtype not in (None, "int8", "float32", "float64"):
@@ -94,13 +99,13 @@ class SurvivalDataModule(LightningDataModule):
                 raise DataError("both target and labels hold labels; give one, or let target name columns")
             outcomes = _outcomes_as_table(target)
             labels, target = outcomes, outcomes.column_names
-        covariates = None if covariates in ((), [], None) else covariates  # type: ignore[assignment]
+        covariates = None if covariates in ([], None) else covariates  # type: ignore[assignment]
         if labels is None and covariates is not None:
             raise DataError("covariates names columns of labels; for columns of path, use CoxLasso(unpenalized=...)")
         self.path, self.labels, self.dtype, self.csv = path, labels, dtype, csv
         self.val_fraction, self.seed = val_fraction, seed
         self._weights = None if isinstance(sample_weight, str | int) else sample_weight
-        self._special = {"target": target, "split_column": split_column, "covariates": covariates}
+        self._special = {"target": as_builtins(target), "split_column": split_column, "covariates": covariates}
         self._special["sample_weight"] = sample_weight if self._weights is None else None
         self._id_column, self._ignored = id_column, ignore_columns
 
@@ -155,7 +160,7 @@ class SurvivalDataModule(LightningDataModule):
     ) -> tuple[MatrixSource, Table, dict[str, list[str]]]:
         special = {option: wanted for option, wanted in special.items() if wanted is not None}
         aside: dict[str, Any] = {"ignore_columns": self._ignored, "id_column": self._id_column}
-        is_bed = isinstance(self.path, str | os.PathLike) and os.fspath(self.path).lower().endswith(".bed")
+        is_bed = is_path(self.path) and as_path(self.path).suffix.lower() == ".bed"
         if self.labels is None:
             if is_bed and special:
                 raise DataError(f"a bed file holds no {next(iter(special))}; give a table that does as labels")
@@ -187,7 +192,8 @@ def _mark_validation(parts: np.ndarray, event: np.ndarray, share: float, seed: i
 
 
 def _names_columns(target: Any) -> bool:
-    items = target if isinstance(target, list | tuple) else [target]
+    is_text = isinstance(target, np.ndarray) and target.ndim == 1 and target.dtype.kind in "UO"
+    items = target if is_text or isinstance(target, list | tuple) else [target]
     return all(isinstance(item, str | int | np.integer) for item in items)
 
 

@@ -90,7 +90,7 @@ class DistMatrix:
         counts: Sequence[int] | None = None,
         communicator: Communicator | None = None,
     ) -> Self:
-        """Read any file that `MatrixDataModule` reads. Where the format allows, a rank reads only its own part."""
+        """Read any file or URL that `MatrixDataModule` reads. Where the format allows, a rank reads only its part."""
         from lightning_kan.data.matrices import open_matrix
 
         ranks = communicator or Communicator.world()

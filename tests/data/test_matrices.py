@@ -1,3 +1,4 @@
+import fsspec
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -8,10 +9,12 @@ import scipy.sparse
 import torch
 from bed_reader import to_bed
 
-from lightning_kan.data import DataError, InteractionsDataModule
+from lightning_kan.data import DataError, InteractionsDataModule, MatrixDataModule, ScanDataModule, SurvivalDataModule
 from lightning_kan.data.ids import IdCollector, Ids, as_id_column
 from lightning_kan.data.io import table
 from lightning_kan.data.matrices import open_matrix, sparse
+from lightning_kan.matrix import DistMatrix
+from tests.ranks import on_ranks
 
 X = (np.arange(77).reshape(11, 7) * 5 % 3).astype(float)
 FRAME = pd.DataFrame(X, columns=[*"abcdefg"], index=pd.Index([f"row {i}" for i in range(11)], name="name"))
@@ -135,3 +138,119 @@ def test_bad_interactions_are_named(text, complaint, tmp_path):
 def test_a_list_column_of_one_number_is_one_column():
     source = open_matrix(pd.DataFrame({"a": [[1.0], [2.0]], "b": [3, 4]}))
     assert source.read(slice(0, 2), 0).tolist() == [[1, 3], [2, 4]]
+
+
+def upload(folder, url):
+    for path in folder.iterdir():
+        if path.is_file():
+            fsspec.url_to_fs(url)[0].put_file(str(path), f"{url}/{path.name}")
+
+
+def test_matrix_files_are_read_from_urls(remote, tmp_path):
+    names = [name for name in FILES if name.endswith((".npy", ".npz", ".mtx", ".bed"))]
+    for name in names:
+        FILES[name](tmp_path / name)
+    upload(tmp_path, remote)
+    for name in names:
+        assert_reads_as_x(source := open_matrix(f"{remote}/{name}"))
+        assert source.origin == repr(f"{remote}/{name}")
+    assert source.row_names() == [f"iid{row}" for row in range(1, 12)]
+    assert_reads_as_x(open_matrix(f"file://{tmp_path}/x.bed"))
+    fsspec.url_to_fs(remote)[0].rm(f"{remote}/x.fam")
+    with pytest.raises(DataError, match=r"needs x\.fam beside it"):
+        open_matrix(f"{remote}/x.bed")
+
+
+@pytest.mark.timeout(120)
+def test_every_data_module_and_every_rank_takes_urls(remote, tmp_path):
+    for name in ("c.npy", "csr.npz", "x.bed"):
+        FILES[name](tmp_path / name)
+    np.save(tmp_path / "counts.npy", counts := np.arange(11))
+    upload(tmp_path, remote)
+    parts = on_ranks(3, lambda ranks: DistMatrix.load(f"{remote}/c.npy", communicator=ranks).local)
+    np.testing.assert_array_equal(torch.cat(parts), X)
+    data = MatrixDataModule(f"{remote}/c.npy", weights=f"{remote}/csr.npz")
+    assert_reads_as_x(data.open_weights(X.shape, data.open_matrix()))
+    scan = ScanDataModule(url := f"{remote}/counts.npy", system=f"{remote}/csr.npz", background=url).read_scan()
+    np.testing.assert_array_equal(scan[:2], [counts, counts])
+    assert_reads_as_x(scan[2])
+    assert_reads_as_x(SurvivalDataModule(f"{remote}/x.bed", (counts + 1.0, counts % 2)).read_cohort().features)
+    chunks = InteractionsDataModule(f"{remote}/csr.npz").open_interactions().numbered()
+    assert sum(chunk.weights.sum() for chunk in chunks) == X.sum()
+
+
+@pytest.mark.parametrize("separator", [" ", "   ", "\t"])
+def test_plink_files_may_have_spaces_between_cells(separator, tmp_path):
+    names = [f"rs{' ' * (separator == chr(9))}{number}" for number in range(7)]
+    to_bed(tmp_path / "x.bed", X, {"sid": names, "allele_1": [*"ACGTACG"], "allele_2": [*"TTTATTT"]})
+    for path, usual in ((tmp_path / "x.bim", "\t"), (tmp_path / "x.fam", " ")):
+        path.write_bytes(path.read_text().replace(usual, separator).replace("\n", "\r\n").encode())
+    assert_reads_as_x(source := open_matrix(tmp_path / "x.bed"))
+    assert (source.column_names(), source.alleles()) == (names, [[*"ACGTACG"], [*"TTTATTT"]])
+    assert source.row_names() == [f"iid{row}" for row in range(1, 12)]
+    (tmp_path / "x.bim").write_text("1 rs 0 1 A\n" * 7)
+    with pytest.raises(DataError, match=r"variant 1 of x\.bim has 5 cells"):
+        open_matrix(tmp_path / "x.bed").column_names()
+
+
+@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zst"])
+def test_a_matrix_market_file_may_be_compressed(suffix, tmp_path):
+    def write(text):
+        with fsspec.open(path, "wb", compression="infer") as file:
+            file.write(text)
+
+    FILES["x.mtx"](tmp_path / "x.mtx")
+    path, text = tmp_path / f"x.mtx.{suffix}", (tmp_path / "x.mtx").read_bytes()
+    write(text)
+    assert_reads_as_x(open_matrix(path))
+    for damage in (
+        lambda: path.write_bytes(path.read_bytes()[:-20]),
+        lambda: path.write_bytes(text),
+        lambda: write(text.replace(b"\n2 ", b"\nx ")),
+    ):
+        damage()
+        with pytest.raises(DataError, match="truncated, damaged"):
+            open_matrix(path)
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.coo_array])
+@pytest.mark.parametrize(
+    "matrix", [X, X.T @ X, np.triu(X[:7], 1) - np.triu(X[:7], 1).T], ids=["general", "symmetric", "skew"]
+)
+def test_a_matrix_market_file_must_have_the_entries_that_it_promises(form, matrix, tmp_path):
+    scipy.io.mmwrite(path := tmp_path / "x.mtx", form(matrix), comment="two\ncomments")
+    np.testing.assert_array_equal(dense(open_matrix(path).read(slice(0, len(matrix)), 0)), matrix)
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[:-1]))
+    with pytest.raises(DataError, match="its header promises"):
+        open_matrix(path)
+
+
+def test_a_matrix_market_file_that_ends_within_a_line_is_doubted_or_refused(tmp_path, caplog):
+    path, text = tmp_path / "x.mtx", "%%MatrixMarket matrix coordinate real general\n1 1 1\n1 1 2.5"
+    for end in ("", " ", "\r"):
+        path.write_bytes((text + end).encode())
+        assert dense(open_matrix(path).read(slice(0, 1), 0)).tolist() == [[2.5]]
+    assert caplog.text.count("may be cut short") == 3
+    path.write_text(text + "e-")
+    with pytest.raises(DataError, match="truncated"):
+        open_matrix(path)
+
+
+def test_numpy_scalars_and_strings_are_options_like_any_other():
+    frame = FRAME.reset_index().assign(time=np.arange(11.0) + 1, event=np.arange(11) % 2, w=2.0)
+    usual = {"sample_weight": -1, "val_fraction": 0.25, "seed": 3, "id_column": "name", "dtype": "float32"}
+    usual |= {"target": ["time", "event"], "ignore_columns": ["a", "w"], "covariates": "b"}
+    cohorts = [
+        SurvivalDataModule(frame, labels=frame, **options).read_cohort()
+        for options in (usual, {name: np.array(value)[()] for name, value in usual.items()})
+    ]
+    for cohort in cohorts:
+        assert (cohort.features.names(), cohort.weight.tolist()) == ([*"cdefg"], [2] * 11)
+        assert [(name, type(name)) for name in cohort.covariate_names] == [("b", str)]
+    assert cohorts[0].parts.tolist() == cohorts[1].parts.tolist()
+    data = MatrixDataModule(frame, id_column=np.int64(0), ignore_columns=np.array(["time", "event", "w"]))
+    assert_reads_as_x(data.open_matrix())
+    options = {"user": np.str_("name"), "item": np.int64(1), "val_fraction": np.float32(0.5), "seed": np.int64(1)}
+    (chunk,) = InteractionsDataModule(frame[:4], **options).open_interactions().numbered()
+    assert len(chunk.users) == 4
+    assert ScanDataModule([1, 2, 3], background=np.float32(0.5)).read_scan()[1].tolist() == [0.5] * 3

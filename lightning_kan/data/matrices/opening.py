@@ -1,21 +1,23 @@
 """Chooses the reader of a matrix."""
 
-import os
 import zipfile
 import zlib
 from collections.abc import Mapping
-from pathlib import Path
 from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 import torch
 
+from lightning_kan._core.files import AnyPath, as_path, is_path
+from lightning_kan._core.hyperparameters import as_builtins
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.io import open_source
 from lightning_kan.data.io.arrays import as_array
+from lightning_kan.data.io.cache import local_copy, read_bytes
 from lightning_kan.data.io.table import CsvOptions, Hints, names_among
 from lightning_kan.data.matrices.dense import ArraySource, BedSource, NpySource
+from lightning_kan.data.matrices.market import BANNER, is_named_as_market, read_market
 from lightning_kan.data.matrices.source import MatrixSource
 from lightning_kan.data.matrices.sparse import NpzSource, SparseSource
 from lightning_kan.data.matrices.tabular import COPIES, TableSource
@@ -28,7 +30,7 @@ def open_matrix(
 
     `aside` and `only` are those of `TableSource`. Raises DataError for what cannot be read.
     """
-    aside = {option: wanted for option, wanted in (aside or {}).items() if not _is_nothing(wanted)}
+    aside = {option: wanted for option, wanted in as_builtins(aside or {}).items() if not _is_nothing(wanted)}
     source = open_array(given)
     if source is not None and aside.keys() <= {COPIES}:
         return source
@@ -40,14 +42,16 @@ def open_matrix(
 
 def open_array(given: Any) -> MatrixSource | None:
     """Open whatever is a matrix by its form. Return None for a table."""
-    if isinstance(given, str | os.PathLike):
-        path = Path(given).expanduser()
+    if is_path(given):
+        path = as_path(given)
         try:
             return _open_file(path, repr(str(path))) if path.is_file() else None
         except DataError:
             raise
         except (ValueError, EOFError, KeyError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error) as error:
             raise DataError(f"'{path}' is truncated, damaged or no plain matrix ({error}); save it again") from error
+    if names_files(given):
+        return None
     if isinstance(given, torch.Tensor) and given.layout != torch.strided:
         from scipy.sparse import coo_array
 
@@ -60,20 +64,24 @@ def open_array(given: Any) -> MatrixSource | None:
     return None
 
 
-def _open_file(path: Path, origin: str) -> MatrixSource | None:
-    with path.open("rb") as file:
-        head = file.read(14)
-    if path.suffix.lower() == ".bed":
-        return BedSource(path, origin)
-    if head == b"%%MatrixMarket" or path.name.lower().endswith((".mtx", ".mtx.gz")):
-        from scipy.io import mmread
+def names_files(given: Any) -> bool:
+    """Whether this is a path or a list of paths."""
+    return is_path(given) or (isinstance(given, list | tuple) and bool(given) and all(map(is_path, given)))
 
-        matrix = mmread(path)
+
+def _open_file(named: AnyPath, origin: str) -> MatrixSource | None:
+    head, suffix = read_bytes(named, len(BANNER)), named.suffix.lower()
+    if suffix == ".bed":
+        return BedSource(named, origin)
+    if head == BANNER or is_named_as_market(named.name):
+        matrix = read_market(local_copy(named))
         return ArraySource(matrix, origin) if isinstance(matrix, np.ndarray) else SparseSource(matrix, origin)
     if head.startswith(b"\x93NUMPY"):
+        path = local_copy(named)
         return None if np.load(path, mmap_mode="r", allow_pickle=False).dtype.names else NpySource(path, origin)
-    if not (head.startswith(b"PK") and path.suffix.lower() == ".npz"):
+    if not (head.startswith(b"PK") and suffix == ".npz"):
         return None
+    path = local_copy(named)
     with np.load(path, allow_pickle=False) as archive:
         if {"format", "shape", "data"} <= set(archive.files):
             from scipy.sparse import load_npz

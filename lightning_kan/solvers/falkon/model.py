@@ -1,11 +1,11 @@
 """`Falkon`: the LightningModule, and its predictions."""
 
-import os
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from lightning_kan._core.files import is_path
 from lightning_kan._core.protocols import Task
 from lightning_kan.data.io import open_source
 from lightning_kan.matrix.blocks import Blocks
@@ -25,8 +25,8 @@ class Falkon(SupervisedSolver):
     For n rows, `predict` and `predict_proba` return (n), or (n, outputs).
 
     Args:
-        centers: How many training rows to draw as centres; all, if there are fewer. Or your own, as a file, frame or
-            array with the table's columns, in its units.
+        centers: How many training rows to draw as centres; all, if there are fewer. Or your own, as a file, URL,
+            frame or array with the table's columns, in its units.
         regularization: The strength of the penalty.
         kernel: With `r = |x - c| / sigma`, "gaussian" is `exp(-r^2 / 2)` and "laplacian" `exp(-r)`. "polynomial" is
             `(1 + x.c / sigma^2)^degree`, and "linear" `x.c`.
@@ -66,7 +66,8 @@ class Falkon(SupervisedSolver):
         memory: int | str | None = None,
         memory_slack: float = 0.9,
     ) -> None:
-        own = centers if isinstance(centers, str | os.PathLike | list) or len(getattr(centers, "shape", ())) else None
+        is_own = is_path(centers) or isinstance(centers, list) or len(getattr(centers, "shape", ()))
+        own = centers if is_own else None
         if own is not None:  # The checkpoint holds the centres themselves, and among the options only their number.
             centers = open_source(own).whole().rows
         super().__init__()
