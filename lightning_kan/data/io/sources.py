@@ -13,6 +13,7 @@ from lightning_kan._core.files import AnyPath, as_path, is_path
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.io.arrays import NumpyFile, as_arrow, held_whole, open_memory, open_memory_labels
 from lightning_kan.data.io.arrow import BatchFile, ParquetFile, in_chunks, read_json_lines
+from lightning_kan.data.io.cache import local_copy
 from lightning_kan.data.io.cells import as_text
 from lightning_kan.data.io.delimited import read_delimited
 from lightning_kan.data.io.files import File, find_files, open_file
@@ -81,6 +82,9 @@ def open_source(source: Any, options: CsvOptions | None = None, hints: Hints | N
     paths = [as_path(each) for each in ([source] if is_path(source) else source)]
     origin = quoted([*map(str, paths)], 2) if len(paths) > 1 else repr(str(paths[0]))
     try:
+        for path in paths:
+            if not isinstance(path, Path):
+                path.fs.invalidate_cache()  # A listing that fsspec remembers may be older than the files.
         if len(paths) == 1 and (paths[0] / MANIFEST).is_file():
             store = Store(paths[0])
             return Source(origin, store.chunks, store.whole, rows=store.manifest.rows, converted=True)
@@ -138,8 +142,8 @@ def _open_file(file: File, options: CsvOptions, hints: Hints) -> Source:
 
 
 def _open_numpy(file: File) -> NumpyFile:
-    if isinstance(file.path, Path) and file.path.is_file() and not file.compression:
-        return NumpyFile(file.path, file.origin)
+    if file.path.is_file() and not file.compression:
+        return NumpyFile(local_copy(file.path), file.origin)
     with file.open() as stream:
         return NumpyFile(stream, file.origin)
 
