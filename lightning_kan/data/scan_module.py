@@ -8,11 +8,11 @@ from lightning.pytorch import LightningDataModule
 from lightning_kan._core.files import as_path, is_path
 from lightning_kan._core.protocols import internal
 from lightning_kan.data.errors import DataError
+from lightning_kan.data.io import names_files
 from lightning_kan.data.io.arrays import NumpyFile, as_array
 from lightning_kan.data.io.cache import local_copy
 from lightning_kan.data.io.table import CsvOptions
 from lightning_kan.data.matrices import MatrixSource, open_matrix
-from lightning_kan.data.matrices.opening import names_files
 
 
 class ScanDataModule(LightningDataModule):
