@@ -10,7 +10,6 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_kan._core.buffers import count_rows
-from lightning_kan._core.cores import usable_cores
 from lightning_kan._core.scaling import JobReport, WorkerReport, shares_of_time, verdict
 from lightning_kan._lightning.loops import time_fetches
 from lightning_kan._lightning.trainer import async_worker, callbacks, callbacks_of, ranks_keep_in_step
@@ -96,9 +95,13 @@ class ScalingReport(Callback):
         report = self._gather(trainer)
         if trainer.is_global_zero:
             self._log(trainer, report)
-            on_cpu = pl_module.device.type == "cpu"
+            cores = None
+            if pl_module.device.type == "cpu":
+                import joblib
+
+                cores = joblib.cpu_count()
             workers_here = trainer.world_size // trainer.num_nodes
-            self.report, self.verdict = report, verdict(report, workers_here, usable_cores() if on_cpu else None)
+            self.report, self.verdict = report, verdict(report, workers_here, cores)
             rank_zero_info(f"Scaling: {self.verdict}")
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from lightning_kan._core.cores import usable_cores
 from lightning_kan._core.criteria import BY_AUPR, Criterion
 from lightning_kan._core.files import replacing, set_aside
 from lightning_kan._core.hyperparameters import chosen_options
@@ -72,11 +71,13 @@ def run_compare(arguments: list[str]) -> None:
 
 
 def _parser() -> Parser:
+    import joblib
+
     parser = parser_of("compare")
     parser.add_argument("--config", action="config", help="A YAML file of these options.")
     parser.add_class_arguments(TableDataModule, "data")
     parser.add_class_arguments(KANClassifier, "model", instantiate=False)
-    parser.add_argument("--threads", type=int, default=usable_cores(), help="CPU threads for each model.")
+    parser.add_argument("--threads", type=int, default=joblib.cpu_count(), help="CPU threads for each model.")
     parser.add_argument("--draws", type=int, default=1000, help="Bootstrap draws of the test rows.")
     parser.add_argument("--seed_everything", type=int, default=0, help="Seeds the models and the draws.")
     parser.add_argument("--out", type=str, default="comparison", help="The folder for the table and the picture.")

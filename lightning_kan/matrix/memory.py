@@ -40,13 +40,9 @@ def shared_bytes(device: torch.device) -> int:
     """Return what is free on a device for whichever process asks first."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    if sys.platform == "linux":
-        free = 1024 * int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0])
-    else:
-        import psutil
+    import psutil
 
-        free = int(psutil.virtual_memory().available)
-    return min([free, *container_room()])
+    return min([psutil.virtual_memory().available, *container_room()])
 
 
 def own_share(device: torch.device, shared: float) -> int:
@@ -59,7 +55,9 @@ def own_share(device: torch.device, shared: float) -> int:
         import resource
 
         if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-            shared = min(shared, limit - int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize())
+            import psutil
+
+            shared = min(shared, limit - psutil.Process().memory_info().vms)
     return int(max(0, shared))
 
 
@@ -70,7 +68,10 @@ def return_freed_memory() -> None:
 
 
 def container_room(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> list[int]:
-    """Return the room under the limit of this process's control group, and of each one above it that has a limit."""
+    """Return the room under the limit of this process's control group, and of each one above it that has a limit.
+
+    psutil reports the whole machine, even within a container.
+    """
     rooms, lines = [], membership.read_text().splitlines() if membership.exists() else []
     for controller, limit_file, usage_file, reclaimable in _CGROUP_FILES:
         names = [line.split(":", 2)[2] for line in lines if controller in line.split(":")[1].split(",")]

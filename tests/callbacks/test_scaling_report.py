@@ -3,7 +3,6 @@ import csv
 import pytest
 from lightning.pytorch.loggers import CSVLogger
 
-from lightning_kan._core.cores import usable_cores
 from lightning_kan._core.scaling import JobReport, WorkerReport, verdict
 from lightning_kan.callbacks import ScalingReport
 from tests import toys
@@ -68,13 +67,6 @@ def test_every_workers_figures_reach_the_logger(tmp_path):
         assert min(shares[:3]) > 0
         assert row[f"worker{rank}/rows_per_second"] > 0
     assert row["worker0/staleness"] + row["worker1/staleness"] > 0
-
-
-@pytest.mark.parametrize(("quota", "limited"), [("150000 100000", True), ("max 100000", False)])
-def test_a_containers_quota_limits_the_cores(tmp_path, quota, limited):
-    unlimited = usable_cores(tmp_path)
-    (tmp_path / "cpu.max").write_text(quota)
-    assert usable_cores(tmp_path) == (1 if limited else unlimited)
 
 
 @pytest.mark.parametrize(("seconds", "advice"), [(1, "too short for more devices"), (60, "more devices should help")])

@@ -14,7 +14,6 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lightning_kan._core.cores import usable_cores
 from lightning_kan._core.protocols import SharedData, implements
 from lightning_kan._distributed.launch.child import ProcessSettings
 from lightning_kan._distributed.launch.placement import Placement
@@ -130,8 +129,10 @@ def _prepare_data_once(
 def _sharing_the_cores(placement: Placement) -> Iterator[None]:
     threads = torch.get_num_threads()
     if "OMP_NUM_THREADS" not in os.environ:
+        import joblib
+
         # A launcher that starts each worker may have bound it to cores of its own already.
-        cores = min(threads, usable_cores()) if placement.starts_local_workers else os.cpu_count() or 1
+        cores = min(threads, joblib.cpu_count()) if placement.starts_local_workers else os.cpu_count() or 1
         torch.set_num_threads(max(1, min(threads, cores // placement.local_workers)))
     try:
         yield
