@@ -2,15 +2,13 @@
 
 import copy
 import json
-import os
 import warnings
 from importlib.util import find_spec
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from lightning_kan._core.files import replacing
+from lightning_kan._core.files import PathName, as_path, replacing
 from lightning_kan._lightning.zero import refuse_split_weights
 from lightning_kan.data.encoding.encoders import CLIP, DAY, Numeric, Ordinal, Timestamp
 from lightning_kan.data.io.values import needs_float64
@@ -76,7 +74,7 @@ class Standalone(nn.Module):
         return torch.export.export(self, (example,), dynamic_shapes=({0: torch.export.Dim("rows")},))
 
 
-def export_model(model: KANModule, path: str | os.PathLike[str], dtype: torch.dtype | None = None) -> Standalone:
+def export_model(model: KANModule, path: PathName, dtype: torch.dtype | None = None) -> Standalone:
     """Write a model to a file as a `Standalone`, and return that.
 
     Its `inputs`, `categories`, `category_form`, `spellings` and `outputs` are stored as JSON: in ONNX as the metadata
@@ -84,7 +82,7 @@ def export_model(model: KANModule, path: str | os.PathLike[str], dtype: torch.dt
 
     Args:
         model: A fitted `KANClassifier` or `KANRegressor`.
-        path: An `.onnx` file, or a `.pt2` file for `torch.export.load`.
+        path: An `.onnx` file, or a `.pt2` file for `torch.export.load`. It may be an fsspec URL.
         dtype: The type of the rows (n, len(inputs)) that the file takes. By default, `Standalone.dtype`.
 
     Example:
@@ -95,7 +93,7 @@ def export_model(model: KANModule, path: str | os.PathLike[str], dtype: torch.dt
         >>> export_model(model, "model.pt2").inputs
         ['x0', 'x1', 'x2']
     """
-    path = Path(path).expanduser()
+    path = as_path(path)
     if (suffix := path.suffix.lower()) not in (".onnx", ".pt2"):
         raise ValueError(f"'{path}' must end in .onnx, or in .pt2 for torch.export")
     if suffix == ".onnx" and not all(map(find_spec, ("onnx", "onnxscript"))):

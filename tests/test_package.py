@@ -73,11 +73,13 @@ def test_the_core_knows_nothing_of_lightning(part):
 def test_importing_registers_the_strategies_and_loads_nothing_heavy():
     program = """
 import sys
-sys.modules["cloudpickle"] = None  # The device tests and benchmark must run without it.
+# The device tests and benchmark must import without these.
+sys.modules.update(dict.fromkeys(["cloudpickle", "joblib", "psutil", "upath"]))
 import lightning, torch
 before = set(sys.modules)
 import lightning_kan
 assert {"kan_ps", "kan_ps_ensemble", "kan_deepspeed"} <= set(lightning.pytorch.strategies.StrategyRegistry)
+assert lightning_kan.callbacks.BestCheckpoint("run").folder.name == "run"
 assert not torch.cuda.is_initialized()
 print(*{name.split(".")[0] for name in set(sys.modules) - before})
 """

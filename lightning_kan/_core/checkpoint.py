@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_kan._core.criteria import CRITERIA, Criterion
-from lightning_kan._core.files import replacing
+from lightning_kan._core.files import AnyPath, PathName, as_path, local_copy, reaching, replacing
 
 KEY = "lightning_kan"
 FORMAT = 2
@@ -39,7 +39,7 @@ class CheckpointError(ValueError):
 class ScoredFile(NamedTuple):
     """A checkpoint file with the validation score that it holds."""
 
-    path: Path
+    path: AnyPath
     score: float
     step: int
     run: str
@@ -75,7 +75,7 @@ def our_entry(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return entry
 
 
-def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
+def write_checkpoint(checkpoint: dict[str, Any], path: AnyPath) -> None:
     """Write atomically. A failure leaves any earlier file whole, and raises an `OSError` that names the cause."""
     with replacing(path) as file:
         try:
@@ -87,16 +87,22 @@ def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
             raise
 
 
-def read_checkpoint(path: str | os.PathLike[str], *, checksums: bool = True) -> dict[str, Any]:
-    """Load onto the CPU without running any code from the file."""
-    if os.path.isdir(path):
+def read_checkpoint(path: PathName, *, checksums: bool = True) -> dict[str, Any]:
+    """Load a file or a URL onto the CPU without running any code from it."""
+    with local_copy(as_path(path)) as file:
+        return _read(file, path, checksums)
+
+
+def _read(file: Path, path: PathName, checksums: bool) -> dict[str, Any]:
+    """Load `file`, which the user knows as `path`."""
+    if os.path.isdir(file):
         raise FileNotFoundError(f"checkpoint '{path}' is a folder: name a file in it, such as best.ckpt")
-    if not os.path.isfile(path):
+    if not os.path.isfile(file):
         raise FileNotFoundError(f"checkpoint '{path}' not found")
     try:
         if checksums:
-            _check_sums(path)
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            _check_sums(file)
+        checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         raise CheckpointError(f"'{path}' holds Python objects that are not safe to load, or is damaged") from error
     except PermissionError:
@@ -109,17 +115,18 @@ def read_checkpoint(path: str | os.PathLike[str], *, checksums: bool = True) -> 
     return checkpoint
 
 
-def read_any_checkpoint(path: Path, *, checksums: bool = True) -> dict[str, Any]:
+def read_any_checkpoint(path: AnyPath, *, checksums: bool = True) -> dict[str, Any]:
     """As `read_checkpoint`, with a placeholder for each object that is not safe to load."""
-    try:
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    except Exception:
-        names = []  # Reading the file then says what is wrong with it.
-    with torch.serialization.safe_globals([(_Placeholder, name) for name in names]):
-        return read_checkpoint(path, checksums=checksums)
+    with local_copy(path) as file:
+        try:
+            names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+        except Exception:
+            names = []  # Reading the file then says what is wrong with it.
+        with torch.serialization.safe_globals([(_Placeholder, name) for name in names]):
+            return _read(file, path, checksums)
 
 
-def score_in(checkpoint: dict[str, Any], path: Path) -> ScoredFile | None:
+def score_in(checkpoint: dict[str, Any], path: AnyPath) -> ScoredFile | None:
     """Return what `BestCheckpoint` stored in the checkpoint that was read from `path`."""
     entry = our_entry(checkpoint)
     for criterion in CRITERIA:
@@ -130,7 +137,7 @@ def score_in(checkpoint: dict[str, Any], path: Path) -> ScoredFile | None:
     return None
 
 
-def read_score(path: Path) -> ScoredFile | None:
+def read_score(path: AnyPath) -> ScoredFile | None:
     """Return a file's score. One that cannot be read gives a warning and None."""
     try:
         return score_in(read_any_checkpoint(path), path)
@@ -139,7 +146,7 @@ def read_score(path: Path) -> ScoredFile | None:
         return None
 
 
-def run_of(path: Path) -> str | None:
+def run_of(path: AnyPath) -> str | None:
     """Return the id of the run that wrote a file, if it can be told. No tensor is read."""
     try:
         return our_entry(read_any_checkpoint(path, checksums=False)).get("run")
@@ -147,34 +154,41 @@ def run_of(path: Path) -> str | None:
         return None
 
 
-def checkpoints_in(folder: Path) -> list[Path]:
+def checkpoints_in(folder: AnyPath) -> list[AnyPath]:
     """Return the files that have the names which `BestCheckpoint` gives."""
     patterns = BEST, LAST, *(f"{criterion.name}=*.ckpt" for criterion in CRITERIA)
-    return [path for pattern in patterns for path in folder.glob(pattern)]
+    with reaching(folder, "list"):
+        return [path for pattern in patterns for path in folder.glob(pattern)]
 
 
-def find_best_checkpoint(folder: str | os.PathLike[str]) -> Path:
+def find_best_checkpoint(folder: PathName) -> AnyPath | str:
     """Return the `.ckpt` file with the best stored validation AUPR or RMSE in `folder` or below it.
 
     Names and dates play no part. The search includes earlier runs that were set aside in the folder, and so can
     compare the runs of a sweep.
 
+    A local folder gives a `Path`. A URL gives a string, which all of Lightning takes, unless it has storage options
+    that only a `UPath` can hold.
+
     Raises:
         FileNotFoundError: No checkpoint there has a score.
         CheckpointError: Some have an AUPR and others an RMSE.
     """
-    folder = Path(folder).expanduser()
-    files = filter(None, map(read_score, sorted(path for path in folder.rglob("*.ckpt") if path.is_file())))
-    scored = [file for file in files if not math.isnan(file.score)]
+    folder = as_path(folder)
+    with reaching(folder, "list"):
+        paths: list[AnyPath] = [path for path in folder.rglob("*.ckpt") if path.is_file()]
+    scored = [file for file in map(read_score, sorted(paths)) if file and not math.isnan(file.score)]
     if not scored:
-        problem = "holds no checkpoint with a validation AUPR or RMSE" if folder.is_dir() else "is not a folder"
+        with reaching(folder, "list"):
+            problem = "holds no checkpoint with a validation AUPR or RMSE" if folder.is_dir() else "is not a folder"
         raise FileNotFoundError(f"'{folder}' {problem}")
     if len({file.criterion for file in scored}) > 1:
         raise CheckpointError(f"'{folder}' holds both classifiers and regressors: name a file, or a folder of one kind")
-    return min(scored, key=lambda file: file.rank).path
+    best = min(scored, key=lambda file: file.rank).path
+    return best if isinstance(best, Path) or best.storage_options else str(best)
 
 
-def _check_sums(path: str | os.PathLike[str]) -> None:
+def _check_sums(path: Path) -> None:
     """Check the checksum that torch writes for each tensor, unless told not to. It loads a changed one silently."""
     with zipfile.ZipFile(path) as archive:
         if any(member.CRC for member in archive.infolist()) and (changed := archive.testzip()):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from lightning_kan._core.criteria import Criterion
 from lightning_kan._core.explanations import Curve
-from lightning_kan._core.files import replacing
+from lightning_kan._core.files import AnyPath, replacing
 from lightning_kan.metrics import average_precision
 
 _MOST_POINTS = 2000
@@ -91,7 +90,7 @@ def curves(found: Sequence[Curve], output_names: list[str], response: str) -> Fi
     return figure
 
 
-def save(figure: Figure, path: Path) -> Path:
+def save(figure: Figure, path: AnyPath) -> AnyPath:
     with replacing(path) as file:
         figure.savefig(file, format="png")
     return path

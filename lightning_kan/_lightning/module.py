@@ -1,11 +1,9 @@
 """The base class of our LightningModules."""
 
-import os
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -15,6 +13,7 @@ from torch import Tensor
 
 from lightning_kan._core import quiet
 from lightning_kan._core.checkpoint import CheckpointError, read_any_checkpoint
+from lightning_kan._core.files import as_path, is_path, local_copy
 from lightning_kan._core.hyperparameters import as_builtins, chosen_options, inherited_options
 from lightning_kan._lightning.trainer import callbacks_of, has_limit
 
@@ -94,15 +93,17 @@ class BaseModule(LightningModule, ABC):
 
     @classmethod_only
     def load_from_checkpoint(cls, checkpoint_path: Any, *arguments: Any, **options: Any) -> Self:
-        """As Lightning's own, but a local file that is damaged, or of a newer format, raises `CheckpointError`."""
+        """As Lightning's own, but a file or URL that is damaged, or of a newer format, raises `CheckpointError`."""
+        if not is_path(checkpoint_path):
+            return super().load_from_checkpoint(checkpoint_path, *arguments, **options)
         # Lightning would load a changed tensor without a word, and build the module before any hook sees the format.
-        if isinstance(checkpoint_path, str | os.PathLike) and "://" not in str(checkpoint_path):
-            try:
-                read_any_checkpoint(checkpoint_path := Path(checkpoint_path).expanduser())
-            except CheckpointError as error:
-                if not isinstance(error.__cause__, pickle.UnpicklingError):  # That is for `weights_only` to decide.
-                    raise
-        return super().load_from_checkpoint(checkpoint_path, *arguments, **options)
+        try:
+            read_any_checkpoint(path := as_path(checkpoint_path))
+        except CheckpointError as error:
+            if not isinstance(error.__cause__, pickle.UnpicklingError):  # That is for `weights_only` to decide.
+                raise
+        with local_copy(path) as file:
+            return super().load_from_checkpoint(file, *arguments, **options)
 
 
 class _TearDown(Callback):

@@ -1,6 +1,5 @@
 """The base class of the models of a table: the KANs, Falkon and BoostedTrees."""
 
-import os
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from torch.utils.data import DistributedSampler
 from lightning_kan._core.buffers import RowBuffer
 from lightning_kan._core.checkpoint import our_entry, stamp
 from lightning_kan._core.criteria import criterion_for, one_against_rest
+from lightning_kan._core.files import is_path
 from lightning_kan._core.protocols import ReadsTables, Task, internal
 from lightning_kan._lightning.module import BaseModule
 from lightning_kan._lightning.trainer import datamodule
@@ -139,6 +139,6 @@ class TableModel(BaseModule, ReadsTables):
 
 
 def _as_matrix(rows: Any) -> Tensor:
-    if isinstance(rows, str | os.PathLike):
+    if is_path(rows):
         raise DataError(f"this model was trained on a loader's own tensors, so it cannot read '{rows}': give a tensor")
     return torch.atleast_2d(rows if isinstance(rows, Tensor) else torch.tensor(np.asarray(rows)))

@@ -1,11 +1,12 @@
 """Giving a run's config, pictures and model to Weights & Biases. Without a `WandbLogger`, nothing happens."""
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import WandbLogger
+
+from lightning_kan._core.files import AnyPath, local_copy
 
 
 def record_config(trainer: Trainer, config: dict[str, Any]) -> None:
@@ -18,19 +19,21 @@ def record_summary(trainer: Trainer, summary: dict[str, Any]) -> None:
         logger.experiment.summary.update(summary)
 
 
-def upload_pictures(trainer: Trainer, paths: list[Path]) -> None:
+def upload_pictures(trainer: Trainer, paths: list[AnyPath]) -> None:
     for logger in _loggers(trainer):
         for path in paths:
-            logger.log_image(f"plots/{path.stem}", [str(path)], step=trainer.global_step)
+            with local_copy(path, keep=False) as file:
+                logger.log_image(f"plots/{path.stem}", [str(file)], step=trainer.global_step)
 
 
-def upload_model(trainer: Trainer, path: Path, metadata: dict[str, Any]) -> None:
+def upload_model(trainer: Trainer, path: AnyPath, metadata: dict[str, Any]) -> None:
     """Upload a checkpoint that nothing will write again, under the names of Lightning's own artifacts."""
     for logger in _loggers(trainer):
         import wandb
 
         artifact = wandb.Artifact(f"model-{logger.experiment.id}", type="model", metadata=metadata)
-        artifact.add_file(str(path), name="model.ckpt")
+        with local_copy(path) as file:
+            artifact.add_file(str(file), name="model.ckpt")
         logger.experiment.log_artifact(artifact, aliases=["latest", "best"])
 
 

@@ -1,14 +1,18 @@
 """Questions about a Trainer and its callbacks, some of which only Lightning's private attributes can answer."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch import Callback, LightningDataModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, Timer
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.strategies import DDPStrategy, Strategy
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 
+from lightning_kan._core.files import AnyPath, as_path, local_copy
 from lightning_kan._core.protocols import AsyncWorker, BackgroundScoring, JobStrategy, ShardedSolver, implements
 
 C = TypeVar("C")
@@ -77,6 +81,24 @@ def first_device(accelerator: Any) -> torch.device:
     """Return the first device that a Trainer would use, given this `accelerator`."""
     connector = _AcceleratorConnector(accelerator=accelerator, devices=1, plugins=LightningEnvironment())
     return connector.strategy.root_device
+
+
+# Files.
+
+
+def root_folder(trainer: Trainer) -> AnyPath:
+    """Return `default_root_dir` as it was given. The property turns `file:///a` into the relative path `file:/a`."""
+    return as_path(vars(trainer)["_default_root_dir"])
+
+
+@contextmanager
+def downloaded(strategy: Strategy, ckpt_path: Any) -> Iterator[Any]:
+    """Yield a local copy of a `ckpt_path` that is a URL, unless a plugin reads it. Otherwise, yield it as it is."""
+    if "://" in str(ckpt_path) and isinstance(strategy.checkpoint_io, TorchCheckpointIO):
+        with local_copy(as_path(ckpt_path)) as file:
+            yield file
+    else:
+        yield ckpt_path
 
 
 # Data.

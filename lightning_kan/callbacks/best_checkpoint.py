@@ -7,7 +7,6 @@ import signal
 import threading
 import time
 import uuid
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -17,9 +16,17 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_kan._core.checkpoint import BEST, LAST, stamp
 from lightning_kan._core.criteria import BY_AUPR
+from lightning_kan._core.files import UPath, as_path, reaching
 from lightning_kan._core.protocols import ShardedSolver, implements
 from lightning_kan._lightning import tracking
-from lightning_kan._lightning.trainer import callback_of, fits_a_solver, is_fast_dev_run, ranks_keep_in_step
+from lightning_kan._lightning.trainer import (
+    callback_of,
+    fits_a_solver,
+    is_fast_dev_run,
+    ranks_keep_in_step,
+    root_folder,
+    trains_in_child_processes,
+)
 from lightning_kan.callbacks.background import BackgroundScore
 from lightning_kan.callbacks.keeper import CheckpointKeeper
 from lightning_kan.callbacks.snapshot import Stamper, capture_checkpoint
@@ -40,7 +47,7 @@ class BestCheckpoint(Stamper, Checkpoint):
     overwritten; a resumed run carries on with its own.
 
     Args:
-        folder: Where to write. By default, the Trainer's `default_root_dir`.
+        folder: Where to write: a folder or an fsspec URL. By default, the Trainer's `default_root_dir`.
         top_k: How many scored snapshots to keep, `best.ckpt` included.
         min_score: A snapshot with a lower AUPR is not kept.
         save_last: Also keep the latest state, whatever its score, as `last.ckpt`. Ctrl-C and SIGTERM write it too.
@@ -72,9 +79,7 @@ class BestCheckpoint(Stamper, Checkpoint):
             raise ValueError(f"min_score is an AUPR, from 0 to 1; got {min_score}")
         if not every_n_seconds >= 0:
             raise ValueError(f"every_n_seconds must be 0 or more; got {every_n_seconds}")
-        if "://" in str(folder):
-            raise ValueError(f"folder must be a local path, where a write can be atomic; got '{folder}'")
-        self.folder = None if folder is None else Path(folder).expanduser().absolute()
+        self.folder = None if folder is None else as_path(folder).absolute()
         self.top_k = top_k
         self.min_score = min_score
         self.save_last = save_last
@@ -89,7 +94,7 @@ class BestCheckpoint(Stamper, Checkpoint):
 
     @property
     def best_model_path(self) -> str:
-        """On rank 0, the path of `best.ckpt`, or "" while there is none. `ckpt_path="best"` reads this."""
+        """On rank 0, the path or URL of `best.ckpt`, or "" while there is none. `ckpt_path="best"` reads this."""
         return str(self._keeper.kept[0].path) if self._keeper and self._keeper.kept else self._unscored_best
 
     @best_model_path.setter
@@ -102,9 +107,11 @@ class BestCheckpoint(Stamper, Checkpoint):
         return self._keeper.kept[0].score if self._keeper and self._keeper.kept else None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.folder = self.folder or Path(trainer.default_root_dir).absolute()
+        self.folder = self.folder or root_folder(trainer).absolute()
         if stage != "fit":
             return
+        if isinstance(self.folder, UPath) and self.folder.protocol == "memory" and trains_in_child_processes(trainer):
+            raise ValueError(f"'{self.folder}' would vanish with the process that trains: choose another folder")
         self.best_model_path = ""
         if self._run is None or trainer.global_step == 0:  # A resume then loads its checkpoint's.
             self._run = uuid.uuid4().hex
@@ -179,7 +186,9 @@ class BestCheckpoint(Stamper, Checkpoint):
         if (solver := self._unscored_solver(trainer)) is None:
             return
         best = self._files.folder / BEST
-        self._write(trainer, best=solver.step_record.best_step is None or not best.exists(), last=True)
+        with reaching(best, "read"):
+            has_best = trainer.is_global_zero and solver.step_record.best_step is not None and best.exists()
+        self._write(trainer, best=not has_best, last=True)
         if trainer.is_global_zero:
             self.best_model_path = str(best)
             if self.upload:

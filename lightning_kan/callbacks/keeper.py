@@ -1,7 +1,6 @@
 """The checkpoint files of one run in one folder. There is no Trainer here: `BestCheckpoint` says when to write."""
 
 import logging
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,16 @@ from lightning_kan._core.checkpoint import (
     write_checkpoint,
 )
 from lightning_kan._core.criteria import Criterion
-from lightning_kan._core.files import copy_file, set_aside
+from lightning_kan._core.files import (
+    AnyPath,
+    PathName,
+    as_path,
+    copy_file,
+    make_folder,
+    reaching,
+    remove_file,
+    set_aside,
+)
 from lightning_kan._core.history import PREFIX, Record
 
 log = logging.getLogger(__name__)
@@ -31,7 +39,7 @@ class CheckpointKeeper:
         kept: The scored files, the best first.
     """
 
-    def __init__(self, folder: Path, run: str, *, top_k: int, min_score: float | None, save_last: bool) -> None:
+    def __init__(self, folder: AnyPath, run: str, *, top_k: int, min_score: float | None, save_last: bool) -> None:
         self.folder, self.run = folder, run
         self.kept: list[ScoredFile] = []
         self._top_k, self._min_score, self._save_last = top_k, min_score, save_last
@@ -56,12 +64,11 @@ class CheckpointKeeper:
             kept.insert(place, file)
             self.kept = kept[:top_k]
             for beaten in kept[top_k:]:
-                beaten.path.unlink(missing_ok=True)
+                remove_file(beaten.path)
         self.write(checkpoint, last=True)
 
-    def open_by_scores(self, resumed: str | Path | None, step: int) -> None:
+    def open_by_scores(self, resumed: PathName | None, step: int) -> None:
         """Take the folder over for a fit at `step`, and carry on from the scores that this run's files hold."""
-        self.folder.mkdir(parents=True, exist_ok=True)
         found = {path: read_score(path) for path in self._own_files()}
         self._set_aside([path for path, file in found.items() if file is None])
         scored = (file for file in found.values() if file is not None and file.path.name != LAST)
@@ -72,10 +79,10 @@ class CheckpointKeeper:
             copy_file(best.path, self.folder / BEST)
             self.kept = [best._replace(path=self.folder / BEST)]
 
-    def open_by_record(self, resumed: str | Path | None, record: Record) -> None:
+    def open_by_record(self, resumed: PathName | None, record: Record) -> None:
         """Take the folder over for a solver, whose own record says which step was the best."""
 
-        def holds_best_step(path: Path) -> bool:
+        def holds_best_step(path: AnyPath) -> bool:
             return path.exists() and np.array_equal(_scores_in(path), record.scores[: record.best_step], equal_nan=True)
 
         # After a resume from an earlier step, this fit may never get as far again.
@@ -88,20 +95,23 @@ class CheckpointKeeper:
         else:
             log.warning("Step %d was the best, but has no file, so %s will hold a later one.", record.best_step, BEST)
 
-    def _own_files(self) -> list[Path]:
+    def _own_files(self) -> list[AnyPath]:
         """Set other runs' checkpoints aside, and return this run's."""
+        make_folder(self.folder)
         is_own = {path: run_of(path) == self.run for path in checkpoints_in(self.folder)}
         self._set_aside([path for path, own in is_own.items() if not own])
         return [path for path, own in is_own.items() if own]
 
-    def _elsewhere(self, resumed: str | Path | None) -> list[Path]:
+    def _elsewhere(self, resumed: PathName | None) -> list[AnyPath]:
         """Return this run's files that may hold its best step, for a resume whose folder does not."""
         if resumed is None:
             return []
-        places = Path(resumed).with_name(BEST), Path(resumed), *self.folder.glob(f"earlier-*/{BEST}")
+        start = as_path(resumed)
+        with reaching(self.folder, "list"):
+            places: list[AnyPath] = [start.with_name(BEST), start, *self.folder.glob(f"earlier-*/{BEST}")]
         return [path for path in places if run_of(path) == self.run]
 
-    def _set_aside(self, paths: list[Path]) -> None:
+    def _set_aside(self, paths: list[AnyPath]) -> None:
         if moved_to := set_aside(self.folder, paths):
             log.info("Moved an earlier run's checkpoints to %s.", moved_to)
 
@@ -111,9 +121,10 @@ class CheckpointKeeper:
     def _as_runner_up(self, file: ScoredFile) -> ScoredFile:
         stem = f"{file.criterion.name}={file.criterion.shown(file.score)}-step={file.step}"
         path, copies = self.folder / f"{stem}.ckpt", 1
-        while path.exists():
-            copies += 1
-            path = self.folder / f"{stem}-{copies}.ckpt"
+        with reaching(self.folder, "list"):
+            while path.exists():
+                copies += 1
+                path = self.folder / f"{stem}-{copies}.ckpt"
         return file._replace(path=path)
 
     def _copy_as_runner_up(self, best: ScoredFile) -> ScoredFile:
@@ -122,6 +133,6 @@ class CheckpointKeeper:
         return runner_up
 
 
-def _scores_in(path: Path) -> Any:
+def _scores_in(path: AnyPath) -> Any:
     """Return the validation score, or NaN, of each of a solver's steps up to the file's."""
     return read_any_checkpoint(path, checksums=False)["state_dict"][f"{PREFIX}scores"]

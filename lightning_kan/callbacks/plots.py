@@ -1,12 +1,12 @@
 """The pictures of a run's best model."""
 
 import os
-from pathlib import Path
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_kan._core.checkpoint import read_any_checkpoint
+from lightning_kan._core.checkpoint import BEST, read_any_checkpoint
 from lightning_kan._core.criteria import BY_AUPR
+from lightning_kan._core.files import as_path
 from lightning_kan._lightning import tracking
 from lightning_kan._lightning.trainer import callback_of, is_fast_dev_run
 from lightning_kan.callbacks import effects
@@ -23,7 +23,7 @@ class Plots(Callback):
     importance, and the learned curves of the leading ones. The last two need `x` to be a matrix.
 
     Args:
-        folder: Where to write. By default, `plots` in the folder of `BestCheckpoint`.
+        folder: Where to write: a folder or an fsspec URL. By default, `plots` in the folder of `BestCheckpoint`.
 
     Example:
         >>> from lightning_kan.callbacks import BackgroundAUPR
@@ -31,7 +31,7 @@ class Plots(Callback):
     """
 
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
-        self.folder = None if folder is None else Path(folder).expanduser().absolute()
+        self.folder = None if folder is None else as_path(folder).absolute()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit" or is_fast_dev_run(trainer):
@@ -47,7 +47,8 @@ class Plots(Callback):
             return
         from lightning_kan._core import figures  # Importing the package must not load matplotlib.
 
-        scorer, criterion, path = background.snapshot_scorer, background.score_criterion, Path(best.best_model_path)
+        assert best.folder is not None
+        scorer, criterion, path = background.snapshot_scorer, background.score_criterion, best.folder / BEST
         scorer.module.load_state_dict(read_any_checkpoint(path)["state_dict"])
         loader = background._validation_loader(trainer)
         outputs, y = scorer.rows(loader)

@@ -3,6 +3,7 @@
 import inspect
 import os
 import pydoc
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from lightning.pytorch import LightningDataModule, LightningModule
 
 from lightning_kan import solvers
 from lightning_kan._core.checkpoint import CheckpointError, class_path, find_best_checkpoint, our_entry, read_checkpoint
+from lightning_kan._core.files import as_path, local_copy
 from lightning_kan.cli.parser import UsageError
 from lightning_kan.data import TableDataModule
 from lightning_kan.models import KANClassifier, KANRegressor
@@ -38,7 +40,7 @@ class Choice:
     arguments: list[str]
     kind: type[LightningModule] | None
     checkpoint: dict[str, Any]
-    resumed: Path | None = None
+    resumed: str | None = None
 
     @property
     def data_class(self) -> type[LightningDataModule]:
@@ -52,8 +54,8 @@ class Choice:
         stored = our_entry(self.checkpoint).get("data_options", {})
         known = inspect.signature(self.data_class).parameters
         defaults = {f"data.{name}": value for name, value in stored.items() if name in known}
-        if RunFolder(folder := self.resumed.parent).is_home_of(self.resumed):
-            defaults["out"] = str(folder)
+        if RunFolder(folder := os.path.dirname(self.resumed) or ".").is_home_of(as_path(self.resumed)):
+            defaults["out"] = folder
         return defaults
 
 
@@ -61,12 +63,13 @@ def choose(arguments: list[str]) -> Choice:
     """Take the class that is named, or else the checkpoint's, or else the KAN for the task."""
     given = _peek(arguments)
     named, path = given.get("model"), given.get("ckpt_path")
-    kind, resumed = None if named is None else _class_named(named), None if path is None else Path(str(path))
+    kind, resumed = None if named is None else _class_named(named), None if path is None else str(path)
     if given.get("warm_start") is not None and issubclass(kind or object, solvers.Solver):
         raise UsageError("--warm_start is for models trained by gradient; a solver resumes with --ckpt_path")
+    path = resumed
     if path is None and given.get("warm_start") is not None:
         path = find_best_checkpoint(str(given["warm_start"]))
-    checkpoint = {} if path is None else read_checkpoint(str(path))
+    checkpoint = {} if path is None else read_checkpoint(path)
     stored = our_entry(checkpoint).get("class", "")
     if named is None:
         kind = MODELS.get(stored) or (KANRegressor if given.get("data.task") == "regression" else KANClassifier)
@@ -144,6 +147,9 @@ def _named_in(model: Any) -> dict[str, str]:
 
 
 def _as_yaml(text: str | None) -> Any:
+    if text and re.match(r"[\w:+]+://", text):
+        with local_copy(as_path(text), keep=False) as file:
+            return _as_yaml(str(file))
     try:
         return yaml.safe_load(Path(text).read_bytes() if text and os.path.isfile(text) else text or "")
     except (OSError, yaml.YAMLError):

@@ -2,13 +2,12 @@
 
 import csv
 import logging
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from lightning_kan._core.criteria import BY_AUPR, Criterion
-from lightning_kan._core.files import replacing, set_aside
+from lightning_kan._core.files import AnyPath, as_path, make_folder, reaching, replacing, set_aside
 from lightning_kan._core.hyperparameters import chosen_options
 from lightning_kan.cli.parser import Parser, UsageError, parser_of
 from lightning_kan.data import DataError, TableDataModule
@@ -29,7 +28,9 @@ def run_compare(arguments: list[str]) -> None:
     for name in ("threads", "draws"):
         if options[name] < 1:
             raise UsageError(f"--{name} is {options[name]}; give 1 or more")
-    if (out := Path(options.out).expanduser()).is_file():
+    with reaching(out := as_path(options.out), "open"):
+        is_file = out.is_file()
+    if is_file:
         raise UsageError(f"--out '{out}' is a file: name a folder")
     contenders.check_trees_are_installed()
     model = chosen_options(KANClassifier, options.model.as_dict())
@@ -45,6 +46,7 @@ def run_compare(arguments: list[str]) -> None:
     criterion, y = truth(parts)
     if not (y == 1 if criterion == BY_AUPR else ~y.isnan()).any():
         raise DataError(f"the {len(y)} test rows hold nothing to score {criterion.title} by; change the split")
+    make_folder(out)  # A folder that cannot be written shows before the fits.
 
     FastKANLayer(3, 1)(torch.ones(8, 3))  # The kernels load once, as the other two libraries do, and not in a fit.
     fits = {"KAN": contenders.kan(**model), "CatBoost": contenders.catboost, "LightGBM": contenders.lightgbm}
@@ -106,10 +108,12 @@ def _markdown(rows: list[dict[str, Any]], criterion: Criterion) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in cells)
 
 
-def _write(out: Path, rows: list[dict[str, Any]], curves: dict[str, torch.Tensor] | None, y: torch.Tensor) -> None:
+def _write(out: AnyPath, rows: list[dict[str, Any]], curves: dict[str, torch.Tensor] | None, y: torch.Tensor) -> None:
     from lightning_kan._core import figures  # The other commands may never need matplotlib.
 
-    if moved_to := set_aside(out, [out / name for name in (TABLE, PICTURE) if (out / name).exists()]):
+    with reaching(out, "list"):
+        earlier = [out / name for name in (TABLE, PICTURE) if (out / name).exists()]
+    if moved_to := set_aside(out, earlier):
         log.info("Moved an earlier comparison to %s.", moved_to)
     with replacing(out / TABLE, text=True) as file:
         writer = csv.DictWriter(file, list(rows[0]))

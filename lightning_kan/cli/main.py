@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from jsonargparse import set_parsing_settings
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
@@ -43,6 +44,7 @@ def main() -> None:
     log.setLevel(logging.INFO)
     log.addHandler(handler := logging.StreamHandler())
     handler.addFilter(rank_zero_only(lambda record: True, default=False))
+    set_parsing_settings(config_read_mode_fsspec_enabled=True)
     try:
         with quiet.for_a_run(), _warnings_as_lines():
             if arguments in ([], ["-h"], ["--help"]):

@@ -3,9 +3,11 @@
 import os
 import re
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from lightning.pytorch.cli import LightningArgumentParser
+
+from lightning_kan._core.files import AnyPath, as_path, is_path, reaching
 
 DESCRIPTIONS = {
     "fit": "Train on a table or a matrix, and write the best checkpoint to a run folder.",
@@ -61,11 +63,19 @@ def parser_of(command: str) -> Parser:
     return Parser(prog=f"lightning-kan {command}", description=DESCRIPTIONS[command])
 
 
-def checked_output(name: str, *inputs: str | None) -> Path:
-    """Return the path of the file that `--out` names, unless it is a folder or one of the inputs."""
-    out = Path(name).expanduser()
-    if out.is_dir():
+def checked_output(name: str, *inputs: Any) -> AnyPath:
+    """Return the file that `--out` names, unless it is a folder or one of the inputs (which may be lists)."""
+    with reaching(out := as_path(name), "open"):
+        is_folder, exists = out.is_dir(), out.exists()
+    if is_folder:
         raise UsageError(f"--out '{out}' is a folder: name a file, such as scores.csv")
-    if out.exists() and any(source and os.path.exists(source) and out.samefile(source) for source in inputs):
+    sources = [source for given in inputs for source in (given if isinstance(given, list) else [given])]
+    if exists and any(_is_same_file(out, as_path(source)) for source in sources if is_path(source)):
         raise UsageError(f"--out '{out}' would overwrite an input: choose another file")
     return out
+
+
+def _is_same_file(out: AnyPath, source: AnyPath) -> bool:
+    if isinstance(out, Path) and isinstance(source, Path):
+        return os.path.exists(source) and out.samefile(source)
+    return out == source

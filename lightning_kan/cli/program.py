@@ -2,7 +2,6 @@
 
 import inspect
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from jsonargparse import Namespace
@@ -11,6 +10,7 @@ from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCL
 
 from lightning_kan._core.checkpoint import CheckpointError, class_path, our_entry
 from lightning_kan._core.criteria import CRITERIA
+from lightning_kan._core.files import AnyPath
 from lightning_kan._core.hyperparameters import chosen_options, inherited_options
 from lightning_kan._lightning.trainer import callbacks
 from lightning_kan.cli.choice import Choice
@@ -64,7 +64,7 @@ class Program(LightningCLI):
         which = "resume from, such as run/last.ckpt" if command == "fit" else "use, such as run/best.ckpt"
         parser.add_argument("--ckpt_path", type=str | None, default=None, help=f"The checkpoint to {which}.")
         if command == "fit":
-            parser.add_argument("--out", type=str, default="run", help="The run folder. For a resume, its own.")
+            parser.add_argument("--out", type=str, default="run", help="The run folder or URL. For a resume, its own.")
             parser.add_argument(
                 "--warm_start",
                 type=str | None,
@@ -162,7 +162,7 @@ class Program(LightningCLI):
         out = checked_output(self._options["out"], self._options["data"].get("path"), self._options["ckpt_path"])
         print(f"Wrote {self._write_scores(model, datamodule, out):,} rows to {out}")
 
-    def _write_scores(self, model: LightningModule, datamodule: TableDataModule, out: Path) -> int:
+    def _write_scores(self, model: LightningModule, datamodule: TableDataModule, out: AnyPath) -> int:
         self._load(model, datamodule)
         with open_scores(out) as write:
             writer = ScoresWriter(write, datamodule.preprocessing.output_names, datamodule.row_ids())
@@ -214,7 +214,7 @@ class SolverProgram(Program):
     def test(self, model: Any, datamodule: Any, **arguments: Any) -> None:
         self._assess(model, datamodule, "test")
 
-    def _write_scores(self, model: Any, datamodule: Any, out: Path) -> int:
+    def _write_scores(self, model: Any, datamodule: Any, out: AnyPath) -> int:
         load_weights(model, self._checkpoint)
         return write_tables(out, model.predictions(datamodule))
 

@@ -5,14 +5,13 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from lightning_kan._core.files import replacing
+from lightning_kan._core.files import AnyPath, replacing
 
 Write = Callable[[pa.Table], None]
 
@@ -64,7 +63,7 @@ class ScoresWriter(Callback):
         self._waiting, self._written = [], self.rows
 
 
-def open_scores(path: Path) -> AbstractContextManager[Write]:
+def open_scores(path: AnyPath) -> AbstractContextManager[Write]:
     """Yield what appends rows to a Parquet, xlsx or CSV file, by its suffix. The file appears only once it is whole."""
     writers = {".csv": _csv, ".parquet": _parquet, ".pq": _parquet, ".xlsx": _workbook}
     if path.suffix.lower() not in writers:
@@ -72,7 +71,7 @@ def open_scores(path: Path) -> AbstractContextManager[Write]:
     return writers[path.suffix.lower()](path)
 
 
-def write_tables(path: Path, tables: pa.Table | Iterable[pa.Table]) -> int:
+def write_tables(path: AnyPath, tables: pa.Table | Iterable[pa.Table]) -> int:
     """Write them as one file, and return its number of rows."""
     rows = 0
     with open_scores(path) as write:
@@ -89,7 +88,7 @@ def _rows(table: pa.Table, *, header: bool) -> Iterator[Any]:
 
 
 @contextmanager
-def _csv(path: Path) -> Iterator[Write]:
+def _csv(path: AnyPath) -> Iterator[Write]:
     def as_cell(value: Any) -> Any:
         # A spreadsheet would run this as a formula. After an apostrophe it stays text.
         return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
@@ -109,7 +108,7 @@ def _csv(path: Path) -> Iterator[Write]:
 
 
 @contextmanager
-def _parquet(path: Path) -> Iterator[Write]:
+def _parquet(path: AnyPath) -> Iterator[Write]:
     import pyarrow.parquet as pq
 
     with replacing(path) as file, ExitStack() as stack:
@@ -124,7 +123,7 @@ def _parquet(path: Path) -> Iterator[Write]:
 
 
 @contextmanager
-def _workbook(path: Path) -> Iterator[Write]:
+def _workbook(path: AnyPath) -> Iterator[Write]:
     from openpyxl import Workbook
     from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
 

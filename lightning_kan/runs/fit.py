@@ -1,7 +1,6 @@
 """Training in one call."""
 
 import inspect
-import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,6 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_kan._core import quiet
 from lightning_kan._core.checkpoint import class_path
+from lightning_kan._core.files import PathName
 from lightning_kan.models import KANClassifier
 from lightning_kan.runs.run import Run
 from lightning_kan.runs.warm_start import start_from_best
@@ -20,9 +20,9 @@ def fit(
     val_loader: Iterable[Any],
     *,
     model: LightningModule | None = None,
-    out: str | os.PathLike[str] = "run",
-    ckpt_path: str | os.PathLike[str] | None = None,
-    warm_start: str | os.PathLike[str] | None = None,
+    out: PathName = "run",
+    ckpt_path: PathName | None = None,
+    warm_start: PathName | None = None,
     **options: Any,
 ) -> LightningModule:
     """Train on all devices, score in the background, and return the best model, ready to predict.
@@ -31,7 +31,7 @@ def fit(
         train_loader: Batches of `(x, y)`.
         val_loader: Batches of `(x, y)` on which the best model is chosen.
         model: A `KANRegressor`, or any module that `BackgroundAUPR` can score. By default, a `KANClassifier`.
-        out: The run folder. An earlier run in it is set aside, never overwritten.
+        out: The run folder, or an fsspec URL. An earlier run in it is set aside, never overwritten.
         ckpt_path: A checkpoint to resume from.
         warm_start: A folder whose best checkpoint gives the first weights, unless the fit resumes.
         **options: Arguments of `KANClassifier`, such as `hidden`, and of `Trainer`, such as `devices` or `max_epochs`.

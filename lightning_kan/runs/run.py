@@ -1,6 +1,5 @@
 """One fit with the default strategy and callbacks, into a run folder."""
 
-import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,6 +10,7 @@ from lightning.pytorch.loggers import Logger
 
 from lightning_kan._core.checkpoint import BEST, read_any_checkpoint, score_in, stamp
 from lightning_kan._core.criteria import BY_AUPR, criterion_for
+from lightning_kan._core.files import AnyPath, PathName, reaching
 from lightning_kan._core.protocols import ReadsTables, implements, task_of
 from lightning_kan._lightning import tracking, zero
 from lightning_kan._lightning.trainer import datamodule, first_device, is_fast_dev_run
@@ -40,9 +40,7 @@ class Run:
     `config` is the text of `config.yaml`.
     """
 
-    def __init__(
-        self, model: LightningModule, folder: str | os.PathLike[str], trainer_options: dict[str, Any], config: str
-    ) -> None:
+    def __init__(self, model: LightningModule, folder: PathName, trainer_options: dict[str, Any], config: str) -> None:
         self.model = model
         """After `fit`, on rank 0, it holds the best weights. Under DeepSpeed it is then a whole copy."""
         self.folder = RunFolder(folder)
@@ -56,7 +54,8 @@ class Run:
         self._best.folder = self._best.folder or self.folder.path.absolute()
         self._add_callbacks(callbacks)
         options["logger"] = [*_as_list(options.get("logger"), Logger), RunLogger(self.folder.path)]
-        options["default_root_dir"] = options.get("default_root_dir") or self.folder.path
+        root = self.folder.path if isinstance(self.folder.path, Path) else str(folder)
+        options["default_root_dir"] = options.get("default_root_dir") or root
         self.trainer = Trainer(**options)
 
     def fit(self, **fit_arguments: Any) -> dict[str, Any]:
@@ -82,7 +81,7 @@ class Run:
         return summary
 
     @property
-    def _best_path(self) -> Path:
+    def _best_path(self) -> AnyPath:
         assert self._best.folder is not None
         return self._best.folder / BEST
 
@@ -108,7 +107,9 @@ class Run:
         """Load the best weights into the model, and return their scores."""
         assert self._background is not None
         path, criterion, scorer = self._best_path, self._background.score_criterion, self._background.snapshot_scorer
-        if not path.exists() or (best := score_in(checkpoint := read_any_checkpoint(path), path)) is None:
+        with reaching(path, "read"):
+            exists = path.exists()
+        if not exists or (best := score_in(checkpoint := read_any_checkpoint(path), path)) is None:
             return {}
         summary = {f"best_val_{criterion.name}": best.score, "best_step": best.step, "best_checkpoint": str(path)}
         weights, table = checkpoint["state_dict"], datamodule(self.trainer)

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from lightning_kan._distributed import zero_state
 from lightning_kan._lightning import zero
+from lightning_kan._lightning.trainer import downloaded
 
 # DeepSpeed allocates a bucket whole, and Lightning's default of 200 million values is 800 MB.
 _BUCKET = 25_000_000
@@ -131,9 +132,10 @@ class KANDeepSpeedStrategy(DeepSpeedStrategy):
         Strategy.save_checkpoint(self, checkpoint, filepath, storage_options)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        if os.path.isdir(checkpoint_path):
+        if os.path.isdir(str(checkpoint_path)):
             raise ValueError(f"'{checkpoint_path}' is a folder of shards: resume it with the strategy that wrote it")
-        return Strategy.load_checkpoint(self, checkpoint_path, weights_only)
+        with downloaded(self, checkpoint_path) as file:
+            return Strategy.load_checkpoint(self, file, weights_only)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         from deepspeed.runtime.zero import GatheredParameters

@@ -23,7 +23,7 @@ from lightning_kan._distributed.launch.launcher import Launcher, Linking
 from lightning_kan._distributed.launch.placement import place
 from lightning_kan._distributed.synchronous import synchronous_job
 from lightning_kan._distributed.worker import ConnectedWorker, Worker, connected
-from lightning_kan._lightning.trainer import background_scoring, callbacks_of, fits_a_solver
+from lightning_kan._lightning.trainer import background_scoring, callbacks_of, downloaded, fits_a_solver
 from lightning_kan.matrix import Communicator
 from lightning_kan.strategies.base import LaunchedStrategy
 
@@ -233,11 +233,12 @@ class ParameterServerStrategy(LaunchedStrategy, JobStrategy):
         super().save_checkpoint(checkpoint, filepath, storage_options)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        """Map a solver's local file for a fit, so that each rank holds only the part that it takes."""
-        is_local = "://" not in str(checkpoint_path) and weights_only is not False
-        if is_local and implements(self.lightning_module, ShardedSolver) and not self._own_launcher.evaluating:
-            return read_checkpoint(checkpoint_path)
-        return super().load_checkpoint(checkpoint_path, weights_only)
+        """Map a solver's file for a fit, so that each rank holds only the part that it takes."""
+        with downloaded(self, checkpoint_path) as file:
+            may_map = "://" not in str(file) and weights_only is not False
+            if may_map and implements(self.lightning_module, ShardedSolver) and not self._own_launcher.evaluating:
+                return read_checkpoint(checkpoint_path)
+            return super().load_checkpoint(file, weights_only)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         super().load_model_state_dict(checkpoint, strict)

@@ -10,6 +10,7 @@ from lightning_kan.matrix.planner import find_budget
 from tests.solvers import contract
 from tests.solvers.cases import CASES, assert_same, fit
 
+pytest.importorskip("psutil")
 pytestmark = pytest.mark.timeout(600)
 NAMES = [name for name in CASES if name != "BoostedTrees" or find_spec("lightgbm")]
 

@@ -160,6 +160,7 @@ def test_the_compiled_model_trains(tmp_path):
 @pytest.mark.parametrize(("mode", "precision"), [("running", "bf16-mixed"), ("ensemble", "16-mixed")])
 def test_two_workers_share_the_gpu(tmp_path, mode, precision):
     pytest.importorskip("cloudpickle")
+    pytest.importorskip("joblib")
     best, strategy = BestCheckpoint(tmp_path), ParameterServerStrategy(mode, 4, workers_per_device=2)
     fitting = trainer(strategy=strategy, precision=precision, max_epochs=60, callbacks=[BackgroundAUPR(), best])
     fitting.fit(KANClassifier(cuda_graph=mode == "running"), table())

@@ -5,6 +5,7 @@ import sys
 import threading
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 import wandb
@@ -74,9 +75,10 @@ def test_three_workers_make_one_run_with_everything_in_it(cli):
     assert (artifact.type, file.path, file.digest) == ("model", "model.ckpt", md5_file_b64("run/best.ckpt"))
 
 
-def test_a_solvers_run_has_its_objective_pictures_and_model(cli):
+def test_a_solvers_remote_run_has_its_objective_pictures_and_model(cli):
     np.save("x.npy", cases.low_rank())
-    cli(f"fit --config {EXAMPLES / 'wandb.yaml'} --model NMF --model.rank 3 --data.path x.npy")
+    cli(f"fit --config {EXAMPLES / 'wandb.yaml'} --model NMF --model.rank 3 --data.path x.npy --out memory://nmf")
+    fsspec.filesystem("memory").get("nmf", "run", recursive=True)
     summary, history = (
         json.loads(Path("run/summary.json").read_text()),
         [values(row.item) for row in records("history")],

@@ -20,6 +20,7 @@ from lightning_kan._distributed.launch.placement import Placement
 from lightning_kan._distributed.launch.processes import Children, rank_variables
 from lightning_kan._distributed.launch.rendezvous import accept_workers, connect_workers
 from lightning_kan._distributed.transport import Link
+from lightning_kan._lightning.trainer import downloaded
 
 
 class Links(NamedTuple):
@@ -87,6 +88,9 @@ class Launcher:
                 # The workers spend seconds on imports, so they start before the data is prepared.
                 for rank in placement.children:
                     children.start(placement.of_child(rank), worker_ends[rank])
+                # One download serves this machine's workers, which could not see this process's `memory://` at all.
+                *given, ckpt_path, weights_only = fit_arguments
+                fit_arguments = *given, stack.enter_context(downloaded(trainer.strategy, ckpt_path)), weights_only
                 movable = _prepare_data_once(trainer, *fit_arguments)
                 children.brief((ProcessSettings(), trainer, fit_arguments), movable)
             to_ranks = [Link(server_ends[rank]) for rank in sorted(server_ends)]
@@ -119,7 +123,7 @@ def _prepare_data_once(
     """Let the data module load its data here, so that the workers can share it. Return what may be moved."""
     if not implements(data := train if datamodule is None else datamodule, SharedData):
         return []
-    resuming = ckpt_path is not None and os.path.isfile(ckpt_path)
+    resuming = ckpt_path is not None and os.path.isfile(str(ckpt_path))
     return data.prepare_for_workers(
         module, trainer.strategy.load_checkpoint(ckpt_path, weights_only) if resuming else {}
     )
