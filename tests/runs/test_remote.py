@@ -97,9 +97,8 @@ def test_a_model_is_exported_from_one_url_to_another(cli, memory):
     trainer.fit(KANClassifier(hidden=[4], members=1), toys.loader(), toys.loader())
     cli(f"export --ckpt_path {memory}/best.ckpt --out {memory}/model.pt2")
     alone = torch.export.load(io.BytesIO(content(f"{memory}/model.pt2")))
-    assert KANClassifier.load_from_checkpoint(find_best_checkpoint(memory)).predict_proba(toys.rows()[0]).shape == (
-        256,
-    )
+    stored, (x, _) = KANClassifier.load_from_checkpoint(find_best_checkpoint(memory)), toys.rows()
+    torch.testing.assert_close(alone.module()(x), torch.as_tensor(stored.predict_proba(x)), check_dtype=False)
 
 
 def test_a_solver_resumes_on_two_ranks_from_the_first_ones_memory(cli, memory):
