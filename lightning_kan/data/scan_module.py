@@ -10,7 +10,7 @@ from lightning_kan._core.protocols import internal
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.io import names_files
 from lightning_kan.data.io.arrays import NumpyFile, as_array
-from lightning_kan.data.io.cache import local_copy
+from lightning_kan.data.io.cache import cached_copy
 from lightning_kan.data.io.table import CsvOptions
 from lightning_kan.data.matrices import MatrixSource, open_matrix
 
@@ -62,7 +62,7 @@ class ScanDataModule(LightningDataModule):
 
     def _read(self, given: Any, what: str) -> np.ndarray:
         if is_path(given) and (path := as_path(given)).suffix.lower() == ".npy" and path.is_file():
-            values = NumpyFile.load(local_copy(path), repr(str(given)))[""]
+            values = NumpyFile.load(cached_copy(path), repr(str(given)))[""]
         elif names_files(given) or hasattr(given, "columns") or hasattr(given, "tocsr"):
             blocks = open_matrix(given, self.csv).blocks()
             values = np.concatenate([block if isinstance(block, np.ndarray) else block.toarray() for block in blocks])

@@ -17,7 +17,7 @@ from lightning_kan import KANClassifier
 from lightning_kan._core.files import as_path
 from lightning_kan.data import DataError, TableDataModule, convert
 from lightning_kan.data.io import Source, open_source
-from lightning_kan.data.io.cache import digest, identity, local_copy
+from lightning_kan.data.io.cache import cached_copy, digest, identity
 from lightning_kan.data.io.shards import Store
 from lightning_kan.data.shards.cache import cached_shards
 from tests import toys
@@ -124,21 +124,21 @@ def test_a_limit_that_is_no_size_is_named_and_leaves_nothing(home, monkeypatch):
 def test_a_local_file_keeps_the_key_that_earlier_releases_gave_it(tmp_path):
     (path := tmp_path / "t.csv").write_text("a\n1\n")
     assert digest([identity(path)]) == digest([[str(path.resolve()), 4, path.stat().st_mtime_ns]])
-    assert local_copy(path) is path
+    assert cached_copy(path) is path
 
 
 def test_a_file_is_fetched_once_for_all_who_want_it_and_again_when_it_changes(remote, fetched):
     (path := as_path(remote) / "x.npy").write_bytes(b"old")
     with ThreadPoolExecutor(4) as pool:
-        copies = [*pool.map(local_copy, [path] * 8)]
+        copies = [*pool.map(cached_copy, [path] * 8)]
     assert [*path.parent.iterdir()]  # fsspec now remembers the listing.
-    assert {(copy.name, copy.read_bytes()) for copy in (*copies, local_copy(path))} == {("x.npy", b"old")}
+    assert {(copy.name, copy.read_bytes()) for copy in (*copies, cached_copy(path))} == {("x.npy", b"old")}
     assert fetched == ["x.npy"]
     assert [*path.parent.iterdir()]
     write_as_another_program(f"{remote}/x.npy", b"new")
-    assert (local_copy(path).read_bytes(), copies[0].read_bytes()) == (b"new", b"old")
+    assert (cached_copy(path).read_bytes(), copies[0].read_bytes()) == (b"new", b"old")
     with pytest.raises(DataError, match=r"y\.npy' not found"):
-        local_copy(path.with_name("y.npy"))
+        cached_copy(path.with_name("y.npy"))
 
 
 def test_a_remote_source_is_converted_again_only_when_it_changes(remote):

@@ -14,13 +14,13 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lightning_kan._core.cores import usable_cores
 from lightning_kan._core.protocols import SharedData, implements
 from lightning_kan._distributed.launch.child import ProcessSettings
 from lightning_kan._distributed.launch.placement import Placement
 from lightning_kan._distributed.launch.processes import Children, rank_variables
 from lightning_kan._distributed.launch.rendezvous import accept_workers, connect_workers
 from lightning_kan._distributed.transport import Link
+from lightning_kan._lightning.trainer import downloaded
 
 
 class Links(NamedTuple):
@@ -88,6 +88,9 @@ class Launcher:
                 # The workers spend seconds on imports, so they start before the data is prepared.
                 for rank in placement.children:
                     children.start(placement.of_child(rank), worker_ends[rank])
+                # One download serves this machine's workers, which could not see this process's `memory://` at all.
+                *given, ckpt_path, weights_only = fit_arguments
+                fit_arguments = *given, stack.enter_context(downloaded(trainer.strategy, ckpt_path)), weights_only
                 movable = _prepare_data_once(trainer, *fit_arguments)
                 children.brief((ProcessSettings(), trainer, fit_arguments), movable)
             to_ranks = [Link(server_ends[rank]) for rank in sorted(server_ends)]
@@ -120,7 +123,7 @@ def _prepare_data_once(
     """Let the data module load its data here, so that the workers can share it. Return what may be moved."""
     if not implements(data := train if datamodule is None else datamodule, SharedData):
         return []
-    resuming = ckpt_path is not None and os.path.isfile(ckpt_path)
+    resuming = ckpt_path is not None and os.path.isfile(str(ckpt_path))
     return data.prepare_for_workers(
         module, trainer.strategy.load_checkpoint(ckpt_path, weights_only) if resuming else {}
     )
@@ -130,8 +133,10 @@ def _prepare_data_once(
 def _sharing_the_cores(placement: Placement) -> Iterator[None]:
     threads = torch.get_num_threads()
     if "OMP_NUM_THREADS" not in os.environ:
+        import joblib
+
         # A launcher that starts each worker may have bound it to cores of its own already.
-        cores = min(threads, usable_cores()) if placement.starts_local_workers else os.cpu_count() or 1
+        cores = min(threads, joblib.cpu_count()) if placement.starts_local_workers else os.cpu_count() or 1
         torch.set_num_threads(max(1, min(threads, cores // placement.local_workers)))
     try:
         yield

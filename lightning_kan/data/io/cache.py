@@ -70,7 +70,7 @@ def read_bytes(path: AnyPath, count: int | None = None) -> bytes:
         return file.read(count)
 
 
-def local_copy(path: AnyPath) -> Path:
+def cached_copy(path: AnyPath) -> Path:
     """Returns a local file as it is, and for a remote one its copy in the cache, fetching that if need be.
 
     The copy has the file's name, and is not dropped while the returned object lives. Raises DataError if the file

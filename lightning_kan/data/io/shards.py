@@ -25,7 +25,7 @@ import pyarrow as pa
 
 from lightning_kan._core.files import AnyPath
 from lightning_kan.data.errors import DataError
-from lightning_kan.data.io.cache import held, local_copy, read_bytes
+from lightning_kan.data.io.cache import cached_copy, held, read_bytes
 from lightning_kan.data.io.table import CsvOptions, Table, rows_in_a_chunk
 from lightning_kan.data.io.values import Kind
 
@@ -211,7 +211,7 @@ class Records:
 
     def _blocks_of(self, number: int, keep: bool) -> Iterator[np.ndarray]:
         verified = number in self._verified
-        file = self._verified[number] if verified else local_copy(self.folder / shard_name(number))
+        file = self._verified[number] if verified else cached_copy(self.folder / shard_name(number))
         records, step, checksum = self._map(number, file)[1], rows_in_a_chunk(self.dtype.itemsize // 4), 0
         for start in range(0, len(records), step):
             block = records[start : start + step]
@@ -303,7 +303,7 @@ class Store:
         if not names:
             yield from ((block, None) for block in self.records.blocks(keep=keep))
             return
-        path = local_copy(self.records.folder / VERBATIM)
+        path = cached_copy(self.records.folder / VERBATIM)
         try:
             file = pq.ParquetFile(path, page_checksum_verification=True, pre_buffer=False)
             batches = file.iter_batches(columns=names, use_threads=False)

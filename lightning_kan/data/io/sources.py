@@ -13,7 +13,7 @@ from lightning_kan._core.files import AnyPath, as_path, is_path
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.io.arrays import NumpyFile, as_arrow, held_whole, open_memory, open_memory_labels
 from lightning_kan.data.io.arrow import BatchFile, ParquetFile, in_chunks, read_json_lines
-from lightning_kan.data.io.cache import local_copy
+from lightning_kan.data.io.cache import cached_copy
 from lightning_kan.data.io.cells import as_text
 from lightning_kan.data.io.delimited import read_delimited
 from lightning_kan.data.io.files import File, find_files, open_file
@@ -143,7 +143,7 @@ def _open_file(file: File, options: CsvOptions, hints: Hints) -> Source:
 
 def _open_numpy(file: File) -> NumpyFile:
     if file.path.is_file() and not file.compression:
-        return NumpyFile(local_copy(file.path), file.origin)
+        return NumpyFile(cached_copy(file.path), file.origin)
     with file.open() as stream:
         return NumpyFile(stream, file.origin)
 

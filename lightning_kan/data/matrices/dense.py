@@ -11,7 +11,7 @@ import torch
 
 from lightning_kan._core.files import AnyPath
 from lightning_kan.data.errors import DataError
-from lightning_kan.data.io.cache import local_copy
+from lightning_kan.data.io.cache import cached_copy
 from lightning_kan.data.matrices.source import MatrixSource, Positions, assign, numpy_type
 
 _BLOCK_BYTES = 8 << 20
@@ -68,7 +68,7 @@ class BedSource(MatrixSource):
         for companion in (companions := (path.with_suffix(".bim"), path.with_suffix(".fam"))):
             if not companion.is_file():
                 raise DataError(f"{origin} needs {companion.name} beside it; copy that too")
-        self._files = [*map(local_copy, (path, *companions))]  # Holding them keeps any copies in the cache.
+        self._files = [*map(cached_copy, (path, *companions))]  # Holding them keeps any copies in the cache.
         bed, self._bim, fam = self._files
         with self._reading():
             variants = sum(1 for _ in self._bim_lines())

@@ -14,7 +14,7 @@ from lightning_kan._core.hyperparameters import as_builtins
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.io import names_files, open_source
 from lightning_kan.data.io.arrays import as_array
-from lightning_kan.data.io.cache import local_copy, read_bytes
+from lightning_kan.data.io.cache import cached_copy, read_bytes
 from lightning_kan.data.io.table import CsvOptions, Hints, names_among
 from lightning_kan.data.matrices.dense import ArraySource, BedSource, NpySource
 from lightning_kan.data.matrices.market import BANNER, is_named_as_market, read_market
@@ -69,14 +69,14 @@ def _open_file(named: AnyPath, origin: str) -> MatrixSource | None:
     if suffix == ".bed":
         return BedSource(named, origin)
     if head == BANNER or is_named_as_market(named.name):
-        matrix = read_market(local_copy(named))
+        matrix = read_market(cached_copy(named))
         return ArraySource(matrix, origin) if isinstance(matrix, np.ndarray) else SparseSource(matrix, origin)
     if head.startswith(b"\x93NUMPY"):
-        path = local_copy(named)
+        path = cached_copy(named)
         return None if np.load(path, mmap_mode="r", allow_pickle=False).dtype.names else NpySource(path, origin)
     if not (head.startswith(b"PK") and suffix == ".npz"):
         return None
-    path = local_copy(named)
+    path = cached_copy(named)
     with np.load(path, allow_pickle=False) as archive:
         if {"format", "shape", "data"} <= set(archive.files):
             from scipy.sparse import load_npz
