@@ -13,6 +13,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_kan._core.criteria import BY_AUPR, BY_RMSE, Criterion, criterion_for
+from lightning_kan._core.hyperparameters import as_builtins
 from lightning_kan._core.protocols import (
     BackgroundScoring,
     Calibrated,
@@ -82,8 +83,8 @@ class BackgroundScore(Callback, BackgroundScoring):
             if count is not None and count < 1:
                 raise ValueError(f"{name} must be at least 1; got {count}")
         self.loader = loader
-        self.every_n_steps = every_n_steps
-        self.max_waiting = max_waiting
+        self.every_n_steps: int | None = as_builtins(every_n_steps)
+        self.max_waiting: int = as_builtins(max_waiting)
         self.results: list[Result] = []
         """The results of the last fit, in order."""
         self._seconds_in_training_thread = 0.0

@@ -17,6 +17,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_kan._core.checkpoint import BEST, LAST, stamp
 from lightning_kan._core.criteria import BY_AUPR
+from lightning_kan._core.hyperparameters import as_builtins
 from lightning_kan._core.protocols import ShardedSolver, implements
 from lightning_kan._lightning import tracking
 from lightning_kan._lightning.trainer import callback_of, fits_a_solver, is_fast_dev_run, ranks_keep_in_step
@@ -75,11 +76,11 @@ class BestCheckpoint(Stamper, Checkpoint):
         if "://" in str(folder):
             raise ValueError(f"folder must be a local path, where a write can be atomic; got '{folder}'")
         self.folder = None if folder is None else Path(folder).expanduser().absolute()
-        self.top_k = top_k
-        self.min_score = min_score
-        self.save_last = save_last
-        self.upload = upload
-        self.every_n_seconds = every_n_seconds
+        self.top_k: int = as_builtins(top_k)
+        self.min_score: float | None = as_builtins(min_score)
+        self.save_last = bool(save_last)
+        self.upload = bool(upload)
+        self.every_n_seconds = float(every_n_seconds)
         self._run: str | None = None
         self._keeper: CheckpointKeeper | None = None
         self._unscored_best = ""

@@ -40,7 +40,7 @@ class ScalingReport(Callback):
     """
 
     def __init__(self, *, every_n_seconds: float = 30.0) -> None:
-        self.every_n_seconds = every_n_seconds
+        self.every_n_seconds = float(every_n_seconds)
         self.report: JobReport | None = None
         """On rank 0 after a fit: all workers' figures."""
         self.verdict: str | None = None

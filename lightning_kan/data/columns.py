@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow.compute as pc
 
+from lightning_kan._core.hyperparameters import as_builtins
 from lightning_kan._core.protocols import Task
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.io.cells import as_text
@@ -33,6 +34,10 @@ class Choices:
     csv: CsvOptions | None
     stream: bool | None
 
+    def __post_init__(self) -> None:
+        options = {name: value for name, value in vars(self).items() if np.isscalar(value) or name != "sample_weight"}
+        vars(self).update(as_builtins(options))
+
     @property
     def weight_column(self) -> str | int | None:
         return self.sample_weight if isinstance(self.sample_weight, str | int) else None
@@ -53,10 +58,32 @@ class Labels(Protocol):
     def __len__(self) -> int: ...
 
 
+def plain_names(option: Any, source: Any = None) -> Any:
+    """An option that may name columns or files, in Python's own types. Arrays of anything else pass unchanged.
+
+    Text in an array or a pandas index is names unless it repeats, or has an item for each row of `source`.
+    """
+    if not hasattr(option, "tolist") or (dimensions := getattr(option, "ndim", 1)) > 1:
+        return option
+    if dimensions == 0:
+        return option.tolist()
+    rows = next(iter(getattr(source, "shape", ())), None)
+    if len(option) != rows and all(isinstance(item, str) for item in option) and len({*option}) == len(option):
+        return [*map(str, option)]
+    return option
+
+
+def plain_labels(labels: Any) -> Any:
+    """Keeps NaN missing in a list of words, where NumPy would make the word "nan" of it."""
+    if isinstance(labels, list | tuple) and any(isinstance(label, str) for label in labels):
+        return [None if isinstance(label, float | np.floating) and np.isnan(label) else label for label in labels]
+    return plain_names(labels) if getattr(labels, "ndim", None) == 0 else labels
+
+
 def names_columns(target: Any, source: Any) -> bool:
     """Whether `target` names columns. Otherwise it is the labels themselves."""
     if not isinstance(target, list | tuple):
-        return target is None or isinstance(target, str | int | np.integer)
+        return target is None or isinstance(target, str | int)
     if not all(isinstance(item, str | int | np.integer) for item in target):
         return False
     # Labels repeat and columns do not, which tells [0, 1, 0] from a list of positions.

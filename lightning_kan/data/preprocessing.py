@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_kan._core.explanations import Origin
+from lightning_kan._core.hyperparameters import as_builtins
 from lightning_kan._core.protocols import Encoding, Task
 from lightning_kan.data.encoding.encoders import Feature, Numeric, OneHot, Ordinal, Timestamp
 from lightning_kan.data.encoding.fitting import ColumnsInMemory, fit_feature
@@ -283,8 +284,8 @@ class Preprocessing:
             "named": self.named,
             "csv": asdict(self.csv),
             "split": asdict(self.split) if self.split else None,
-            "id_column": self.id_column,
-            "weight_column": self.weight_column,
+            "id_column": as_builtins(self.id_column),
+            "weight_column": as_builtins(self.weight_column),
             "encoding": self.encoding,
             "standard": self.standard and _dump(self.standard),
         }

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from lightning.pytorch import LightningDataModule
 
+from lightning_kan._core.hyperparameters import as_builtins
 from lightning_kan._core.protocols import internal
 from lightning_kan._core.rng import hashed
 from lightning_kan.data.columns import Labels, labels_of_rows
@@ -94,7 +95,7 @@ class SurvivalDataModule(LightningDataModule):
                 raise DataError("both target and labels hold labels; give one, or let target name columns")
             outcomes = _outcomes_as_table(target)
             labels, target = outcomes, outcomes.column_names
-        covariates = None if covariates in ((), [], None) else covariates  # type: ignore[assignment]
+        covariates = None if as_builtins(covariates) in ([], None) else covariates  # type: ignore[assignment]
         if labels is None and covariates is not None:
             raise DataError("covariates names columns of labels; for columns of path, use CoxLasso(unpenalized=...)")
         self.path, self.labels, self.dtype, self.csv = path, labels, dtype, csv

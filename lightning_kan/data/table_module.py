@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_kan._core import quiet
+from lightning_kan._core.hyperparameters import as_builtins
 from lightning_kan._core.protocols import (
     Encoding,
     ReadsTables,
@@ -26,7 +27,7 @@ from lightning_kan._core.protocols import (
     task_of,
 )
 from lightning_kan.data.batches import Batch, BatchNumbers, ShuffledBatches, StreamedBatches, TableRows, collate
-from lightning_kan.data.columns import Choices, Labels, names_columns
+from lightning_kan.data.columns import Choices, Labels, names_columns, plain_labels, plain_names
 from lightning_kan.data.encoding.targets import NO_CLASS
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.inputs import Input
@@ -101,6 +102,8 @@ class TableDataModule(LightningDataModule, SharedData):
         stream: bool | None = None,
     ) -> None:
         super().__init__()
+        path, val_path, test_path = map(plain_names, (path, val_path, test_path))
+        target, sample_weight = plain_names(target, path), plain_names(sample_weight, path)
         for option, value, valid, wanted in (
             ("batch_size", batch_size, batch_size >= 1, "1 or more"),
             ("task", task, task in (None, *get_args(Task)), "classification or regression"),
@@ -118,8 +121,9 @@ class TableDataModule(LightningDataModule, SharedData):
                 raise DataError("both target and labels hold labels; give one, or let target name columns")
             target, labels = None, target
         self.path, self.val_path, self.test_path = path, val_path, test_path
-        self.batch_size = batch_size
-        self._labels = {"path": labels, "val_path": val_labels, "test_path": test_labels}
+        self.batch_size = as_builtins(batch_size)
+        given = {"path": labels, "val_path": val_labels, "test_path": test_labels}
+        self._labels = {option: plain_labels(its_labels) for option, its_labels in given.items()}
         self._choices = Choices(
             target=target,
             task=task,
@@ -140,7 +144,7 @@ class TableDataModule(LightningDataModule, SharedData):
         self._was_given_preprocessing = False
         self._inputs: dict[str, Input] = {}
         self._training = False
-        self._task = task
+        self._task = self._choices.task
         self._test_fraction = 0.0
         self._undo = ExitStack()
 

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lightning_kan._core.hyperparameters import as_builtins
 from lightning_kan.data.errors import MAX_CELL_BYTES, DataError, check_columns, quoted
 
 YAML_WORDS = {True: ("yes", "true", "on"), False: ("no", "false", "off")}
@@ -51,6 +51,7 @@ class CsvOptions:
     sheet: str | None = None
 
     def __post_init__(self) -> None:
+        vars(self).update(as_builtins(vars(self)))
         if self.delimiter == "\\t":  # as a shell passes it
             object.__setattr__(self, "delimiter", "\t")
         if self.delimiter is not None and (len(self.delimiter.encode()) != 1 or self.delimiter in '"\r\n'):
@@ -134,6 +135,7 @@ class Table:
 
     def __post_init__(self) -> None:
         check_columns(len(self.names), self.origin)
+        object.__setattr__(self, "names", [*map(str, self.names)])  # A checkpoint with NumPy's strings does not load.
         if repeated := [name for name, count in Counter(self.names).items() if count > 1]:
             raise DataError(f"{self.origin} has more than one column named {quoted(repeated)}; rename or remove one")
 
@@ -183,13 +185,14 @@ class Table:
     def find(self, name: str) -> str | None:
         """The column called `name`, or else the only one that differs from it just by case or padding."""
         if name in self._positions:
-            return name
+            return str(name)
         matches = self._folded.get(fold(name), [])
         return matches[0] if len(matches) == 1 else None
 
     def select(self, wanted: str | int | Sequence[str | int], option: str) -> list[str]:
         """The columns that names, globs or positions stand for. Raises DataError, naming `option`, for a miss."""
-        items = [wanted] if isinstance(wanted, str | int | np.integer) else wanted
+        wanted = as_builtins(wanted)
+        items = [wanted] if isinstance(wanted, str | int) else wanted
         return list(dict.fromkeys(name for item in items for name in self._select_one(item, option)))
 
     def _select_one(self, item: str | int, option: str) -> list[str]:

@@ -75,7 +75,7 @@ def convert(
     with locked(folder):
         if set(os.listdir(folder)) - {_LOCK, _PARTIAL, "lost+found"}:
             raise refusal
-        return write_shards(opened, folder, dtype, kinds)
+        return write_shards(opened, folder, str(dtype), kinds)
 
 
 def chosen_kinds(table: Table, text: Columns, ignored: Columns, id_column: str | int | None) -> dict[str, Column]:
