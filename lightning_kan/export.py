@@ -20,6 +20,7 @@ from lightning_kan.models.module import KANModule
 __all__ = ["Standalone", "export_model"]
 
 _CATEGORY_FORM = "Unicode NFKC, without padding, in lower case (casefold); a whole number has no sign '+' and no '.0'"
+_EXACT_FORM = "Exactly as written, with its case and padding"
 _METADATA = ("inputs", "categories", "category_form", "spellings", "outputs")
 # The constants that `_Encoder` holds for each column of x.
 _OF_NUMBERS, _OF_DATES = ("mean", "factor", "single", "reach"), ("day", "second")
@@ -61,7 +62,7 @@ class Standalone(nn.Module):
         self._encoder = None if model.preprocessing is None else _Encoder(model.preprocessing)
         self.inputs = self._encoder.inputs if self._encoder else [f"x{i}" for i in range(model.network_plan.widths[0])]
         self.categories = self._encoder.categories if self._encoder else {}
-        self.category_form = _CATEGORY_FORM
+        self.category_form = _EXACT_FORM if self._encoder and self._encoder.exact else _CATEGORY_FORM
         self.spellings = self._encoder.spellings if self._encoder else {}
         self.outputs = model.output_names
         self.dtype = torch.float64 if self._encoder and self._encoder.needs_float64 else torch.float32
@@ -123,7 +124,7 @@ class _Encoder(nn.Module):
         self.inputs: list[str] = []
         self.categories: dict[str, list[str]] = {}
         self.spellings: dict[str, dict[str, int]] = {}
-        self.needs_float64 = False
+        self.needs_float64 = self.exact = False
         # For each column of x: its source; its value for a gap; and the constants of the terms in `forward`.
         columns: list[dict[str, float]] = []
         for feature in fitted.features:
@@ -145,9 +146,14 @@ class _Encoder(nn.Module):
                 self.needs_float64 = True
                 continue
             self.categories[feature.column] = feature.categories
+            self.exact = feature.exact
             if isinstance(feature, Ordinal):
                 self.spellings[feature.column] = feature.spellings
-                known = {"low": 0, "high": len(feature.categories) - 1, "if_missing": float(feature.codes([None])[0])}
+                known = {
+                    "low": 0,
+                    "high": len(feature.categories) - 1,
+                    "if_missing": float("" in feature.categories[:1]),
+                }
                 columns.append({"source": first, **known, "if_inside": 1, "index": 1})
                 continue
             for i, category in enumerate(feature.categories):

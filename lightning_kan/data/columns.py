@@ -1,10 +1,11 @@
 """A user's options for a table, and the target, split, id and weight columns that they stand for."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_kan._core.hyperparameters import as_builtins
@@ -33,6 +34,7 @@ class Choices:
     max_categories: int
     csv: CsvOptions | None
     stream: bool | None
+    merge_spellings: bool
 
     def __post_init__(self) -> None:
         options = {name: value for name, value in vars(self).items() if np.isscalar(value) or name != "sample_weight"}
@@ -110,9 +112,11 @@ def labels_of_rows(labels: Table, table: Table, id_column: str | None) -> Table:
             f"{labels.origin} has no id {wanted[row].as_py()!r}, which data row {row + 1} has; add its label"
         )
     names = [name for name in labels.names if name != key]
-    return replace(
-        labels, names=names, rows=table.rows, read=lambda position: labels.column(names[position]).take(rows)
-    )
+
+    def read(position: int) -> pa.Array:
+        return labels.take(names[position], rows)
+
+    return Table(labels.origin, names, table.rows, read, labels.named, labels.typed, labels.options)
 
 
 def find_targets(table: Table, target: Any, fitted: Preprocessing | None, *, apart: bool) -> list[str]:

@@ -36,8 +36,18 @@ class Ids:
         return len(self._keys)
 
     def find(self, column: pa.Array) -> np.ndarray:
-        """Return the row of each id (n), or -1 for one that is not here."""
+        """Return the row of each id (n), or -1 for one that is not here as it is written, nor when it is merged."""
         keys, codes = distinct(column)
+        rows = self._rows_of(keys)
+        if keys.dtype != np.int64 and len(lacking := np.flatnonzero(rows < 0)):
+            rows[lacking] = self._rows_of(_plainly_spelt(keys[lacking]))
+        return rows[codes]
+
+    def merged(self) -> "Ids":
+        """Return these ids without padding, and whole numbers without a point."""
+        return self if self._keys.dtype == np.int64 else Ids(_merged([_plainly_spelt(self._keys)]))
+
+    def _rows_of(self, keys: np.ndarray) -> np.ndarray:
         valid = np.ones(len(keys), bool)
         if self._keys.dtype != np.int64:
             keys = _as_bytes(keys)
@@ -48,7 +58,7 @@ class Ids:
             valid = numbers.to_numpy(zero_copy_only=False)
         # Cut to the stored width, so that NumPy does not widen a copy of all the ids.
         rows = np.minimum(np.searchsorted(self._keys, keys.astype(self._keys.dtype)), len(self) - 1)
-        return np.where(valid & (self._keys[rows] == keys), rows, -1)[codes]
+        return np.where(valid & (self._keys[rows] == keys), rows, -1)
 
     def take(self, rows: np.ndarray | slice) -> pa.Array:
         keys = self._keys[rows]
@@ -82,13 +92,17 @@ def as_id_column(given: Any) -> pa.Array:
         return pa.array([*map(str, values)])
 
 
+def trimmed(column: pa.Array) -> pa.Array:
+    return pc.utf8_trim_whitespace(column) if pa.types.is_large_string(column.type) else column
+
+
 def check_present(column: pa.Array, name: str) -> pa.Array:
-    """Return an id column, with text trimmed. Raises DataError for an empty cell."""
+    """Return an id column. Raises DataError for an empty cell."""
     if pa.types.is_nested(column.type):
         raise DataError(f"column {name!r} holds {column.type}, not single ids; flatten it")
     empty = column.is_null(nan_is_null=True)
     if pa.types.is_large_string(column.type):
-        empty = pc.equal(column := pc.utf8_trim_whitespace(column), "").fill_null(True)
+        empty = pc.equal(trimmed(column), "").fill_null(True)
     if (row := pc.index(empty, True).as_py()) >= 0:
         raise DataError(f"column {name!r} is empty in data row {row + 1}; give an id, or remove the row")
     return column
@@ -102,11 +116,22 @@ def distinct(column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
         return values.cast(pa.int64()).to_numpy(), codes
     if any(test(values.type) for test in _BINARY_TYPES):
         values = pa.array([_bytes_as_text(value) for value in values.to_pylist()])
+    return _as_keys(as_text(values)), codes
+
+
+def _plainly_spelt(keys: np.ndarray) -> np.ndarray:
+    text = pa.array(keys.tolist(), pa.large_binary()).cast(pa.large_string())
     # A column of whole numbers that once had a gap is written with points.
-    text = pc.replace_substring_regex(as_text(values), r"^(0|-?[1-9]\d*)\.00?$", r"\1")
+    return _as_keys(pc.replace_substring_regex(pc.utf8_trim_whitespace(text), r"^(0|-?[1-9]\d*)\.00?$", r"\1"))
+
+
+def _as_keys(text: pa.Array) -> np.ndarray:
+    keys: np.ndarray
     if pc.all(_are_whole_numbers(text), min_count=0).as_py():
-        return text.cast(pa.int64()).to_numpy(), codes
-    return np.array(text.cast(pa.large_binary()).to_pylist(), np.bytes_), codes
+        keys = text.cast(pa.int64()).to_numpy()
+    else:
+        keys = np.array(text.cast(pa.large_binary()).to_pylist(), np.bytes_)
+    return keys
 
 
 def _are_whole_numbers(text: pa.Array) -> pa.Array:

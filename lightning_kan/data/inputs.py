@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,17 +14,18 @@ from torch import Tensor
 from lightning_kan._core.protocols import Encoding, Task
 from lightning_kan.data.columns import Choices, find_column, find_targets, labels_of_rows, read_weights, weightless_rows
 from lightning_kan.data.encoding.leakage import copies_of_labels, warn_of_leakage
-from lightning_kan.data.encoding.targets import BinaryTarget, Target, fit_targets, infer_task
-from lightning_kan.data.errors import DataError
+from lightning_kan.data.encoding.remarks import Merges, report_lost_labels
+from lightning_kan.data.encoding.targets import BinaryTarget, NumericTarget, Target, fit_targets, infer_task
+from lightning_kan.data.errors import DataError, Refusals
 from lightning_kan.data.io import Source, open_labels, open_source
 from lightning_kan.data.io.arrays import open_memory_labels
 from lightning_kan.data.io.cells import as_text
 from lightning_kan.data.io.shards import Column, StoredTable
-from lightning_kan.data.io.table import Table
+from lightning_kan.data.io.table import CsvOptions, Table
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.data.shards.cache import cached_shards, is_large, storage_for
 from lightning_kan.data.shards.convert import chosen_kinds
-from lightning_kan.data.shards.encoding import EncodedShards
+from lightning_kan.data.shards.encoding import EncodedShards, with_missing_words
 from lightning_kan.data.splits import TEST, TRAIN, Split, SplitRecord, check_split, identify, read_parts, split_rows
 
 
@@ -70,22 +71,31 @@ class Input:
         if parts is not None and not (parts == TRAIN).any():
             raise DataError(f"split column {column!r} marks no row as train; mark the rows to train on")
         rows = slice(None) if parts is None else parts == TRAIN
-        targets = fit_targets(weighed, names, rows, choices.task or "classification", choices.positive_label)
-        y = _encode_labels(targets, weighed, names)
+        merges, refusals = Merges() if choices.merge_spellings else None, Refusals()
+        task = choices.task or "classification"
+        targets = fit_targets(weighed, names, rows, task, choices.positive_label, merges, refusals)
+        id_column, weight_column = self._id_column(table), self._weight_column(table)
+        fit_features = partial(
+            Preprocessing.fit,
+            table,
+            targets=targets,
+            text_columns=table.select(choices.text_columns, "text_columns"),
+            max_categories=choices.max_categories,
+            encoding=encoding,
+            merges=merges,
+            refusals=refusals,
+        )
+        excluded = {*ignored, column, id_column, weight_column}
+        if refusals:  # This raises, with any features that need a decision too.
+            fit_features(np.arange(table.rows)[rows], excluded={*excluded, *map(table.find, names)})
+        y = self._encode_labels(targets, labels, weighed, names)
         split = split_rows(y, targets, self._parts_to_split(), choices.val_fraction, choices.seed)
         check_split(y, split, targets)
         if labels is not table:
             names = copies_of_labels(table, labels, names)
-        id_column, weight_column = self._id_column(table), self._weight_column(table)
-        fitted = Preprocessing.fit(
-            table,
-            split.train,
-            targets,
-            excluded={*names, *ignored, column, id_column, weight_column},
-            text_columns=table.select(choices.text_columns, "text_columns"),
-            max_categories=choices.max_categories,
-            encoding=encoding,
-        )
+        fitted = fit_features(split.train, excluded={*excluded, *names})
+        if merges is not None:
+            merges.warn(table.origin)
         fitted.id_column, fitted.weight_column = id_column, weight_column
         self._x, self._y, self._identity, self.fitted = fitted.encoded(table), torch.from_numpy(y), None, fitted
         fitted.split = self.record()
@@ -105,10 +115,12 @@ class Input:
         """Marks a stratified `fraction` of the training rows as test rows."""
         labels, names = self._targets()
         (column, parts), choices = self.marks(), self._choices
-        targets = fit_targets(labels, names, slice(None), choices.task or "classification", choices.positive_label)
+        merges, task = Merges() if choices.merge_spellings else None, choices.task or "classification"
+        targets = fit_targets(labels, names, slice(None), task, choices.positive_label, merges, refusals := Refusals())
+        refusals.check()
         parts = np.full(labels.rows, TRAIN, np.int8) if parts is None else parts
         candidates = np.where(parts == TRAIN, TRAIN, TEST)
-        held = split_rows(_encode_labels(targets, labels, names), targets, candidates, fraction, choices.seed).val
+        held = split_rows(_encoded_labels(targets, labels, names), targets, candidates, fraction, choices.seed).val
         parts[held] = TEST
         self._marks, self._identity = (column, parts), None
 
@@ -123,15 +135,15 @@ class Input:
 
     def features(self) -> Tensor | EncodedShards:
         if self._x is None:
-            self._x = self._preprocessing.encoded(self._open())
+            self._x = self._preprocessing.encoded(self._open(), is_new=True)
         return self._x
 
     def encoded(self) -> tuple[Tensor | EncodedShards, Tensor]:
         """The encoded x (n, width) and y (n, labels). Frees the raw table, as nothing more is needed from it."""
         if self._y is None:
             labels, names = self._targets()
-            labels = self._weigh(labels, self._preprocessing.encoding)
-            self._y = torch.from_numpy(_encode_labels(self._preprocessing.targets, labels, names))
+            weighed = self._weigh(labels, self._preprocessing.encoding)
+            self._y = torch.from_numpy(self._encode_labels(self._preprocessing.targets, labels, weighed, names))
         x = self.features()
         self._source = self._table = None
         return x, self._y
@@ -170,7 +182,7 @@ class Input:
         return not self.is_encoded and (self._open_source().converted or self._needs_converting)
 
     def feature_chunks(self) -> Iterator[Tensor]:
-        return self._preprocessing.transform_chunks(self._open_source())
+        return self._preprocessing.transform_chunks(self._open_source(), self._choices.csv)
 
     def ids(self) -> tuple[str, Iterator[str | None]] | None:
         """The id column's name, and its cells as text, which are read as they are taken. None where there is none."""
@@ -195,11 +207,15 @@ class Input:
     def _sample(table: Tensor | EncodedShards) -> np.ndarray:
         return table.index_select(0, torch.arange(0, len(table), 1 + len(table) // 1024)).numpy()
 
+    @property
+    def _csv(self) -> CsvOptions | None:
+        return self.fitted.options_for(self._choices.csv) if self.fitted else self._choices.csv
+
     def _open_source(self) -> Source:
         if self._source is None:
             if self._given is None:
                 raise DataError("there is no table: path is None, or a pickle kept only the encoded rows; give a path")
-            self._source = open_source(self._given, self._choices.csv, self._choices.hints(self.fitted))
+            self._source = open_source(self._given, self._csv, self._choices.hints(self.fitted))
         return self._source
 
     @cached_property
@@ -213,7 +229,7 @@ class Input:
             if self._needs_converting:
                 most, reuse = self._choices.max_categories, self.fitted is not None
                 source = open_source(cached_shards(source, self._storage, most, reuse=reuse))
-            table = source.whole()
+            table = with_missing_words(source.whole(), self._csv)
             self._table = self.fitted.align(table) if self.fitted else table
         return self._table
 
@@ -222,7 +238,8 @@ class Input:
         choices = self._choices
         if self._given_labels is not None:
             hints = replace(choices, split_column=None).hints(None)
-            labels = labels_of_rows(open_labels(self._given_labels, choices.csv, hints), table, self._id_column(table))
+            labels = labels_of_rows(open_labels(self._given_labels, self._csv, hints), table, self._id_column(table))
+            labels = with_missing_words(labels, self._csv)
         names = find_targets(labels, choices.target, self.fitted, apart=labels is not table)
         extra = filter(None, (self._split_column(table), self._weight_column(table)))
         table.preload([*extra, *(names if labels is table else ())])
@@ -275,7 +292,15 @@ class Input:
         if self._weightless is None:
             return labels
         kept = pa.array(np.arange(labels.rows), mask=self._weightless)
-        return replace(labels, read=lambda position: labels.column(labels.names[position]).take(kept))
+        return replace(labels, read=lambda position: labels.take(labels.names[position], kept))
+
+    def _encode_labels(self, targets: list[Target], labels: Table, weighed: Table, names: list[str]) -> np.ndarray:
+        """Encodes the labels as `_weigh` returned them, and reports the rows that have none."""
+        y = _encoded_labels(targets, weighed, names)
+        lacking = np.isnan(y) if self._weightless is None else np.isnan(y) & ~self._weightless[:, None]
+        are_words = not isinstance(targets[0], NumericTarget)
+        report_lost_labels(labels, dict(zip(names, lacking.T, strict=True)), are_words=are_words)
+        return y
 
     def _parts_to_split(self) -> np.ndarray | None:
         """The split column's parts, where a row of weight 0 neither trains nor validates."""
@@ -300,5 +325,12 @@ class Input:
         return Table(table.origin, [name or "weights"], table.rows, [column].__getitem__, options=table.options)
 
 
-def _encode_labels(targets: list[Target], table: Table, names: list[str]) -> np.ndarray:
-    return np.stack([target.encode(table, name) for target, name in zip(targets, names, strict=True)], axis=1)
+def _encoded_labels(targets: list[Target], table: Table, names: list[str]) -> np.ndarray:
+    columns, refusals = [], Refusals()
+    for target, name in zip(targets, names, strict=True):
+        try:
+            columns.append(target.encode(table, name))
+        except DataError as error:
+            refusals.add(name, error)
+    refusals.check()
+    return np.stack(columns, axis=1)

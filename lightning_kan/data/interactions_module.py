@@ -1,5 +1,6 @@
 """The LightningDataModule for what users did with items."""
 
+import logging
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ from lightning_kan.data.io.values import read_values
 from lightning_kan.data.matrices.opening import open_array
 from lightning_kan.data.matrices.sparse import SparseSource
 from lightning_kan.data.splits import TRAIN, VAL, read_parts
+
+log = logging.getLogger(__name__)
 
 ROWS_IN_A_CHUNK = 1 << 19
 
@@ -47,6 +50,7 @@ class InteractionsDataModule(LightningDataModule):
         seed: Chooses those pairs.
         stream: Whether to keep the sorted interactions on disk, in `TMPDIR`. By default, if memory is short.
         csv: Settles what a text file leaves ambiguous.
+        merge_spellings: Whether ids that differ only in padding, or as 1 and 1.0 do, are one. Case always counts.
 
     Example:
         >>> data = InteractionsDataModule(pa.table({"user": [1, 1, 2], "item": ["tea", "jam", "tea"]}))
@@ -65,13 +69,14 @@ class InteractionsDataModule(LightningDataModule):
         seed: int = 0,
         stream: bool | None = None,
         csv: CsvOptions | None = None,
+        merge_spellings: bool = True,
     ) -> None:
         super().__init__()
         if not 0 <= val_fraction < 1:
             raise DataError(f"val_fraction is {val_fraction}; give a share from 0 to below 1, such as 0.1")
         self.path, self.csv, self.stream = path, csv, stream
         self._columns = {"user": user, "item": item, "weight": weight, "split_column": split_column}
-        self.val_fraction, self.seed = val_fraction, seed
+        self.val_fraction, self.seed, self.merge_spellings = val_fraction, seed, merge_spellings
 
     @property
     @internal
@@ -108,7 +113,16 @@ class Interactions:
             rows += len(chunk.weights)
             met[0].add(chunk.users)
             met[1].add(chunk.items)
-        return met[0].ids(), met[1].ids(), rows
+        written = {"user": met[0].ids(), "item": met[1].ids()}
+        kept = {side: ids.merged() if self._data.merge_spellings else ids for side, ids in written.items()}
+        if changed := [side for side in written if len(kept[side]) < len(written[side])]:
+            log.warning(
+                "%s has ids that differ only in padding or as 1 and 1.0 do, and are merged: %s; "
+                "merge_spellings=False keeps them apart",
+                self.origin,
+                " and ".join(f"{len(written[side]):,} {side} ids into {len(kept[side]):,}" for side in changed),
+            )
+        return kept["user"], kept["item"], rows
 
     def chunks(self) -> Iterator[Chunk]:
         """Yield the rows in order, with their ids as Arrow columns."""

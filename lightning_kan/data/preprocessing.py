@@ -1,5 +1,6 @@
 """The fitted encoders of a table, which a checkpoint carries so that other tables are encoded alike."""
 
+import json
 import logging
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -13,15 +14,17 @@ from torch import Tensor
 from lightning_kan._core.explanations import Origin
 from lightning_kan._core.hyperparameters import as_builtins
 from lightning_kan._core.protocols import Encoding, Task
+from lightning_kan.data.encoding.drift import DriftCheck, Profile
 from lightning_kan.data.encoding.encoders import Feature, Numeric, OneHot, Ordinal, Timestamp
 from lightning_kan.data.encoding.fitting import ColumnsInMemory, fit_feature
+from lightning_kan.data.encoding.remarks import Merges
 from lightning_kan.data.encoding.targets import BinaryTarget, ClassTarget, NumericTarget, Target
-from lightning_kan.data.errors import DataError, after_rows, quoted
+from lightning_kan.data.errors import DataError, Refusals, quoted
 from lightning_kan.data.io import Source, open_source
 from lightning_kan.data.io.arrays import SLAB, copy_slab
 from lightning_kan.data.io.shards import StoredTable
 from lightning_kan.data.io.table import ROW_INDEX, CsvOptions, Hints, Table
-from lightning_kan.data.shards.encoding import EncodedShards, StoredColumns
+from lightning_kan.data.shards.encoding import EncodedShards, StoredColumns, sample_for, with_missing_words
 from lightning_kan.data.splits import SPELLINGS, SplitRecord
 
 log = logging.getLogger(__name__)
@@ -45,6 +48,7 @@ class Preprocessing:
         id_column, weight_column: The training table's columns of ids and of sample weights.
         encoding: "standard", "robust" or "lookup", as the model that it was fitted for asks.
         standard: The encoders that any other module would get, where they differ from `features`.
+        profiles: What each feature's training rows looked like, as JSON, by which to tell a table that has drifted.
 
     Example:
         >>> from lightning_kan import TableDataModule
@@ -63,6 +67,7 @@ class Preprocessing:
     weight_column: str | None = field(default=None, compare=False)
     encoding: Encoding = "standard"
     standard: list[Numeric | OneHot] | None = None
+    profiles: str | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def fit(
@@ -75,8 +80,14 @@ class Preprocessing:
         text_columns: Collection[str],
         max_categories: int,
         encoding: Encoding,
+        merges: Merges | None,
+        refusals: Refusals,
     ) -> Self:
-        """Fits every column but the excluded ones on `rows`. Raises DataError where that leaves none."""
+        """Fits every column but the excluded ones on `rows`. `merges` is as for `fit_feature`.
+
+        Raises DataError where that leaves none, and one for all the columns that are refused here or in `refusals`.
+        """
+        profiles = {}
         features: list[Feature] = []
         standard: list[Any] = []
         columns = (
@@ -90,16 +101,25 @@ class Preprocessing:
             if ROW_INDEX.fullmatch(name):
                 log.info("column %r is a saved row index, so it is no feature; rename it to use it", name)
                 continue
-            feature, usual = fit_feature(columns, name, encoding, name in text_columns, max_categories)
+            try:
+                feature, usual, profile = fit_feature(
+                    columns, name, encoding, name in text_columns, max_categories, merges
+                )
+            except DataError as error:
+                refusals.add(name, error)
+                continue
+            profiles[name] = vars(profile)
             if isinstance(usual, OneHot) and "train" in usual.categories and {*usual.categories} <= {*SPELLINGS}:
                 log.warning("column %r looks like a split but is used as a feature; name it in split_column", name)
             features.append(feature)
             standard.append(usual)
+        refusals.check()
         if not features:
             raise DataError(
                 f"{table.origin} has no feature columns among [{quoted(table.names)}]; add some, or ignore fewer"
             )
         fitted = cls(features, targets, list(table.names), table.named, table.options, encoding=encoding)
+        fitted.profiles = json.dumps(profiles)
         return fitted if None in standard or standard == features else replace(fitted, standard=standard)
 
     @property
@@ -176,7 +196,7 @@ class Preprocessing:
         features: list[Feature] = [*(self.standard or self.features)]
         if any(isinstance(feature, Ordinal | Timestamp) for feature in features):
             return None
-        return replace(self, features=features, encoding="standard", standard=None)
+        return replace(self, features=features, encoding="standard", standard=None, profiles=None)
 
     def adopt(self, x: Tensor) -> Tensor:
         """Re-encodes x (n, width) if it is in the standard encoding, as from a data module with no model attached."""
@@ -191,31 +211,58 @@ class Preprocessing:
         return torch.from_numpy(recoded).to(x.device)
 
     def open(self, source: Any, csv: CsvOptions | None = None) -> Source:
-        return open_source(source, csv, self.hints)
+        return open_source(source, self.options_for(csv), self.hints)
+
+    def options_for(self, csv: CsvOptions | None) -> CsvOptions | None:
+        """The options with which to read another table: `csv`, with training's missing words unless it has its own."""
+        if self.csv.missing is None or (csv is not None and csv.missing is not None):
+            return csv
+        return replace(csv or CsvOptions(), missing=self.csv.missing)
 
     def transform(self, source: Any, csv: CsvOptions | None = None) -> Tensor:
         """Encodes a file, a data frame or an array as float32 (n, width), in its own row order.
 
-        Raises DataError for a missing column or an unreadable cell.
+        Raises DataError for a missing column or an unreadable cell, and warns of columns that have drifted.
         """
-        chunks = list(self.transform_chunks(self.open(source, csv)))
+        chunks = list(self.transform_chunks(self.open(source, csv), csv))
         return chunks[0] if len(chunks) == 1 else torch.cat(chunks)
 
-    def transform_chunks(self, source: Source) -> Iterator[Tensor]:
+    def transform_chunks(self, source: Source, csv: CsvOptions | None = None) -> Iterator[Tensor]:
         """Encodes a source as `transform` does, a chunk of rows at a time."""
-        rows, names = 0, None
+        names, refusals = None, Refusals()
+        drift = DriftCheck(self._profiles)
         for chunk in source.chunks():
             names = names or self.align(chunk).names
-            with after_rows(rows):
-                x = self.encode_features(replace(chunk, names=names, named=True))
-            rows += chunk.rows
-            yield torch.from_numpy(x)
+            chunk = with_missing_words(replace(chunk, names=names, named=True), self.options_for(csv))
+            x = self._encode(chunk, refusals, drift)
+            refusals.rows_before += chunk.rows
+            if not refusals:  # Otherwise the rest is only searched for more mistakes.
+                yield torch.from_numpy(x)
+        refusals.check()
+        drift.warn(source.origin)
 
-    def encoded(self, table: Table) -> Tensor | EncodedShards:
-        """An aligned table as float32 (n, width): in memory, or for shards, made as it is read."""
+    def encoded(self, table: Table, *, is_new: bool = False) -> Tensor | EncodedShards:
+        """An aligned table as float32 (n, width): in memory, or for shards, made as it is read.
+
+        If it `is_new`, one warning names the columns that have drifted from training's.
+        """
+        drift = DriftCheck(self._profiles) if is_new else None
+        x: Tensor | EncodedShards
         if isinstance(table, StoredTable):
-            return EncodedShards(table, self.features, self.feature_columns(table), self.width)
-        return torch.from_numpy(self.encode_features(table))
+            x = EncodedShards(table, self.features, names := self.feature_columns(table), self.width)
+            if drift is not None:
+                sample_for(drift, table, self.features, names)
+        else:
+            x = torch.from_numpy(self.encode_features(table, drift))
+        if drift is not None:
+            drift.warn(table.origin)
+        return x
+
+    @cached_property
+    def _profiles(self) -> dict[str, Profile]:
+        if self.profiles is None:
+            return {feature.column: Profile.implied_by(feature) for feature in self.features}
+        return {name: Profile(**state) for name, state in json.loads(self.profiles).items()}
 
     def align(self, table: Table) -> Table:
         """Gives a table the training names by position, where one of the two has none. Other tables pass unchanged.
@@ -241,9 +288,14 @@ class Preprocessing:
             log.info("the columns of %s are matched to those of training by position", table.origin)
         return replace(table, names=list(fitting[0]), named=True)
 
-    def encode_features(self, table: Table) -> np.ndarray:
+    def encode_features(self, table: Table, drift: DriftCheck | None = None) -> np.ndarray:
         """An aligned table as float32 (n, width). Columns are found by name, and others are ignored."""
-        names = self.feature_columns(table)
+        x = self._encode(table, refusals := Refusals(), drift)
+        refusals.check()
+        return x
+
+    def _encode(self, table: Table, refusals: Refusals, drift: DriftCheck | None) -> np.ndarray:
+        names, drift = self.feature_columns(table), drift if DriftCheck.can_judge(table.rows) else None
         x = np.zeros((table.rows, self.width), np.float32)
         # Narrow features go through a slab, since one column of a wide row-major matrix costs as much to write as 16.
         slab = np.zeros((SLAB, table.rows), np.float32).T
@@ -253,11 +305,15 @@ class Preprocessing:
             if held + width > SLAB:
                 copy_slab(x[:, start - held : start], slab[:, :held])
                 slab[:, :held], held = 0, 0
-            if width > SLAB:
-                feature.encode(table, name, x[:, start : start + width])
+            out = x[:, start : start + width] if width > SLAB else slab[:, held : held + width]
+            try:
+                read = feature.encode(table, name, out)
+            except DataError as error:
+                refusals.add(name, error)
             else:
-                feature.encode(table, name, slab[:, held : held + width])
-                held += width
+                if drift is not None:
+                    drift.add(feature, read)
+            held += 0 if width > SLAB else width
             start += width
         copy_slab(x[:, start - held : start], slab[:, :held])
         return x
@@ -288,6 +344,7 @@ class Preprocessing:
             "weight_column": as_builtins(self.weight_column),
             "encoding": self.encoding,
             "standard": self.standard and _dump(self.standard),
+            "profiles": self.profiles,
         }
 
     @classmethod
@@ -314,6 +371,7 @@ class Preprocessing:
             weight_column=state["weight_column"],
             encoding=state.get("encoding", "standard"),
             standard=_load(state.get("standard") or []) or None,
+            profiles=state.get("profiles"),
         )
 
 

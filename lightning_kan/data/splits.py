@@ -10,7 +10,7 @@ import numpy as np
 from lightning_kan._core.rng import hashed
 from lightning_kan.data.encoding.targets import BinaryTarget, NumericTarget, Target
 from lightning_kan.data.errors import DataError, quoted
-from lightning_kan.data.io.cells import categories
+from lightning_kan.data.io.cells import Cells, categories
 from lightning_kan.data.io.table import Table
 
 log = logging.getLogger(__name__)
@@ -50,12 +50,11 @@ class Split(NamedTuple):
 
 def read_parts(table: Table, name: str) -> np.ndarray:
     """A split column as int8 (n) of TRAIN, VAL and TEST. Raises DataError for any other value."""
-    column = table.column(name)
-    found, codes = categories(column, name)
+    found, codes = categories(Cells.of(table, name, limited=True))
     parts = np.array([SPELLINGS.get(value, -1) for value in found], np.int8)[codes]
     if (parts < 0).any():
         row = int(parts.argmin())
-        value = column[row].as_py()
+        value = table.column(name)[row].as_py()
         held = "is empty" if value is None else f"has {quoted([value])}"
         raise DataError(f"split column {name!r} {held} in data row {row + 1}; write train, val or test")
     return parts

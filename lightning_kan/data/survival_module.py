@@ -16,7 +16,7 @@ from lightning_kan.data.columns import Labels, labels_of_rows
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.io import open_labels
 from lightning_kan.data.io.arrays import as_array, open_memory
-from lightning_kan.data.io.cells import categories
+from lightning_kan.data.io.cells import Cells, categories
 from lightning_kan.data.io.table import CsvOptions, Hints, Table, names_among
 from lightning_kan.data.io.values import interpret, read_values
 from lightning_kan.data.matrices import MatrixSource, open_matrix
@@ -218,11 +218,10 @@ def _numbers(table: Table, name: str) -> np.ndarray:
 
 
 def _events(table: Table, name: str) -> np.ndarray:
-    column = table.column(name)
-    found, codes = categories(column, name)
+    found, codes = categories(Cells.of(table, name, limited=True))
     if (unknown := np.array([label not in _EVENTS for label in found])[codes]).any():
         row = int(unknown.argmax())
-        held = "is empty" if not found[codes[row]] else f"has {quoted([column[row].as_py()])}"
+        held = "is empty" if not found[codes[row]] else f"has {quoted([table.column(name)[row].as_py()])}"
         raise DataError(
             f"the event column {name!r} {held} in data row {row + 1}; "
             "write 1 for an event and 0 for a censored row, and name the time first in target"

@@ -69,6 +69,8 @@ class TableDataModule(LightningDataModule, SharedData):
         max_categories: The most one-hot columns that a text column becomes. The default KAN makes none.
         csv: Settles what a text file leaves ambiguous.
         stream: Whether to keep a file on disk, as shards in the cache folder. By default, one of over 512 MB is.
+        merge_spellings: Whether categories and classes that differ only in case, padding or a number's form, such as
+            1 and 1.0, are one. A fitted preprocessing keeps its own choice.
 
     Example:
         >>> x = np.random.default_rng(0).normal(size=(200, 3))
@@ -100,6 +102,7 @@ class TableDataModule(LightningDataModule, SharedData):
         max_categories: int = 64,
         csv: CsvOptions | None = None,
         stream: bool | None = None,
+        merge_spellings: bool = True,
     ) -> None:
         super().__init__()
         path, val_path, test_path = map(plain_names, (path, val_path, test_path))
@@ -138,6 +141,7 @@ class TableDataModule(LightningDataModule, SharedData):
             max_categories=max_categories,
             csv=csv,
             stream=stream,
+            merge_spellings=merge_spellings,
         )
         self._preprocessing: Preprocessing | None = None
         self._encoding: Encoding = "standard"

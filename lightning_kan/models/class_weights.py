@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_kan.data import DataError
 from lightning_kan.data.errors import quoted
-from lightning_kan.data.io.cells import category
+from lightning_kan.data.io.cells import named_among
 from lightning_kan.models.plan import Plan
 
 ClassWeight = Literal["balanced"] | list[float] | dict[str | int, float]
@@ -53,7 +53,7 @@ def _in_order(given: ClassWeight, classes: int, names: Sequence[str] | None) -> 
             )
         return [float(weight) for weight in given]
     names = names or [str(index) for index in range(classes)]
-    by_name = {category(key): float(weight) for key, weight in given.items()}
+    by_name = {named_among(key, names): float(weight) for key, weight in given.items()}
     if classes == 2 and not by_name.keys() <= set(names):  # 0 and 1 stand for any pair, and YAML reads yes as true.
         pair = {"0": names[0], "false": names[0], "1": names[1], "true": names[1]}
         by_name = {pair.get(key, key): weight for key, weight in by_name.items()}

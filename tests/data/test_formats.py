@@ -60,7 +60,25 @@ RECORDS = np.array(
 def in_format_2(state):
     numeric, one_hot = state["features"]
     numeric = numeric | {"fields": numeric["fields"] | {"tailed": [], "reach": 1e4}}
-    return state | {"format": 2, "features": [numeric, one_hot], "encoding": "standard", "standard": None}
+    one_hot, target = (
+        each
+        | {"fields": each["fields"] | ({} if each["type"] == "NumericTarget" else {"missing": None, "exact": False})}
+        for each in (one_hot, *state["targets"])
+    )
+    added = {"encoding": "standard", "standard": None, "profiles": None, "csv": CSV | {"missing": None}}
+    return state | {"format": 2, "features": [numeric, one_hot], "targets": [target], **added}
+
+
+def test_format_1_still_takes_a_typed_na_for_a_missing_cell():
+    one_hot = {"type": "OneHot", "fields": {"other": False, "categories": ["", "x"], "column": "b"}}
+    fitted = Preprocessing.from_state_dict(STATE | {"features": [one_hot]})
+    assert fitted.transform(pd.DataFrame({"b": ["NA", None, "X"]})).tolist() == [[1, 0], [1, 0], [0, 1]]
+
+
+def test_a_preprocessing_with_no_profiles_warns_of_what_its_encoders_show(caplog):
+    Preprocessing.from_state_dict(STATE).transform(pd.DataFrame({"a": [np.nan] * 20, "b": "z"}))
+    assert "Newly empty: 'a'" in caplog.text
+    assert "Mostly unseen: 'b'" in caplog.text
 
 
 def test_a_preprocessing_of_format_1_encodes_alike_and_finds_its_validation_rows():
@@ -85,8 +103,12 @@ def test_the_other_targets_of_format_1_load(kind, fields, outputs):
 
 def test_shards_are_written_in_format_2_and_read_in_format_1(tmp_path):
     convert(TABLE, tmp_path / "new")
-    columns = [column | {"wide": False, "reads_as": None} for column in MANIFEST["columns"]]
-    assert json.loads((tmp_path / "new/shards.json").read_text()) == MANIFEST | {"format": 2, "columns": columns}
+    columns = [
+        column | {"wide": False, "reads_as": None, "typed": True, "placeholders": {}, "empty": False}
+        for column in MANIFEST["columns"]
+    ]
+    added = {"format": 2, "columns": columns, "csv": CSV | {"missing": None}}
+    assert json.loads((tmp_path / "new/shards.json").read_text()) == MANIFEST | added
     (old := tmp_path / "old").mkdir()
     (old / "shards.json").write_text(json.dumps(MANIFEST, sort_keys=True))
     np.save(old / "rows-00000.npy", RECORDS)

@@ -110,7 +110,7 @@ def test_ids_of_any_kind_are_told_apart_and_found_again(chunks, expected):
     collector = IdCollector()
     for chunk in chunks:
         collector.add(as_id_column(chunk))
-    ids = Ids.from_tensor(collector.ids().to_tensor())
+    ids = Ids.from_tensor(collector.ids().merged().to_tensor())
     assert ids.take(slice(None)).to_pylist() == expected
     assert ids.find(as_id_column([*map(str, expected), "0070000000000000000000000000"])).tolist() == [
         *range(len(expected)),

@@ -1,9 +1,7 @@
 """The fitted encoders, each of which turns one column of a table into columns of a model's input."""
 
 import json
-import logging
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
@@ -11,13 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from lightning_kan._core.explanations import Origin
+from lightning_kan.data.encoding.categorical import Categorical, Placed
 from lightning_kan.data.encoding.outliers import compress_tails, expand_tails
-from lightning_kan.data.errors import quoted
-from lightning_kan.data.io.cells import categories, category, distinct_cells
+from lightning_kan.data.io.cells import Cells
 from lightning_kan.data.io.table import Table
 from lightning_kan.data.io.values import Kind, read_values
-
-log = logging.getLogger(__name__)
 
 # No row of a hundred million lies this many deviations from their mean, and its square is still far from overflow.
 CLIP = 1e4
@@ -56,6 +52,11 @@ class Numeric:
         return len(self.mean)
 
     @property
+    def is_read(self) -> bool:
+        """Whether the cells make any difference."""
+        return any(self.scale) or bool(self.gaps)
+
+    @property
     def names(self) -> list[str]:
         """The names of the encoded columns."""
         names = [f"{self.column}[{i}]" for i in range(self.size)] if self.kind == "vector" else [self.column]
@@ -70,10 +71,15 @@ class Numeric:
             for i, (name, mean, scale) in enumerate(zip(self.names, self.mean, self.scale, strict=False))
         ]
 
-    def encode(self, table: Table, name: str, out: np.ndarray) -> None:
-        """Writes column `name` into `out`, zeroed float32 (n, len(names)). Raises DataError for an unreadable cell."""
-        if any(self.scale) or self.gaps:
-            self.encode_values(read_values(table, name, self.kind, self.style, self.size), out)
+    def encode(self, table: Table, name: str, out: np.ndarray) -> np.ndarray | None:
+        """Writes column `name` into `out`, zeroed float32 (n, len(names)), and returns its values (n, k).
+
+        A constant is not read at all. Raises DataError for an unreadable cell.
+        """
+        if not self.is_read:
+            return None
+        self.encode_values(values := read_values(table, name, self.kind, self.style, self.size), out)
+        return values
 
     def encode_values(self, values: np.ndarray, out: np.ndarray) -> None:
         """Writes floats (n, k), with NaN for a gap, into `out` as `encode` does."""
@@ -124,6 +130,7 @@ class Timestamp:
     kind: ClassVar[Kind] = "date"
     size: ClassVar[int] = 1
     single: ClassVar[bool] = False
+    is_read: ClassVar[bool] = True
 
     @property
     def names(self) -> list[str]:
@@ -132,8 +139,9 @@ class Timestamp:
     def origins(self, start: int) -> list[Origin]:
         return [Origin(self.column, slice(start, start + 2), None, 0.0, DAY, start + 2 if self.gap else None, True)]
 
-    def encode(self, table: Table, name: str, out: np.ndarray) -> None:
-        self.encode_values(read_values(table, name, "date", self.style, 1), out)
+    def encode(self, table: Table, name: str, out: np.ndarray) -> np.ndarray:
+        self.encode_values(values := read_values(table, name, "date", self.style, 1), out)
+        return values
 
     def encode_values(self, values: np.ndarray, out: np.ndarray) -> None:
         missing = np.isnan(values[:, 0])
@@ -143,7 +151,7 @@ class Timestamp:
 
 
 @dataclass(frozen=True)
-class OneHot:
+class OneHot(Categorical):
     """One-hot encodes a column of categories.
 
     Attributes:
@@ -157,6 +165,10 @@ class OneHot:
     other: bool
 
     @property
+    def known(self) -> list[str]:
+        return self.categories
+
+    @property
     def names(self) -> list[str]:
         """The names of the encoded columns."""
         names = [f"{self.column}={value}" if value else f"{self.column} is missing" for value in self.categories]
@@ -166,19 +178,17 @@ class OneHot:
         shown = [value or "(missing)" for value in self.categories] + ["(other)"] * self.other
         return [Origin(self.column, slice(start, start + len(shown)), shown)]
 
-    def encode(self, table: Table, name: str, out: np.ndarray) -> None:
-        """Writes column `name` into `out`, zeroed float32 (n, len(names)). Warns of many unseen categories."""
-        found, codes = categories(table.column(name), name)
-        slots = self.slots(found)[codes]
+    def encode(self, table: Table, name: str, out: np.ndarray) -> Placed:
+        """Writes column `name` into `out`, zeroed float32 (n, len(names)), and returns its cells."""
+        cells = Cells.of(table, name, limited=True)
+        slots = self.slots(places := self.places(cells.distinct, cells.missing))[cells.indices]
         rows = np.flatnonzero(slots >= 0)
         out[rows, slots[rows]] = 1
-        if len(rows) < 0.9 * len(slots):
-            _warn_of_unseen(name, len(slots) - len(rows), found, self.slots(found) < 0)
+        return Placed(cells, places)
 
-    def slots(self, found: list[str]) -> np.ndarray:
-        """Which of the encoded columns is 1 for each of these categories, or -1 for none."""
-        positions = _positions(self.categories)
-        return np.array([positions.get(value, len(self.categories) if self.other else -1) for value in found], np.int64)
+    def slots(self, places: np.ndarray) -> np.ndarray:
+        """Which of the encoded columns is 1 for each of these `places`, or -1 for none."""
+        return np.where(places < 0, len(self.categories), places) if self.other else places
 
     def decode(self, encoded: np.ndarray) -> pa.Array:
         """Inverts `encode`. A category that had no column of its own comes back as "(other)"."""
@@ -187,7 +197,7 @@ class OneHot:
 
 
 @dataclass(frozen=True)
-class Ordinal:
+class Ordinal(Categorical):
     """Encodes categories as one column of codes: 1 for the first of `categories`, and 0 for an unseen one.
 
     Attributes:
@@ -200,17 +210,18 @@ class Ordinal:
     vocabulary: str
     novelty: float
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {each.name: getattr(self, each.name) for each in fields(self)}
-
     @cached_property
     def _parsed(self) -> Any:
         return json.loads(self.vocabulary)
 
     @property
     def categories(self) -> list[str]:
-        """The known categories in order, as `cells.category` spells them."""
+        """The known categories in order, as `spell` writes them."""
         return self._parsed["categories"]
+
+    @property
+    def known(self) -> list[str]:
+        return self.categories
 
     @property
     def spellings(self) -> dict[str, int]:
@@ -219,7 +230,7 @@ class Ordinal:
 
     @cached_property
     def _places(self) -> dict[Any, int]:
-        return _positions(self.categories) | self.spellings
+        return {spelling: place for place, spelling in enumerate(self.categories)} | self.spellings
 
     @property
     def names(self) -> list[str]:
@@ -229,30 +240,17 @@ class Ordinal:
         shown = ["(unseen)", *(value or "(missing)" for value in self.categories)]
         return [Origin(self.column, slice(start, start + 1), shown, is_code=True)]
 
-    def encode(self, table: Table, name: str, out: np.ndarray) -> None:
-        """Writes column `name` into `out`, float32 (n, 1). Warns of far more unseen categories than were expected."""
-        cells, indices = distinct_cells(table.column(name), name)
-        out[:, 0] = (codes := self.codes(cells))[indices]
-        if (unseen := int((out[:, 0] == 0).sum())) > (0.1 + 2 * self.novelty) * len(out):
-            _warn_of_unseen(name, unseen, cells, (codes == 0) & (np.bincount(indices, minlength=len(cells)) > 0))
+    def encode(self, table: Table, name: str, out: np.ndarray) -> Placed:
+        """Writes column `name` into `out`, float32 (n, 1), and returns its cells."""
+        cells = Cells.of(table, name)
+        places = self.places(cells.distinct, cells.missing)
+        out[:, 0] = self.codes(places)[cells.indices]
+        return Placed(cells, places)
 
-    def codes(self, cells: Sequence[object]) -> np.ndarray:
-        """The code of each of these cells, as float32."""
-        places = self._places
-        found = (places[cell] if cell in places else places.get(category(cell), -1) for cell in cells)
-        return np.fromiter(found, np.float32, len(cells)) + 1
+    @staticmethod
+    def codes(places: np.ndarray) -> np.ndarray:
+        """The code of each of these `places`, as float32."""
+        return places.astype(np.float32) + 1
 
 
 Feature = Numeric | Timestamp | OneHot | Ordinal
-
-
-def _positions(known: list[str]) -> dict[str, int]:
-    positions = {value: i for i, value in enumerate(known)}
-    if {"false", "true"} <= positions.keys() <= {"", "false", "true"}:
-        positions |= {"0": positions["false"], "1": positions["true"]}
-    return positions
-
-
-def _warn_of_unseen(name: str, rows: int, cells: Sequence[object], unseen: np.ndarray) -> None:
-    values = quoted([category(cells[i]) for i in np.flatnonzero(unseen).tolist()])
-    log.warning("column %r has values unseen in training in %d rows: %s", name, rows, values)

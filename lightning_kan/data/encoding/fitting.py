@@ -6,16 +6,19 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 
 from lightning_kan._core.protocols import Encoding
+from lightning_kan.data.encoding.categorical import habits
+from lightning_kan.data.encoding.drift import Profile
 from lightning_kan.data.encoding.encoders import Feature, Numeric, OneHot, Ordinal, Timestamp
 from lightning_kan.data.encoding.outliers import moments, without_outliers
+from lightning_kan.data.encoding.remarks import Merges
 from lightning_kan.data.errors import DataError, quoted
-from lightning_kan.data.io.cells import category, distinct_cells
+from lightning_kan.data.io.cells import Cells, category
 from lightning_kan.data.io.parsing import parse_numbers
 from lightning_kan.data.io.table import Table
 from lightning_kan.data.io.values import Reading, interpret, stays_text
@@ -39,8 +42,16 @@ class TrainingColumns(Protocol):
     def numbers(self, name: str) -> tuple[Numeric, np.ndarray] | None:
         """A standardising encoder, and the values (n, k) in `sample_of` the rows. None for categories."""
 
-    def tally(self, name: str) -> tuple[Sequence[object], np.ndarray]:
-        """The column's distinct cells, and the number of training rows that have each."""
+    def tally(self, name: str) -> tuple[Sequence[object], np.ndarray, frozenset[str]]:
+        """The column's distinct cells, the number of training rows that have each, and its missing words."""
+
+
+class Fitted(NamedTuple):
+    """A column's encoder; the standard encoding's, or None if that would refuse the column; and its profile."""
+
+    feature: Feature
+    standard: Numeric | OneHot | None
+    profile: Profile
 
 
 class ColumnsInMemory:
@@ -57,9 +68,9 @@ class ColumnsInMemory:
             return None
         return standardised(name, reading, self._rows), reading.values[sample_of(self._rows)]
 
-    def tally(self, name: str) -> tuple[Sequence[object], np.ndarray]:
-        cells, indices = distinct_cells(self._table.column(name), name, limited=True)
-        return cells, np.bincount(indices[self._rows], minlength=len(cells))
+    def tally(self, name: str) -> tuple[Sequence[object], np.ndarray, frozenset[str]]:
+        cells, indices, words = Cells.of(self._table, name, limited=True)
+        return cells, np.bincount(indices[self._rows], minlength=len(cells)), words
 
 
 def sample_of(rows: np.ndarray) -> np.ndarray:
@@ -84,9 +95,9 @@ def standardised(name: str, reading: Reading, rows: np.ndarray | slice) -> Numer
 
 
 def fit_feature(
-    columns: TrainingColumns, name: str, encoding: Encoding, as_text: bool, max_categories: int
-) -> tuple[Feature, Numeric | OneHot | None]:
-    """Returns a column's encoder, and the one that the standard encoding has, or None if that would refuse it."""
+    columns: TrainingColumns, name: str, encoding: Encoding, as_text: bool, max_categories: int, merges: Merges | None
+) -> Fitted:
+    """Fits column `name`. Spellings that are merged are noted in `merges`, and without that they are kept apart."""
     is_text = encoding != "standard" and columns.is_text(name)
     try:
         numbers, refused = None if as_text else columns.numbers(name), False
@@ -94,10 +105,13 @@ def fit_feature(
         if not is_text:
             raise
         numbers, refused = None, True
+    are_dates = numbers is not None and numbers[0].kind == "date"
     if numbers is not None and not is_text:
-        return _fit_numbers(*numbers, encoding), numbers[0]
-    cells, counts = columns.tally(name)
-    spellings = [*map(category, cells)]
+        return Fitted(_fit_numbers(*numbers, encoding), numbers[0], Profile.of_numbers(numbers[1], are_dates=are_dates))
+    cells, counts, words = columns.tally(name)
+    spellings = [category(cell, words, exact=merges is None) for cell in cells]
+    if merges is not None:
+        merges.add(name, cells, spellings, counts)
     rows: Counter[str] = Counter()
     for spelling, count in zip(spellings, counts.tolist(), strict=True):
         if count:
@@ -105,17 +119,19 @@ def fit_feature(
     commonest = sorted(rows, key=lambda spelling: (-rows[spelling], spelling))
     if numbers is not None:
         _warn_if_meant_otherwise(numbers[0], commonest)
-    one_hot = _fit_one_hot(name, commonest, rows, max_categories)
+    its_habits = habits(words, merges is None)
+    one_hot = replace(_fit_one_hot(name, commonest, rows, max_categories), **its_habits)
     standard = None if refused else numbers[0] if numbers else one_hot
     if encoding == "lookup":
-        return _fit_ordinal(name, commonest, rows, dict(zip(cells, spellings, strict=True))), standard
+        ordinal = replace(_fit_ordinal(name, commonest, rows, dict(zip(cells, spellings, strict=True))), **its_habits)
+        return Fitted(ordinal, standard, Profile.of_categories(rows, None, are_dates=are_dates))
     if 2 * sum(rows[spelling] for spelling in one_hot.categories) < rows.total():
         log.warning(
             "column %r is text with %d distinct values (%s), so most rows share one 'other' category; "
             "raise max_categories, or list it in ignore_columns",
             *(name, len(rows), quoted(commonest, 3)),
         )
-    return one_hot, standard
+    return Fitted(one_hot, standard, Profile.of_categories(rows, one_hot.categories, are_dates=are_dates))
 
 
 def _fit_numbers(standard: Numeric, sample: np.ndarray, encoding: Encoding) -> Numeric | Timestamp:

@@ -5,7 +5,7 @@ import logging
 import numpy as np
 
 from lightning_kan.data.errors import quoted
-from lightning_kan.data.io.cells import categories
+from lightning_kan.data.io.cells import Cells, categories
 from lightning_kan.data.io.table import Table
 
 log = logging.getLogger(__name__)
@@ -17,8 +17,8 @@ def copies_of_labels(table: Table, labels: Table, names: list[str]) -> list[str]
     def is_copy(name: str, column: str) -> bool:
         if labels.column(name).equals(table.column(column)):  # A regression's may be too many for categories.
             return True
-        ours, codes = categories(labels.column(name), name)
-        theirs, other_codes = categories(table.column(column), column)
+        ours, codes = categories(Cells.of(labels, name, limited=True))
+        theirs, other_codes = categories(Cells.of(table, column, limited=True))
         return len(ours) == len(theirs) == len(np.unique(codes.astype(np.int64) * len(theirs) + other_codes))
 
     return [column for name in names if (column := table.find(name)) is not None and is_copy(name, column)]

@@ -1,23 +1,59 @@
 """Takes the cells of a column as categories, text or floats, whichever type stores them."""
 
 import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lightning_kan.data.errors import DataError, check_categories
-from lightning_kan.data.io.table import fold
+from lightning_kan.data.io.table import Table, fold
 
 MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "\\n"})
 TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
-def category(value: object) -> str:
-    """The canonical spelling of a value, the same from a typed file and from a CSV. Empty for a missing value."""
-    text = "" if value is None else fold(value.decode(errors="replace") if isinstance(value, bytes) else str(value))
+def merged(value: object) -> str:
+    """The canonical spelling of a value, the same from a typed file and from a CSV. Empty for a null or NaN."""
+    if value is None or value != value:
+        return ""
+    text = fold(value.decode(errors="replace") if isinstance(value, bytes) else str(value))
     if re.fullmatch(r"-?\d\.\d+e\+[01]\d", text) and float(text).is_integer():  # As `numpy.savetxt` writes them.
         return str(int(float(text)))
-    return "" if text in MISSING else re.sub(r"^\+?(-?\d+)(\.0+|,00?)?$", r"\1", text)
+    return re.sub(r"^\+?(-?\d+)(\.0+|,00?)?$", r"\1", text)
+
+
+def category(value: object, missing: frozenset[str] = MISSING, *, exact: bool = False) -> str:
+    """A cell as a category: `merged`, or if `exact` as it is written. Empty for a blank cell or a `missing` word."""
+    if not (text := merged(value)) or text in missing:
+        return ""
+    return _as_text(value) if exact else text
+
+
+def named_among(value: object, classes: Sequence[str]) -> str:
+    """The class that an option's value means: the one written so, or else the only one that it merges with."""
+    if (written := _as_text(value)) in classes:
+        return written
+    alike = [label for label in classes if merged(label) == merged(value)]
+    return alike[0] if len(alike) == 1 else merged(value)
+
+
+@lru_cache(maxsize=16)
+def missing_words(option: tuple[str, ...] | None, typed: bool) -> frozenset[str]:
+    """The `merged` cells that are missing in a column, given `csv.missing`. By default a typed one has none."""
+    if option is None:
+        return frozenset() if typed else MISSING
+    return frozenset(map(merged, option))
+
+
+def placeholders(column: pa.Array, rows: np.ndarray) -> Counter[str]:
+    """How often each word is written in these rows (a mask) that have no value. Blank cells are left out."""
+    found = pc.value_counts(as_text(column.filter(pa.array(rows))).drop_null()).to_pylist()
+    return Counter({each["values"]: each["counts"] for each in found if each["values"].strip()})
 
 
 def dictionary_encoded(column: pa.Array, name: str) -> pa.DictionaryArray:
@@ -30,25 +66,31 @@ def dictionary_encoded(column: pa.Array, name: str) -> pa.DictionaryArray:
     return column if pa.types.is_dictionary(column.type) else column.dictionary_encode()
 
 
-def distinct_cells(column: pa.Array, name: str, *, limited: bool = False) -> tuple[list[object], np.ndarray]:
-    """A column's distinct cells, the last of which is None, and each row's index (n) among them.
+class Cells(NamedTuple):
+    """A column as its distinct cells, which include None, each row's index (n) among them, and its `missing_words`."""
 
-    If `limited`, more than the limit for categories raises DataError.
-    """
-    encoded = dictionary_encoded(column, name)
-    if limited:
-        check_categories(len(encoded.dictionary), name)
-    cells = [*encoded.dictionary.to_pylist(), None]
-    return cells, encoded.indices.cast(pa.int32()).fill_null(len(cells) - 1).to_numpy()
+    distinct: list[object]
+    indices: np.ndarray
+    missing: frozenset[str]
+
+    @classmethod
+    def of(cls, table: Table, name: str, *, limited: bool = False) -> "Cells":
+        """Reads column `name`. If `limited`, more than the limit for categories raises DataError."""
+        column, typed = table.column_and_typing(name)
+        encoded = dictionary_encoded(column, name)
+        if limited:
+            check_categories(len(encoded.dictionary), name)
+        cells = [*encoded.dictionary.to_pylist(), None]
+        indices = encoded.indices.cast(pa.int32()).fill_null(len(cells) - 1).to_numpy()
+        return cls(cells, indices, missing_words(table.options.missing, typed))
 
 
-def categories(column: pa.Array, name: str) -> tuple[list[str], np.ndarray]:
+def categories(cells: Cells, spell: Callable[[object], str] = category) -> tuple[list[str], np.ndarray]:
     """The sorted distinct categories of a column, and each row's index (n) among them."""
-    cells, indices = distinct_cells(column, name, limited=True)
-    spellings = [*map(category, cells)]
-    found = sorted({spellings[i] for i in np.flatnonzero(np.bincount(indices))})
+    spellings = [*map(spell, cells.distinct)]
+    found = sorted({spellings[i] for i in np.flatnonzero(np.bincount(cells.indices))})
     positions = {spelling: i for i, spelling in enumerate(found)}
-    return found, np.array([positions.get(spelling, -1) for spelling in spellings], np.int32)[indices]
+    return found, np.array([positions.get(spelling, -1) for spelling in spellings], np.int32)[cells.indices]
 
 
 def as_text(column: pa.Array) -> pa.Array:
@@ -59,7 +101,8 @@ def as_text(column: pa.Array) -> pa.Array:
         return column
     if pa.types.is_integer(column.type) or pa.types.is_string(column.type):
         return column.cast(pa.large_string())
-    return pa.array([None if value is None else _as_text(value) for value in column.to_pylist()], pa.large_string())
+    cells = [None if value is None or value != value else _as_text(value) for value in column.to_pylist()]
+    return pa.array(cells, pa.large_string())
 
 
 def _as_text(value: object) -> str:

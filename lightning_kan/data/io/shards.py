@@ -24,7 +24,7 @@ import numpy as np
 import pyarrow as pa
 
 from lightning_kan.data.errors import DataError
-from lightning_kan.data.io.table import CsvOptions, Table, rows_in_a_chunk
+from lightning_kan.data.io.table import CsvOptions, Table, marked_untyped, rows_in_a_chunk
 from lightning_kan.data.io.values import Kind
 
 FORMAT = 2
@@ -47,6 +47,9 @@ class Column:
         verbatim: Whether `verbatim.parquet` has it too.
         wide: Whether it is stored in `wide`, as it is: it holds dates, or outliers that would blur the other values.
         reads_as: For a column that was typed as text, what the standard encoding takes it for, if not categories.
+        typed: Whether the source gave the column a type, so that a word such as NA is no missing cell.
+        placeholders: For numbers, how often each word that was read as a gap was written.
+        empty: Whether it has no value at all, so that its kind is arbitrary.
     """
 
     name: str
@@ -60,6 +63,9 @@ class Column:
     verbatim: bool = False
     wide: bool = False
     reads_as: Kind | None = None
+    typed: bool = False
+    placeholders: dict[str, int] = field(default_factory=dict)
+    empty: bool = False
 
     @property
     def is_scaled(self) -> bool:
@@ -252,15 +258,16 @@ class Store:
 
     def _decode(self, block: np.ndarray, verbatim: pa.Table | None, position: int) -> pa.Array:
         column = self.manifest.columns[position]
+        as_it_was = (lambda cells: cells) if column.typed else marked_untyped
         if column.verbatim and verbatim is not None:
-            return verbatim.column(str(position)).combine_chunks()
+            return as_it_was(verbatim.column(str(position)).combine_chunks())
         if column.kind == "omitted":
             raise DataError(f"column {column.name!r} was left out of {self._origin}; convert the table again with it")
         if column.kind == "text":
             codes, categories = block["codes"][:, column.start].copy(), self._categories[position]
             if codes.max() >= len(categories):
                 self.records.verify()
-            return pa.DictionaryArray.from_arrays(pa.array(codes, mask=codes < 0), categories)
+            return as_it_was(pa.DictionaryArray.from_arrays(pa.array(codes, mask=codes < 0), categories))
         values = pa.array(column.numbers(block).ravel())
         return pa.FixedSizeListArray.from_arrays(values, len(column.offset)) if column.kind == "vector" else values
 

@@ -34,6 +34,8 @@ class CsvOptions:
         decimal: The decimal mark, a point or a comma.
         date_format: A strptime format for the dates that are not in ISO order.
         sheet: The sheet to read, in a workbook that has several.
+        missing: The cells that stand for no value besides an empty one, in any case and in any kind of table. By
+            default a text file has NA, null, ? and the like, and a typed file or frame has none.
 
     Example:
         >>> from pathlib import Path
@@ -49,9 +51,12 @@ class CsvOptions:
     decimal: str | None = None
     date_format: str | None = None
     sheet: str | None = None
+    missing: Sequence[str | int | float] | None = None
 
     def __post_init__(self) -> None:
         vars(self).update(as_builtins(vars(self)))
+        if (words := self.missing) is not None:
+            vars(self)["missing"] = tuple(map(str, [words] if isinstance(words, str | int | float) else words))
         if self.delimiter == "\\t":  # as a shell passes it
             object.__setattr__(self, "delimiter", "\t")
         if self.delimiter is not None and (len(self.delimiter.encode()) != 1 or self.delimiter in '"\r\n'):
@@ -95,20 +100,25 @@ def positional_names(count: int) -> list[str]:
 
 
 class _Untyped(pa.ExtensionType):
-    def __init__(self) -> None:
-        super().__init__(pa.large_string(), "lightning_kan.untyped")
+    def __init__(self, storage_type: pa.DataType) -> None:
+        super().__init__(storage_type, "lightning_kan.untyped")
 
     def __arrow_ext_serialize__(self) -> bytes:
         return b""
 
     @classmethod
     def __arrow_ext_deserialize__(cls, storage_type: pa.DataType, serialized: bytes) -> "_Untyped":
-        return cls()
+        return cls(storage_type)
 
 
 def untyped(text: pa.Array) -> pa.Array:
     """Marks cells that a reader has made text of, such as a mix of numbers and words. They read as a CSV's do."""
-    return pa.ExtensionArray.from_storage(_Untyped(), text.cast(pa.large_string()))
+    return marked_untyped(text.cast(pa.large_string()))
+
+
+def marked_untyped(column: pa.Array) -> pa.Array:
+    """The same mark on a column that keeps its own type."""
+    return pa.ExtensionArray.from_storage(_Untyped(column.type), column)
 
 
 @dataclass(frozen=True)
@@ -152,7 +162,12 @@ class Table:
 
     def column(self, name: str) -> pa.Array:
         """The column with exactly this name, in one piece, and with any text as `large_string`."""
+        return self.column_and_typing(name)[0]
+
+    def column_and_typing(self, name: str) -> tuple[pa.Array, bool]:
+        """`column`, and whether its source gave it a type. The cells of one that has none read as a CSV's do."""
         column = self.read(self._positions[name])
+        typed = self.typed and not isinstance(column.type, _Untyped)
         if pa.types.is_string(column.type) or pa.types.is_string_view(column.type):
             column = column.cast(pa.large_string())
         if isinstance(column, pa.ChunkedArray):
@@ -167,7 +182,12 @@ class Table:
                     f"column {name!r} has {longest.as_py():,} bytes in data row {row}"
                     f", but the limit for a cell is {MAX_CELL_BYTES:,}; shorten it, or use ignore_columns"
                 )
-        return column
+        return column, typed
+
+    def take(self, name: str, rows: pa.Array) -> pa.Array:
+        """These rows of a column, for another table's `read`."""
+        column, typed = self.column_and_typing(name)
+        return column.take(rows) if typed else marked_untyped(column.take(rows))
 
     def is_text(self, name: str) -> bool:
         """Whether the source types the column as text."""

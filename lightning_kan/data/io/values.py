@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from lightning_kan.data.errors import DataError, check_columns, quoted
-from lightning_kan.data.io.cells import typed_numbers
+from lightning_kan.data.io.cells import missing_words, typed_numbers
 from lightning_kan.data.io.parsing import Parsed, looks_like_dates, parse_dates, parse_numbers
 from lightning_kan.data.io.table import Table
 
@@ -38,7 +38,7 @@ def interpret(table: Table, name: str, max_categories: int) -> Reading | None:
 
     Raises DataError for an infinity, a type that cannot be encoded, or a stray word among numbers or dates.
     """
-    column = table.column(name)
+    column = _without_missing(table.column(name), table)
     kind = column.type
     if any(test(kind) for test in CATEGORY_TYPES):
         return None
@@ -49,6 +49,8 @@ def interpret(table: Table, name: str, max_categories: int) -> Reading | None:
         return Reading(_typed(column, name, is_date), "date" if is_date else "number", kind == pa.float32(), None)
 
     parsed = parse_numbers(column, name, table.options.decimal)
+    if np.isnan(parsed.values).all() and not parsed.unreadable.any() and _has_words(column) and table.is_text(name):
+        return None  # Words such as NA are gaps only among numbers.
     if _is_meant(parsed, column) and not (table.typed and _is_code(parsed, column, max_categories)):
         return Reading(_checked(parsed, column, name, "number", True), "number", False, parsed.style)
     if table.options.date_format or looks_like_dates(column):
@@ -64,6 +66,27 @@ def stays_text(table: Table, name: str) -> bool:
     Whoever gives `csv.date_format` has said that such a column may hold dates.
     """
     return table.is_text(name) and not (table.options.date_format and looks_like_dates(table.column(name)))
+
+
+def _without_missing(column: pa.Array, table: Table) -> pa.Array:
+    """The column with a null for each cell that `csv.missing` lists, whether it is stored as text or as a number."""
+    if not table.options.missing:
+        return column
+    words = pa.array(sorted(missing_words(table.options.missing, False)), pa.large_string())
+    if types.is_large_string(column.type):
+        cells = pc.utf8_lower(pc.utf8_trim_whitespace(column))
+        listed = pc.is_in(pc.replace_substring_regex(cells, r"^\+?(-?\d+)(\.0+|,00?)?$", r"\1"), words)
+    elif types.is_floating(column.type) or types.is_integer(column.type) or types.is_decimal(column.type):
+        numbers = parse_numbers(words, "csv.missing", ".").values
+        stored = numbers.astype(np.float32) if column.type == pa.float32() else numbers
+        listed = np.isin(typed_numbers(column), stored)
+    else:
+        return column
+    return column.take(pa.array(np.arange(len(column)), mask=np.asarray(listed)))
+
+
+def _has_words(text: pa.Array) -> bool:
+    return bool(pc.any(pc.match_substring_regex(text, r"\S")).as_py())
 
 
 def _is_meant(parsed: Parsed, text: pa.Array) -> bool:
@@ -99,6 +122,7 @@ def read_values(
         return _vectors(column, name, size)
     if types.is_dictionary(column.type):
         column = column.dictionary.cast(pa.large_string()).take(column.indices)
+    column = _without_missing(column, table)
     if not types.is_large_string(column.type):
         return _typed(column, name, kind == "date")
     if kind == "date":

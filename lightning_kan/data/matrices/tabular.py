@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lightning_kan.data.errors import DataError, after_rows, quoted
+from lightning_kan.data.errors import DataError, Refusals, after_rows, quoted
 from lightning_kan.data.io import Source
 from lightning_kan.data.io.cells import as_text
 from lightning_kan.data.io.table import ROW_INDEX, Table, rows_in_a_chunk
@@ -47,7 +47,13 @@ class TableSource(MatrixSource):
         if only is not None and first.named:
             kept = {first.find(name) for name in only}
             names = [name for name in names if name in kept] or names
-        kinds = [_contents(first, name) for name in names]
+        kinds, refusals = [], Refusals()
+        for name in names:
+            try:
+                kinds.append(_contents(first, name))
+            except DataError as error:
+                refusals.add(name, error)
+        refusals.check()
         self._kinds, self._widths = [kind for kind, _, _ in kinds], [width for _, _, width in kinds]
         self._names, self._starts = names, np.cumsum([0, *self._widths])
         self._named = first.named

@@ -15,7 +15,7 @@ import pyarrow as pa
 from filelock import FileLock
 from tqdm.auto import tqdm
 
-from lightning_kan.data.errors import DataError, after_rows
+from lightning_kan.data.errors import DataError, Refusals, after_rows
 from lightning_kan.data.io import Source, open_source
 from lightning_kan.data.io.arrays import copy_slab
 from lightning_kan.data.io.cells import as_text
@@ -135,21 +135,31 @@ def _progress(action: str, rows: int | None) -> Any:
 
 def _survey(source: Source, dtype: str, kinds: Kinds, max_categories: int) -> tuple[Manifest, list[ColumnSurvey]]:
     surveys: list[ColumnSurvey] = []
-    rows = 0
+    rows, refusals, bar = 0, Refusals(), None
     with ExitStack() as stack:
         for chunk in source.chunks():
             if rows == 0:
                 first, given = replace(chunk, read=lambda _: None), zip(chunk.names, kinds(chunk), strict=True)
                 surveys = [ColumnSurvey(name, dtype, max_categories, known) for name, known in given]
-            with after_rows(rows):
-                for survey in surveys:
-                    survey.add(chunk)
-            if rows == 0:  # Only now, so that a mistake in a small table gets its one line and no bar.
-                bar = stack.enter_context(_progress("Reading", source.rows))
+            refusals.rows_before = rows
+            for name, survey in zip(chunk.names, surveys, strict=True):
+                try:
+                    if name not in refusals:
+                        survey.add(chunk)
+                except DataError as error:
+                    refusals.add(name, error)
             rows += chunk.rows
-            bar.update(chunk.rows)
-    surveys = [survey.final for survey in surveys]
-    columns, taken = [survey.column() for survey in surveys], Counter[str]()
+            if bar is not None:
+                bar.update(chunk.rows)
+            elif not refusals or rows > chunk.rows:  # A mistake in a small table gets its one line and no bar.
+                (bar := stack.enter_context(_progress("Reading", source.rows))).update(rows)
+    surveys, columns, taken = [survey.final for survey in surveys], [], Counter[str]()
+    for name, survey in zip(first.names, surveys, strict=True):
+        try:
+            columns += [] if name in refusals else [survey.column()]
+        except DataError as error:
+            refusals.add(name, error)
+    refusals.check()
     for column in columns:
         column.start = taken[column.part]
         taken[column.part] += len(column.offset) + (column.kind == "text")

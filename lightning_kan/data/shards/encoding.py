@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,12 +11,15 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from lightning_kan.data.encoding.categorical import Placed
+from lightning_kan.data.encoding.drift import DriftCheck, spread
 from lightning_kan.data.encoding.encoders import CLIP, Feature, Numeric, OneHot, Ordinal, Timestamp
 from lightning_kan.data.encoding.fitting import sample_of, standardised
-from lightning_kan.data.errors import DataError
-from lightning_kan.data.io.cells import category
+from lightning_kan.data.errors import DataError, Refusals, quoted
+from lightning_kan.data.io.cells import MISSING, Cells, missing_words
+from lightning_kan.data.io.parsing import NO_VALUE
 from lightning_kan.data.io.shards import Column, Records, StoredTable
-from lightning_kan.data.io.table import Table
+from lightning_kan.data.io.table import CsvOptions, Table
 from lightning_kan.data.io.values import Reading, read_values
 
 log = logging.getLogger(__name__)
@@ -32,6 +36,40 @@ def _layout_of(records: Records) -> tuple[int, bool]:
 def _cells_as_table(name: str, cells: pa.Array, table: Table) -> Table:
     """The distinct cells of a text column of `table`, to be read as a column of their own."""
     return Table(table.origin, [name], len(cells), lambda _: cells, options=table.options)
+
+
+def with_missing_words(table: Table, csv: CsvOptions | None) -> Table:
+    """Gives `csv.missing` to a table that was opened without it: shards, or labels from Python.
+
+    Raises DataError for shards whose numbers would have had to be converted with it.
+    """
+    if csv is None or csv.missing is None or csv.missing == table.options.missing:
+        return table
+    if isinstance(table, StoredTable):
+        new = missing_words(csv.missing, False) - missing_words(table.options.missing, False) - {*NO_VALUE}
+        if numbers := sorted(word for word in new if re.fullmatch(r"[-+.,e\d]*\d", word)):
+            raise DataError(
+                f"csv.missing lists {quoted(numbers)}, which {table.origin} holds as numbers; "
+                "convert the table again with that option"
+            )
+    return replace(table, options=replace(table.options, missing=csv.missing))
+
+
+def _words_of(column: Column, table: Table) -> frozenset[str]:
+    return missing_words(table.options.missing, column.typed)
+
+
+def _is_all_gaps(feature: Feature, column: Column) -> bool:
+    """Whether a column has nothing for this encoder, whatever kind it was stored as."""
+    if column.empty and isinstance(feature, OneHot | Ordinal):
+        return not any(feature.spell(word, MISSING) for word in column.placeholders)
+    return column.empty
+
+
+def _encode_gaps(feature: Feature, table: Table, rows: int) -> tuple[np.ndarray, np.ndarray | Placed | None]:
+    """Encodes so many missing cells as (rows, len(feature.names)), and returns that with what `encode` does."""
+    x = np.zeros((rows, len(feature.names)), np.float32)
+    return x, feature.encode(_cells_as_table(feature.column, pa.nulls(rows), table), feature.column, x)
 
 
 def _not_stored_as(name: str, column: Column, wanted: str) -> DataError:
@@ -80,15 +118,25 @@ class EncodedShards:
         """For other features of text: a place in `codes`, the columns, and their values by code."""
         self._uncompiled: list[tuple[Numeric | Timestamp, Column, slice]] = []
         """The numbers that the kernel does not scale, and their columns."""
+        self._constants: list[tuple[slice, np.ndarray]] = []
+        """The columns of the features that are missing in every row, and their values."""
         runs: list[list[int]] = []
         gaps: list[tuple[int, int]] = []
         self.width, end = width, 0
+        refusals = Refusals()
         for feature, name in zip(features, names, strict=True):
             column, at, end = table.stored(name), end, end + len(feature.names)
-            if column.kind == "text":
-                self._add_text(feature, column, at, table)
+            if _is_all_gaps(feature, column):
+                self._constants.append((slice(at, end), _encode_gaps(feature, table, 1)[0]))
                 continue
-            feature = _checked_numeric(feature, name, column)
+            try:
+                if column.kind == "text":
+                    self._add_text(feature, column, at, table)
+                    continue
+                feature = _checked_numeric(feature, name, column)
+            except DataError as error:
+                refusals.add(column.name if column.kind == "text" else name, error)
+                continue
             if column.wide or isinstance(feature, Timestamp) or feature.tailed:
                 self._uncompiled.append((feature, column, slice(at, end)))
                 continue
@@ -98,6 +146,7 @@ class EncodedShards:
                 factors[column.span] = column.scale / np.where(feature.scale, feature.scale, math.inf)
             _add_run(runs, column.start, at, size)
             gaps += [(column.start + value, at + size + place) for place, value in enumerate(feature.gaps)]
+        refusals.check()
         self._needs_zeros = bool(self._one_hots or self._uncompiled or end < width)
         self._first_part = "values" if any(not column.wide for _, column, _ in self._uncompiled) else "codes"
         shifts, factors = np.clip([shifts, factors], -_LARGEST, _LARGEST)
@@ -130,15 +179,18 @@ class EncodedShards:
                 x[known, chosen[known]] = 1
             for place, span, values in self._lookups:
                 x[:, span] = values[codes[:, place]]
+        for span, values in self._constants:
+            x[:, span] = values
         return torch.from_numpy(x)
 
     def _add_text(self, feature: Feature, column: Column, at: int, table: Table) -> None:
         if isinstance(feature, OneHot):
-            slots = feature.slots(["", *map(category, column.categories)])
+            slots = feature.slots(feature.places([None, *column.categories], _words_of(column, table)))
             self._one_hots.append((column.start, np.where(slots < 0, -1, slots + at)))
             return
         if isinstance(feature, Ordinal):
-            self._lookups.append((column.start, slice(at, at + 1), feature.codes([None, *column.categories])[:, None]))
+            codes = feature.codes(feature.places([None, *column.categories], _words_of(column, table)))
+            self._lookups.append((column.start, slice(at, at + 1), codes[:, None]))
             return
         cells = pa.array([None, *column.categories], pa.large_string())
         values = np.zeros((len(cells), len(feature.names)), np.float32)
@@ -147,6 +199,31 @@ class EncodedShards:
         except DataError as error:
             raise DataError(f"column {column.name!r} of {table.origin} holds text, not {feature.kind}s") from error
         self._lookups.append((column.start, slice(at, at + len(feature.names)), values))
+
+
+def sample_for(drift: DriftCheck, table: StoredTable, features: Sequence[Feature], names: Sequence[str]) -> None:
+    """Shows `drift` a sample of the rows of shards, which `EncodedShards` has accepted for these features."""
+    from lightning_kan.data.shards import kernels
+
+    records = table.store.records
+    sample = kernels.gather(records.addresses(np.sort(spread(records.rows))), records.dtype, "values")
+    for feature, name in zip(features, names, strict=True):
+        if isinstance(feature, Numeric) and not feature.is_read:
+            continue
+        if _is_all_gaps(feature, column := table.stored(name)):
+            drift.add(feature, _encode_gaps(feature, table, len(sample))[1])
+            continue
+        if column.kind != "text":
+            drift.add(feature, column.numbers(sample))
+            continue
+        codes, indices = np.unique(sample["codes"][:, column.start], return_inverse=True)
+        distinct: list[object] = [None if code < 0 else column.categories[code] for code in codes.tolist()]
+        if isinstance(feature, OneHot | Ordinal):
+            cells = Cells(distinct, indices, _words_of(column, table))
+            drift.add(feature, Placed(cells, feature.places(distinct, cells.missing)))
+        else:
+            text = _cells_as_table(name, pa.array(distinct, pa.large_string()), table)
+            drift.add(feature, read_values(text, name, feature.kind, feature.style, feature.size)[indices])
 
 
 class StoredColumns:
@@ -202,16 +279,17 @@ class StoredColumns:
         feature = Numeric(name, column.kind, mean.tolist(), scale.tolist(), gaps, column.single, column.style)
         return feature, column.numbers(self._sample)
 
-    def tally(self, name: str) -> tuple[Sequence[object], np.ndarray]:
+    def tally(self, name: str) -> tuple[Sequence[object], np.ndarray, frozenset[str]]:
         column = self._table.stored(name)
         if column.kind != "text":
             raise _not_stored_as(name, column, "categories")
-        return [None, *column.categories], self._counts[self._starts[column.start] : self._starts[column.start + 1]]
+        counts = self._counts[self._starts[column.start] : self._starts[column.start + 1]]
+        return [None, *column.categories], counts, _words_of(column, self._table)
 
     def _text_as_numbers(self, name: str, column: Column) -> tuple[Numeric, np.ndarray] | None:
         if column.reads_as is None:
             return None
-        cells, counts = self.tally(name)
+        cells, counts, _ = self.tally(name)
         distinct = _cells_as_table(name, pa.array(cells, pa.large_string()), self._table)
         values = read_values(distinct, name, column.reads_as, column.style, 1)[:, 0]
         known = np.where(np.isnan(values), 0, counts)

@@ -1,5 +1,6 @@
 """The first of a conversion's two passes, which decides how each column will be stored."""
 
+from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 from lightning_kan.data import errors
 from lightning_kan.data.encoding.outliers import find_bulk
 from lightning_kan.data.errors import DataError, check_categories, quoted
-from lightning_kan.data.io.cells import as_text, dictionary_encoded
+from lightning_kan.data.io.cells import as_text, dictionary_encoded, placeholders
 from lightning_kan.data.io.parsing import parse_dates, parse_numbers
 from lightning_kan.data.io.shards import Column
 from lightning_kan.data.io.table import Table
@@ -35,6 +36,7 @@ class ColumnSurvey:
         self._column = Column(name, "number", offset=[0.0])
         if known is not None:
             as_if_new = replace(known, start=0, scale=[], categories=[], wide=False)
+            as_if_new.placeholders = {} if known.verbatim else dict(known.placeholders)
             self._column = replace(as_if_new, name=name, verbatim=known.kind == "id")
         self._decided = known is not None
         self._dtype = dtype
@@ -42,6 +44,8 @@ class ColumnSurvey:
         self._counts: np.ndarray | None = None
         """How often each of `codes` occurs, in a column that only looked like text."""
         self._exact = self._whole = True
+        self._typings: set[tuple[bool, bool]] = set()
+        """For the chunks that have cells, whether those are typed, and whether they are text."""
         self._low = self._high = np.full(1, np.nan)
         self._sample: np.ndarray | None = None
         self._stride, self._rows = 1, 0
@@ -55,8 +59,14 @@ class ColumnSurvey:
 
     def add(self, chunk: Table) -> None:
         column, values = self._column, None
+        if column.kind in ("id", "omitted"):
+            return
+        chunk = _held(chunk, column.name)
+        cells, typed = chunk.column_and_typing(column.name)
+        if cells.null_count < len(cells):
+            self._typings.add((typed, _is_text(cells.type)))
         if not self._decided and stays_text(chunk, column.name):
-            if (cells := chunk.column(column.name)).null_count == len(cells):
+            if cells.null_count == len(cells):
                 return
             self._keep_as_text(chunk)
         if self._as_read is not None:
@@ -69,9 +79,10 @@ class ColumnSurvey:
         if not self._decided:
             if (reading := interpret(chunk, column.name, self._max_categories)) is None:
                 column.kind, column.offset = "text", []
-                if pa.types.is_large_string(chunk.column(column.name).type):
+                if pa.types.is_large_string(cells.type):
                     self._counts = np.zeros(0, np.int64)
             elif np.isnan(reading.values).all():
+                self._add_placeholders(cells, reading.values)
                 return
             else:
                 values, column.kind, column.single, column.style = reading
@@ -80,12 +91,17 @@ class ColumnSurvey:
         if column.kind == "text":
             self._add_text(self.encode_text(chunk))
         elif column.offset:
-            self._add_values(self.read(chunk) if values is None else values)
+            self._add_values(values := self.read(chunk) if values is None else values)
+            self._add_placeholders(cells, values)
             if column.kind == "date" and column.style is None:
-                if pa.types.is_large_string((cells := chunk.column(column.name)).type):
+                if pa.types.is_large_string(cells.type):
                     column.style = parse_dates(cells, column.name, chunk.options.date_format).style
             elif column.kind == "number" and not column.verbatim and not chunk.typed:
-                column.verbatim = bool(pc.any(pc.match_substring_regex(chunk.column(column.name), r"^\s*0\d")).as_py())
+                column.verbatim = bool(pc.any(pc.match_substring_regex(cells, r"^\s*0\d")).as_py())
+
+    def _add_placeholders(self, cells: pa.Array, values: np.ndarray) -> None:
+        if values.shape[1] == 1 and _is_text(cells.type) and (gaps := np.isnan(values[:, 0])).sum() > cells.null_count:
+            self._column.placeholders = dict(Counter(self._column.placeholders) + placeholders(cells, gaps))
 
     def _keep_as_text(self, chunk: Table) -> None:
         column, self._decided = self._column, True
@@ -110,6 +126,9 @@ class ColumnSurvey:
     def column(self) -> Column:
         """How to store the column. Raises DataError if it began as text but turned out to hold numbers."""
         column = self._column
+        # Chunks that store a column as different types meet as untyped text, as they do in memory.
+        column.typed = len(self._typings) == 1 and all(typed for typed, _ in self._typings)
+        column.empty |= not self._decided
         if self._counts is not None:
             self._refuse_numbers(self._counts)
         if not column.offset:
@@ -163,3 +182,14 @@ class ColumnSurvey:
         with np.errstate(over="ignore"):
             self._exact = self._exact and bool(((values.astype(self._dtype) == values) | gaps).all())
         self._whole = self._whole and bool(((values == values.round()) | gaps).all())
+
+
+def _held(chunk: Table, name: str) -> Table:
+    """Column `name` of a chunk as a table of its own, which reads it only once."""
+    cells = chunk.read(chunk.position(name))
+    return Table(chunk.origin, [name], chunk.rows, lambda _: cells, chunk.named, chunk.typed, chunk.options)
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return bool(pa.types.is_large_string(kind) or pa.types.is_string(kind))

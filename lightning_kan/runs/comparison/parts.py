@@ -9,7 +9,6 @@ from torch import Tensor
 from lightning_kan.data import TableDataModule
 from lightning_kan.data.batches import TableRows
 from lightning_kan.data.encoding.encoders import DAY, Feature, OneHot, Ordinal
-from lightning_kan.data.io.cells import categories
 from lightning_kan.data.io.table import Table
 from lightning_kan.data.io.values import read_values
 from lightning_kan.data.preprocessing import Preprocessing
@@ -59,7 +58,7 @@ def read_parts(table: TableDataModule) -> Parts:
 def _cells(table: Table, name: str, feature: Feature, levels: dict[str, dict[str, int]]) -> np.ndarray:
     """Return a column as (n, k). `levels` numbers each column's categories alike in every table."""
     if isinstance(feature, OneHot | Ordinal):
-        (found, codes), known = categories(table.column(name), name), levels.setdefault(feature.column, {})
+        (found, codes), known = feature.categories_in(table, name), levels.setdefault(feature.column, {})
         return np.array([known.setdefault(value, len(known)) for value in found])[codes, None]
     values = read_values(table, name, feature.kind, feature.style, feature.size)
     return _date_parts(values[:, 0]) if feature.kind == "date" else values

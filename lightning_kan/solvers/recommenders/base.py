@@ -13,7 +13,7 @@ from lightning_kan._core.partition import steps
 from lightning_kan._core.protocols import internal
 from lightning_kan.data import DataError, InteractionsDataModule
 from lightning_kan.data.errors import quoted
-from lightning_kan.data.ids import Ids, as_id_column
+from lightning_kan.data.ids import Ids, as_id_column, trimmed
 from lightning_kan.data.splits import SPELLINGS
 from lightning_kan.solvers import checks
 from lightning_kan.solvers.module import Solver
@@ -132,7 +132,7 @@ class Recommender(Solver):
                 for part in steps(len(users), _USERS_AT_A_TIME)
             ]
             known = pa.array(torch.cat(scores).double().numpy(), mask=(users < 0) | (items < 0))
-            yield pa.table({"user": chunk.users, "item": chunk.items, "score": known})
+            yield pa.table({"user": trimmed(chunk.users), "item": trimmed(chunk.items), "score": known})
 
     def assess(self, data: InteractionsDataModule, part: str) -> dict[str, float]:
         return self.evaluate(data, self.hparams["k"], part=part if data.has_split else None)
