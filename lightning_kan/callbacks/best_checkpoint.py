@@ -17,6 +17,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning_kan._core.checkpoint import BEST, LAST, stamp
 from lightning_kan._core.criteria import BY_AUPR
 from lightning_kan._core.files import UPath, as_path, reaching
+from lightning_kan._core.hyperparameters import as_builtins
 from lightning_kan._core.protocols import ShardedSolver, implements
 from lightning_kan._lightning import tracking
 from lightning_kan._lightning.trainer import (
@@ -80,11 +81,11 @@ class BestCheckpoint(Stamper, Checkpoint):
         if not every_n_seconds >= 0:
             raise ValueError(f"every_n_seconds must be 0 or more; got {every_n_seconds}")
         self.folder = None if folder is None else as_path(folder).absolute()
-        self.top_k = top_k
-        self.min_score = min_score
-        self.save_last = save_last
-        self.upload = upload
-        self.every_n_seconds = every_n_seconds
+        self.top_k: int = as_builtins(top_k)
+        self.min_score: float | None = as_builtins(min_score)
+        self.save_last = bool(save_last)
+        self.upload = bool(upload)
+        self.every_n_seconds = float(every_n_seconds)
         self._run: str | None = None
         self._keeper: CheckpointKeeper | None = None
         self._unscored_best = ""

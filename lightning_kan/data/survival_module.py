@@ -16,7 +16,7 @@ from lightning_kan.data.columns import Labels, labels_of_rows
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.io import open_labels
 from lightning_kan.data.io.arrays import as_array, open_memory
-from lightning_kan.data.io.cells import categories
+from lightning_kan.data.io.cells import Cells, categories
 from lightning_kan.data.io.table import CsvOptions, Hints, Table, names_among
 from lightning_kan.data.io.values import interpret, read_values
 from lightning_kan.data.matrices import MatrixSource, open_matrix
@@ -99,7 +99,7 @@ class SurvivalDataModule(LightningDataModule):
                 raise DataError("both target and labels hold labels; give one, or let target name columns")
             outcomes = _outcomes_as_table(target)
             labels, target = outcomes, outcomes.column_names
-        covariates = None if covariates in ([], None) else covariates  # type: ignore[assignment]
+        covariates = None if as_builtins(covariates) in ([], None) else covariates  # type: ignore[assignment]
         if labels is None and covariates is not None:
             raise DataError("covariates names columns of labels; for columns of path, use CoxLasso(unpenalized=...)")
         self.path, self.labels, self.dtype, self.csv = path, labels, dtype, csv
@@ -223,11 +223,10 @@ def _numbers(table: Table, name: str) -> np.ndarray:
 
 
 def _events(table: Table, name: str) -> np.ndarray:
-    column = table.column(name)
-    found, codes = categories(column, name)
+    found, codes = categories(Cells.of(table, name, limited=True))
     if (unknown := np.array([label not in _EVENTS for label in found])[codes]).any():
         row = int(unknown.argmax())
-        held = "is empty" if not found[codes[row]] else f"has {quoted([column[row].as_py()])}"
+        held = "is empty" if not found[codes[row]] else f"has {quoted([table.column(name)[row].as_py()])}"
         raise DataError(
             f"the event column {name!r} {held} in data row {row + 1}; "
             "write 1 for an event and 0 for a censored row, and name the time first in target"

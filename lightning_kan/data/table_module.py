@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_kan._core import quiet
+from lightning_kan._core.hyperparameters import as_builtins
 from lightning_kan._core.protocols import (
     Encoding,
     ReadsTables,
@@ -25,7 +26,7 @@ from lightning_kan._core.protocols import (
     task_of,
 )
 from lightning_kan.data.batches import Batch, BatchNumbers, ShuffledBatches, StreamedBatches, TableRows, collate
-from lightning_kan.data.columns import Choices, Labels, names_columns
+from lightning_kan.data.columns import Choices, Labels, names_columns, plain_labels, plain_names
 from lightning_kan.data.encoding.targets import NO_CLASS
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.inputs import Input
@@ -69,6 +70,8 @@ class TableDataModule(LightningDataModule, SharedData):
         max_categories: The most one-hot columns that a text column becomes. The default KAN makes none.
         csv: Settles what a text file leaves ambiguous.
         stream: Whether to keep a file on disk, as shards in the cache folder. By default, one of over 512 MB is.
+        merge_spellings: Whether categories and classes that differ only in case, padding or a number's form, such as
+            1 and 1.0, are one. A fitted preprocessing keeps its own choice.
 
     Example:
         >>> x = np.random.default_rng(0).normal(size=(200, 3))
@@ -100,8 +103,11 @@ class TableDataModule(LightningDataModule, SharedData):
         max_categories: int = 64,
         csv: CsvOptions | None = None,
         stream: bool | None = None,
+        merge_spellings: bool = True,
     ) -> None:
         super().__init__()
+        path, val_path, test_path = map(plain_names, (path, val_path, test_path))
+        target, sample_weight = plain_names(target, path), plain_names(sample_weight, path)
         for option, value, valid, wanted in (
             ("batch_size", batch_size, batch_size >= 1, "1 or more"),
             ("task", task, task in (None, *get_args(Task)), "classification or regression"),
@@ -119,8 +125,9 @@ class TableDataModule(LightningDataModule, SharedData):
                 raise DataError("both target and labels hold labels; give one, or let target name columns")
             target, labels = None, target
         self.path, self.val_path, self.test_path = map(held_whole, (path, val_path, test_path))
-        self.batch_size = batch_size
-        self._labels = {"path": labels, "val_path": val_labels, "test_path": test_labels}
+        self.batch_size = as_builtins(batch_size)
+        given = {"path": labels, "val_path": val_labels, "test_path": test_labels}
+        self._labels = {option: plain_labels(its_labels) for option, its_labels in given.items()}
         self._choices = Choices(
             target=target,
             task=task,
@@ -135,13 +142,14 @@ class TableDataModule(LightningDataModule, SharedData):
             max_categories=max_categories,
             csv=csv,
             stream=stream,
+            merge_spellings=merge_spellings,
         )
         self._preprocessing: Preprocessing | None = None
         self._encoding: Encoding = "standard"
         self._was_given_preprocessing = False
         self._inputs: dict[str, Input] = {}
         self._training = False
-        self._task = task
+        self._task = self._choices.task
         self._test_fraction = 0.0
         self._undo = ExitStack()
 
