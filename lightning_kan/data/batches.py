@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, DistributedSampler, IterableDataset
 
+from lightning_kan.data.encoding.sparse import EncodedSparse
 from lightning_kan.data.shards.encoding import EncodedShards
 from lightning_kan.data.shards.order import BlockOrder
 from lightning_kan.data.splits import folds_of
@@ -31,7 +32,7 @@ class TableRows(Dataset[Batch]):
 
     def __init__(
         self,
-        x: Tensor | EncodedShards,
+        x: Tensor | EncodedShards | EncodedSparse,
         y: Tensor | None = None,
         rows: Tensor | None = None,
         weights: Tensor | None = None,

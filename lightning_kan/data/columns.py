@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from lightning_kan._core.protocols import Task
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.io.cells import as_text
+from lightning_kan.data.io.sparse import default_targets
 from lightning_kan.data.io.table import Columns, CsvOptions, Hints, Table, fold, names_among
 from lightning_kan.data.io.values import read_values
 from lightning_kan.data.preprocessing import Preprocessing
@@ -104,7 +105,7 @@ def find_targets(table: Table, target: Any, fitted: Preprocessing | None, *, apa
             )
         names = table.select(fitted.target_names, "target")
     else:
-        names = []
+        names = default_targets(table)
     if not names:
         raise DataError(f"no target is given; set target to the column of labels, among {quoted(table.names, 12)}")
     if fitted is None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from lightning_kan._core.protocols import Encoding, Task
 from lightning_kan.data.columns import Choices, find_column, find_targets, labels_of_rows, read_weights, weightless_rows
 from lightning_kan.data.encoding.leakage import copies_of_labels, warn_of_leakage
+from lightning_kan.data.encoding.sparse import EncodedSparse
 from lightning_kan.data.encoding.targets import BinaryTarget, Target, fit_targets, infer_task
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.io import Source, open_labels, open_source
@@ -40,7 +41,7 @@ class Input:
         self._choices = choices
         self._source: Source | None = None
         self._table: Table | None = None
-        self._x: Tensor | EncodedShards | None = None
+        self._x: Tensor | EncodedShards | EncodedSparse | None = None
         self._y: Tensor | None = None
         self._weights: Table | None = None
         self._weightless: np.ndarray | None = None
@@ -121,12 +122,12 @@ class Input:
             self._marks = column, None if column is None else read_parts(table, column)
         return self._marks
 
-    def features(self) -> Tensor | EncodedShards:
+    def features(self) -> Tensor | EncodedShards | EncodedSparse:
         if self._x is None:
             self._x = self._preprocessing.encoded(self._open())
         return self._x
 
-    def encoded(self) -> tuple[Tensor | EncodedShards, Tensor]:
+    def encoded(self) -> tuple[Tensor | EncodedShards | EncodedSparse, Tensor]:
         """The encoded x (n, width) and y (n, labels). Frees the raw table, as nothing more is needed from it."""
         if self._y is None:
             labels, names = self._targets()
@@ -192,7 +193,7 @@ class Input:
         return self.fitted
 
     @staticmethod
-    def _sample(table: Tensor | EncodedShards) -> np.ndarray:
+    def _sample(table: Tensor | EncodedShards | EncodedSparse) -> np.ndarray:
         return table.index_select(0, torch.arange(0, len(table), 1 + len(table) // 1024)).numpy()
 
     def _open_source(self) -> Source:

@@ -14,11 +14,13 @@ from lightning_kan._core.explanations import Origin
 from lightning_kan._core.protocols import Encoding, Task
 from lightning_kan.data.encoding.encoders import Feature, Numeric, OneHot, Ordinal, Timestamp
 from lightning_kan.data.encoding.fitting import ColumnsInMemory, fit_feature
+from lightning_kan.data.encoding.sparse import EncodedSparse, SparseTrainingColumns, in_chunks
 from lightning_kan.data.encoding.targets import BinaryTarget, ClassTarget, NumericTarget, Target
 from lightning_kan.data.errors import DataError, after_rows, quoted
 from lightning_kan.data.io import Source, open_source
 from lightning_kan.data.io.arrays import SLAB, copy_slab
 from lightning_kan.data.io.shards import StoredTable
+from lightning_kan.data.io.sparse import is_sparse_table, padded
 from lightning_kan.data.io.table import ROW_INDEX, CsvOptions, Hints, Table
 from lightning_kan.data.shards.encoding import EncodedShards, StoredColumns
 from lightning_kan.data.splits import SPELLINGS, SplitRecord
@@ -81,6 +83,8 @@ class Preprocessing:
         columns = (
             StoredColumns(table, rows)
             if isinstance(table, StoredTable)
+            else SparseTrainingColumns(table, rows)
+            if is_sparse_table(table)
             else ColumnsInMemory(table, rows, max_categories)
         )
         for name in table.names:
@@ -204,16 +208,21 @@ class Preprocessing:
         """Encodes a source as `transform` does, a chunk of rows at a time."""
         rows, names = 0, None
         for chunk in source.chunks():
+            if rows == 0 and is_sparse_table(chunk):  # Encoded at once, it takes one call a column, not one a chunk.
+                yield from in_chunks(self.encoded(self.align(source.whole())), self.width)
+                return
             names = names or self.align(chunk).names
             with after_rows(rows):
                 x = self.encode_features(replace(chunk, names=names, named=True))
             rows += chunk.rows
             yield torch.from_numpy(x)
 
-    def encoded(self, table: Table) -> Tensor | EncodedShards:
-        """An aligned table as float32 (n, width): in memory, or for shards, made as it is read."""
+    def encoded(self, table: Table) -> Tensor | EncodedShards | EncodedSparse:
+        """An aligned table as float32 (n, width): in memory, or for shards and sparse rows, made as it is read."""
         if isinstance(table, StoredTable):
             return EncodedShards(table, self.features, self.feature_columns(table), self.width)
+        if is_sparse_table(table):
+            return EncodedSparse(table, self.features, self.feature_columns(table), self.width)
         return torch.from_numpy(self.encode_features(table))
 
     def align(self, table: Table) -> Table:
@@ -222,6 +231,7 @@ class Preprocessing:
         Raises DataError unless its number of columns fits exactly one layout.
         """
         features = {feature.column for feature in self.features}
+        table = padded(table, (feature.column for feature in self.features))
         if table.named and (self.named or all(map(table.find, features))):
             return table
         targets, everything = set(self.target_names), set(self.columns)

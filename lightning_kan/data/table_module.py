@@ -27,6 +27,7 @@ from lightning_kan._core.protocols import (
 )
 from lightning_kan.data.batches import Batch, BatchNumbers, ShuffledBatches, StreamedBatches, TableRows, collate
 from lightning_kan.data.columns import Choices, Labels, names_columns
+from lightning_kan.data.encoding.sparse import EncodedSparse
 from lightning_kan.data.encoding.targets import NO_CLASS
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.inputs import Input
@@ -231,7 +232,7 @@ class TableDataModule(LightningDataModule, SharedData):
     def train_dataloader(self) -> DataLoader[Batch]:
         """The training rows, shuffled."""
         rows = self.encoded_train_rows()
-        if isinstance(rows.x, Tensor):
+        if isinstance(rows.x, Tensor | EncodedSparse):
             return self._loader(rows, batch_size=self.batch_size, shuffle=True)
         batches, trainer = ShuffledBatches(rows, self.batch_size, self._choices.seed), self.trainer
         in_step = trainer is not None and torch.distributed.is_available() and torch.distributed.is_initialized()

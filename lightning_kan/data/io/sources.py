@@ -6,8 +6,9 @@ import os
 import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -17,9 +18,10 @@ import pyarrow as pa
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.io.arrays import NumpyFile, open_memory, open_memory_labels
 from lightning_kan.data.io.cells import as_text
-from lightning_kan.data.io.delimited import GZIP, read_delimited, read_lines
+from lightning_kan.data.io.delimited import GZIP, _open, read_delimited, read_lines
 from lightning_kan.data.io.parquet import ParquetFile
 from lightning_kan.data.io.shards import MANIFEST, Store
+from lightning_kan.data.io.sparse import SparseRows, is_libsvm, is_sparse, read_libsvm, read_sparse_npz
 from lightning_kan.data.io.table import CsvOptions, Hints, Table, rows_in_a_chunk, untyped
 from lightning_kan.data.io.workbook import read_sheet
 
@@ -78,6 +80,8 @@ class Source:
 def open_source(source: Any, options: CsvOptions | None = None, hints: Hints | None = None) -> Source:
     """Opens a file, a folder, a glob, a pandas, polars or Arrow frame, or an (n, columns) array or tensor."""
     options, hints = options or CsvOptions(), hints or Hints()
+    if is_sparse(source):
+        return _sparse_source(SparseRows(source, "the sparse matrix"), "the sparse matrix")
     if not isinstance(source, str | os.PathLike):
         return _open_memory(source, options)
     path = Path(source).expanduser()
@@ -87,6 +91,10 @@ def open_source(source: Any, options: CsvOptions | None = None, hints: Hints | N
             store = Store(path)
             return Source(origin, store.chunks, store.whole, rows=store.manifest.rows, converted=True)
         root, files = _find_files(path)
+        if (first := _read_sparse(files[0], options)) is not None:
+            if len(others := [*filter(None, (_read_sparse(file, options) for file in files[1:]))]) < len(files) - 1:
+                raise DataError(f"only some of the files of {origin} are sparse; give files of one kind")
+            return _sparse_source(SparseRows.joined([first, *others], origin) if others else first, origin)
         if files == [path]:
             return replace(_open_file(path, options, hints), files=files)
         sizes = [(part.size, part.rows) for part in (_open_file(file, options, hints) for file in files)]
@@ -150,6 +158,24 @@ def _parquet_files(folder: Path) -> list[Path]:
             return file.suffix.lower() in (".parquet", ".pq") or stream.read(4) == b"PAR1"
 
     return [file for file in folder.rglob("*") if _is_data(file, folder) and is_parquet(file)]
+
+
+def _sparse_source(rows: SparseRows, origin: str) -> Source:
+    """It lists no files, so that it is never converted to shards, which are dense."""
+    return Source(origin, rows.chunks, rows.whole, rows.size, rows.rows)
+
+
+def _read_sparse(path: Path, options: CsvOptions) -> SparseRows | None:
+    origin, lines = repr(str(path)), []
+    if not path.is_file() or options.delimiter is not None:
+        return None
+    if path.suffix.lower() == ".npz" and zipfile.is_zipfile(path):
+        with path.open("rb") as file:
+            return read_sparse_npz(file, origin)
+    with suppress(DataError):
+        lines = [*islice(read_lines(path, origin, "latin-1", "latin-1"), 200)]
+    with _open(path) as stream:
+        return read_libsvm(stream, origin) if is_libsvm([line.removeprefix("\xef\xbb\xbf") for line in lines]) else None
 
 
 def _open_memory(source: Any, options: CsvOptions) -> Source:
