@@ -17,6 +17,7 @@ from lightning_kan._core.protocols import ReadsTables, Task, internal
 from lightning_kan._lightning.module import BaseModule
 from lightning_kan._lightning.trainer import datamodule
 from lightning_kan.data import DataError, TableDataModule
+from lightning_kan.data.io.sparse import is_sparse
 from lightning_kan.data.preprocessing import Preprocessing
 
 _PREDICTION_ROWS = 4096
@@ -141,4 +142,6 @@ class TableModel(BaseModule, ReadsTables):
 def _as_matrix(rows: Any) -> Tensor:
     if isinstance(rows, str | os.PathLike):
         raise DataError(f"this model was trained on a loader's own tensors, so it cannot read '{rows}': give a tensor")
+    if is_sparse(rows):
+        raise DataError("this model was trained on a loader's own tensors, so it takes no sparse matrix: give a tensor")
     return torch.atleast_2d(rows if isinstance(rows, Tensor) else torch.tensor(np.asarray(rows)))

@@ -47,7 +47,7 @@ class TableDataModule(LightningDataModule, SharedData):
 
     Args:
         path: A CSV, TSV, Parquet, xlsx, npy or npz file, a folder of Parquet files or of shards, or a glob. From
-            Python, also a pandas, polars or Arrow frame, or a 2-D array or tensor.
+            Python, also a pandas, polars or Arrow frame, or a 2-D array, sparse matrix or tensor.
         target: The column of labels, as a name, a position or a glob, or a list of those. From Python, also the
             labels themselves, shaped (n) or (n, labels). A fitted preprocessing supplies the default.
         split_column: A column that holds train, val or test. A fitted preprocessing supplies the default.

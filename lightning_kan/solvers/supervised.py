@@ -13,6 +13,7 @@ from lightning_kan._core.protocols import TableRequest, Task
 from lightning_kan._lightning.table_model import TableModel
 from lightning_kan.data import DataError, TableDataModule
 from lightning_kan.data.batches import TableRows
+from lightning_kan.data.encoding.sparse import EncodedSparse
 from lightning_kan.data.encoding.targets import NO_CLASS
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.solvers.module import Solver
@@ -30,6 +31,11 @@ class Examples:
     def classes(self) -> int:
         """The number of classes if there are three or more, and otherwise 0."""
         return len(self.preprocessing.classes or ())
+
+    @property
+    def entries(self) -> int | None:
+        """The stored entries of the training table, if it is sparse."""
+        return self.train.x.entries.nnz if isinstance(self.train.x, EncodedSparse) else None
 
     def features(self, rows: TableRows, which: slice | Tensor) -> Tensor:
         """Return float32 (n, width). It is filled in pieces, as rows from shards are."""

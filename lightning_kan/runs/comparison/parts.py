@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from lightning_kan.data import TableDataModule
+from lightning_kan.data import DataError, TableDataModule
 from lightning_kan.data.batches import TableRows
 from lightning_kan.data.encoding.encoders import DAY, Feature, OneHot, Ordinal
 from lightning_kan.data.io.cells import categories
+from lightning_kan.data.io.sparse import is_sparse_table
 from lightning_kan.data.io.table import Table
 from lightning_kan.data.io.values import read_values
 from lightning_kan.data.preprocessing import Preprocessing
@@ -43,6 +44,8 @@ def read_parts(table: TableDataModule) -> Parts:
         held, option = rows(), option if getattr(table, option) is not None else "path"
         if option not in cells:
             raw, names = table.raw_columns(option)
+            if is_sparse_table(raw):
+                raise DataError(f"a comparison holds every cell, so it takes no sparse rows; give {raw.origin} dense")
             blocks = [_cells(raw, name, feature, levels) for name, feature in zip(names, fitted.features, strict=True)]
             starts = np.cumsum([0, *(block.shape[1] for block in blocks)]).tolist()
             categorical[:] = [at for at, each in zip(starts, fitted.features, strict=False) if each.column in levels]

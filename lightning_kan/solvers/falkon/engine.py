@@ -15,11 +15,14 @@ from torch.nn import functional
 
 from lightning_kan._core import rng
 from lightning_kan._core.partition import even_part
+from lightning_kan.data.batches import TableRows
+from lightning_kan.data.encoding.sparse import EncodedSparse
+from lightning_kan.data.io.table import rows_in_a_chunk
 from lightning_kan.matrix.planner import Needs
 from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State, number, relative_fall
 from lightning_kan.solvers.falkon.kernel_functions import Kernel, default_sigma
 from lightning_kan.solvers.falkon.preconditioner import Preconditioner
-from lightning_kan.solvers.falkon.products import KernelProducts
+from lightning_kan.solvers.falkon.products import KernelProducts, RowsOnDemand
 from lightning_kan.solvers.supervised import Examples, measure
 
 _ROWS_FOR_SIGMA = 500
@@ -55,14 +58,15 @@ class FalkonEngine(Engine):
     @staticmethod
     def needs(size: Size, ranks: int, options: Options) -> Needs:
         centres, own = min(options["centers"], size.rows), -(-size.rows // ranks)
+        dense = own if size.entries is None else min(own, rows_in_a_chunk(size.columns))
         held = {
-            "the rows": own * (size.columns * size.itemsize + size.targets * 8 * 12),
+            "the rows": dense * size.columns * size.itemsize + own * size.targets * 8 * 12,
             "the centres": centres * (size.columns * 20 + 8 * 16 * size.targets + 8 * 5 * min(256, centres)),
             "the preconditioner": 3 * 8 * centres**2,
         }
         fused = size.on_host and size.itemsize == 4
         row, cache_row = 0 if fused else centres * 40, -(-centres // 32) * 32 * size.itemsize
-        return Needs(held, row, min(own, 1 + (1 << 18 if size.on_host else 1 << 25) // centres), cache_row, own)
+        return Needs(held, row, min(dense, 1 + (1 << 18 if size.on_host else 1 << 25) // centres), cache_row, own)
 
     def __init__(self, given: tuple[Examples, Tensor | None], job: Job) -> None:
         (examples, self._given_centres), communicator = given, job.communicator
@@ -71,12 +75,13 @@ class FalkonEngine(Engine):
         targets, fitted = examples.classes or len(examples.preprocessing.targets), examples.preprocessing
         # Centres that are drawn are at most the rows, but the user's own may be more.
         most = max(self.rows, 0 if self._given_centres is None else len(self._given_centres))
-        self._plan = job.make_plan(Size(most, fitted.width, None, self._dtype.itemsize, targets, on_host=job.kernels))
+        size = Size(most, fitted.width, examples.entries, self._dtype.itemsize, targets, on_host=job.kernels)
+        self._plan = job.make_plan(size)
         loss = job.options["loss"] or ("squared" if fitted.task == "regression" else "logistic")
         self._logistic = loss == "logistic"
         part = even_part(self.rows, communicator.size, communicator.rank)
         with communicator.together():
-            self._x = examples.features(examples.train, part).to(communicator.device, self._dtype)
+            self._x = self._features(examples.train, part)
             y, weights = (each.to(communicator.device) for each in examples.labels(examples.train, part))
         if examples.classes:
             y, weights = (y == torch.arange(targets, device=y.device)).double(), weights.expand(-1, targets)
@@ -139,7 +144,7 @@ class FalkonEngine(Engine):
         examples, communicator = self._examples, self._communicator
         if self._validation is None:
             part = even_part(len(examples.val), communicator.size, communicator.rank)
-            x = self._job.blocks.whole(lambda: examples.features(examples.val, part).to(self._x))
+            x = self._job.blocks.whole(lambda: self._features(examples.val, part))
             self._validation = self._products_with(x, 0)
         own = self._validation(self._preconditioner.coefficients(self._now.beta))[0]
         values, task = communicator.all_gather(own) + self._offset, examples.preprocessing.task
@@ -158,7 +163,14 @@ class FalkonEngine(Engine):
         figures |= {"is_logistic": self._logistic, "is_double": self._dtype == torch.float64}
         return {name: value.cpu() for name, value in state.items()} | {name: number(x) for name, x in figures.items()}
 
-    def _products_with(self, x: Tensor, cached_rows: int) -> KernelProducts:
+    def _features(self, rows: TableRows, part: slice) -> Tensor | RowsOnDemand:
+        # Not through `self`, which would then be freed only by the garbage collector.
+        examples, device, dtype = self._examples, self._communicator.device, self._dtype
+        own = TableRows(rows.x, rows=rows.rows[part])
+        x = RowsOnDemand(len(own), lambda which: examples.features(own, which).to(device, dtype))
+        return x if isinstance(rows.x, EncodedSparse) else x[:]
+
+    def _products_with(self, x: Tensor | RowsOnDemand, cached_rows: int) -> KernelProducts:
         job = self._job
         return KernelProducts(self._function, x, self._centres, job.blocks, fused=job.kernels, cached_rows=cached_rows)
 

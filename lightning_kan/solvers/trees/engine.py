@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from lightning_kan._core.partition import even_part
+from lightning_kan.data.batches import TableRows
+from lightning_kan.data.encoding.sparse import EncodedSparse
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.matrix import Communicator
 from lightning_kan.matrix.planner import Needs
@@ -29,6 +31,7 @@ from lightning_kan.solvers.engine import (
 from lightning_kan.solvers.supervised import Examples, measure
 from lightning_kan.solvers.trees.library import lightgbm, rows_for_bins
 from lightning_kan.solvers.trees.network import Network
+from lightning_kan.solvers.trees.shifting import check_movable, shifted
 
 _NOT_LIGHTGBMS = ("tolerance", "memory", "memory_slack")
 _FOR_SEVERAL_RANKS = ("num_machines", "tree_learner")
@@ -59,12 +62,15 @@ class TreesEngine(Engine):
     def needs(size: Size, ranks: int, options: Options) -> Needs:
         given, own = parameters_in(options), -(-size.rows // ranks)
         bins, sampled = given.get("max_bin", 255), min(size.rows, given.get("bin_construct_sample_cnt", 200_000))
+        in_a_row, all_bins = size.columns, size.columns * min(bins, size.rows)
+        if size.entries is not None:  # With its index and in float64, an entry takes as much as three dense values.
+            in_a_row, all_bins = -(-3 * size.entries // size.rows), min(all_bins, size.entries + 2 * size.columns)
         held = {
             # LightGBM keeps them by column, and where that is faster by row as well.
-            "the rows and their bins": own * size.columns * (4 + size.targets * (2 if bins < 256 else 4)),
+            "the rows and their bins": own * in_a_row * (4 + size.targets * (2 if bins < 256 else 4)),
             "the gradients and scores": own * size.targets * 64,
-            "the sample for the bins": sampled * size.columns * 17,
-            "the histograms": size.targets * given["num_leaves"] * size.columns * min(bins, size.rows) * 16,
+            "the sample for the bins": sampled * in_a_row * 17,
+            "the histograms": size.targets * given["num_leaves"] * all_bins * 16,
         }
         return Needs(held)
 
@@ -72,7 +78,11 @@ class TreesEngine(Engine):
         self._examples, self._job, self.rows = examples, job, len(examples.train)
         self._communicator = communicator = job.communicator if self.rows >= job.communicator.size else Communicator()
         fitted = examples.preprocessing
-        job.make_plan(Size(self.rows, fitted.width, targets=len(fitted.targets)))
+        job.make_plan(Size(self.rows, fitted.width, examples.entries, targets=len(fitted.targets)))
+        self._background = examples.train.x.background if isinstance(examples.train.x, EncodedSparse) else None
+        """For sparse rows, what is subtracted from each before LightGBM sees it."""
+        if self._background is not None:
+            check_movable(job.options)
         self._samples = any(map(_SAMPLING.fullmatch, parameters_in(job.options)))
         self._parameters = self._parameters_for_lightgbm()
         self._network, self.signature = Network(communicator), examples.signature()
@@ -111,9 +121,21 @@ class TreesEngine(Engine):
         return self._training_loss() if self._boosters else None
 
     def state(self) -> State:
-        models = [booster.model_to_string(num_iteration=-1) for booster in self._boosters] or self._models
+        models = [self._text_of(booster) for booster in self._boosters] or self._models
         losses = {"loss": number(self._loss), "loss_round": number(self._loss_round)}
         return {"models": pack_json(models), "grown": torch.from_numpy(np.array(self._grown, np.int64))} | losses
+
+    def _text_of(self, booster: Any) -> str:
+        model: str = booster.model_to_string(num_iteration=-1)
+        return model if self._background is None else shifted(model, self._background)
+
+    def _features(self, rows: TableRows, which: slice | Tensor) -> Any:
+        """Return some rows as LightGBM is given them: an array, or a CSR matrix if they and training's are sparse."""
+        if self._background is None:
+            return self._examples.features(rows, which).numpy()
+        if isinstance(rows.x, EncodedSparse):
+            return rows.x.less_background(rows.rows[which])
+        return self._examples.features(rows, which).double().numpy() - self._background
 
     def _parameters_for_lightgbm(self) -> dict[str, Any]:
         job, classes, ranks = self._job, self._examples.classes, self._communicator.size
@@ -143,7 +165,7 @@ class TreesEngine(Engine):
         bins = self._common_bins(names, alone) if ranks > 1 else None
         part = even_part(len(examples.train), ranks, rank)
         held = slice(None) if self._validates_alone else even_part(len(examples.val), ranks, rank)
-        x, x_held = examples.features(examples.train, part).numpy(), examples.features(examples.val, held).numpy()
+        x, x_held = self._features(examples.train, part), self._features(examples.val, held)
         columns = *examples.labels(examples.train, part), examples.labels(examples.val, held)[0]
         sets, masses = [], []
         for y, weights, y_held in zip(*(each.T.numpy() for each in columns), strict=True):
@@ -159,12 +181,14 @@ class TreesEngine(Engine):
     def _common_bins(self, names: list[str], parameters: dict[str, Any]) -> Any:
         """Return a `Dataset` with bins for all ranks. Were each to bin its own rows, the trees would depend on them."""
         rows = torch.from_numpy(rows_for_bins(self.rows, parameters))
-        sample = self._examples.features(self._examples.train, rows).numpy()
-        return lightgbm().Dataset(sample, np.zeros(len(sample)), feature_name=names, params=parameters).construct()
+        sample = self._features(self._examples.train, rows)
+        return lightgbm().Dataset(sample, np.zeros(len(rows)), feature_name=names, params=parameters).construct()
 
     def _first_round(self) -> None:
         lgb = lightgbm()
         for (train, held), model in zip(self._sets, self._models, strict=True):
+            if model is not None and self._background is not None:
+                model = shifted(model, -self._background)
             earlier = None if model is None else lgb.Booster(model_str=model)
             booster = lgb.train(self._parameters, train, 1, [held], init_model=earlier, keep_training_booster=True)
             self._boosters.append(booster)
