@@ -18,11 +18,13 @@ from lightning_kan.data.encoding.drift import DriftCheck, Profile
 from lightning_kan.data.encoding.encoders import Feature, Numeric, OneHot, Ordinal, Timestamp
 from lightning_kan.data.encoding.fitting import ColumnsInMemory, fit_feature
 from lightning_kan.data.encoding.remarks import Merges
+from lightning_kan.data.encoding.sparse import EncodedSparse, SparseTrainingColumns, in_chunks, sample_entries_for
 from lightning_kan.data.encoding.targets import BinaryTarget, ClassTarget, NumericTarget, Target
 from lightning_kan.data.errors import DataError, Refusals, quoted
 from lightning_kan.data.io import Source, open_source
 from lightning_kan.data.io.arrays import SLAB, copy_slab
 from lightning_kan.data.io.shards import StoredTable
+from lightning_kan.data.io.sparse import is_sparse_table, padded
 from lightning_kan.data.io.table import ROW_INDEX, CsvOptions, Hints, Table
 from lightning_kan.data.shards.encoding import EncodedShards, StoredColumns, sample_for, with_missing_words
 from lightning_kan.data.splits import SPELLINGS, SplitRecord
@@ -93,6 +95,8 @@ class Preprocessing:
         columns = (
             StoredColumns(table, rows)
             if isinstance(table, StoredTable)
+            else SparseTrainingColumns(table, rows)
+            if is_sparse_table(table)
             else ColumnsInMemory(table, rows, max_categories)
         )
         for name in table.names:
@@ -229,6 +233,9 @@ class Preprocessing:
 
     def transform_chunks(self, source: Source, csv: CsvOptions | None = None) -> Iterator[Tensor]:
         """Encodes a source as `transform` does, a chunk of rows at a time."""
+        if source.sparse is not None:  # Encoded at once, it takes one call a column, not one a chunk.
+            yield from in_chunks(self.encoded(self.align(source.whole()), is_new=True), self.width)
+            return
         names, refusals = None, Refusals()
         drift = DriftCheck(self._profiles)
         for chunk in source.chunks():
@@ -241,17 +248,21 @@ class Preprocessing:
         refusals.check()
         drift.warn(source.origin)
 
-    def encoded(self, table: Table, *, is_new: bool = False) -> Tensor | EncodedShards:
-        """An aligned table as float32 (n, width): in memory, or for shards, made as it is read.
+    def encoded(self, table: Table, *, is_new: bool = False) -> Tensor | EncodedShards | EncodedSparse:
+        """An aligned table as float32 (n, width): in memory, or for shards and sparse rows, made as it is read.
 
         If it `is_new`, one warning names the columns that have drifted from training's.
         """
         drift = DriftCheck(self._profiles) if is_new else None
-        x: Tensor | EncodedShards
+        x: Tensor | EncodedShards | EncodedSparse
         if isinstance(table, StoredTable):
             x = EncodedShards(table, self.features, names := self.feature_columns(table), self.width)
             if drift is not None:
                 sample_for(drift, table, self.features, names)
+        elif is_sparse_table(table):
+            x = EncodedSparse(table, self.features, names := self.feature_columns(table), self.width)
+            if drift is not None:
+                sample_entries_for(drift, table, self.features, names)
         else:
             x = torch.from_numpy(self.encode_features(table, drift))
         if drift is not None:
@@ -270,6 +281,7 @@ class Preprocessing:
         Raises DataError unless its number of columns fits exactly one layout.
         """
         features = {feature.column for feature in self.features}
+        table = padded(table, (feature.column for feature in self.features))
         if table.named and (self.named or all(map(table.find, features))):
             return table
         targets, everything = set(self.target_names), set(self.columns)

@@ -19,6 +19,7 @@ from lightning_kan.data.io.delimited import read_delimited
 from lightning_kan.data.io.files import File, find_files, open_file
 from lightning_kan.data.io.formats import check_text, format_of
 from lightning_kan.data.io.shards import MANIFEST, Store
+from lightning_kan.data.io.sparse import SparseRows, is_libsvm, is_sparse, read_libsvm, read_sparse_npz
 from lightning_kan.data.io.table import CsvOptions, Hints, Table, rows_in_a_chunk, untyped
 from lightning_kan.data.io.text import in_blocks, read_text
 from lightning_kan.data.io.workbook import read_workbook
@@ -36,6 +37,7 @@ class Source:
         files: The files that hold it.
         converted: Whether those are shards.
         read_part: For a format that can skip the rest, what yields a run of rows with some or all of the columns.
+        sparse: Its entries, if it is a sparse matrix. It then lists no files, so that it never becomes dense shards.
     """
 
     origin: str
@@ -46,6 +48,7 @@ class Source:
     files: list[AnyPath] = field(default_factory=list)
     converted: bool = False
     read_part: Callable[[slice, list[str] | None], Iterator[Table]] | None = None
+    sparse: SparseRows | None = None
 
     def whole(self) -> Table:
         table = _joined(list(self.chunks())) if self.read_whole is None else self.read_whole()
@@ -77,6 +80,8 @@ def names_files(source: Any) -> bool:
 def open_source(source: Any, options: CsvOptions | None = None, hints: Hints | None = None) -> Source:
     """Opens files, folders and globs, by path or URL; a frame, a data set or a stream; or an (n, columns) array."""
     options, hints = options or CsvOptions(), hints or Hints()
+    if is_sparse(source):
+        return _sparse_source(SparseRows(source, "the sparse matrix"))
     if not names_files(source):
         return _with_options(_open_memory(held_whole(source)), options)
     paths = [as_path(each) for each in ([source] if is_path(source) else source)]
@@ -89,13 +94,21 @@ def open_source(source: Any, options: CsvOptions | None = None, hints: Hints | N
             store = Store(paths[0])
             return Source(origin, store.chunks, store.whole, rows=store.manifest.rows, converted=True)
         found = [pair for path in paths for pair in find_files(path).items()]
-        if (files := [file for file, _ in found]) == paths[:1]:
-            return replace(_open_file(open_file(paths[0]), options, hints), files=files)
-        sizes = [(part.size, part.rows) for part in (_open_file(open_file(file), options, hints) for file in files)]
+        files, sizes, sparse = [file for file, _ in found], [], []
+        for file in files:
+            part = _open_file(open_file(file), options, hints)
+            if files == paths[:1]:
+                return part if part.sparse else replace(part, files=files)
+            sizes.append((part.size, part.rows))
+            sparse += [part.sparse] if part.sparse else []
     except OSError as error:
         raise DataError(
             f"cannot read {origin} ({error.strerror or error}); check the path and its permissions"
         ) from error
+    if sparse:
+        if len(sparse) < len(files):
+            raise DataError(f"only some of the files of {origin} are sparse; give files of one kind")
+        return _sparse_source(SparseRows.joined(sparse, origin))
 
     def chunks() -> Iterator[Table]:
         for file, partitions in found:  # Each is opened again, so that thousands of files are never open at once.
@@ -110,6 +123,10 @@ def open_source(source: Any, options: CsvOptions | None = None, hints: Hints | N
 def open_labels(labels: Any, options: CsvOptions | None = None, hints: Hints | None = None) -> Table:
     """Opens a file of labels, or labels shaped (n) or (n, labels)."""
     return open_source(labels, options, hints).whole() if is_path(labels) else open_memory_labels(labels)
+
+
+def _sparse_source(rows: SparseRows) -> Source:
+    return Source(rows.origin, rows.chunks, rows.whole, rows=rows.rows, sparse=rows)
 
 
 def _open_memory(source: Any) -> Source:
@@ -135,6 +152,10 @@ def _open_file(file: File, options: CsvOptions, hints: Hints) -> Source:
     if kind in ("Arrow", "ORC"):
         batches = BatchFile(file, kind)
         return _with_options(Source(origin, batches.chunks, size=batches.size), options)
+    if {"format.npy", "shape.npy", "data.npy"} <= set(file.members):
+        with file.open() as stream:
+            if (rows := read_sparse_npz(stream, origin)) is not None:
+                return _sparse_source(rows)
     typed = ParquetFile(file) if kind == "Parquet" else _open_numpy(file)
     part = typed.part if isinstance(typed, ParquetFile) and options == CsvOptions() else None
     size = 4 * typed.rows * typed.values_in_a_row
@@ -149,6 +170,10 @@ def _open_numpy(file: File) -> NumpyFile:
 
 
 def _open_text(file: File, options: CsvOptions, hints: Hints) -> Source:
+    if options.delimiter is None and is_libsvm(file.head):
+        with file.open() as stream:
+            return _sparse_source(read_libsvm(stream, file.origin))
+
     def text() -> Iterator[str]:
         return read_text(file, options.encoding, hints.fallback.encoding or "cp1252")
 
