@@ -1,6 +1,6 @@
 """A user's options for a table, and the target, split, id and weight columns that they stand for."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np

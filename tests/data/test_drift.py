@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 
 from lightning_kan import KANClassifier, TableDataModule
 from lightning_kan.data import convert
@@ -78,3 +79,11 @@ def test_a_percent_sign_that_was_dropped_is_noticed(tmp_path, caplog):
     fitted = TableDataModule(tmp_path / "t.csv", "label").preprocessing
     (message,) = warnings_of(caplog, fitted, rows.assign(rate=rows.rate.str.rstrip("%")))
     assert "Far out of range: 'rate' (such as 5, where training had mostly 0.0" in message
+
+
+def test_a_sparse_matrix_is_checked_too(caplog):
+    x = scipy.sparse.random_array((400, 3), density=0.5, rng=0, format="csr")
+    fitted = TableDataModule(x, y=np.arange(400) % 2).preprocessing
+    assert not warnings_of(caplog, fitted, x)
+    (message,) = warnings_of(caplog, fitted, x @ scipy.sparse.diags_array([1.0, 1000.0, 1.0]))
+    assert [name for name in ("x0", "x1", "x2") if f"'{name}'" in message] == ["x1"]

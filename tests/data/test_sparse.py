@@ -189,7 +189,7 @@ def test_later_libsvm_files_keep_their_columns(tmp_path, caplog):
 )
 def test_a_bad_libsvm_line_is_refused(line, message):
     lines = ["# a remark\n", "\n", "1 1:2\n", line + "\n", "0 1:1\n"]
-    assert is_libsvm(lines)
+    assert is_libsvm("".join(lines).encode())
     with pytest.raises(DataError, match=message):
         read_libsvm(io.BytesIO("".join(lines).encode()), "it")
 
@@ -200,4 +200,4 @@ def test_a_bad_libsvm_line_is_refused(line, message):
      "1,20240101 12:30", "n ratio\n1 16:9\n2 4:3", "1;16:9", "1 16:9 wide\n2 4:3 narrow"],
 )  # fmt: skip
 def test_a_delimited_file_is_not_libsvm(text):
-    assert not is_libsvm(text.splitlines(keepends=True))
+    assert not is_libsvm(text.encode())

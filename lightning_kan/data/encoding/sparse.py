@@ -49,11 +49,12 @@ class SparseTrainingColumns:
         gaps = [0] if 0 < len(present) + zeros < self._rows else []
         return Numeric(name, "number", [mean], [scale], gaps, stored.dtype == np.float32, None), sample[:-1, None]
 
-    def tally(self, name: str) -> tuple[Sequence[object], np.ndarray]:
+    def tally(self, name: str) -> tuple[Sequence[object], np.ndarray, frozenset[str]]:
         rows, stored = _entries(self._table, name)
         cells, counts = np.unique(training := stored[self._trains[rows]], return_counts=True)
         check_categories(len(cells), name)
-        return [*cells.tolist(), stored.dtype.type(0).item()], np.append(counts, self._rows - len(training))
+        counts = np.append(counts, self._rows - len(training))
+        return [*cells.tolist(), stored.dtype.type(0).item()], counts, frozenset()
 
 
 class EncodedSparse:
@@ -102,8 +103,8 @@ class EncodedSparse:
 
 def sample_entries_for(drift: DriftCheck, table: Table, features: Sequence[Feature], names: Sequence[str]) -> None:
     """Shows `drift` a sample of the rows of a sparse table, which `EncodedSparse` has accepted for these features."""
-    places = np.full(table.rows, -1, np.int32)
-    places[rows := spread(table.rows)] = np.arange(len(rows))
+    rows, places = spread(table.rows), np.full(table.rows, -1, np.int32)
+    places[rows] = np.arange(len(rows))
     for feature, name in zip(features, names, strict=True):
         held, stored = _entries(table, name)
         if isinstance(feature, Numeric) and feature.is_read and drift.can_judge(len(held)):
