@@ -8,7 +8,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from lightning_kan.kan.cpu import simd, threads
+from lightning_kan._native import threads
+from lightning_kan.kan.cpu import simd
 
 _CHAINS = simd.REGISTERS * 3 // 4
 _ROUNDS = 1_000_000

@@ -11,7 +11,7 @@ import lightning_kan
 ROOT = Path(lightning_kan.__file__).parent
 # From the bottom up. A part may import only from the layers below its own.
 LAYERS = (
-    {"metrics"},
+    {"metrics", "_native"},
     {"_core"},
     {"kan", "data"},
     {"matrix", "_lightning"},
@@ -21,7 +21,7 @@ LAYERS = (
     {"cli"},
 )
 NEVER = {
-    "kan": set().union(*LAYERS),
+    "kan": set().union(*LAYERS) - {"_native"},
     "models": {"_distributed"},
     "solvers": {"_distributed"},
     "callbacks": {"kan", "matrix", "data", "_distributed"},

@@ -37,12 +37,13 @@ class ClassWeights:
         # A mean weight of 1 leaves the size of the loss as it was.
         self._weights = (weights / (weights * shares).sum(0)).to(device)
         logs = self._weights.log()
-        self._shifts = logs[:, 0] if self._exclusive else logs[1] - logs[0]
+        self.shifts = logs[:, 0].contiguous() if self._exclusive else logs[1] - logs[0]
+        """What the loss adds to the logits."""
 
-    def apply(self, logits: Tensor, y: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Return the logits and the weights to give the loss."""
+    def apply(self, y: Tensor, weights: Tensor | None) -> Tensor:
+        """Return the weights to give the loss."""
         own = self._weights.gather(0, (y.clamp(min=0) if self._exclusive else y == 1).long())
-        return logits + self._shifts, own if weights is None else own * weights[:, None]
+        return own if weights is None else own * weights[:, None]
 
 
 def _in_order(given: ClassWeight, classes: int, names: Sequence[str] | None) -> list[float]:

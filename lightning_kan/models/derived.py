@@ -23,11 +23,12 @@ from lightning_kan.data.encoding.encoders import DAY
 from lightning_kan.data.splits import FOLDS
 from lightning_kan.kan.backends import is_exporting
 
-_YEAR = 365.2425
-_MONDAY = 4  # The fifth of January, 1970.
-_FOLDS_KEPT = 0.75
+YEAR = 365.2425
+MONDAY = 4  # The fifth of January, 1970.
+FOLDS_KEPT = 0.75
 _LEVELS_FORGOTTEN, _DAYS_FORGOTTEN = 0.01, 0.1
-_LARGEST = 1e30
+LARGEST = 1e30
+FOLD_HASH = 1009
 
 Tables = dict[str, Tensor]
 
@@ -125,22 +126,23 @@ class DerivedColumns(nn.Module):
     Attributes:
         tables: What `target_encoding.py` has counted. They are no buffers, which half precision would round, and which
             workers would send to each other at every exchange.
+        fixed: The numbers in `derived`, as tensors.
     """
 
     def __init__(self, derived: Derived) -> None:
         super().__init__()
         self.derived = derived
         self.tables: Tables = {}
-        self._fixed = _fixed_tensors(derived)
+        self.fixed = _fixed_tensors(derived)
         self._takes_all = len(derived.numbers) == derived.features
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"tables": self.stored_tables}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        device = fn(self._fixed["numbers"]).device
-        self.tables, self._fixed = (
-            {name: value.to(device) for name, value in held.items()} for held in (self.tables, self._fixed)
+        device = fn(self.fixed["numbers"]).device
+        self.tables, self.fixed = (
+            {name: value.to(device) for name, value in held.items()} for held in (self.tables, self.fixed)
         )
         return self
 
@@ -150,23 +152,23 @@ class DerivedColumns(nn.Module):
         return {name: value for name, value in self.tables.items() if name != "folds"}
 
     def load_tables(self, tables: Tables) -> None:
-        self.tables = {name: value.to(self._fixed["numbers"].device) for name, value in tables.items()}
+        self.tables = {name: value.to(self.fixed["numbers"].device) for name, value in tables.items()}
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         numbers, codes = self.read(x := x.to(torch.promote_types(x.dtype, torch.float32)))
         if self.training and self.derived.tallied:
             # The network must know what to do with a level that it has never seen, and above all with a later day.
-            codes = codes * (torch.rand(codes.shape, device=x.device) >= self._fixed["forgotten"])
+            codes = codes * (torch.rand(codes.shape, device=x.device) >= self.fixed["forgotten"])
         numbers = self.with_thresholds(self.with_deviations(self.with_contrasts(numbers), codes))
         if self.derived.dates:  # Trends level off where the training rows end.
-            numbers = numbers.maximum(self._fixed["lowest"]).minimum(self._fixed["highest"])
+            numbers = numbers.maximum(self.fixed["lowest"]).minimum(self.fixed["highest"])
         if self.derived.statistics:
             numbers = torch.cat([numbers, self.target_statistics(x, codes).to(x.dtype)], 1)
-        return numbers, codes + self._fixed["starts"]
+        return numbers, codes + self.fixed["starts"]
 
     def read(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the numbers, and the int64 codes."""
-        fixed = self._fixed
+        fixed = self.fixed
         if self._takes_all:
             return x, x[:, :0].long()
         trends, cycles, codes = [], [], [x.index_select(1, fixed["codes"]).long()]
@@ -174,19 +176,19 @@ class DerivedColumns(nn.Module):
             day, second = x[:, date.column : date.column + 1], x[:, date.column + 1 : date.column + 2]
             trends.append(day - date.first + second / DAY)
             if date.days > 1:
-                codes += [day.long() - (date.first - 1), (day.long() - _MONDAY) % 7 + 1]
+                codes += [day.long() - (date.first - 1), (day.long() - MONDAY) % 7 + 1]
             if date.hourly:
                 cycles.append(second / 3600)
                 codes.append(cycles[-1].long().clamp(max=23) + 1)
             if date.seasonal:
-                years = day / _YEAR
+                years = day / YEAR
                 angle = (years - years.floor()) * (2 * math.pi)
                 cycles += [angle.sin(), angle.cos()]
         numbers, all_codes = torch.cat([x.index_select(1, fixed["numbers"]), *trends, *cycles], 1), torch.cat(codes, 1)
         return numbers, torch.where(all_codes < fixed["levels"], all_codes.clamp(min=0), 0)
 
     def with_contrasts(self, numbers: Tensor) -> Tensor:
-        parts, fixed = [numbers], self._fixed
+        parts, fixed = [numbers], self.fixed
         if self.derived.differences:
             a, b = (numbers.index_select(1, columns) for columns in fixed["differences"])
             parts.append(difference(a, b, *fixed["differences.values"]))
@@ -197,7 +199,7 @@ class DerivedColumns(nn.Module):
 
     def compared(self, numbers: Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
         """Return what each deviation measures, and the place of its level in the table `medians`."""
-        fixed = self._fixed
+        fixed = self.fixed
         values = on_log_scale(numbers.index_select(1, fixed["deviations"][0]), *fixed["deviations.values"])
         return values, codes.index_select(1, fixed["deviations"][1]) + fixed["deviations.starts"]
 
@@ -210,17 +212,17 @@ class DerivedColumns(nn.Module):
     def with_thresholds(self, numbers: Tensor) -> Tensor:
         if not self.derived.thresholds:
             return numbers
-        above = numbers.index_select(1, self._fixed["thresholds"][0]) > self._fixed["thresholds.values"]
+        above = numbers.index_select(1, self.fixed["thresholds"][0]) > self.fixed["thresholds.values"]
         return torch.cat([numbers, above.to(numbers.dtype)], 1)
 
     def pair_keys(self, codes: Tensor) -> Tensor:
         """Return a number (n, pairs) that stands for a pair of columns and its two levels, or -1 if one is unseen."""
-        a, b = (codes.index_select(1, columns) for columns in self._fixed["pairs"])
-        return torch.where((a > 0) & (b > 0), self._fixed["pairs.starts"] + a * self._fixed["pairs.levels"] + b, -1)
+        a, b = (codes.index_select(1, columns) for columns in self.fixed["pairs"])
+        return torch.where((a > 0) & (b > 0), self.fixed["pairs.starts"] + a * self.fixed["pairs.levels"] + b, -1)
 
     def slots(self, codes: Tensor) -> Tensor:
         """Return the slots in `totals` of every category, and then of every pair. That of an unseen level is empty."""
-        slots = codes + self._fixed["starts"]
+        slots = codes + self.fixed["starts"]
         if not self.derived.pairs:
             return slots
         keys, known = self.pair_keys(codes), self.tables["keys"]
@@ -229,18 +231,18 @@ class DerivedColumns(nn.Module):
 
     def folds(self, x: Tensor) -> Tensor:
         """Return each row's fold (n), from 0. A row that no training loader has given one gets it from its values."""
-        own = x.detach().float().contiguous().view(torch.int32).sum(1) % 1009
+        own = x.detach().float().contiguous().view(torch.int32).sum(1) % FOLD_HASH
         return torch.where(x[:, -1] > 0, x[:, -1].long() - 1, own) % FOLDS
 
     def target_statistics(self, x: Tensor, codes: Tensor) -> Tensor:
-        slots = self.slots(codes).index_select(1, self._fixed["tallied"])
+        slots = self.slots(codes).index_select(1, self.fixed["tallied"])
         if self.training and "folds" in self.tables:
-            kept = torch.rand(len(x), FOLDS, device=x.device) < _FOLDS_KEPT
-            kept &= self.folds(x)[:, None] != self._fixed["folds"]
+            kept = torch.rand(len(x), FOLDS, device=x.device) < FOLDS_KEPT
+            kept &= self.folds(x)[:, None] != self.fixed["folds"]
             by_fold = nn.functional.embedding(slots, self.tables["folds"].flatten(1)).view(len(x), -1, FOLDS)
             with torch.autocast(x.device.type, enabled=False):
                 sums = (by_fold @ kept[:, :, None].float()).view(*slots.shape, -1)
-            rows = sums[:, :, :1] / (_FOLDS_KEPT * (1 - 1 / FOLDS))
+            rows = sums[:, :, :1] / (FOLDS_KEPT * (1 - 1 / FOLDS))
         else:
             sums = self.tables["totals"][slots]
             rows = sums[:, :, :1]
@@ -249,15 +251,15 @@ class DerivedColumns(nn.Module):
 
 
 def difference(a: Tensor, b: Tensor, factor: Tensor | float, shift: Tensor | float) -> Tensor:
-    return (a - b * factor + shift).clamp(-_LARGEST, _LARGEST)
+    return (a - b * factor + shift).clamp(-LARGEST, LARGEST)
 
 
 def ratio(a: Tensor, b: Tensor, zero_a: Tensor | float, zero_b: Tensor | float, floor: Tensor | float) -> Tensor:
-    return ((a - zero_a) / ((b - zero_b).abs() + floor)).clamp(-_LARGEST, _LARGEST)
+    return ((a - zero_a) / ((b - zero_b).abs() + floor)).clamp(-LARGEST, LARGEST)
 
 
 def on_log_scale(x: Tensor, zero: Tensor | float, unit: Tensor | float) -> Tensor:
-    return ((x - zero).abs() / unit).clamp(max=_LARGEST).log1p() * (x - zero).sign()
+    return ((x - zero).abs() / unit).clamp(max=LARGEST).log1p() * (x - zero).sign()
 
 
 def _first_not_below(ordered: Tensor, values: Tensor) -> Tensor:

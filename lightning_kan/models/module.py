@@ -29,7 +29,7 @@ from lightning_kan._lightning.trainer import (
     trains_in_child_processes,
 )
 from lightning_kan.data import DataError, TableDataModule
-from lightning_kan.models import gpu
+from lightning_kan.models import fused, gpu
 from lightning_kan.models.defaults import MOST_EPOCHS, defaults_for
 from lightning_kan.models.derived import DerivedColumns
 from lightning_kan.models.objectives import Objective, by_member
@@ -107,7 +107,7 @@ class KANModule(TableModel):
     def forward(self, x: Tensor) -> Tensor:
         """Map `x` (..., features), as the training loader gave it, to (...) for one output, or (..., outputs)."""
         rows = as_input(network := self._network, self._adopted(x.reshape(-1, x.shape[-1])))
-        outputs = self._head(by_member(network(rows)).mean(1))
+        outputs = self._head(by_member(fused.outputs(network, rows)).mean(1))
         return outputs.reshape(x.shape[:-1] if outputs.shape[1] == 1 else (*x.shape[:-1], outputs.shape[1]))
 
     def _head(self, outputs: Tensor) -> Tensor:

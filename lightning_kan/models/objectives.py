@@ -25,22 +25,39 @@ class Objective(ABC):
     """The loss and the link of one plan's targets."""
 
     def __init__(self, plan: Plan) -> None:
+        self.kind = plan.kind
         self.class_weights: ClassWeights | None = None
         self._means = torch.tensor(plan.means, dtype=torch.float64)
 
     def loss(self, outputs: Tensor, y: Tensor, weights: Tensor | None = None) -> Tensor:
         """Return the training loss of a network's outputs, for `y` shaped (n) or (n, targets)."""
-        outputs, y = by_member(outputs), y if y.ndim == 2 else y[:, None]
-        if self.class_weights is not None:
-            outputs, weights = self.class_weights.apply(outputs, y, weights)
-        return self._loss(outputs, y, weights)
+        outputs = by_member(outputs)
+        targets, factors = self.cells(y, weights, outputs.dtype)
+        shifted = outputs if self.class_weights is None else outputs + self.class_weights.shifts
+        return (self._errors(shifted, targets).mean(1) * factors).sum()
+
+    def cells(self, y: Tensor, weights: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Return the finite targets that the outputs are compared with, and each error's factor: both (n, targets)."""
+        y = y if y.ndim == 2 else y[:, None]
+        weights = weights if self.class_weights is None else self.class_weights.apply(y, weights)
+        targets, known = self._targets(y)
+        factors = known.to(dtype).div_(known.sum().clamp(min=1))
+        if weights is not None:
+            factors = factors * weights.to(dtype).reshape(len(weights), -1)
+            known = factors != 0  # A placeholder in a row of weight 0 could overflow, and 0 times infinity is NaN.
+        return torch.where(known, targets, 0).to(dtype), factors
 
     def in_own_units(self, outputs: Tensor) -> Tensor:
         """Turn the mean of the members (n, outputs) into logits, or into numbers in the targets' units."""
         return outputs
 
     @abstractmethod
-    def _loss(self, outputs: Tensor, y: Tensor, weights: Tensor | None) -> Tensor: ...
+    def _targets(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Return `y` as the network learns it, and which of its cells are known."""
+
+    @abstractmethod
+    def _errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Return each member's loss in each cell, (n, members, targets)."""
 
     @abstractmethod
     def evaluation_loss(self, outputs: Tensor, y: Tensor) -> Tensor:
@@ -62,12 +79,15 @@ class Objective(ABC):
 class Labels(Objective):
     """Binary cross-entropy, for independent labels of 0, 1 and NaN."""
 
-    def _loss(self, outputs: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
-        targets = y.nan_to_num().to(outputs.dtype)[:, None].expand_as(outputs)
-        return _mean(binary_cross_entropy_with_logits(outputs, targets, reduction="none"), ~y.isnan(), weights)
+    def _targets(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        return y, ~y.isnan()
+
+    def _errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return binary_cross_entropy_with_logits(outputs, targets[:, None].expand_as(outputs), reduction="none")
 
     def evaluation_loss(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return self._loss(outputs[:, None], y, None)
+        errors = self._errors(outputs[:, None], y.nan_to_num().to(outputs.dtype))[:, 0]
+        return (errors * (known := ~y.isnan())).sum() / known.sum().clamp(min=1)
 
     def inverse_link(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid()
@@ -82,9 +102,11 @@ class Labels(Objective):
 class Classes(Objective):
     """Cross-entropy, for the indices (n, 1) of three or more classes, where a negative one is no label."""
 
-    def _loss(self, outputs: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
-        chosen = y.long().clamp(min=0)[:, None].expand(-1, outputs.shape[1], 1)
-        return _mean(-outputs.log_softmax(2).gather(2, chosen), y >= 0, weights)
+    def _targets(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        return y, y >= 0
+
+    def _errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return -outputs.log_softmax(2).gather(2, targets.long()[:, None].expand(-1, outputs.shape[1], 1))
 
     def evaluation_loss(self, outputs: Tensor, y: Tensor) -> Tensor:
         return -(outputs * y).sum(1).nanmean()
@@ -112,13 +134,12 @@ class Numbers(Objective):
             self._units = self._units.to(device)
         return self._units
 
-    def _loss(self, outputs: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
+    def _targets(self, y: Tensor) -> tuple[Tensor, Tensor]:
         units = self._units_on(y.device)
-        y = (y - units[0]) / units[1]
-        known = ~y.isnan()
-        # A placeholder in a row of weight 0 could overflow, and 0 times infinity is NaN.
-        counted = known if weights is None else known & (weights.reshape(len(weights), -1) != 0)
-        return _mean((outputs - torch.where(counted, y, 0).to(outputs.dtype)[:, None]).square(), known, weights)
+        return (y := (y - units[0]) / units[1]), ~y.isnan()
+
+    def _errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return (outputs - targets[:, None]).square()
 
     def in_own_units(self, outputs: Tensor) -> Tensor:
         units = self._units_on(outputs.device)
@@ -160,13 +181,6 @@ def read_targets(y: Tensor, task: Task, classes: int | None) -> tuple[Kind, Tens
         return "labels", y.double()
     _check_indices(y, classes)
     return "classes", torch.where(y < 0, math.nan, (y == torch.arange(classes)).double())
-
-
-def _mean(terms: Tensor, known: Tensor, weights: Tensor | None) -> Tensor:
-    factors = known.to(terms.dtype)
-    if weights is not None:
-        factors = factors * weights.to(terms.dtype).reshape(len(weights), -1)
-    return (terms.mean(1) * factors).sum() / known.sum().clamp(min=1)
 
 
 def _check_numbers(y: Tensor) -> None:

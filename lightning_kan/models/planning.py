@@ -13,6 +13,7 @@ from lightning_kan.data import DataError
 from lightning_kan.data.encoding.targets import NO_CLASS
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.kan import FastKAN
+from lightning_kan.models import fused
 from lightning_kan.models.columns import sort_columns
 from lightning_kan.models.defaults import Defaults, defaults_for
 from lightning_kan.models.derived import DerivedColumns, Tables
@@ -161,7 +162,7 @@ def _signal(pilot: TabularKAN, plan: Plan, x: Tensor, y: Tensor) -> float:
         if (steps - step) % _STEPS_BETWEEN_SCORES == 0:
             with torch.no_grad():
                 # Still in training mode, since the totals that evaluation uses hold these rows' own labels.
-                predicted = train.objective.inverse_link(pilot(x[:held]).mean(1))
+                predicted = train.objective.inverse_link(fused.outputs(pilot, x[:held]).mean(1))
             explained = 1 - float((predicted - y[:held]).square().nanmean()) / variance
             best = max(best, explained if math.isfinite(explained) else 0.0)
     return round(best, 2)

@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_kan.models.fused.dispatch import is_ordinary
+from lightning_kan.models.fused.soap import BASES, COVARIANCES, Scalars, Step
+
 _LONGEST_SIDE, _MOST_WEIGHTS = 512, 1 << 21
 _FIRST_BASIS, _STEPS_BETWEEN_BASES = 5, 20
 _STEPS_BETWEEN_COVARIANCES, _COVARIANCE_DECAY = 2, 0.95
-_COVARIANCES, _BASES = ("row_covariance", "column_covariance"), ("row_basis", "column_basis")
 
 State = dict[str, Any]
 
@@ -41,9 +43,10 @@ class SOAP(torch.optim.AdamW):
     ) -> None:
         super().__init__(params, lr=lr, betas=betas, weight_decay=weight_decay)
         self._agree = agree
+        self._programs: dict[int, tuple[list[object], Step]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_agree": self._agree}
+        return super().__getstate__() | {"_agree": self._agree, "_programs": {}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load the state in at least float32. Torch's own would round it to the type of half-precision weights."""
@@ -52,63 +55,82 @@ class SOAP(torch.optim.AdamW):
             for weight, number in zip(group["params"], stored["params"], strict=True):
                 for name, value in state_dict["state"].get(number, {}).items():
                     place = ("cpu", torch.float32) if name == "step" else (weight.device, _state_type(weight))
-                    self.state[weight][name] = value.to(*place, copy=True)
+                    self.state[weight][name] = value.to(*place, copy=True, memory_format=torch.contiguous_format)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with torch.no_grad():
-            for group in self.param_groups:
+            for number, group in enumerate(self.param_groups):
+                by_step: dict[int, list[Tensor]] = {}
                 for weight in group["params"]:
                     if weight.grad is not None:
-                        self._update(weight, weight.grad.to(_state_type(weight)), group)
+                        by_step.setdefault(self._count_step(weight), []).append(weight)
+                for step, weights in by_step.items():
+                    self._update(number, step, weights)
         return loss
 
-    def _update(self, weight: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
-        state, (beta1, beta2) = self.state[weight], group["betas"]
-        if not state:
+    def _count_step(self, weight: Tensor) -> int:
+        if not (state := self.state[weight]):
             state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
-            state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(gradient), torch.zeros_like(gradient)
-        step, rotated = int(state["step"].add_(1)), _into_bases(gradient, state)
-        state["exp_avg"].lerp_(rotated, 1 - beta1)
-        state["exp_avg_sq"].mul_(beta2).addcmul_(rotated, rotated, value=1 - beta2)
-        correction = math.sqrt(1 - beta2**step)
-        change = _out_of_bases(state["exp_avg"] / state["exp_avg_sq"].sqrt().add_(group["eps"] * correction), state)
-        weight.mul_(1 - group["lr"] * group["weight_decay"])
-        weight.add_(change, alpha=-group["lr"] * correction / (1 - beta1**step))
+            for name in ("exp_avg", "exp_avg_sq"):
+                state[name] = weight.new_zeros(weight.shape, dtype=_state_type(weight))
+        if len(state) == 3:  # It is new, or AdamW's.
+            for side in _sides(weight):
+                state[COVARIANCES[side]] = state["exp_avg"].new_zeros([weight.shape[side]] * 2)
+        return int(state["step"].add_(1))
 
-        if weight.ndim != 2 or weight.numel() > _MOST_WEIGHTS:
-            return
-        sides = [side for side, length in enumerate(weight.shape) if 1 < length <= _LONGEST_SIDE]
-        if step <= _FIRST_BASIS or step % _STEPS_BETWEEN_COVARIANCES == 0:
-            for side in sides:
-                rows = gradient.T if side else gradient
-                if _COVARIANCES[side] not in state:
-                    state[_COVARIANCES[side]] = rows.new_zeros(len(rows), len(rows))
-                state[_COVARIANCES[side]].addmm_(rows, rows.T, beta=_COVARIANCE_DECAY)
-        if sides and (step == _FIRST_BASIS or step % _STEPS_BETWEEN_BASES == 0):
-            momentum = _out_of_bases(state["exp_avg"], state)
-            for side in sides:
-                self._renew_basis(state, side)
-            state["exp_avg"] = _into_bases(momentum, state)
+    def _update(self, number: int, step: int, weights: list[Tensor]) -> None:
+        group, states = self.param_groups[number], [self.state[weight] for weight in weights]
+        (beta1, beta2), rate = group["betas"], float(group["lr"])
+        correction = math.sqrt(1 - beta2**step)
+        scaled = group["eps"] * correction, -rate * correction / (1 - beta1**step), 1 - rate * group["weight_decay"]
+        scalars = Scalars(beta1, beta2, *scaled, _COVARIANCE_DECAY)
+        measures = step <= _FIRST_BASIS or step % _STEPS_BETWEEN_COVARIANCES == 0
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        if (program := self._program(number, weights, states)) is not None and all(map(is_ordinary, gradients)):
+            program(gradients, scalars, measures=measures)
+            torch.autograd.graph.increment_version(weights)
+        else:
+            for weight, gradient, state in zip(weights, gradients, states, strict=True):
+                _step(weight, gradient.to(_state_type(weight)), state, scalars, measures=measures)
+        if step == _FIRST_BASIS or step % _STEPS_BETWEEN_BASES == 0:
+            for weight, state in zip(weights, states, strict=True):
+                if sides := _sides(weight):
+                    momentum = _out_of_bases(state["exp_avg"], state)
+                    for side in sides:
+                        self._renew_basis(state, side)
+                    state["exp_avg"].copy_(_into_bases(momentum, state))
+
+    def _program(self, number: int, weights: list[Tensor], states: list[State]) -> Step | None:
+        """Return the native step, if these tensors have one. It lasts until one of them is replaced."""
+        if not weights[0].is_cpu:
+            return None
+        tensors = [*weights, *(value for state in states for value in state.values())]
+        addresses: list[object] = [tensor.data_ptr() for tensor in tensors]
+        if number not in self._programs or self._programs[number][0] != addresses:
+            if not all(map(is_ordinary, tensors)):
+                return None
+            self._programs[number] = addresses, Step(weights, states)
+        return self._programs[number][1]
 
     def _renew_basis(self, state: State, side: int) -> None:
         """Update one side's eigenbasis: exactly the first time, and then by a step of the power method."""
-        covariance, earlier = state[_COVARIANCES[side]].nan_to_num(0, 0, 0), state.get(_BASES[side])
-        covariance = covariance / covariance.diagonal().mean().clamp(min=1e-30)
+        lower, earlier = state[COVARIANCES[side]].nan_to_num(0, 0, 0).tril_(), state.get(BASES[side])
+        covariance = (lower + lower.tril(-1).T).div_(lower.diagonal().mean().clamp(min=1e-30))
         covariance.diagonal().add_(1e-6)
+        squares = state["exp_avg_sq"]
         if earlier is None:
             basis = torch.linalg.eigh(covariance.double())[1].flip(1).to(covariance.dtype).contiguous()
             self._share(basis)
-            squares = state["exp_avg_sq"]
-            state["exp_avg_sq"] = squares @ basis.square() if side else basis.square().T @ squares
+            squares.copy_(squares @ basis.square() if side else basis.square().T @ squares)
+            state[BASES[side]] = basis
         else:
             product = covariance @ earlier
             order = (earlier * product).sum(0).argsort(descending=True, stable=True)
-            basis = torch.linalg.qr(product[:, order])[0].contiguous()
-            self._share(order, basis)
-            state["exp_avg_sq"] = state["exp_avg_sq"].index_select(side, order)
-        state[_BASES[side]] = basis
+            earlier.copy_(torch.linalg.qr(product[:, order])[0])
+            self._share(order, earlier)
+            squares.copy_(squares.index_select(side, order))
 
     def _share(self, *tensors: Tensor) -> None:
         if self._agree is not None:
@@ -120,13 +142,30 @@ def as_adamw(state_dict: dict[str, Any]) -> dict[str, Any]:
     """Return an optimiser's state dict as one from which AdamW can carry on."""
 
     def plain(state: State) -> State:
-        squared = {name: state[name].square() for name in _BASES if name in state}
+        squared = {name: state[name].square() for name in BASES if name in state}
         moments = {"exp_avg": _out_of_bases(state["exp_avg"], state)}
         moments["exp_avg_sq"] = _out_of_bases(state["exp_avg_sq"], squared)
         return {"step": state["step"], **moments}
 
     states = state_dict["state"].items()
-    return state_dict | {"state": {key: plain(each) if each.keys() & _COVARIANCES else each for key, each in states}}
+    return state_dict | {"state": {key: plain(each) if each.keys() & COVARIANCES else each for key, each in states}}
+
+
+def _step(weight: Tensor, gradient: Tensor, state: State, scalars: Scalars, *, measures: bool) -> None:
+    rotated = _into_bases(gradient, state)
+    state["exp_avg"].lerp_(rotated, 1 - scalars.beta1)
+    state["exp_avg_sq"].mul_(scalars.beta2).addcmul_(rotated, rotated, value=1 - scalars.beta2)
+    change = _out_of_bases(state["exp_avg"] / state["exp_avg_sq"].sqrt().add_(scalars.eps), state)
+    weight.mul_(scalars.kept).add_(change, alpha=scalars.rate)
+    for side in _sides(weight) if measures else ():
+        rows = gradient.T if side else gradient
+        state[COVARIANCES[side]].addmm_(rows, rows.T, beta=scalars.covariance_decay)
+
+
+def _sides(weight: Tensor) -> list[int]:
+    if weight.ndim != 2 or weight.numel() > _MOST_WEIGHTS:
+        return []
+    return [side for side, length in enumerate(weight.shape) if 1 < length <= _LONGEST_SIDE]
 
 
 def _state_type(weight: Tensor) -> torch.dtype:
@@ -134,12 +173,12 @@ def _state_type(weight: Tensor) -> torch.dtype:
 
 
 def _into_bases(matrix: Tensor, state: State) -> Tensor:
-    rows, columns = map(state.get, _BASES)
+    rows, columns = map(state.get, BASES)
     matrix = matrix if rows is None else rows.T @ matrix
     return matrix if columns is None else matrix @ columns
 
 
 def _out_of_bases(matrix: Tensor, state: State) -> Tensor:
-    rows, columns = map(state.get, _BASES)
+    rows, columns = map(state.get, BASES)
     matrix = matrix if rows is None else rows @ matrix
     return matrix if columns is None else matrix @ columns.T

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_kan.models import fused
 from lightning_kan.models.defaults import BETAS, Defaults
 from lightning_kan.models.objectives import Objective
 from lightning_kan.models.options import KANOptions
@@ -60,7 +61,7 @@ class TrainingStep:
         x = as_input(self.network, x)
         if x.is_cpu:  # On a GPU this would be a wait, so there the caller checks a batch before copying it.
             self.check(batch)
-        return self.objective.loss(self.network(x), *rest) if self.graph is None else self.graph(x, *rest)
+        return fused.loss(self.network, self.objective, x, *rest) if self.graph is None else self.graph(x, *rest)
 
     def check(self, batch: Sequence[Tensor]) -> None:
         """Raise DataError if a batch that is on the host has a target that cannot be trained on."""
@@ -126,10 +127,9 @@ class WeightAverage:
     @torch.no_grad()
     def update(self, step: int) -> None:
         """Take in the weights after `step`, counted from 0."""
-        share = _WINDOWS / (_WINDOWS + step)
-        for name, weight in self._weights.items():
-            if weight.requires_grad:
-                self._others[name].lerp_(weight, share)
+        trained = [name for name, weight in self._weights.items() if weight.requires_grad]
+        averages, weights = ([held[name] for name in trained] for held in (self._others, self._weights))
+        torch._foreach_lerp_(averages, weights, _WINDOWS / (_WINDOWS + step))
 
     @torch.no_grad()
     def show(self, average: bool) -> None:

@@ -19,7 +19,7 @@ from lightning_kan.models.plan import Gains, Plan
 from lightning_kan.models.terms import Counted, Ranked, Standardised, Term
 
 _FLAGS_TO_A_FEATURE, _CATEGORIES_TO_A_FEATURE = 7, 1.4
-_GATE_RANGE = 3.0
+GATE_RANGE = 3.0
 _LEVEL_WIDTH, _MOST_LEVEL_WEIGHTS, _LEVEL_GAIN = 32, 1 << 19, 1.2
 _MEMORABLE_LEVELS, _LOOKUPS_DROPPED = 32, 0.4
 _FIRST_WEIGHTS, _FIRST_BIAS, _LAST_WEIGHTS = 0.13, 0.4, 0.6
@@ -152,7 +152,7 @@ class FirstLayer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # Under DeepSpeed the weights may be in half precision while the buffers are not.
         (lines, curved), dtype = self._expand(x), self.lines.weight.dtype
-        gates = None if self.gates is None else (self.gates.tanh() * _GATE_RANGE).exp().index_select(0, self.owners)
+        gates = None if self.gates is None else (self.gates.tanh() * GATE_RANGE).exp().index_select(0, self.owners)
         gains = self.gains if gates is None else self.gains * gates
         y: Tensor = self.lines((lines.sub_(self.means) * gains).to(dtype))
         for basis, z, factors in zip(self.bases, curved, (gates, None), strict=False):

@@ -14,7 +14,8 @@ from lightning_kan.data.encoding.outliers import moments
 from lightning_kan.kan.backends import is_exporting
 from lightning_kan.models.columns import knots
 
-_CLIP = 3.0
+CLIP = 3.0
+MOST_STEPS = 64.0
 _REACH = 2.0
 
 
@@ -61,10 +62,10 @@ class Standardised(ScaledTerm):
         measure = _quartiles if self._robust else moments
         centre, spread = torch.tensor([measure(inliers[i]) for i in self.columns.tolist()], dtype=torch.float64).T
         self.shift.copy_(centre)
-        self.scale.copy_((1 / (_CLIP * spread)).clamp(max=torch.finfo(self.scale.dtype).max))
+        self.scale.copy_((1 / (CLIP * spread)).clamp(max=torch.finfo(self.scale.dtype).max))
 
     def forward(self, x: Tensor) -> Tensor:
-        return (self._chosen(x) - self.shift).mul_(self.scale).tanh() * _CLIP
+        return (self._chosen(x) - self.shift).mul_(self.scale).tanh() * CLIP
 
 
 class Counted(ScaledTerm):
@@ -80,7 +81,7 @@ class Counted(ScaledTerm):
 
     def forward(self, x: Tensor) -> Tensor:
         steps = (self._chosen(x) - self.shift).mul_(self.scale)
-        return (steps.abs().clamp(max=64) + 1).log() * steps.sign()
+        return (steps.abs().clamp(max=MOST_STEPS) + 1).log() * steps.sign()
 
 
 class Ranked(Term):

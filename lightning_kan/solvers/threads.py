@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from lightning_kan.kan.cpu import threads
+from lightning_kan._native import threads
 
 T = TypeVar("T")
 

@@ -16,7 +16,8 @@ from numba import types
 from numba.core.registry import cpu_target
 from torch import Tensor
 
-from lightning_kan.kan.cpu import passes, threads
+from lightning_kan._native import threads
+from lightning_kan.kan.cpu import passes
 from lightning_kan.kan.cpu.blocks import PANEL
 from lightning_kan.kan.cpu.passes import BACKWARD, FIELDS, FORWARD, JOB, PACK_GRADIENT
 from lightning_kan.kan.cpu.simd import LANES, at, instruction, take_ticket

@@ -1,0 +1,120 @@
+"""Chooses, call by call, between a network's programs and its own `forward`."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from lightning_kan.kan import FastKANLayer
+from lightning_kan.kan.operators import is_transformed
+from lightning_kan.models.fused.gaussians import RUN
+from lightning_kan.models.fused.passes import Backward, Forward
+from lightning_kan.models.objectives import Objective
+from lightning_kan.models.tabular import TabularKAN
+
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+
+
+def outputs(network: nn.Module, x: Tensor) -> Tensor:
+    """Return `network(x)`."""
+    if torch.is_grad_enabled() or (programs := _programs_for(network, x)) is None:
+        return network(x)  # type: ignore[no-any-return]
+    assert isinstance(network, TabularKAN)
+    if programs.forward is None:
+        programs.forward = Forward(network)
+    return programs.forward(x.contiguous())
+
+
+def loss(network: nn.Module, objective: Objective, x: Tensor, y: Tensor, weights: Tensor | None = None) -> Tensor:
+    """Return `objective.loss(network(x), y, weights)`. Its gradients are worked out with it, tile by tile."""
+    is_wanted = torch.is_grad_enabled() and not y.requires_grad and (weights is None or not weights.requires_grad)
+    if is_wanted and (programs := _programs_for(network, x)) is not None:
+        assert isinstance(network, TabularKAN)
+        if programs.backward is None or programs.backward.kind != objective.kind:
+            programs.backward = Backward(network, objective.kind)
+        targets, factors = objective.cells(y, weights, torch.float32)
+        if targets.shape == factors.shape == (len(x), programs.backward.targets) and targets.is_cpu:
+            shifts = network.start if objective.class_weights is None else network.start + objective.class_weights.shifts
+            value, gradients = programs.backward(x.contiguous(), targets.contiguous(), factors.contiguous(), shifts)
+            return _WithGradients.apply([value, *gradients], *programs.backward.weights)  # type: ignore[no-any-return, no-untyped-call]
+    return objective.loss(network(x), y, weights)
+
+
+class _WithGradients(torch.autograd.Function):
+    """Hands autograd gradients that are known already, so that accumulation, clipping and `ddp` work as ever."""
+
+    @staticmethod
+    def forward(context: Any, known: list[Tensor], *weights: Tensor) -> Tensor:
+        context.save_for_backward(*known[1:])
+        return known[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *torch._foreach_mul(context.saved_tensors, scale)
+
+
+class _Programs:
+    """A network's programs, which hold its tensors' addresses, and so last only while nothing in it is replaced."""
+
+    def __init__(self, network: TabularKAN) -> None:
+        self.forward: Forward | None = None
+        self.backward: Backward | None = None
+        self._states = [vars(module) for module in network.modules()]
+        self._hooks = [state[name] for state in self._states for name in _HOOKS]
+        self._tensors = [held for state in self._states for name in ("_parameters", "_buffers") if (held := state[name])]
+        self._children = [state["_modules"] for state in self._states if state["_modules"]]
+        self._layers = [module for module in network.modules() if isinstance(module, FastKANLayer)]
+        tensors = [*network.parameters(), *network.buffers()]
+        self._kept = [*network.modules()][1:], [tensor.detach() for tensor in tensors]
+        self.apply = all(map(is_ordinary, tensors)) and all(layer.rbf.num_grids % RUN == 0 for layer in self._layers)
+        self.apply &= all(type(module).__module__.startswith(("lightning_kan.", "torch.")) for module in network.modules())
+        self.apply &= all(module.rbf.num_grids == RUN for module in self._layers[-len(network.layers) :])
+        self.apply &= len(network.layers) > 0 and not any("parametrizations" in held for held in self._children)
+        self.fingerprint = self.fingerprint_of(network)
+
+    def fingerprint_of(self, network: TabularKAN) -> list[object]:
+        tables = [] if network.derive is None else [network.derive.tables]
+        found: list[object] = [
+            tensor is None or tensor.data_ptr() for held in self._tensors + tables for tensor in held.values()
+        ]
+        found += [id(child) for held in self._children for child in held.values()]
+        return [*found, network.dropout.p, *[state["training"] for state in self._states]]
+
+    @property
+    def are_bypassed(self) -> bool:
+        """Whether something was asked of the network that only its own `forward` does."""
+        return any(self._hooks) or any(
+            layer.backend not in ("auto", "cpu") or layer.rbf.grid.requires_grad for layer in self._layers
+        )
+
+
+_programs: WeakKeyDictionary[nn.Module, _Programs] = WeakKeyDictionary()
+
+
+def _programs_for(network: nn.Module, x: Tensor) -> _Programs | None:
+    if type(network) is not TabularKAN or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return None
+    if not is_ordinary(x, any_strides=True) or x.requires_grad or torch.is_autocast_enabled("cpu"):
+        return None
+    if x.dtype != torch.float32 or x.ndim != 2 or x.shape[1] != network.features or len(x) == 0:
+        return None
+    if torch._C._are_functorch_transforms_active():
+        return None
+    programs = _programs.get(network)
+    if programs is None or programs.fingerprint != programs.fingerprint_of(network):
+        programs = _programs[network] = _Programs(network)
+    return programs if programs.apply and not programs.are_bypassed else None
+
+
+def is_ordinary(tensor: Tensor, *, any_strides: bool = False) -> bool:
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.is_cpu
+        and tensor.dtype in (torch.float32, torch.int64)
+        and tensor.layout == torch.strided
+        and (any_strides or tensor.is_contiguous())
+        and not is_transformed(tensor)
+    )
