@@ -76,12 +76,16 @@ def transpose(target: Floats, step: Int, source: Floats, its_step: Int, rows: In
     """Transpose `source` (rows, columns). Its last row is repeated, up to a whole number of vectors."""
     quarters = range(0, LANES, 4)
     for at in runs(rows):
-        lines = [source + at_most(at.start + constant(lane, rows.element), rows - 1) * its_step for lane in range(LANES)]
+        lines = [
+            source + at_most(at.start + constant(lane, rows.element), rows - 1) * its_step for lane in range(LANES)
+        ]
         for column in span(columns & -4, step=4):
             # Shuffles are cheap only within groups of four lanes, so the loads put each group in its place.
             four = [_joined([lines[first + row][Run(column, 4)] for first in quarters]) for row in range(4)]
             for _ in range(2):
-                zips = [[first + half + each for first in quarters for each in (0, LANES, 1, LANES + 1)] for half in (0, 2)]
+                zips = [
+                    [first + half + each for first in quarters for each in (0, LANES, 1, LANES + 1)] for half in (0, 2)
+                ]
                 four = [shuffle(four[row], four[row + 2], lanes) for row in range(2) for lanes in zips]
             for offset, values in enumerate(four):
                 (target + (column + offset) * step)[at] = values
@@ -138,7 +142,11 @@ def _strip_of(vectors: int) -> Kernel:
                     left = (a + (top.value + row) * a_step)[k * a_across]
                     for each, values in zip(of_row, right, strict=True):
                         each.value = fma(left, values, each.value)
-            cells = [(c + (top.value + row) * c_step, *pair) for row in range(height) for pair in zip(places, sums[row], strict=True)]
+            cells = [
+                (c + (top.value + row) * c_step, *pair)
+                for row in range(height)
+                for pair in zip(places, sums[row], strict=True)
+            ]
             with when(keep.equals(0.0)):
                 for line, at, each in cells:
                     line[at] = each.value * scale

@@ -52,7 +52,7 @@ class Matrix:
     """From one column to the next."""
 
     @property
-    def T(self) -> Self:  # noqa: N802
+    def T(self) -> Self:
         return replace(self, rows=self.columns, columns=self.rows, step=self.across, across=self.step)
 
     def take(self, start: Size, rows: Size = 1) -> Self:

@@ -9,8 +9,8 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from lightning_kan.kan import plain
 from lightning_kan._native import threads
+from lightning_kan.kan import plain
 from lightning_kan.kan.cpu import launch, ops
 
 DIFFERENTIABLE = ("z", "x", "spline_weight", "base_weight", "base_bias")

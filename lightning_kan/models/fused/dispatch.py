@@ -8,12 +8,17 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from lightning_kan.kan import FastKANLayer
+from lightning_kan.kan.modules import GaussianBasis, SplineLinear
 from lightning_kan.kan.operators import is_transformed
+from lightning_kan.models.derived import DerivedColumns
 from lightning_kan.models.fused.gaussians import RUN
 from lightning_kan.models.fused.passes import Backward, Forward
 from lightning_kan.models.objectives import Objective
-from lightning_kan.models.tabular import TabularKAN
+from lightning_kan.models.tabular import Basis, Dropout, FirstLayer, HiddenLayer, LevelWeights, TabularKAN
+from lightning_kan.models.terms import Counted, Ranked, Standardised
 
+_PARTS = {TabularKAN, DerivedColumns, FirstLayer, Counted, Ranked, Standardised, Basis, LevelWeights, HiddenLayer}
+_PARTS |= {Dropout, GaussianBasis, SplineLinear, nn.Linear, nn.ModuleList}
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 
 
@@ -36,7 +41,9 @@ def loss(network: nn.Module, objective: Objective, x: Tensor, y: Tensor, weights
             programs.backward = Backward(network, objective.kind)
         targets, factors = objective.cells(y, weights, torch.float32)
         if targets.shape == factors.shape == (len(x), programs.backward.targets) and targets.is_cpu:
-            shifts = network.start if objective.class_weights is None else network.start + objective.class_weights.shifts
+            shifts = (
+                network.start if objective.class_weights is None else network.start + objective.class_weights.shifts
+            )
             value, gradients = programs.backward(x.contiguous(), targets.contiguous(), factors.contiguous(), shifts)
             return _WithGradients.apply([value, *gradients], *programs.backward.weights)  # type: ignore[no-any-return, no-untyped-call]
     return objective.loss(network(x), y, weights)
@@ -64,15 +71,14 @@ class _Programs:
         self.backward: Backward | None = None
         self._states = [vars(module) for module in network.modules()]
         self._hooks = [state[name] for state in self._states for name in _HOOKS]
-        self._tensors = [held for state in self._states for name in ("_parameters", "_buffers") if (held := state[name])]
+        self._tensors = [
+            held for state in self._states for name in ("_parameters", "_buffers") if (held := state[name])
+        ]
         self._children = [state["_modules"] for state in self._states if state["_modules"]]
         self._layers = [module for module in network.modules() if isinstance(module, FastKANLayer)]
         tensors = [*network.parameters(), *network.buffers()]
         self._kept = [*network.modules()][1:], [tensor.detach() for tensor in tensors]
-        self.apply = all(map(is_ordinary, tensors)) and all(layer.rbf.num_grids % RUN == 0 for layer in self._layers)
-        self.apply &= all(type(module).__module__.startswith(("lightning_kan.", "torch.")) for module in network.modules())
-        self.apply &= all(module.rbf.num_grids == RUN for module in self._layers[-len(network.layers) :])
-        self.apply &= len(network.layers) > 0 and not any("parametrizations" in held for held in self._children)
+        self.apply = _is_stock(network) and all(map(is_ordinary, tensors))
         self.fingerprint = self.fingerprint_of(network)
 
     def fingerprint_of(self, network: TabularKAN) -> list[object]:
@@ -107,6 +113,13 @@ def _programs_for(network: nn.Module, x: Tensor) -> _Programs | None:
     if programs is None or programs.fingerprint != programs.fingerprint_of(network):
         programs = _programs[network] = _Programs(network)
     return programs if programs.apply and not programs.are_bypassed else None
+
+
+def _is_stock(network: TabularKAN) -> bool:
+    """Whether it is made of the usual parts, with hidden layers of the usual eight Gaussians."""
+    if not all(type(module) in _PARTS for module in network.modules()) or len(network.layers) == 0:
+        return False
+    return all(isinstance(layer, HiddenLayer) and layer.rbf.num_grids == RUN for layer in network.layers)
 
 
 def is_ordinary(tensor: Tensor, *, any_strides: bool = False) -> bool:

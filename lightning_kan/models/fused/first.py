@@ -81,7 +81,9 @@ class First:
             self._program.add(_ranked, *common, term.knots, term.ranks, term.knots.shape[1])
         else:
             assert isinstance(term, ScaledTerm)
-            self._program.add(_standardised if isinstance(term, Standardised) else _counted, *common, term.shift, term.scale)
+            self._program.add(
+                _standardised if isinstance(term, Standardised) else _counted, *common, term.shift, term.scale
+            )
 
     def sum_up(self, slopes: Matrix) -> None:
         """Add the last tasks, given the gradient of all rows' outputs."""
@@ -97,7 +99,9 @@ class First:
                     found = pulls.cut(first + start, width)
                     program.add(_column_dots, found, part, weights.cut(start, width), part.step, units, width)
         program.task()
-        program.add(dots, program.gradient(layer.lines.bias), slopes, slopes.step, program.ones, units, program.rows, 1.0, 0)
+        program.add(
+            dots, program.gradient(layer.lines.bias), slopes, slopes.step, program.ones, units, program.rows, 1.0, 0
+        )
         if (gates := layer.gates) is not None:
             program.wait()
             program.task()
@@ -138,7 +142,9 @@ def _column_dots(sums: Floats, a: Floats, b: Floats, step: Int, rows: Int, colum
 
 
 @Kernel
-def _standardised(target: Floats, x: Floats, places: Ints, width: Int, count: Int, shift: Floats, scale: Floats) -> None:
+def _standardised(
+    target: Floats, x: Floats, places: Ints, width: Int, count: Int, shift: Floats, scale: Floats
+) -> None:
     for k in span(width):
         for at in runs(count):
             (target + k * TILE)[at] = tanh(((x + places[k] * TILE)[at] - shift[k]) * scale[k]) * CLIP

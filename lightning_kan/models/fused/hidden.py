@@ -94,7 +94,11 @@ def _expansion(*, training: bool, is_head: bool) -> Kernel:
                 y[at] = weights[(RUN + 1) * inputs]
         kept = where(dropout < 1.0, 1.0 / (1.0 - dropout), 0.0)
         for unit in span(inputs):
-            curves, line, noted = expanded + unit * (RUN * TILE), expanded + (RUN * inputs + unit) * TILE, notes + unit * (_NOTES * TILE)
+            curves, line, noted = (
+                expanded + unit * (RUN * TILE),
+                expanded + (RUN * inputs + unit) * TILE,
+                notes + unit * (_NOTES * TILE),
+            )
             distances, factors, slopes = (noted + note * TILE for note in range(_NOTES))
             # Two loops, since one's chain of instructions would be too long for the processor to overlap its rounds.
             for at in runs(count):
@@ -138,7 +142,9 @@ def _back(target: Floats, step: Int, notes: Floats, expanded: Floats, slopes: Fl
     for unit in span(inputs):
         noted = notes + unit * (_NOTES * TILE)
         for at in runs(count):
-            values, factors = ([(panel + (unit * RUN + k) * TILE)[at] for k in range(RUN)] for panel in (expanded, slopes))
+            values, factors = (
+                [(panel + (unit * RUN + k) * TILE)[at] for k in range(RUN)] for panel in (expanded, slopes)
+            )
             height, moment = _moments(values, factors)
             base = (slopes + (RUN * inputs + unit) * TILE)[at] * (noted + _SILU_SLOPE * TILE)[at]
             curve = fma((noted + _DISTANCE * TILE)[at], height, moment)

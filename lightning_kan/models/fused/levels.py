@@ -94,7 +94,11 @@ def _look_up(
             (sums + row * sums_step)[at] = centre[at]
     for k in span(categories):
         for row in span(count):
-            own, embedding, factor = sums + row * sums_step, table + width * found[k * step + row], factors[k * step + row]
+            own, embedding, factor = (
+                sums + row * sums_step,
+                table + width * found[k * step + row],
+                factors[k * step + row],
+            )
             for at in exact_runs(width):
                 own[at] = fma(embedding[at], factor, own[at])
 

@@ -24,7 +24,9 @@ class Loss:
         program.add(_begin, self._losses, self._factors, targets, COUNT, 1 / members)
 
     def to_slopes(self, y: Matrix) -> None:
-        self._program.add(self._kernel, y, y.rows, PADDED_COUNT, self._shifts, self._targets, self._factors, self._losses)
+        self._program.add(
+            self._kernel, y, y.rows, PADDED_COUNT, self._shifts, self._targets, self._factors, self._losses
+        )
 
     def sum_up(self) -> None:
         program = self._program
@@ -41,7 +43,9 @@ def _begin(losses: Floats, factors: Floats, targets: Int, count: Int, share: Flo
 
 
 def _cell_by_cell(error_and_slope: Callable[[Value, Value], tuple[Value, Value]]) -> Kernel:
-    def loss(y: Floats, outputs: Int, count: Int, shifts: Floats, targets: Floats, factors: Floats, losses: Floats) -> None:
+    def loss(
+        y: Floats, outputs: Int, count: Int, shifts: Floats, targets: Floats, factors: Floats, losses: Floats
+    ) -> None:
         for k in span(outputs):
             for at in runs(count):
                 error, slope = error_and_slope((y + k * TILE)[at] + shifts[k], (targets + k * TILE)[at])
@@ -64,18 +68,25 @@ def _numbers(output: Value, target: Value) -> tuple[Value, Value]:
 
 
 @Kernel
-def _classes(y: Floats, outputs: Int, count: Int, shifts: Floats, targets: Floats, factors: Floats, losses: Floats) -> None:
+def _classes(
+    y: Floats, outputs: Int, count: Int, shifts: Floats, targets: Floats, factors: Floats, losses: Floats
+) -> None:
     for at in runs(count):
         highest, total, chosen = Variable(y[at] + shifts[0]), *(Variable(constant(0.0, lanes=LANES)) for _ in range(2))
         for k in span(outputs):
             (y + k * TILE)[at] = logit = (y + k * TILE)[at] + shifts[k]
-            highest.value, chosen.value = at_least(highest.value, logit), where(targets[at].equals(k), logit, chosen.value)
+            highest.value, chosen.value = (
+                at_least(highest.value, logit),
+                where(targets[at].equals(k), logit, chosen.value),
+            )
         for k in span(outputs):
             (y + k * TILE)[at] = odds = decay(highest.value - (y + k * TILE)[at])
             total.value += odds
         losses[at] = fma(log1p(total.value - 1.0) + (highest.value - chosen.value), factors[at], losses[at])
         for k in span(outputs):
-            (y + k * TILE)[at] = ((y + k * TILE)[at] / total.value - where(targets[at].equals(k), 1.0, 0.0)) * factors[at]
+            (y + k * TILE)[at] = ((y + k * TILE)[at] / total.value - where(targets[at].equals(k), 1.0, 0.0)) * factors[
+                at
+            ]
 
 
 _KERNELS = {"labels": _labels, "classes": _classes, "numbers": _numbers}

@@ -44,7 +44,9 @@ class Step:
             if left is None and right is None:
                 for part in _parts(plan.rows * plan.columns, 16, STRIP):
                     program.task()
-                    flat = [Matrix(each.address, 1, 0, 0).cut(*part) for each in (plan.weight, plan.gradient, *plan.moments)]
+                    flat = [
+                        Matrix(each.address, 1, 0, 0).cut(*part) for each in (plan.weight, plan.gradient, *plan.moments)
+                    ]
                     program.add(_adamw, *flat, part[1], *moments, rate, kept)
                 continue
             for part in _parts(plan.columns, plan.rows * (16 if left is None else 2 * plan.rows), STRIP):
@@ -82,7 +84,9 @@ class Step:
 class _Plan:
     def __init__(self, program: Program, weight: Tensor, state: Mapping[str, Tensor]) -> None:
         self.rows, self.columns = shape = weight.shape if weight.ndim == 2 else (1, weight.numel())
-        self.weight, *self.moments = (program.view(each.view(shape)) for each in (weight, state["exp_avg"], state["exp_avg_sq"]))
+        self.weight, *self.moments = (
+            program.view(each.view(shape)) for each in (weight, state["exp_avg"], state["exp_avg_sq"])
+        )
         self.gradient = Matrix(program.input(), self.rows, self.columns, self.columns)
         self.bases, self.covariances = (
             [program.view(state[name]) if name in state else None for name in names] for names in (BASES, COVARIANCES)
