@@ -15,8 +15,8 @@ from lightning_kan.models.fused.dispatch import is_ordinary
 from lightning_kan.models.fused.soap import BASES, COVARIANCES, Scalars, Step
 
 _LONGEST_SIDE, _MOST_WEIGHTS = 512, 1 << 21
-_FIRST_BASIS, _STEPS_BETWEEN_BASES = 5, 20
-_STEPS_BETWEEN_COVARIANCES, _COVARIANCE_DECAY = 2, 0.95
+_FIRST_BASIS, _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 5, 20, 80
+_COVARIANCES_TO_A_BASIS, _COVARIANCE_DECAY = 10, 0.95
 
 State = dict[str, Any]
 
@@ -86,7 +86,8 @@ class SOAP(torch.optim.AdamW):
         correction = math.sqrt(1 - beta2**step)
         scaled = group["eps"] * correction, -rate * correction / (1 - beta1**step), 1 - rate * group["weight_decay"]
         scalars = Scalars(beta1, beta2, *scaled, _COVARIANCE_DECAY)
-        measures = step <= _FIRST_BASIS or step % _STEPS_BETWEEN_COVARIANCES == 0
+        interval = _steps_between_bases(step)
+        measures = step <= _FIRST_BASIS or step % (interval // _COVARIANCES_TO_A_BASIS) == 0
         gradients = [weight.grad for weight in weights if weight.grad is not None]
         if (program := self._program(number, weights, states)) is not None and all(map(is_ordinary, gradients)):
             program(gradients, scalars, measures=measures)
@@ -94,7 +95,7 @@ class SOAP(torch.optim.AdamW):
         else:
             for weight, gradient, state in zip(weights, gradients, states, strict=True):
                 _step(weight, gradient.to(_state_type(weight)), state, scalars, measures=measures)
-        if step == _FIRST_BASIS or step % _STEPS_BETWEEN_BASES == 0:
+        if step == _FIRST_BASIS or step % interval == 0:
             for weight, state in zip(weights, states, strict=True):
                 if sides := _sides(weight):
                     momentum = _out_of_bases(state["exp_avg"], state)
@@ -160,6 +161,11 @@ def _step(weight: Tensor, gradient: Tensor, state: State, scalars: Scalars, *, m
     for side in _sides(weight) if measures else ():
         rows = gradient.T if side else gradient
         state[COVARIANCES[side]].addmm_(rows, rows.T, beta=scalars.covariance_decay)
+
+
+def _steps_between_bases(step: int) -> int:
+    """The eigenvectors settle as training goes on, so the interval doubles each time that the steps quadruple."""
+    return min(_SHORTEST_INTERVAL << int(math.log(max(step / _SHORTEST_INTERVAL, 1), 4)), _LONGEST_INTERVAL)
 
 
 def _sides(weight: Tensor) -> list[int]:
