@@ -12,6 +12,7 @@ import torch
 from lightning_kan import KANClassifier, TableDataModule
 from lightning_kan.callbacks import BackgroundAUPR, BestCheckpoint
 from lightning_kan.data import CsvOptions, DataError, InteractionsDataModule, convert
+from lightning_kan.data.encoding.encoders import OneHot
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.export import Standalone
 from tests import toys
@@ -33,7 +34,9 @@ def opened(request, tmp_path, monkeypatch, small_pieces):
         path = tmp_path / f"{len([*tmp_path.iterdir()])}.{kind}"
         getattr(frame, f"to_{kind}")(path, index=False)
         if request.param == "convert":
-            convert(path, path := path.with_suffix(".shards"), csv=options.pop("csv", None))
+            # Shards that are made apart from the fit take a text file's column of only NA for numbers.
+            text = [each.column for each in fitted.features if isinstance(each, OneHot)] if fitted else ()
+            convert(path, path := path.with_suffix(".shards"), csv=options.pop("csv", None), text_columns=text)
         table = TableDataModule(path, "label", stream=request.param == "stream", **options)
         if fitted is not None:
             table.preprocessing = Preprocessing.from_state_dict(fitted.state_dict())

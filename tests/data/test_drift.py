@@ -83,7 +83,7 @@ def test_a_percent_sign_that_was_dropped_is_noticed(tmp_path, caplog):
 
 def test_a_sparse_matrix_is_checked_too(caplog):
     x = scipy.sparse.random_array((400, 3), density=0.5, rng=0, format="csr")
-    fitted = TableDataModule(x, y=np.arange(400) % 2).preprocessing
+    fitted = TableDataModule(x, np.arange(400) % 2).preprocessing
     assert not warnings_of(caplog, fitted, x)
     (message,) = warnings_of(caplog, fitted, x @ scipy.sparse.diags_array([1.0, 1000.0, 1.0]))
     assert [name for name in ("x0", "x1", "x2") if f"'{name}'" in message] == ["x1"]

@@ -10,7 +10,7 @@ import torch
 from sklearn.datasets import dump_svmlight_file
 from sklearn.preprocessing import StandardScaler
 
-from lightning_kan.data import DataError, TableDataModule, convert
+from lightning_kan.data import CsvOptions, DataError, TableDataModule, convert
 from lightning_kan.data.encoding.sparse import EncodedSparse
 from lightning_kan.data.io import open_source
 from lightning_kan.data.io.sparse import is_libsvm, read_libsvm, read_sparse_npz
@@ -60,6 +60,15 @@ def test_it_is_fitted_and_batched_as_its_dense_copy(dtype, encoding):
     assert isinstance(ours.encoded_train_rows().x, EncodedSparse)
     assert_alike(ours, theirs)
     torch.testing.assert_close(theirs.preprocessing.transform(x), theirs.preprocessing.transform(x.toarray()))
+
+
+def test_a_number_that_is_listed_as_missing_is_a_gap():
+    x, options = awkward(np.int8), {"csv": CsvOptions(missing=[-2, "?"]), "text_columns": [2]}
+    assert_alike(ours := fitted(x, **options), fitted(x.toarray(), **options))
+    assert "x1 is missing" in ours.preprocessing.feature_names
+    torch.testing.assert_close(ours.preprocessing.transform(x), ours.preprocessing.transform(x.toarray()))
+    with pytest.raises(DataError, match="lists 0, which is every absent entry"):
+        fitted(x, csv=CsvOptions(missing=[0])).train_dataloader()
 
 
 def test_it_matches_scikit_learn():

@@ -87,7 +87,7 @@ def test_the_present_folder_can_be_the_destination(tmp_path, monkeypatch):
 
 def test_a_column_that_is_not_what_it_first_seemed_is_refused(monkeypatch):
     monkeypatch.setattr(text, "CHUNK_CHARACTERS", 200)
-    PLAIN.assign(b=["unknown", *[None] * 99, *map(str, range(300))]).to_csv("t.csv", index=False)
+    PLAIN.assign(b=["unknown", *[None] * 299, *map(str, range(100))]).to_csv("t.csv", index=False)
     with pytest.raises(DataError, match="holds numbers, but also 'unknown'"):
         convert("t.csv", "shards")
     with pytest.raises(DataError, match="not single values"):

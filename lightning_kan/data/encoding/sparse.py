@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
@@ -12,11 +13,10 @@ from lightning_kan.data.encoding.drift import DriftCheck, spread
 from lightning_kan.data.encoding.encoders import Feature, Numeric, OneHot, Ordinal
 from lightning_kan.data.encoding.fitting import sample_of
 from lightning_kan.data.encoding.outliers import moments
-from lightning_kan.data.errors import check_categories
-from lightning_kan.data.io.cells import category
+from lightning_kan.data.errors import DataError, check_categories
 from lightning_kan.data.io.sparse import SparseColumns, default_targets
 from lightning_kan.data.io.table import Table, rows_in_a_chunk
-from lightning_kan.data.io.values import read_values
+from lightning_kan.data.io.values import missing_numbers, read_values
 
 log = logging.getLogger(__name__)
 
@@ -119,8 +119,15 @@ def in_chunks(x: Any, width: int) -> Iterator[Tensor]:
 
 
 def _entries(table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The rows and the values that a column stores, with NaN for a number that `csv.missing` lists."""
     assert isinstance(table.read, SparseColumns)
-    return table.read.entries(table.position(name))
+    rows, stored = table.read.entries(table.position(name))
+    if not table.options.missing or stored.dtype == bool:
+        return rows, stored
+    listed = missing_numbers(table.options.missing, stored.dtype == np.float32)
+    if 0 in listed:
+        raise DataError(f"csv.missing lists 0, which is every absent entry of {table.origin}; store NaN for a gap")
+    return rows, np.where(np.isin(stored, listed), np.nan, stored)
 
 
 def _finite(stored: np.ndarray, table: Table, name: str) -> np.ndarray:
@@ -143,15 +150,11 @@ def _encode(feature: Feature, cells: np.ndarray, table: Table, name: str) -> np.
     """Some cells (n) of column `name` as float32 (n, len(feature.names))."""
     out = np.zeros((len(cells), len(feature.names)), np.float32)
     if isinstance(feature, OneHot | Ordinal):
-        distinct, places = np.unique(cells, return_inverse=True)
-        if isinstance(feature, Ordinal):
-            out[:, 0] = feature.codes(distinct.tolist())[places]
-        else:
-            out[:] = feature.slots([*map(category, distinct.tolist())])[places, None] == np.arange(out.shape[1])
+        feature.encode(Table(table.origin, [name], len(cells), lambda _: pa.array(cells)), name, out)
     elif not isinstance(feature, Numeric) or feature.kind != "number":
         # This raises, as a matrix holds neither dates nor vectors.
         read_values(table, name, feature.kind, feature.style, feature.size)
-    elif any(feature.scale) or feature.gaps:
+    elif feature.is_read:
         feature.encode_values(_finite(cells, table, name)[:, None], out)
     return out
 

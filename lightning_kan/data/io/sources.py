@@ -81,7 +81,7 @@ def open_source(source: Any, options: CsvOptions | None = None, hints: Hints | N
     """Opens files, folders and globs, by path or URL; a frame, a data set or a stream; or an (n, columns) array."""
     options, hints = options or CsvOptions(), hints or Hints()
     if is_sparse(source):
-        return _sparse_source(SparseRows(source, "the sparse matrix"))
+        return _sparse_source(SparseRows(source, "the sparse matrix"), options)
     if not names_files(source):
         return _with_options(_open_memory(held_whole(source)), options)
     paths = [as_path(each) for each in ([source] if is_path(source) else source)]
@@ -108,7 +108,7 @@ def open_source(source: Any, options: CsvOptions | None = None, hints: Hints | N
     if sparse:
         if len(sparse) < len(files):
             raise DataError(f"only some of the files of {origin} are sparse; give files of one kind")
-        return _sparse_source(SparseRows.joined(sparse, origin))
+        return _sparse_source(SparseRows.joined(sparse, origin), options)
 
     def chunks() -> Iterator[Table]:
         for file, partitions in found:  # Each is opened again, so that thousands of files are never open at once.
@@ -125,8 +125,8 @@ def open_labels(labels: Any, options: CsvOptions | None = None, hints: Hints | N
     return open_source(labels, options, hints).whole() if is_path(labels) else open_memory_labels(labels)
 
 
-def _sparse_source(rows: SparseRows) -> Source:
-    return Source(rows.origin, rows.chunks, rows.whole, rows=rows.rows, sparse=rows)
+def _sparse_source(rows: SparseRows, options: CsvOptions) -> Source:
+    return _with_options(Source(rows.origin, rows.chunks, rows.whole, rows=rows.rows, sparse=rows), options)
 
 
 def _open_memory(source: Any) -> Source:
@@ -155,7 +155,7 @@ def _open_file(file: File, options: CsvOptions, hints: Hints) -> Source:
     if {"format.npy", "shape.npy", "data.npy"} <= set(file.members):
         with file.open() as stream:
             if (rows := read_sparse_npz(stream, origin)) is not None:
-                return _sparse_source(rows)
+                return _sparse_source(rows, options)
     typed = ParquetFile(file) if kind == "Parquet" else _open_numpy(file)
     part = typed.part if isinstance(typed, ParquetFile) and options == CsvOptions() else None
     size = 4 * typed.rows * typed.values_in_a_row
@@ -172,7 +172,7 @@ def _open_numpy(file: File) -> NumpyFile:
 def _open_text(file: File, options: CsvOptions, hints: Hints) -> Source:
     if options.delimiter is None and is_libsvm(file.head):
         with file.open() as stream:
-            return _sparse_source(read_libsvm(stream, file.origin))
+            return _sparse_source(read_libsvm(stream, file.origin), options)
 
     def text() -> Iterator[str]:
         return read_text(file, options.encoding, hints.fallback.encoding or "cp1252")

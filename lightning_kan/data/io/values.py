@@ -1,5 +1,6 @@
 """Tells numbers, dates and vectors from categories, and reads the former as floats."""
 
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -72,17 +73,22 @@ def _without_missing(column: pa.Array, table: Table) -> pa.Array:
     """The column with a null for each cell that `csv.missing` lists, whether it is stored as text or as a number."""
     if not table.options.missing:
         return column
-    words = pa.array(sorted(missing_words(table.options.missing, False)), pa.large_string())
     if types.is_large_string(column.type):
+        words = pa.array(sorted(missing_words(table.options.missing, False)), pa.large_string())
         cells = pc.utf8_lower(pc.utf8_trim_whitespace(column))
         listed = pc.is_in(pc.replace_substring_regex(cells, r"^\+?(-?\d+)(\.0+|,00?)?$", r"\1"), words)
     elif types.is_floating(column.type) or types.is_integer(column.type) or types.is_decimal(column.type):
-        numbers = parse_numbers(words, "csv.missing", ".").values
-        stored = numbers.astype(np.float32) if column.type == pa.float32() else numbers
-        listed = np.isin(typed_numbers(column), stored)
+        listed = np.isin(typed_numbers(column), missing_numbers(table.options.missing, column.type == pa.float32()))
     else:
         return column
     return column.take(pa.array(np.arange(len(column)), mask=np.asarray(listed)))
+
+
+@lru_cache(maxsize=16)
+def missing_numbers(option: tuple[str, ...], single: bool) -> np.ndarray:
+    """The numbers that `csv.missing` lists, as float32 stores them if `single`. A word gives NaN."""
+    words = pa.array(sorted(missing_words(option, False)), pa.large_string())
+    return parse_numbers(words, "csv.missing", ".").values.astype(np.float32 if single else np.float64)
 
 
 def _has_words(text: pa.Array) -> bool:

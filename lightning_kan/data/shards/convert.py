@@ -78,13 +78,13 @@ def convert(
         return [*map((earlier | chosen_kinds(table, text_columns, ignore_columns, id_column)).get, table.names)]
 
     if not isinstance(folder, Path):
-        return _upload_shards(opened, folder, dtype, kinds)
+        return _upload_shards(opened, folder, str(dtype), kinds)
     if (folder := folder.resolve()).is_file():
         raise _occupied(destination)
     with _locked(folder):
         if set(os.listdir(folder)) - {_LOCK, _PARTIAL, "lost+found"}:
             raise _occupied(destination)
-        return write_shards(opened, folder, dtype, kinds)
+        return write_shards(opened, folder, str(dtype), kinds)
 
 
 def _occupied(destination: object) -> DataError:
