@@ -188,6 +188,7 @@ def test_later_libsvm_files_keep_their_columns(tmp_path, caplog):
     [
         ("1,3 1:2", "line 4 .* is multi-label"),
         ("1:2 3:4", "line 4 .* starts with '1:2'"),
+        ("spam 1:2 3:4", "line 4 .* starts with 'spam'"),
         ("1 2:x", "line 4 .* has '2:x'"),
         ("1 2", "line 4 .* has '2'"),
         ("1 -2:1", "line 4 .* has '-2:1'"),
@@ -200,7 +201,27 @@ def test_a_bad_libsvm_line_is_refused(line, message):
     lines = ["# a remark\n", "\n", "1 1:2\n", line + "\n", "0 1:1\n"]
     assert is_libsvm("".join(lines).encode())
     with pytest.raises(DataError, match=message):
-        read_libsvm(io.BytesIO("".join(lines).encode()), "it")
+        read_libsvm(["".join(lines)], "it")
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "encoding"),
+    [
+        ("", "\r", "ascii"),
+        ("", "\r\n", "utf-16"),
+        ("# A remark.\n" * 500, "\n", "utf-8-sig"),
+        ("0\n" * 3000, "\n", "ascii"),
+    ],
+    ids=["CR", "UTF-16", "remarks", "empty rows"],
+)
+def test_a_libsvm_file_is_told_however_it_starts_and_is_saved(tmp_path, start, end, encoding):
+    (path := tmp_path / "t.txt").write_bytes(f"{start}1 1:12 2:45{end}0 2:10{end}".encode(encoding))
+    table = open_source(path).whole()
+    assert [table.column(name).to_pylist()[-2:] for name in ("x1", "x2", "label")] == [[12, 0], [45, 10], [1, 0]]
+
+
+def test_a_libsvm_file_with_words_for_labels_is_not_taken_for_a_table():
+    assert is_libsvm(b"spam 1:2 3:4\nham 2:1 4:1")
 
 
 @pytest.mark.parametrize(

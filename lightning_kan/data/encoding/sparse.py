@@ -14,6 +14,7 @@ from lightning_kan.data.encoding.encoders import Feature, Numeric, OneHot, Ordin
 from lightning_kan.data.encoding.fitting import sample_of
 from lightning_kan.data.encoding.outliers import moments
 from lightning_kan.data.errors import DataError, check_categories
+from lightning_kan.data.io.cells import missing_words
 from lightning_kan.data.io.sparse import SparseColumns, default_targets
 from lightning_kan.data.io.table import Table, rows_in_a_chunk
 from lightning_kan.data.io.values import missing_numbers, read_values
@@ -54,7 +55,8 @@ class SparseTrainingColumns:
         cells, counts = np.unique(training := stored[self._trains[rows]], return_counts=True)
         check_categories(len(cells), name)
         counts = np.append(counts, self._rows - len(training))
-        return [*cells.tolist(), stored.dtype.type(0).item()], counts, frozenset()
+        words = missing_words(self._table.options.missing, True)
+        return [*cells.tolist(), stored.dtype.type(0).item()], counts, words
 
 
 class EncodedSparse:

@@ -1,5 +1,6 @@
 """Reads the typed formats that Arrow parses: Parquet, Arrow IPC and Feather, ORC and JSON Lines."""
 
+import json
 import re
 import shutil
 import tempfile
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lightning_kan.data.errors import DataError
+from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.io.files import File
 from lightning_kan.data.io.parsing import looks_like_dates
 from lightning_kan.data.io.table import Table, rows_in_a_chunk, untyped
@@ -106,24 +107,41 @@ def read_json_lines(blocks: Callable[[], Iterator[str]], origin: str) -> Iterato
 
 
 def _json_tables(blocks: Iterator[str], origin: str) -> Iterator[pa.Table]:
-    from pyarrow import json
+    from pyarrow.json import ReadOptions, read_json
 
     line = 1
     for block in blocks:
         if "NaN" in block:  # Python's json writes that, but it is no JSON.
             block = re.sub(r'("(?:[^"\\]|\\.)*+")|NaN', lambda found: found[1] or "null", block)
         try:
-            reading = json.ReadOptions(use_threads=False, block_size=len(data := block.encode()) + 1)
-            table = json.read_json(pa.BufferReader(data), reading) if block.strip() else pa.table({})
+            reading = ReadOptions(use_threads=False, block_size=len(data := block.encode()) + 1)
+            table = read_json(pa.BufferReader(data), reading) if block.strip() else pa.table({})
         except pa.ArrowException as error:
-            cause = re.sub(r"in row (\d+)", lambda row: f"near line {line + int(row[1])}", str(error))  # noqa: B023
-            raise DataError(f"{origin} is not valid JSON Lines ({cause}); write one record on each line") from error
+            raise DataError(_json_fault(block, line, str(error), origin)) from error
         if line == len(table) == 1 and table.num_columns and _is_document(table):
             raise DataError(f"{origin} is one JSON document; write it as JSON Lines, with one record on each line")
         while any(pa.types.is_struct(kind) for kind in table.schema.types):
             table = table.flatten()
         yield table
         line += count_lines(block)
+
+
+def _json_fault(block: str, first_line: int, cause: str, origin: str) -> str:
+    """What is wrong with a block that Arrow refused, which seldom says where, and what to do."""
+    if mixed := re.search(r"Column\(/(.*)\) changed from (\w+) to (\w+) in row (\d+)", cause):
+        return (
+            f"key {mixed[1]!r} of {origin} changes from {mixed[2]} to {mixed[3]} near line "
+            f"{first_line + int(mixed[4])}; give it one type, and write null where it has no value"
+        )
+    for number, line in enumerate(re.split(r"\r\n?|\n", block), first_line):
+        try:
+            json.loads(line.strip() or "{}", parse_constant=(infinities := list[str]()).append)
+        except (ValueError, RecursionError):
+            cause = f"line {number} is {quoted([line])}"
+            break
+        if infinities:
+            return f"line {number} of {origin} holds {infinities[0]}; give a finite number, or null"
+    return f"{origin} is not valid JSON Lines ({cause}); write one record on each line"
 
 
 def _is_document(record: pa.Table) -> bool:

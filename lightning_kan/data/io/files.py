@@ -28,7 +28,7 @@ _COMPRESSIONS = {
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
 }
 _IN_A_FOLDER = ((".parquet", ".pq"), (".arrow", ".feather", ".ipc"), (".orc",))
-_HEAD_BYTES, _SAMPLE_BYTES = 4096, 1 << 22
+_HEAD_BYTES, _SAMPLE_BYTES = 1 << 16, 1 << 22
 
 
 @dataclass(frozen=True)

@@ -170,12 +170,11 @@ def _open_numpy(file: File) -> NumpyFile:
 
 
 def _open_text(file: File, options: CsvOptions, hints: Hints) -> Source:
-    if options.delimiter is None and is_libsvm(file.head):
-        with file.open() as stream:
-            return _sparse_source(read_libsvm(stream, file.origin), options)
-
     def text() -> Iterator[str]:
         return read_text(file, options.encoding, hints.fallback.encoding or "cp1252")
+
+    if options.delimiter is None and is_libsvm(file.head):
+        return _sparse_source(read_libsvm(in_blocks(text(), quotes=False), file.origin), options)
 
     def chunks() -> Iterator[Table]:
         check_text(start := next(pieces := text(), ""), file)

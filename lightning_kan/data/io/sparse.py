@@ -1,19 +1,20 @@
 """Reads SciPy sparse matrices, their `.npz` files and LIBSVM text files as tables that are never made dense whole."""
 
-import codecs
+import io
 import re
 import sys
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from tokenize import TokenError
 from typing import IO, Any, Self
 
 import numpy as np
 import pyarrow as pa
 
-from lightning_kan.data.errors import MAX_COLUMNS, MAX_LINE_CHARACTERS, DataError, check_columns, quoted
+from lightning_kan.data.errors import MAX_COLUMNS, DataError, check_columns, quoted
 from lightning_kan.data.io.table import Table, positional_names, rows_in_a_chunk
 
 LABEL = "label"
@@ -22,7 +23,7 @@ _NUMBER = r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|nan|inf)"
 _LABELS = re.compile(rf"{_NUMBER}(?:,{_NUMBER})*", re.IGNORECASE)
 _PAIR = re.compile(rf"(?:\d+|qid):{_NUMBER}", re.IGNORECASE)
 _CLOCK = re.compile(r"\d+:[0-5]\d(?:\.\d+)?")
-_WORDS_TO_JUDGE_BY = 32
+_LINES_TO_JUDGE_BY, _WORDS_TO_JUDGE_BY = 200, 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,19 +154,28 @@ def read_sparse_npz(stream: IO[bytes], origin: str) -> SparseRows | None:
 def is_libsvm(head: bytes) -> bool:
     """Whether a text file that starts with these bytes is in LIBSVM's format, if perhaps with some malformed lines.
 
-    It is not if it has a header, or if every `index:value` could be a time, as in `1 12:30`.
+    It is not if it has a header, or if its lines are equally long and every `index:value` could be a time, as `12:30`.
     """
-    whole_words = re.sub(r"\S+\Z", "", text) if len(text := head.decode("utf-8-sig", "replace")) > 1000 else text
-    starts = (line.partition("#")[0].split(None, _WORDS_TO_JUDGE_BY) for line in whole_words.splitlines())
-    lines = [words[:_WORDS_TO_JUDGE_BY] for words in starts if words]
-    labelled = [words for words in lines if _LABELS.fullmatch(words[0]) or _PAIR.fullmatch(words[0])]
-    if not labelled or labelled[0] is not lines[0]:
+    text = head.decode("ascii", "ignore").replace("\0", "")  # What is left is the same in every encoding.
+    starts = (line.partition("#")[0].split(None, _WORDS_TO_JUDGE_BY) for line in text.splitlines())
+    # A label alone is a row of zeros, which says nothing either way.
+    telling = (words for words in starts if words[1:] or not all(map(_LABELS.fullmatch, words)))
+    lines = [words[:_WORDS_TO_JUDGE_BY] for words in islice(telling, _LINES_TO_JUDGE_BY)]
+    if not lines or not (_LABELS.fullmatch(lines[0][0]) or _is_sound(lines[0])):
         return False
-    sound = [words[1:] for words in labelled if all(map(_PAIR.fullmatch, words[1:]))]
-    return 2 * len(sound) >= len(lines) and any(not _CLOCK.fullmatch(pair) for pairs in sound for pair in pairs)
+    sound = [words[1:] for words in lines if _is_sound(words)]
+    are_times = len({*map(len, sound)}) <= 1 and all(_CLOCK.fullmatch(pair) for pairs in sound for pair in pairs)
+    return 2 * len(sound) >= len(lines) and not are_times
 
 
-def read_libsvm(stream: IO[bytes], origin: str) -> SparseRows:
+def _is_sound(words: list[str]) -> bool:
+    """Whether a line is pairs after a label. One that starts with a word could be a table's row, so it needs two."""
+    label, *pairs = words
+    is_label = _LABELS.fullmatch(label) or _PAIR.fullmatch(label) or (len(pairs) > 1 and re.fullmatch(r"[\w-]+", label))
+    return bool(is_label) and all(map(_PAIR.fullmatch, pairs))
+
+
+def read_libsvm(blocks: Iterable[str], origin: str) -> SparseRows:
     """Reads a LIBSVM or svmlight file in one pass. Raises DataError, with its number, for a malformed line.
 
     Index i is always the column `xi`, so that no file shifts against another. One that counts from 1 has an empty `x0`.
@@ -173,7 +183,7 @@ def read_libsvm(stream: IO[bytes], origin: str) -> SparseRows:
     from scipy.sparse import csr_array, hstack
     from sklearn.datasets import load_svmlight_file
 
-    lines = _CountedLines(stream, origin)
+    lines = _CountedLines(blocks)
     try:
         x, y = load_svmlight_file(lines, zero_based=True)
     except DataError:
@@ -185,23 +195,18 @@ def read_libsvm(stream: IO[bytes], origin: str) -> SparseRows:
     return SparseRows(hstack([x, csr_array(y[:, None])], format="csr"), origin, libsvm=True)
 
 
-class _CountedLines:
-    """A stream's lines for scikit-learn, whose errors do not say where they are."""
+class _CountedLines(io.RawIOBase):
+    """The lines in blocks of text as a file for scikit-learn, whose errors do not say where they are."""
 
-    def __init__(self, stream: IO[bytes], origin: str) -> None:
-        self.read = stream.read  # By this scikit-learn tells a file from a path.
+    def __init__(self, blocks: Iterable[str]) -> None:
         self.number, self.last = 0, b""
-        self._stream, self._origin = stream, origin
+        self._blocks = blocks
 
     def __iter__(self) -> Iterator[bytes]:
-        while line := self._stream.readline(MAX_LINE_CHARACTERS):
-            self.number, self.last = self.number + 1, line if self.number else line.removeprefix(codecs.BOM_UTF8)
-            if len(line) >= MAX_LINE_CHARACTERS:
-                raise DataError(
-                    f"line {self.number} of {self._origin} has over {MAX_LINE_CHARACTERS:,} characters, which is the "
-                    "limit; give one row on each line"
-                )
-            yield self.last
+        for block in self._blocks:
+            for line in block.encode().splitlines():
+                self.number, self.last = self.number + 1, line
+                yield line
 
 
 def _fault(line: bytes, error: Exception) -> str:
