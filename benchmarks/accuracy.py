@@ -31,9 +31,9 @@ BINARY += (
     "polish_bankruptcy",
     "sales_fraud",
 )
-_REGRESSIONS = ("bike_sharing", "california_housing", "casp")
-_TARGETS = dict.fromkeys((*BINARY, "covertype7", "tox21", *_REGRESSIONS), "label")
-_TARGETS |= {"tox21": ["NR-*", "SR-*"], "casp": "rmsd"}
+REGRESSIONS = ("bike_sharing", "california_housing", "casp")
+TARGETS = dict.fromkeys((*BINARY, "covertype7", "tox21", *REGRESSIONS), "label")
+TARGETS |= {"tox21": ["NR-*", "SR-*"], "casp": "rmsd"}
 _MLP_WIDTH = 256
 
 
@@ -68,9 +68,9 @@ def measure(options: argparse.Namespace) -> tuple[Figures, Figures]:
     scores: Figures = {}
     seconds: Figures = {}
     for name in options.tables:
-        task = "regression" if name in _REGRESSIONS else "classification"
-        table = TableDataModule(options.data / f"tables/{name}.parquet", _TARGETS[name], "split", task=task)
-        table.bind(KANRegressor() if name in _REGRESSIONS else KANClassifier())
+        task = "regression" if name in REGRESSIONS else "classification"
+        table = TableDataModule(options.data / f"tables/{name}.parquet", TARGETS[name], "split", task=task)
+        table.bind(KANRegressor() if name in REGRESSIONS else KANClassifier())
         parts = read_parts(table)
         parts = parts._replace(test=getattr(parts, options.on))
         criterion, y = truth(parts)
@@ -109,7 +109,7 @@ def _print(title: str, figures: Figures, models: Sequence[str], cell) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="a folder with tables/adult.parquet and the others")
-    parser.add_argument("--tables", nargs="+", choices=_TARGETS, default=list(_TARGETS))
+    parser.add_argument("--tables", nargs="+", choices=TARGETS, default=list(TARGETS))
     parser.add_argument("--models", nargs="+", choices=FITS, default=["KAN", "CatBoost", "LightGBM"])
     parser.add_argument("--seeds", type=positive, default=3)
     parser.add_argument("--peer-seeds", type=positive, default=1, help="how many of those the other models get")

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from lightning_kan._core.files import PathName, as_path, replacing
 from lightning_kan._lightning.zero import refuse_split_weights
-from lightning_kan.data.encoding.encoders import CLIP, DAY, Numeric, Ordinal, Timestamp
+from lightning_kan.data.encoding.encoders import DAY, Numeric, Ordinal, Timestamp
+from lightning_kan.data.encoding.scaling import CLIP
 from lightning_kan.data.io.values import needs_float64
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.models.module import KANModule

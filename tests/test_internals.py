@@ -8,6 +8,7 @@ from pathlib import Path
 
 import lightgbm
 import lightning as L
+import pandas
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, TQDMProgressBar
@@ -55,7 +56,7 @@ def owners():
     loop, gloo = trainer.fit_loop, torch.distributed.ProcessGroupGloo
     parts = [trainer, loop, loop.epoch_loop, trainer._logger_connector, ModelCheckpoint(), EarlyStopping("x")]
     parts += [DeepSpeedStrategy, DeepSpeedZeroOptimizer, DDPStrategy(), gloo, gloo._Options(), lightgbm.basic]
-    return [*parts, torch, torch._C, torch.ones(1).untyped_storage()]
+    return [*parts, pandas.DataFrame, torch, torch._C, torch.ones(1).untyped_storage()]
 
 
 @pytest.mark.parametrize("name", sorted({name for path in LEANING for name in private_names(path)}))

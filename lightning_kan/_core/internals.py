@@ -1,4 +1,4 @@
-"""The uses of private names of torch and LightGBM. `tests/test_internals.py` fails when one moves."""
+"""The uses of private names of torch, pandas and LightGBM. `tests/test_internals.py` fails when one moves."""
 
 import copy
 import os
@@ -33,3 +33,8 @@ def gloo_group(store: Any, rank: int, size: int, host: str, timeout: timedelta) 
 
 def lightgbm_library(lightgbm: Any) -> Any:
     return lightgbm.basic._LIB
+
+
+def pandas_columns(frame: Any) -> list[Any]:
+    """Return the arrays that hold a frame's columns. Each public way builds a Series, which takes 15 times as long."""
+    return list(frame._iter_column_arrays())

@@ -16,13 +16,13 @@ from lightning_kan._core.hyperparameters import as_builtins
 from lightning_kan._core.protocols import Encoding, Task
 from lightning_kan.data.encoding.drift import DriftCheck, Profile
 from lightning_kan.data.encoding.encoders import Feature, Numeric, OneHot, Ordinal, Timestamp
+from lightning_kan.data.encoding.features import FeatureEncoder
 from lightning_kan.data.encoding.fitting import ColumnsInMemory, fit_feature
 from lightning_kan.data.encoding.remarks import Merges
 from lightning_kan.data.encoding.sparse import EncodedSparse, SparseTrainingColumns, in_chunks, sample_entries_for
 from lightning_kan.data.encoding.targets import BinaryTarget, ClassTarget, NumericTarget, Target
 from lightning_kan.data.errors import DataError, Refusals, quoted
-from lightning_kan.data.io import Source, open_source
-from lightning_kan.data.io.arrays import SLAB, copy_slab
+from lightning_kan.data.io import Source, open_rows
 from lightning_kan.data.io.shards import StoredTable
 from lightning_kan.data.io.sparse import is_sparse_table, padded
 from lightning_kan.data.io.table import ROW_INDEX, CsvOptions, Hints, Table
@@ -215,7 +215,7 @@ class Preprocessing:
         return torch.from_numpy(recoded).to(x.device)
 
     def open(self, source: Any, csv: CsvOptions | None = None) -> Source:
-        return open_source(source, self.options_for(csv), self.hints)
+        return open_rows(source, self.options_for(csv), self.hints)
 
     def options_for(self, csv: CsvOptions | None) -> CsvOptions | None:
         """The options with which to read another table: `csv`, with training's missing words unless it has its own."""
@@ -224,7 +224,7 @@ class Preprocessing:
         return replace(csv or CsvOptions(), missing=self.csv.missing)
 
     def transform(self, source: Any, csv: CsvOptions | None = None) -> Tensor:
-        """Encodes a file, a data frame or an array as float32 (n, width), in its own row order.
+        """Encodes a file, a frame, an array or one record (a dict or Series) as float32 (n, width), in its row order.
 
         Raises DataError for a missing column or an unreadable cell, and warns of columns that have drifted.
         """
@@ -240,8 +240,8 @@ class Preprocessing:
         drift = DriftCheck(self._profiles)
         for chunk in source.chunks():
             names = names or self.align(chunk).names
-            chunk = with_missing_words(replace(chunk, names=names, named=True), self.options_for(csv))
-            x = self._encode(chunk, refusals, drift)
+            chunk = chunk if chunk.names is names else replace(chunk, names=names, named=True)
+            x = self._encode(with_missing_words(chunk, self.options_for(csv)), refusals, drift)
             refusals.rows_before += chunk.rows
             if not refusals:  # Otherwise the rest is only searched for more mistakes.
                 yield torch.from_numpy(x)
@@ -280,11 +280,10 @@ class Preprocessing:
 
         Raises DataError unless its number of columns fits exactly one layout.
         """
-        features = {feature.column for feature in self.features}
-        table = padded(table, (feature.column for feature in self.features))
-        if table.named and (self.named or all(map(table.find, features))):
+        table = padded(table, self._feature_columns)
+        if table.named and (self.named or all(map(table.find, self._feature_columns))):
             return table
-        targets, everything = set(self.target_names), set(self.columns)
+        features, targets, everything = set(self._feature_columns), set(self.target_names), set(self.columns)
         layouts = {
             tuple(name for name in self.columns if name in kept)
             for kept in (everything, everything - targets, features | targets, features)
@@ -308,30 +307,20 @@ class Preprocessing:
 
     def _encode(self, table: Table, refusals: Refusals, drift: DriftCheck | None) -> np.ndarray:
         names, drift = self.feature_columns(table), drift if DriftCheck.can_judge(table.rows) else None
-        x = np.zeros((table.rows, self.width), np.float32)
-        # Narrow features go through a slab, since one column of a wide row-major matrix costs as much to write as 16.
-        slab = np.zeros((SLAB, table.rows), np.float32).T
-        start = held = 0
-        for feature, name in zip(self.features, names, strict=True):
-            width = len(feature.names)
-            if held + width > SLAB:
-                copy_slab(x[:, start - held : start], slab[:, :held])
-                slab[:, :held], held = 0, 0
-            out = x[:, start : start + width] if width > SLAB else slab[:, held : held + width]
-            try:
-                read = feature.encode(table, name, out)
-            except DataError as error:
-                refusals.add(name, error)
-            else:
-                if drift is not None:
-                    drift.add(feature, read)
-            held += 0 if width > SLAB else width
-            start += width
-        copy_slab(x[:, start - held : start], slab[:, :held])
-        return x
+        return self._encoder.encode(table, names, refusals, drift)
+
+    @cached_property
+    def _encoder(self) -> FeatureEncoder:
+        return FeatureEncoder(self.features, self.width)
+
+    @cached_property
+    def _feature_columns(self) -> list[str]:
+        return [feature.column for feature in self.features]
 
     def feature_columns(self, table: Table) -> list[str]:
         """An aligned table's name for each feature. Raises DataError if it lacks one."""
+        if table.has(self._feature_columns):
+            return [*self._feature_columns]
         trained = set(self.columns)
         found = {feature.column: table.find(feature.column) for feature in self.features}
         # Where training had both "a" and "A", neither stands in for the other.

@@ -43,9 +43,16 @@ class Categorical:
 
     def places(self, cells: Sequence[object], words: frozenset[str]) -> np.ndarray:
         """The place among `known` of each of these cells, or -1."""
+        return np.array(self.listed_places(cells, words), np.int64)
+
+    def listed_places(self, cells: Sequence[object], words: frozenset[str]) -> list[int]:
         places = self._places
-        found = (places[cell] if cell in places else places.get(self.spell(cell, words), -1) for cell in cells)
-        return np.fromiter(found, np.int64, len(cells))
+        return [places[cell] if cell in places else places.get(self.spell(cell, words), -1) for cell in cells]
+
+    def placed(self, table: Table, name: str, *, limited: bool = False) -> "Placed":
+        """The cells of column `name`, and their places. `limited` is as for `Cells.of`."""
+        cells = Cells.of_few(table, name) or Cells.of(table, name, limited=limited)
+        return Placed(cells, self.places(cells.distinct, cells.missing))
 
     def categories_in(self, table: Table, name: str) -> tuple[list[str], np.ndarray]:
         """The sorted distinct categories of column `name`, and each row's index (n) among them."""

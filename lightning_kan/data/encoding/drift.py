@@ -5,7 +5,7 @@ import logging
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -132,42 +132,59 @@ class DriftCheck:
 
     def add(self, feature: Feature, read: np.ndarray | Placed | None) -> None:
         """Notes a chunk of a column: its values (n, k) or cells, or None if the encoder has no use for them."""
-        if read is None or (profile := self._profiles.get(feature.column)) is None:
+        if read is None:
             return
         if isinstance(read, Placed):
             assert isinstance(feature, OneHot | Ordinal)
-            self._add_cells(feature.column, feature, profile, read)
+            self._add_cells(feature.column, feature, self._profiles[feature.column], read)
         else:
-            self._add_values(feature.column, profile, read)
+            sample = read[spread(len(read), max(_SAMPLE_ROWS // read.shape[1], 128))]
+            self._add_samples([feature.column], sample.reshape(1, -1), len(read) / len(sample), read.shape[1])
+
+    def add_columns(self, names: Sequence[str], columns: Sequence[np.ndarray]) -> None:
+        """As `add` for several features of one value at once, given their names and their values (n)."""
+        rows = spread(count := len(columns[0]))
+        samples = columns if len(rows) == count else [column[rows] for column in columns]
+        self._add_samples(names, np.array(samples, np.float64), count / len(rows), 1)
 
     def warn(self, origin: str) -> None:
-        found: dict[str, dict[str, str]] = {_FAR_OUT: {}, _EMPTY: {}, _UNSEEN: {}}
+        found: dict[str, dict[str, str]] = defaultdict(dict)
         for (kind, name), seen in self._shares.items():
             if seen.share > 0.5 and (detail := _verdict(kind, seen, self._profiles[name])):
                 found[kind][name] = detail
-        if parts := [f"{kind}: {described(columns)}." for kind, columns in found.items() if columns]:
-            log.warning(
-                "%s no longer looks like the training table, so its predictions may be poor. %s "
-                "Check the units and spellings, or train on such rows.",
-                *(origin, " ".join(parts)),
-            )
-
-    def _add_values(self, name: str, profile: Profile, values: np.ndarray) -> None:
-        size = values.shape[1]
-        sample = values[spread(len(values), max(_SAMPLE_ROWS // size, 128))]
-        weight, gaps = len(values) / len(sample), np.isnan(sample)
-        self._shares[_EMPTY, name].add(int(np.count_nonzero(gaps)), gaps.size, weight, size)
-        if profile.bounds is None:
+        if not found:
             return
+        parts = [
+            f"{kind}: {described({name: found[kind][name] for name in self._profiles if name in found[kind]})}."
+            for kind in (_FAR_OUT, _EMPTY, _UNSEEN)
+            if kind in found
+        ]
+        log.warning(
+            "%s no longer looks like the training table, so its predictions may be poor. %s "
+            "Check the units and spellings, or train on such rows.",
+            *(origin, " ".join(parts)),
+        )
+
+    def _add_samples(self, names: Sequence[str], samples: np.ndarray, weight: float, size: int) -> None:
+        """Notes the sampled values (features, m) of features that have `size` values in a row."""
+        bounds = [self._profiles[name].bounds for name in names]
+        low, high, far, small = np.array([each or [np.nan] * 4 for each in bounds]).T[:, :, None]
         # A unit does not change 0, and many columns hold little else.
-        sample, (low, high, far, small) = sample[~gaps & (sample != 0)].astype(np.float64), profile.bounds
-        amiss = (sample < low - far) | (sample > high + far)
+        gaps, zeros = np.isnan(samples), samples == 0
+        amiss = ((samples < low - far) | (samples > high + far)) & ~zeros
+        tiny = (abs(samples) < small) & ~zeros
         # One tiny value over and over is a 0 that was rounded.
-        if len(tiny := sample[is_tiny := abs(sample) < small]) and tiny.min() < tiny.max():
-            amiss |= is_tiny
-        (seen := self._shares[_FAR_OUT, name]).add(count := int(np.count_nonzero(amiss)), len(sample), weight, size)
-        if count and seen.example is None:
-            seen.example = float(sample[amiss.argmax()])
+        first_tiny = samples[np.arange(len(names)), tiny.argmax(1), None]
+        amiss |= tiny & (tiny & (samples != first_tiny)).any(1, keepdims=True)
+        for i, name in enumerate(names):
+            self._shares[_EMPTY, name].add(
+                empty := int(np.count_nonzero(gaps[i])), total := gaps.shape[1], weight, size
+            )
+            if bounds[i] is not None:
+                seen, count = self._shares[_FAR_OUT, name], int(np.count_nonzero(amiss[i]))
+                seen.add(count, total - empty - int(np.count_nonzero(zeros[i])), weight, size)
+                if count and seen.example is None:
+                    seen.example = float(samples[i, amiss[i].argmax()])
 
     def _add_cells(self, name: str, feature: Categorical, profile: Profile, read: Placed) -> None:
         (distinct, indices, words), places = read

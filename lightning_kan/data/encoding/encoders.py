@@ -10,13 +10,11 @@ import pyarrow as pa
 
 from lightning_kan._core.explanations import Origin
 from lightning_kan.data.encoding.categorical import Categorical, Placed
-from lightning_kan.data.encoding.outliers import compress_tails, expand_tails
-from lightning_kan.data.io.cells import Cells
+from lightning_kan.data.encoding.outliers import expand_tails
+from lightning_kan.data.encoding.scaling import CLIP, TILE_VALUES, Scaling
 from lightning_kan.data.io.table import Table
 from lightning_kan.data.io.values import Kind, read_values
 
-# No row of a hundred million lies this many deviations from their mean, and its square is still far from overflow.
-CLIP = 1e4
 DAY = 86_400
 
 
@@ -83,21 +81,24 @@ class Numeric:
 
     def encode_values(self, values: np.ndarray, out: np.ndarray) -> None:
         """Writes floats (n, k), with NaN for a gap, into `out` as `encode` does."""
-        size, mean, scale = self.size, np.array(self.mean), np.array(self.scale)
-        # Dividing by infinity sends every value of a constant column to 0.
-        divisor = np.where(scale, scale, np.inf)
-        step = 1 + (1 << 14) // size
+        scaling, step = self.scaling(0), 1 + TILE_VALUES // self.size
         for start in range(0, len(values), step):
-            block, target = values[start : start + step], out[start : start + step]
-            with np.errstate(over="ignore", invalid="ignore"):
-                scores = (block.astype(np.float32) if self.single else block) - mean
-                scores /= divisor
-            scores[np.isnan(scores)] = 0
-            if self.tailed:
-                scores[:, self.tailed] = compress_tails(scores[:, self.tailed], self.reach)
-            target[:, :size] = scores.clip(-CLIP, CLIP, out=scores)
-            if self.gaps:
-                target[:, size:] = np.isnan(block[:, self.gaps])
+            scaling.write(values[start : start + step].T, out[start : start + step])
+
+    def scaling(self, start: int) -> Scaling:
+        """The arithmetic for its k values, given that its encoded columns begin at `start`."""
+        size, scale = self.size, np.array(self.scale)[:, None]
+        tailed, gap_columns = np.zeros(size, bool), np.full(size, -1)
+        tailed[self.tailed], gap_columns[self.gaps] = True, start + size + np.arange(len(self.gaps))
+        return Scaling(
+            mean=np.array(self.mean)[:, None],
+            divisor=np.where(scale, scale, np.inf),
+            reach=np.where(tailed, self.reach, CLIP)[:, None],
+            tailed=tailed,
+            single=np.full((size, 1), self.single),
+            columns=start + np.arange(size),
+            gap_columns=gap_columns,
+        )
 
     def decode(self, encoded: np.ndarray) -> pa.Array:
         """Inverts `encode`, as nearly as float32 allows. Nothing may be `tailed`."""
@@ -180,11 +181,11 @@ class OneHot(Categorical):
 
     def encode(self, table: Table, name: str, out: np.ndarray) -> Placed:
         """Writes column `name` into `out`, zeroed float32 (n, len(names)), and returns its cells."""
-        cells = Cells.of(table, name, limited=True)
-        slots = self.slots(places := self.places(cells.distinct, cells.missing))[cells.indices]
-        rows = np.flatnonzero(slots >= 0)
+        placed = self.placed(table, name, limited=True)
+        slots = self.slots(placed.places)[placed.cells.indices]
+        rows = (slots >= 0).nonzero()[0]
         out[rows, slots[rows]] = 1
-        return Placed(cells, places)
+        return placed
 
     def slots(self, places: np.ndarray) -> np.ndarray:
         """Which of the encoded columns is 1 for each of these `places`, or -1 for none."""
@@ -242,10 +243,9 @@ class Ordinal(Categorical):
 
     def encode(self, table: Table, name: str, out: np.ndarray) -> Placed:
         """Writes column `name` into `out`, float32 (n, 1), and returns its cells."""
-        cells = Cells.of(table, name)
-        places = self.places(cells.distinct, cells.missing)
-        out[:, 0] = self.codes(places)[cells.indices]
-        return Placed(cells, places)
+        placed = self.placed(table, name)
+        out[:, 0] = self.codes(placed.places).take(placed.cells.indices)
+        return placed
 
     @staticmethod
     def codes(places: np.ndarray) -> np.ndarray:

@@ -54,7 +54,7 @@ def _about_the_median(ordered: np.ndarray) -> Bulk:
     return Bulk(float(centre), float(np.partition(distances, middle)[middle]))
 
 
-def compress_tails(scores: np.ndarray, reach: float) -> np.ndarray:
+def compress_tails(scores: np.ndarray, reach: np.ndarray) -> np.ndarray:
     """Shrink the excess of each score beyond ±`reach` to `log(1 + log(1 + excess))`. `export.py` has it in torch."""
     excess = (abs(scores) - reach).clip(0, np.finfo(np.float64).max)
     return scores.clip(-reach, reach) + np.sign(scores) * np.log1p(np.log1p(excess))

@@ -1,8 +1,9 @@
 """Reads data frames, arrays and tensors, and NumPy's files."""
 
+import sys
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -13,11 +14,15 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from lightning_kan._core.internals import pandas_columns
 from lightning_kan.data.errors import DataError, check_columns
-from lightning_kan.data.io.table import Table, positional_names, rows_in_a_chunk, untyped
+from lightning_kan.data.io.held import HeldColumns
+from lightning_kan.data.io.sparse import is_sparse
+from lightning_kan.data.io.table import NO_OPTIONS, CsvOptions, Table, positional_names, rows_in_a_chunk, untyped
 
 # A cache line of float32: taking this many columns of a row-major matrix costs no more than taking one.
-SLAB = 16
+_SLAB = 16
+_ALL = slice(None)
 
 
 def copy_slab(target: np.ndarray, source: np.ndarray) -> None:
@@ -26,20 +31,62 @@ def copy_slab(target: np.ndarray, source: np.ndarray) -> None:
         target[start : start + 256] = source[start : start + 256]
 
 
-def open_memory(source: Any, part: slice = slice(None)) -> Table:
+def open_memory(source: Any, part: slice = _ALL, options: CsvOptions = NO_OPTIONS) -> Table:
     """Opens some rows of a pandas, polars or Arrow frame, or of an (n, columns) array or tensor."""
     if hasattr(source, "iloc") and hasattr(source, "columns"):
-        frame, names = source.iloc[part], [str(name) for name in source.columns]
-        return Table("the data frame", names, len(frame), lambda position: _as_column(frame.iloc[:, position]))
+        frame = source if part == _ALL else source.iloc[part]
+        return Table("the data frame", _labels(frame.columns), len(frame), _frame_columns(frame), options=options)
     if hasattr(source, "__arrow_c_stream__") and (hasattr(source, "schema") or not hasattr(source, "__array__")):
         arrow = as_arrow(source[part] if hasattr(source, "slice") else source)
-        return Table("the data frame", arrow.column_names, arrow.num_rows, arrow.column)
+        read = HeldColumns(lambda position: _numpy_if_plain(arrow.column(position)), arrow.column)
+        return Table("the data frame", arrow.column_names, arrow.num_rows, read, options=options)
     if not isinstance(source, list | tuple) and not hasattr(source, "__array__"):
         raise DataError(f"cannot read a {type(source).__name__} as a table; give a path, a data frame or a 2-D array")
     array = as_array(source)
     if array.ndim != 2 and not (array.ndim == 1 and array.dtype.names):
         raise DataError(f"the array is shaped {array.shape}; reshape it to (rows, columns)")
-    return _open_array(array[part])
+    return _open_array(array[part], options)
+
+
+def is_record(source: Any) -> bool:
+    """Whether this is one row by its columns' names: a mapping, or a pandas Series."""
+    kind = type(source)
+    return (
+        not hasattr(kind, "columns") if hasattr(kind, "iloc") else isinstance(source, Mapping) and not is_sparse(source)
+    )
+
+
+def open_record(record: Any, options: CsvOptions) -> Table:
+    """Opens a mapping or a pandas Series as a table of one row."""
+    names, cells = (
+        ([*record], [*record.values()]) if isinstance(record, Mapping) else (_labels(record.index), record.tolist())
+    )
+
+    def held(position: int) -> Any:
+        cell = np.nan if cells[position] is None else cells[position]
+        return np.array([cell]) if isinstance(cell, float | int | np.number) else [cell]
+
+    read = HeldColumns(held, lambda position: _as_column([cells[position]]))
+    return Table("the record", names, 1, read, options=options)
+
+
+def _labels(index: Any) -> list[Any]:
+    held = index.values
+    is_arrow_text = getattr(held.dtype, "storage", None) == "pyarrow" and held.dtype.type is str
+    labels = held.__arrow_array__().to_pylist() if is_arrow_text else [None]
+    return [*index] if None in labels else labels
+
+
+def _frame_columns(frame: Any) -> Callable[[int], pa.Array | pa.ChunkedArray]:
+    if (pandas := sys.modules.get("pandas")) is None or not isinstance(frame, pandas.DataFrame):
+        return lambda position: _as_column(frame.iloc[:, position])
+    held = pandas_columns(frame)
+    return HeldColumns(held.__getitem__, lambda i: _as_column(pandas.Series(held[i], dtype=held[i].dtype, copy=False)))
+
+
+def _numpy_if_plain(column: pa.ChunkedArray) -> Any:
+    is_numbers = pa.types.is_floating(column.type) or pa.types.is_integer(column.type)
+    return column.chunk(0).to_numpy() if is_numbers and column.num_chunks == 1 and not column.null_count else column
 
 
 def as_arrow(frame: Any) -> pa.Table:
@@ -117,24 +164,28 @@ class NumpyFile:
         return (self.whole(slice(start, start + step)) for start in range(0, self.rows, step))
 
 
-def _open_array(array: np.ndarray) -> Table:
+def _open_array(array: np.ndarray, options: CsvOptions = NO_OPTIONS) -> Table:
     if (fields := array.dtype.names) is not None:
-        return Table("the array", list(fields), len(array), lambda position: _as_column(array[fields[position]].copy()))
+        return Table("the array", [*fields], len(array), lambda i: _as_column(array[fields[i]].copy()), options=options)
     check_columns(array.shape[1], "the array")
 
     @lru_cache(maxsize=1)
     def slab(start: int) -> np.ndarray:
-        columns = array[:, start : start + SLAB]
+        columns = array[:, start : start + _SLAB]
         by_column = np.empty(columns.shape, columns.dtype.newbyteorder("="), order="F")
         copy_slab(by_column, columns)
         return by_column.T
 
+    def held(position: int) -> np.ndarray:
+        return slab(position - position % _SLAB)[position % _SLAB]
+
     def read(position: int) -> pa.Array:
-        column = _as_column(slab(position - position % SLAB)[position % SLAB])
+        column = _as_column(held(position))
         # NumPy makes text of every cell of a matrix that has a word in it.
         return untyped(column) if array.dtype.kind == "U" else column
 
-    return Table("the array", positional_names(array.shape[1]), len(array), read, named=False)
+    names = positional_names(array.shape[1])
+    return Table("the array", names, len(array), HeldColumns(held, read), named=False, options=options)
 
 
 def as_array(values: Any) -> np.ndarray:

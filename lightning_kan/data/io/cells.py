@@ -11,10 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_kan.data.errors import DataError, check_categories
+from lightning_kan.data.io.held import FEW_ROWS, as_seconds, held_cells
 from lightning_kan.data.io.table import Table, fold
 
 MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "\\n"})
-TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+_IN_ORDER = np.arange(FEW_ROWS)
+_WHOLE_WITH_EXPONENT = re.compile(r"-?\d\.\d+e\+[01]\d")  # As `numpy.savetxt` writes them.
+_WHOLE = re.compile(r"\+?(-?\d+)(\.0+|,00?)?")
 
 
 def merged(value: object) -> str:
@@ -22,9 +25,9 @@ def merged(value: object) -> str:
     if value is None or value != value:
         return ""
     text = fold(value.decode(errors="replace") if isinstance(value, bytes) else str(value))
-    if re.fullmatch(r"-?\d\.\d+e\+[01]\d", text) and float(text).is_integer():  # As `numpy.savetxt` writes them.
+    if _WHOLE_WITH_EXPONENT.fullmatch(text) and float(text).is_integer():
         return str(int(float(text)))
-    return re.sub(r"^\+?(-?\d+)(\.0+|,00?)?$", r"\1", text)
+    return whole[1] if (whole := _WHOLE.fullmatch(text)) else text
 
 
 def category(value: object, missing: frozenset[str] = MISSING, *, exact: bool = False) -> str:
@@ -84,6 +87,13 @@ class Cells(NamedTuple):
         indices = encoded.indices.cast(pa.int32()).fill_null(len(cells) - 1).to_numpy()
         return cls(cells, indices, missing_words(table.options.missing, typed))
 
+    @classmethod
+    def of_few(cls, table: Table, name: str) -> "Cells | None":
+        """A few rows' `held_cells`, with the repeats left in, as finding those would take longer than it saves."""
+        if (cells := held_cells(table, name)) is None:
+            return None
+        return cls(cells, _IN_ORDER[: len(cells)], missing_words(table.options.missing, True))
+
 
 def categories(cells: Cells, spell: Callable[[object], str] = category) -> tuple[list[str], np.ndarray]:
     """The sorted distinct categories of a column, and each row's index (n) among them."""
@@ -116,9 +126,7 @@ def typed_numbers(column: pa.Array) -> np.ndarray:
     if pa.types.is_date(column.type):
         column = column.cast(pa.timestamp("s"), safe=False)
     if pa.types.is_timestamp(column.type) or pa.types.is_duration(column.type):
-        ticks = TICKS_PER_SECOND[column.type.unit]
-        seconds, rest = np.divmod(column.cast(pa.int64()).fill_null(0).to_numpy(), ticks)
-        return np.where(column.is_null().to_numpy(zero_copy_only=False), np.nan, seconds + rest / ticks)
+        return as_seconds(column.to_numpy(zero_copy_only=False))
     if pa.types.is_floating(column.type):
         return column.to_numpy(zero_copy_only=False).astype(np.float64, copy=False)
     return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)

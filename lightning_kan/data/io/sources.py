@@ -11,7 +11,15 @@ import pyarrow as pa
 
 from lightning_kan._core.files import AnyPath, as_path, is_path
 from lightning_kan.data.errors import DataError, quoted
-from lightning_kan.data.io.arrays import NumpyFile, as_arrow, held_whole, open_memory, open_memory_labels
+from lightning_kan.data.io.arrays import (
+    NumpyFile,
+    as_arrow,
+    held_whole,
+    is_record,
+    open_memory,
+    open_memory_labels,
+    open_record,
+)
 from lightning_kan.data.io.arrow import BatchFile, ParquetFile, in_chunks, read_json_lines
 from lightning_kan.data.io.cache import cached_copy
 from lightning_kan.data.io.cells import as_text
@@ -20,7 +28,7 @@ from lightning_kan.data.io.files import File, find_files, open_file
 from lightning_kan.data.io.formats import check_text, format_of
 from lightning_kan.data.io.shards import MANIFEST, Store
 from lightning_kan.data.io.sparse import SparseRows, is_libsvm, is_sparse, read_libsvm, read_sparse_npz
-from lightning_kan.data.io.table import CsvOptions, Hints, Table, rows_in_a_chunk, untyped
+from lightning_kan.data.io.table import NO_OPTIONS, CsvOptions, Hints, Table, rows_in_a_chunk, untyped
 from lightning_kan.data.io.text import in_blocks, read_text
 from lightning_kan.data.io.workbook import read_workbook
 
@@ -60,6 +68,9 @@ class Source:
         """Yields the rows in order, some tens of megabytes at a time. All chunks have the columns of the first."""
         first = None
         for chunk in self.read_chunks():
+            if chunk.rows and (chunk.rows, chunk.origin) == (self.rows, self.origin):
+                yield chunk
+                return
             if chunk.rows:
                 first = first or replace(chunk, read=lambda _: None)
                 if {first.options.decimal, chunk.options.decimal} == {".", ","}:
@@ -79,11 +90,11 @@ def names_files(source: Any) -> bool:
 
 def open_source(source: Any, options: CsvOptions | None = None, hints: Hints | None = None) -> Source:
     """Opens files, folders and globs, by path or URL; a frame, a data set or a stream; or an (n, columns) array."""
-    options, hints = options or CsvOptions(), hints or Hints()
+    options, hints = options or NO_OPTIONS, hints or Hints()
     if is_sparse(source):
         return _sparse_source(SparseRows(source, "the sparse matrix"), options)
     if not names_files(source):
-        return _with_options(_open_memory(held_whole(source)), options)
+        return _open_memory(held_whole(source), options)
     paths = [as_path(each) for each in ([source] if is_path(source) else source)]
     origin = quoted([*map(str, paths)], 2) if len(paths) > 1 else repr(str(paths[0]))
     try:
@@ -120,6 +131,14 @@ def open_source(source: Any, options: CsvOptions | None = None, hints: Hints | N
     return Source(origin, chunks, size=sum(size for size, _ in sizes), rows=rows, files=files)
 
 
+def open_rows(source: Any, options: CsvOptions | None, hints: Hints) -> Source:
+    """Opens rows to predict for: what `open_source` does, or one record as a mapping or a pandas Series."""
+    if not is_record(source):
+        return open_source(source, options, hints)
+    table = open_record(source, options or NO_OPTIONS)
+    return Source(table.origin, lambda: [table], rows=1)
+
+
 def open_labels(labels: Any, options: CsvOptions | None = None, hints: Hints | None = None) -> Table:
     """Opens a file of labels, or labels shaped (n) or (n, labels)."""
     return open_source(labels, options, hints).whole() if is_path(labels) else open_memory_labels(labels)
@@ -129,16 +148,20 @@ def _sparse_source(rows: SparseRows, options: CsvOptions) -> Source:
     return _with_options(Source(rows.origin, rows.chunks, rows.whole, rows=rows.rows, sparse=rows), options)
 
 
-def _open_memory(source: Any) -> Source:
-    if hasattr(type(source), "collect_batches"):  # A polars LazyFrame.
-        return Source("the lazy frame", lambda: in_chunks(map(as_arrow, source.collect_batches()), "the lazy frame"))
-    if hasattr(type(source), "count_rows"):  # A pyarrow Dataset or Scanner.
-        return Source("the data set", lambda: in_chunks(source.to_batches(), "the data set"))
-    table = open_memory(source)
+def _open_memory(source: Any, options: CsvOptions) -> Source:
+    def lazy(origin: str, batches: Callable[[], Iterable[Any]]) -> Source:
+        return _with_options(Source(origin, lambda: in_chunks(batches(), origin)), options)
 
-    def chunks() -> Iterator[Table]:
-        step = rows_in_a_chunk(len(table.names))
-        return (open_memory(source, slice(start, start + step)) for start in range(0, table.rows, step))
+    if hasattr(type(source), "collect_batches"):  # A polars LazyFrame.
+        return lazy("the lazy frame", lambda: map(as_arrow, source.collect_batches()))
+    if hasattr(type(source), "count_rows"):  # A pyarrow Dataset or Scanner.
+        return lazy("the data set", source.to_batches)
+    table = open_memory(source, options=options)
+
+    def chunks() -> Iterable[Table]:
+        if table.rows <= (step := rows_in_a_chunk(len(table.names))):
+            return [table]
+        return (open_memory(source, slice(start, start + step), options) for start in range(0, table.rows, step))
 
     return Source(table.origin, chunks, lambda: table, rows=table.rows)
 
@@ -157,7 +180,7 @@ def _open_file(file: File, options: CsvOptions, hints: Hints) -> Source:
             if (rows := read_sparse_npz(stream, origin)) is not None:
                 return _sparse_source(rows, options)
     typed = ParquetFile(file) if kind == "Parquet" else _open_numpy(file)
-    part = typed.part if isinstance(typed, ParquetFile) and options == CsvOptions() else None
+    part = typed.part if isinstance(typed, ParquetFile) and options == NO_OPTIONS else None
     size = 4 * typed.rows * typed.values_in_a_row
     return _with_options(Source(origin, typed.chunks, typed.whole, size, typed.rows, read_part=part), options)
 

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import pyarrow as pa
@@ -65,6 +65,9 @@ class CsvOptions:
             raise DataError(f"csv.decimal is {self.decimal!r}; give '.' or ','")
 
 
+NO_OPTIONS = CsvOptions()
+
+
 @dataclass(frozen=True)
 class Hints:
     """Expectations of a text file before it is read. Unlike options, they give way to what the file shows.
@@ -75,7 +78,7 @@ class Hints:
     """
 
     names: Sequence[str] = ()
-    fallback: CsvOptions = CsvOptions()
+    fallback: CsvOptions = NO_OPTIONS
 
 
 def names_among(options: Iterable[object]) -> list[str]:
@@ -141,17 +144,16 @@ class Table:
     read: Callable[[int], pa.Array | pa.ChunkedArray]
     named: bool = True
     typed: bool = True
-    options: CsvOptions = CsvOptions()
+    options: CsvOptions = NO_OPTIONS
+    _positions: dict[str, int] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         check_columns(len(self.names), self.origin)
         object.__setattr__(self, "names", [*map(str, self.names)])  # A checkpoint with NumPy's strings does not load.
-        if repeated := [name for name, count in Counter(self.names).items() if count > 1]:
+        object.__setattr__(self, "_positions", dict(zip(self.names, range(len(self.names)), strict=True)))
+        if len(self._positions) < len(self.names):
+            repeated = [name for name, count in Counter(self.names).items() if count > 1]
             raise DataError(f"{self.origin} has more than one column named {quoted(repeated)}; rename or remove one")
-
-    @cached_property
-    def _positions(self) -> dict[str, int]:
-        return {name: position for position, name in enumerate(self.names)}
 
     @cached_property
     def _folded(self) -> dict[str, list[str]]:
@@ -198,6 +200,10 @@ class Table:
 
     def position(self, name: str) -> int:
         return self._positions[name]
+
+    def has(self, names: Iterable[str]) -> bool:
+        """Whether there is a column with exactly each of these names."""
+        return all(map(self._positions.__contains__, names))
 
     def preload(self, names: Sequence[str]) -> None:
         """Reads these columns ahead, in a subclass that reads several as fast as one. Here it does nothing."""

@@ -10,6 +10,7 @@ from pyarrow import types
 
 from lightning_kan.data.errors import DataError, check_columns, quoted
 from lightning_kan.data.io.cells import missing_words, typed_numbers
+from lightning_kan.data.io.held import held_values
 from lightning_kan.data.io.parsing import Parsed, looks_like_dates, parse_dates, parse_numbers
 from lightning_kan.data.io.table import Table
 
@@ -121,6 +122,8 @@ def read_values(
     table: Table, name: str, kind: str, style: str | None, size: int, *, fitting: bool = False
 ) -> np.ndarray:
     """Column `name` as floats (n, size), whichever type this table stores it as."""
+    if (held := held_values(table, name, kind)) is not None:
+        return _finite(held.astype(np.float64, copy=False)[:, None], name)
     column = table.column(name)
     if kind == "vector":
         if column.null_count == len(column):
@@ -160,7 +163,7 @@ def _checked(parsed: Parsed, text: pa.Array, name: str, kind: str, fitting: bool
 
 
 def _finite(values: np.ndarray, name: str) -> np.ndarray:
-    if np.isinf(values).any():
+    if np.count_nonzero(np.isinf(values)):
         row = int(np.isinf(values).any(axis=1).argmax())
         raise DataError(f"column {name!r} is infinite in data row {row + 1}; give a finite number, or leave it empty")
     return values

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from lightning_kan.data.encoding.categorical import Placed
 from lightning_kan.data.encoding.drift import DriftCheck, spread
-from lightning_kan.data.encoding.encoders import CLIP, Feature, Numeric, OneHot, Ordinal, Timestamp
+from lightning_kan.data.encoding.encoders import Feature, Numeric, OneHot, Ordinal, Timestamp
 from lightning_kan.data.encoding.fitting import sample_of, standardised
+from lightning_kan.data.encoding.scaling import CLIP
 from lightning_kan.data.errors import DataError, Refusals, quoted
 from lightning_kan.data.io.cells import MISSING, Cells, missing_words
 from lightning_kan.data.io.parsing import NO_VALUE
