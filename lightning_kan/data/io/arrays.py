@@ -81,7 +81,13 @@ def _frame_columns(frame: Any) -> Callable[[int], pa.Array | pa.ChunkedArray]:
     if (pandas := sys.modules.get("pandas")) is None or not isinstance(frame, pandas.DataFrame):
         return lambda position: _as_column(frame.iloc[:, position])
     held = pandas_columns(frame)
-    return HeldColumns(held.__getitem__, lambda i: _as_column(pandas.Series(held[i], dtype=held[i].dtype, copy=False)))
+
+    def read(position: int) -> pa.Array | pa.ChunkedArray:
+        column = held[position]
+        converts_itself = hasattr(column, "__arrow_array__")
+        return _as_column(column if converts_itself else pandas.Series(column, dtype=column.dtype, copy=False))
+
+    return HeldColumns(held.__getitem__, read)
 
 
 def _numpy_if_plain(column: pa.ChunkedArray) -> Any:

@@ -84,8 +84,9 @@ class Cells(NamedTuple):
         if limited:
             check_categories(len(encoded.dictionary), name)
         cells = [*encoded.dictionary.to_pylist(), None]
-        indices = encoded.indices.cast(pa.int32()).fill_null(len(cells) - 1).to_numpy()
-        return cls(cells, indices, missing_words(table.options.missing, typed))
+        indices = encoded.indices if encoded.type.index_type == pa.int32() else encoded.indices.cast(pa.int32())
+        indices = indices.fill_null(len(cells) - 1) if indices.null_count else indices
+        return cls(cells, indices.to_numpy(), missing_words(table.options.missing, typed))
 
     @classmethod
     def of_few(cls, table: Table, name: str) -> "Cells | None":

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -176,7 +177,7 @@ class Table:
             column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
         if isinstance(column, pa.ExtensionArray):
             column = column.storage
-        if pa.types.is_large_string(column.type) and len(column) > column.null_count:
+        if pa.types.is_large_string(column.type) and len(column) > column.null_count and _may_be_long(column):
             lengths = pc.binary_length(column)
             if (longest := pc.max(lengths)).as_py() > MAX_CELL_BYTES:
                 row = pc.index(lengths, longest).as_py() + 1
@@ -260,3 +261,9 @@ class Table:
         if close := difflib.get_close_matches(fold(name), self._folded, n=1):
             return f"did you mean {self._folded[close[0]][0]!r}?"
         return f"its columns are {quoted(self.names, 12)}"
+
+
+def _may_be_long(text: pa.Array) -> bool:
+    """Whether some 64 cells in a row hold more than one may, which is far quicker to tell than the longest cell."""
+    starts = np.frombuffer(text.buffers()[1], np.int64, len(text) + 1, 8 * text.offset)
+    return bool(max(np.diff(starts[::64]).max(initial=0), starts[-1] - starts[-min(64, len(starts))]) > MAX_CELL_BYTES)
