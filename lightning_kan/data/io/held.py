@@ -4,7 +4,8 @@ Each function returns None for a column that is not plain, which is then read as
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +22,8 @@ _NUMBERS = frozenset(map(np.dtype, "?bBhHiIlLqQfd"))
 _MOMENTS = frozenset(np.dtype(f"datetime64[{unit}]") for unit in TICKS_PER_SECOND)
 
 
-class HeldColumns(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class HeldColumns:
     """The `read` of a table in memory. A table whose `read` has been replaced is thus no longer taken for one.
 
     Attributes:
