@@ -46,7 +46,7 @@ def project(tmp_path_factory):
     folder = tmp_path_factory.mktemp("project")
     for name in ("lightning_kan", "callbacks", "strategies", "benchmarks"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("_lightning_kan_entry.py", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
     return folder
 
@@ -91,7 +91,8 @@ def user(environment, tmp_path):
 def test_the_wheel_holds_the_package_alone_and_it_is_read_only(project, environment, user):
     package = environment[1]
     assert sources(package) == sources(project / "lightning_kan")
-    assert next(package.parent.glob("lightning_kan-*/top_level.txt")).read_text().split() == ["lightning_kan"]
+    top_level = next(package.parent.glob("lightning_kan-*/top_level.txt")).read_text().split()
+    assert top_level == ["_lightning_kan_entry", "lightning_kan"]
     assert "PermissionError" in user("python", "-c", f"open('{package}/kan/new', 'w')", failing=True).stderr
 
 

@@ -1,4 +1,4 @@
-"""The entry point, which turns a user's mistake into one line and a non-zero exit."""
+"""The program's `main`, which turns a user's mistake into one line and a non-zero exit."""
 
 import logging
 import os
@@ -22,10 +22,11 @@ from lightning_kan.cli.choice import choose
 from lightning_kan.cli.compare import run_compare
 from lightning_kan.cli.convert import run_convert
 from lightning_kan.cli.export import run_export
-from lightning_kan.cli.parser import OVERVIEW, UsageError
+from lightning_kan.cli.parser import UsageError
 from lightning_kan.cli.plan import run_plan
 from lightning_kan.cli.program import Program, SolverProgram
 from lightning_kan.cli.recommend import run_recommend
+from lightning_kan.cli.usage import short_answer
 from lightning_kan.data import TableDataModule
 from lightning_kan.matrix import RankLostError
 from lightning_kan.strategies import WorkerError
@@ -47,10 +48,8 @@ def main() -> None:
     set_parsing_settings(config_read_mode_fsspec_enabled=True)
     try:
         with quiet.for_a_run(), _warnings_as_lines():
-            if arguments in ([], ["-h"], ["--help"]):
-                print(OVERVIEW)
-            elif arguments == ["--version"]:
-                print(f"lightning-kan {__version__}")
+            if (answer := short_answer(arguments, __version__)) is not None:
+                print(answer)
             elif arguments[0] in _OWN_PARSERS:
                 _OWN_PARSERS[arguments[0]](arguments[1:])
             else:

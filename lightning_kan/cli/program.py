@@ -14,8 +14,9 @@ from lightning_kan._core.files import AnyPath
 from lightning_kan._core.hyperparameters import chosen_options, inherited_options
 from lightning_kan._lightning.trainer import callbacks
 from lightning_kan.cli.choice import Choice
-from lightning_kan.cli.parser import DESCRIPTIONS, Parser, UsageError, checked_output
+from lightning_kan.cli.parser import Parser, UsageError, checked_output
 from lightning_kan.cli.scores_file import ScoresWriter, open_scores, write_tables
+from lightning_kan.cli.usage import DESCRIPTIONS
 from lightning_kan.data import TableDataModule
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.models import KANClassifier
@@ -64,6 +65,7 @@ class Program(LightningCLI):
         which = "resume from, such as run/last.ckpt" if command == "fit" else "use, such as run/best.ckpt"
         parser.add_argument("--ckpt_path", type=str | None, default=None, help=f"The checkpoint to {which}.")
         if command == "fit":
+            parser.add_argument("--help_all", action="help", help="Show every option, and exit.")
             parser.add_argument("--out", type=str, default="run", help="The run folder or URL. For a resume, its own.")
             parser.add_argument(
                 "--warm_start",

@@ -146,7 +146,8 @@ def _shown(default):
 
 
 def _flags():
-    lines = [f"{command} {flag}" for command in COMMANDS for flag in _flags_in_help(command, "--help")]
+    asking = dict.fromkeys(COMMANDS, "--help") | {"fit": "--help_all"}
+    lines = [f"{command} {flag}" for command in COMMANDS for flag in _flags_in_help(command, asking[command])]
     for name, kind in sorted((kind.__name__, kind) for kind in MODELS.values()):
         flags = _flags_in_help("fit", "--model.help", name)
         if hasattr(kind, "data_class") and kind.data_class.__name__ != "TableDataModule":
