@@ -1,8 +1,11 @@
 """Sorts the columns of x into flags, counts and curves for the `tabular` recipe, and places their knots."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+
+from lightning_kan.models.ordering import SortedColumn, count_below, run_starts, sorted_blocks
 
 FINE_GRIDS = 64
 
@@ -38,8 +41,8 @@ class Columns:
 
 def count_distinct(x: np.ndarray) -> np.ndarray:
     """Return the number of values in each column of x (n, features)."""
-    ordered = np.sort(x, axis=0)
-    return 1 + np.count_nonzero(ordered[1:] != ordered[:-1], axis=0)
+    counts = [1 + np.count_nonzero(column[1:] != column[:-1]) for block in sorted_blocks(x) for column in block]
+    return np.array(counts, np.int64)
 
 
 def is_wide(distinct: np.ndarray) -> bool:
@@ -54,38 +57,45 @@ def sort_columns(x: np.ndarray, y: np.ndarray, smooth_from: int) -> Columns:
     few = distinct <= (min(_FEW_VALUES, max(2, len(x) // 16)) if wide else 2)
     flags, counts, curves = (np.flatnonzero(kind).tolist() for kind in (distinct <= 2, few & (distinct > 2), ~few))
     tried = [] if wide else [column for column in curves if column < smooth_from]
-    scores = {column: roughness(x[:, column], y[:, :_TARGETS_TO_JUDGE_BY]) for column in tried}
+    targets = [] if wide else [*_standardised_targets(y[:, :_TARGETS_TO_JUDGE_BY])]
+    scores = {column: _roughness(x[:, column].copy(), targets) for column in tried}
     roughest = sorted(scores, key=lambda column: -scores[column])[:_MOST_FINE]
     return Columns(flags, counts, curves, sorted(column for column in roughest if scores[column] > _ROUGH), wide)
 
 
-def knots(values: np.ndarray, count: int, by_rows: float) -> np.ndarray:
+def knots(column: SortedColumn, count: int, by_rows: float) -> np.ndarray:
     """Return (2, count): some of the values in order, and their ranks from 0 to 1. The last is repeated to fill up.
 
     A rank is `by_rows` parts the value's quantile among the rows, and for the rest its quantile among the distinct
     values. The first alone would squeeze all that is left of a column that is mostly zeros into one knot.
     """
-    distinct, times = np.unique(values, return_counts=True)
-    middles = np.cumsum(times) - times / 2 - times[0] / 2
+    distinct, ends = column.distinct, np.append(column.starts[1:], len(column.values))
+    middles = (column.starts + ends - ends[0]) / 2
     ranks = by_rows * middles / max(middles[-1], 1) + (1 - by_rows) * np.linspace(0, 1, len(distinct))
     chosen = np.arange(len(distinct))
     if len(distinct) > count:
         chosen = np.unique(np.searchsorted(ranks, np.linspace(0, 1, count)).clip(0, len(distinct) - 1))
-    chosen = np.pad(chosen, (0, count - len(chosen)), mode="edge")
+    chosen = chosen.take(np.arange(count), mode="clip")
     return np.stack([distinct[chosen], ranks[chosen]])
 
 
-def roughness(values: np.ndarray, y: np.ndarray) -> float:
-    """Return a z-score of how far a target's mean in each fine bin is from that of its two neighbours."""
-    distinct, codes = np.unique(values, return_inverse=True)
-    bins, scores = np.rint(codes * ((FINE_GRIDS - 1) / max(len(distinct) - 1, 1))).astype(np.int64), [0.0]
+def _standardised_targets(y: np.ndarray) -> Iterator[tuple[np.ndarray | slice, np.ndarray]]:
+    """Yield the rows that have each target, and its z-scores there. A constant target is left out."""
     for target in y.T:
         known = ~np.isnan(target)
-        where, target = bins[known], target[known].astype(np.float64)
-        rows = np.bincount(where)
-        if np.count_nonzero(rows) < 3 or target.min() == target.max():
+        if len(values := target[known].astype(np.float64)) and values.min() < values.max():
+            yield slice(None) if known.all() else known, (values - values.mean()) / values.std()
+
+
+def _roughness(values: np.ndarray, targets: list[tuple[np.ndarray | slice, np.ndarray]]) -> float:
+    """Return a z-score of how far a target's mean in each fine bin is from that of its two neighbours."""
+    distinct = (ordered := np.sort(values))[run_starts(ordered)]
+    of_distinct = np.rint(np.arange(len(distinct)) * ((FINE_GRIDS - 1) / max(len(distinct) - 1, 1)))
+    bins, scores = count_below(distinct[:-1][of_distinct[1:] > of_distinct[:-1]], values).astype(np.intp), [0.0]
+    for known, target in targets:
+        rows = np.bincount(where := bins[known])
+        if np.count_nonzero(rows) < 3:
             continue
-        target = (target - target.mean()) / target.std()
         mean, square = (np.bincount(where, power)[rows > 0] / rows[rows > 0] for power in (target, target**2))
         # A bin of few rows, or of equal ones, says little of its own noise.
         noise = np.maximum(square - mean**2, 1.0) / rows[rows > 0]

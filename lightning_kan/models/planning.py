@@ -139,7 +139,7 @@ def _draw_tabular(plan: Plan, x: Tensor, y: Tensor, data: TrainingData, options:
     backend = "plain" if options.backend == "plain" else "auto"
     pilot = TabularKAN(plan, num_grids=options.num_grids, dropout=0.0, backend=backend).to(x.dtype)
     pilot.load_tables(made.tables)
-    pilot.fit_to(numbers.double(), objective_for(plan).best_constant())
+    pilot.fit_to(numbers, objective_for(plan).best_constant())
     buffers = {name: value for name, value in pilot.named_buffers() if not name.startswith("layers.")}
     return Draft(replace(plan, rows=len(x), signal=_signal(pilot, plan, x, y.to(x.dtype))), buffers, made.tables)
 

@@ -33,11 +33,10 @@ def sample_rows(loading: Loading) -> Sample | None:
     """Return some rows, or None if there are none. They neither depend on the random state nor change it."""
     with _fixed_random_state():
         loader = _shuffled(loading())
-        xs, ys, rows = [], [], 0
+        held, rows = [], 0
         for batch in loader:
-            x, y, _ = _checked(batch)
-            xs.append(x.double())
-            ys.append(y)
+            held.append(_checked(batch))
+            x = held[-1][0]
             if (rows := rows + len(x)) >= min(_MOST_ROWS, max(_FEWEST_ROWS, _MOST_VALUES // x.shape[1])):
                 break
     if rows == 0:
@@ -46,7 +45,7 @@ def sample_rows(loading: Loading) -> Sample | None:
         batches = len(loader)
     except TypeError:
         batches = None
-    return Sample(torch.cat(xs), torch.cat(ys), len(batch) == 3, batches)
+    return Sample(*_joined(held)[:2], len(batch) == 3, batches)
 
 
 def all_rows(loading: Loading) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -67,6 +66,10 @@ def all_rows(loading: Loading) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
 
 def _joined(batches: list[tuple[Tensor, Tensor, Tensor]]) -> tuple[Tensor, Tensor, Tensor]:
     x, y, weights = map(torch.cat, zip(*batches, strict=True))
+    # A sum is several times as fast as `isfinite`, but may overflow.
+    if not x.sum().isfinite() and len(columns := (~x.isfinite()).any(0).nonzero()):
+        column = int(columns[0])
+        raise DataError(f"feature {column} holds NaN or infinity: fill it in, or let TableDataModule(x, y) do so")
     return x, y, weights
 
 
@@ -102,9 +105,6 @@ def _checked(batch: Any) -> tuple[Tensor, Tensor, Tensor]:
     x, y, weight = x.cpu(), y.cpu(), weights[0].cpu() if weights else torch.ones(len(x))
     if weights and not weight.all():
         x, y, weight = x[weight != 0], y[weight != 0], weight[weight != 0]
-    if not x.isfinite().all():
-        column = int((~x.isfinite()).any(0).nonzero()[0])
-        raise DataError(f"feature {column} holds NaN or infinity: fill it in, or let TableDataModule(x, y) do so")
     return x, y if y.ndim == 2 else y[:, None], weight
 
 

@@ -11,10 +11,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from lightning_kan.data.encoding.outliers import without_outliers
 from lightning_kan.kan import FastKANLayer, backends, plain
 from lightning_kan.models.columns import FINE_GRIDS, Columns
 from lightning_kan.models.derived import DerivedColumns, Tables
+from lightning_kan.models.ordering import sorted_columns
 from lightning_kan.models.plan import Gains, Plan
 from lightning_kan.models.terms import Counted, Ranked, Standardised, Term
 
@@ -138,16 +138,18 @@ class FirstLayer(nn.Module):
             self.bases.append(Basis(len(columns.fine), outputs, FINE_GRIDS, share * gains.fine, backend))
 
     def fit_to(self, x: Tensor) -> None:
-        inliers = [without_outliers(column) for column in x.T.contiguous().numpy()]
+        columns = [*sorted_columns(x.numpy())]
+        inliers = [column.inliers() for column in columns]
         for term in self.modules():
             if isinstance(term, Term):
-                term.fit(x, inliers)
+                term.fit(columns, inliers)
         x = x[:: 1 + len(x) // _ROWS_TO_CENTRE_BY]
         for part in x.split(1 + _VALUES_AT_A_TIME // x.shape[1]):
             lines, curved = self._expand(part)
             self.means += lines.sum(0) / len(x)
             for basis, z in zip(self.bases, curved, strict=False):
-                basis.get_buffer("means").add_(basis.get_submodule("rbf")(z).sum(0).flatten() / len(x))
+                assert isinstance(basis, Basis)
+                basis.means += basis.summed_gaussians(z) / len(x)
 
     def forward(self, x: Tensor) -> Tensor:
         # Under DeepSpeed the weights may be in half precision while the buffers are not.
@@ -183,6 +185,12 @@ class Basis(FastKANLayer):
         )
         self.gain = gain
         self.register_buffer("means", torch.zeros(inputs * grids))
+
+    def summed_gaussians(self, x: Tensor) -> Tensor:
+        """Sum each Gaussian over the rows of x (n, inputs). The tails are cut, since `exp` is slow to underflow."""
+        distances = ((x - centre).div_(self.rbf.denominator) for centre in self.rbf.grid)
+        sums = [each.square_().clamp_(max=60).neg_().exp_().sum(0) for each in distances]
+        return torch.stack(sums, 1).flatten()
 
     def forward(self, x: Tensor, use_layernorm: bool = False, gates: Tensor | None = None) -> Tensor:
         weight, grids = self.spline_linear.weight, len(self.rbf.grid)

@@ -13,11 +13,13 @@ The means are smoothed as by Micci-Barreca (2001), with each column's prior weig
 
 from collections.abc import Callable, Iterable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_kan.data.splits import FOLDS
 from lightning_kan.models.derived import DerivedColumns, Tables
+from lightning_kan.models.ordering import run_starts
 
 Chunks = Callable[[], Iterable[tuple[Tensor, Tensor, Tensor]]]
 """Yields all the training rows, mixed: x, the standardised targets (n, outputs) with 0 for none, and weights (n)."""
@@ -54,31 +56,43 @@ def recount_tables(columns: DerivedColumns, chunks: Chunks) -> None:
 def _keys_and_medians(columns: DerivedColumns, chunks: Chunks) -> Tables:
     """Return `keys` and `medians`. Of too many pairs of levels the first are kept, which favours the common ones."""
     derived, generator = columns.derived, torch.Generator().manual_seed(0)
-    keys = [torch.empty(0, dtype=torch.int64)] * len(derived.pairs)
+    keys = [np.empty(0, np.int64)] * len(derived.pairs)
     sizes = [derived.all_levels[category] for _, category, _, _ in derived.deviations]
     # Each value lands in a random place of its level's row, which so holds a sample of them.
-    held = torch.full((sum(sizes), min(max(_VALUES_FOR_MEDIANS // max(sum(sizes), 1), 8), 1024)), torch.nan)
+    held = np.full((sum(sizes), min(max(_VALUES_FOR_MEDIANS // max(sum(sizes), 1), 8), 1024)), np.nan, np.float32)
     rows = 0
     for x, _, _ in chunks():
         numbers, codes = columns.read(x)
-        for pair, found in enumerate(columns.pair_keys(codes).T if keys else ()):
+        for pair, found in enumerate(columns.pair_keys(codes).numpy().T if keys else ()):
             if (room := _MOST_KEYS // len(keys) - len(keys[pair])) > 0:
-                new = found[(found >= 0) & ~torch.isin(found, keys[pair])]
-                new = new if len(new.unique()) <= room else new[:room]
-                keys[pair] = torch.cat([keys[pair], new]).unique()
+                joined = _distinct(np.concatenate([keys[pair], found := found[found >= 0]]))
+                if len(joined) > len(keys[pair]) + room:
+                    joined = _distinct(np.concatenate([keys[pair], found[~np.isin(found, keys[pair])][:room]]))
+                keys[pair] = joined
         if sizes:
             values, levels = columns.compared(columns.with_contrasts(numbers), codes)
             places = torch.randint(held.shape[1], levels.shape, generator=generator)
-            held.numpy()[levels.numpy(), places.numpy()] = values.numpy()
+            held[levels.numpy(), places.numpy()] = values.numpy()
         if (rows := rows + len(x)) >= _ROWS_TO_FIND_KEYS_IN:
             break
-    medians = []
-    for part in held.split(sizes) if sizes else ():
-        count, overall = (~part.isnan()).sum(1), part.nanmedian().nan_to_num()
-        count[0] = 0
-        medians.append((part.nanmedian(1).values.nan_to_num() * count + overall / 2) / (count + 0.5))
-    end = torch.tensor([torch.iinfo(torch.int64).max])
-    return {"keys": torch.cat([*keys, end]), "medians": torch.cat([*medians, torch.empty(0)]).float()}
+    medians = [_smoothed_medians(part) for part in np.split(held, np.cumsum(sizes, dtype=int))[:-1]]
+    all_keys = torch.from_numpy(np.concatenate([*keys, [np.iinfo(np.int64).max]]))
+    return {"keys": all_keys, "medians": torch.from_numpy(np.concatenate([*medians, []])).float()}
+
+
+def _smoothed_medians(held: np.ndarray) -> np.ndarray:
+    """Return each row's median, drawn towards that of all. NaN marks no value, and row 0 is for unseen levels."""
+    values, counts = np.sort(held[known := ~np.isnan(held)]), np.count_nonzero(known, axis=1)
+    overall = np.nan_to_num(values[(len(values) - 1) // 2]) if len(values) else 0.0
+    own = np.sort(held)[np.arange(len(held)), (counts - 1) // 2]
+    weights = np.append(0, counts[1:]).astype(np.float32)
+    return (np.nan_to_num(own) * weights + overall / 2) / (weights + 0.5)
+
+
+def _distinct(keys: np.ndarray) -> np.ndarray:
+    """`np.unique`, which would hash them before it sorts."""
+    keys.sort()
+    return keys[run_starts(keys)]
 
 
 def _sums_by_fold(columns: DerivedColumns, chunks: Chunks) -> Tensor:
@@ -89,7 +103,7 @@ def _sums_by_fold(columns: DerivedColumns, chunks: Chunks) -> Tensor:
     for x, targets, weights in chunks():
         places = columns.slots(columns.read(x)[1]) * FOLDS + columns.folds(x)[:, None]
         for total, values in zip(sums, (weights, *(targets[:, derived.outputs].T * weights)), strict=True):
-            total.index_add_(0, places.flatten(), values.double().repeat_interleave(places.shape[1]))
+            total.index_add_(0, places.flatten(), values.double()[:, None].expand(places.shape).flatten())
     folds = sums.float().view(len(sums), slots, FOLDS).transpose(0, 1).contiguous()
     folds[levels.cumsum(0) - levels] = 0  # Unseen levels have nothing in common.
     return folds

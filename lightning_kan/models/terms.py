@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lightning_kan.data.encoding.outliers import moments
 from lightning_kan.kan.backends import is_exporting
 from lightning_kan.models.columns import knots
+from lightning_kan.models.ordering import SortedColumn, quantiles
 
 _CLIP = 3.0
 _REACH = 2.0
@@ -28,8 +29,8 @@ class Term(nn.Module, ABC):
         self.register_buffer("columns", torch.tensor(columns, dtype=torch.int64), persistent=False)
 
     @abstractmethod
-    def fit(self, x: Tensor, inliers: Sequence[np.ndarray]) -> None:
-        """Set the buffers from float64 training rows x. `inliers` holds each of its columns without outliers."""
+    def fit(self, columns: Sequence[SortedColumn], inliers: Sequence[np.ndarray]) -> None:
+        """Set the buffers from all the columns of some training rows. `inliers` holds each without outliers, in order."""
 
     def _chosen(self, x: Tensor) -> Tensor:
         return x if self._takes_all else x.gather(1, self.columns.expand(x.shape[0], -1))
@@ -57,7 +58,7 @@ class Standardised(ScaledTerm):
         super().__init__(columns, features)
         self._robust = robust
 
-    def fit(self, x: Tensor, inliers: Sequence[np.ndarray]) -> None:
+    def fit(self, columns: Sequence[SortedColumn], inliers: Sequence[np.ndarray]) -> None:
         measure = _quartiles if self._robust else moments
         centre, spread = torch.tensor([measure(inliers[i]) for i in self.columns.tolist()], dtype=torch.float64).T
         self.shift.copy_(centre)
@@ -70,13 +71,16 @@ class Standardised(ScaledTerm):
 class Counted(ScaledTerm):
     """Log counts: `log(1 + steps)`, where a step is from the lowest value to the next. A flag is 0 or log 2."""
 
-    def fit(self, x: Tensor, inliers: Sequence[np.ndarray]) -> None:
-        bulks, x = [inliers[i] for i in self.columns.tolist()], self._chosen(x)
-        lowest, span = torch.tensor([(bulk.min(), np.ptp(bulk)) for bulk in bulks], dtype=torch.float64).T
-        step = torch.where(x > lowest, x - lowest, torch.inf).amin(0).maximum(span / 64)
+    def fit(self, columns: Sequence[SortedColumn], inliers: Sequence[np.ndarray]) -> None:
+        found = []
+        for i in self.columns.tolist():
+            low, distinct = inliers[i][0], columns[i].distinct
+            above = distinct[distinct.searchsorted(low, "right") :]
+            found.append((low, inliers[i][-1] - low, above[0] - low if len(above) else np.inf))
+        lowest, span, step = torch.from_numpy(np.array(found)).T
         self.shift.copy_(lowest)
         # A column that is constant in these rows may be a rare flag.
-        self.scale.copy_(torch.where(span > 0, 1 / step, 1.0))
+        self.scale.copy_(torch.where(span > 0, 1 / step.maximum(span / 64), 1.0))
 
     def forward(self, x: Tensor) -> Tensor:
         steps = (self._chosen(x) - self.shift).mul_(self.scale)
@@ -95,8 +99,8 @@ class Ranked(Term):
         self.register_buffer("knots", torch.zeros(self.width, count))
         self.register_buffer("ranks", torch.zeros(self.width, count))
 
-    def fit(self, x: Tensor, inliers: Sequence[np.ndarray]) -> None:
-        found = np.stack([knots(column, self.knots.shape[1], self._by_rows) for column in self._chosen(x).numpy().T])
+    def fit(self, columns: Sequence[SortedColumn], inliers: Sequence[np.ndarray]) -> None:
+        found = np.stack([knots(columns[i], self.knots.shape[1], self._by_rows) for i in self.columns.tolist()])
         self.knots.copy_(torch.from_numpy(found[:, 0]))
         self.ranks.copy_(torch.from_numpy(found[:, 1]) * 2 * _REACH - _REACH)
 
@@ -111,6 +115,6 @@ class Ranked(Term):
         return (self.ranks.gather(1, below) + along * (self.ranks[:, 1:] - self.ranks[:, :-1]).gather(1, below)).T
 
 
-def _quartiles(values: np.ndarray) -> tuple[float, float]:
-    low, middle, high = np.quantile(values, [0.25, 0.5, 0.75])
-    return middle, high - low if high > low else np.ptp(values) / 2
+def _quartiles(ordered: np.ndarray) -> tuple[float, float]:
+    low, middle, high = quantiles(ordered, [0.25, 0.5, 0.75])
+    return middle, high - low if high > low else (ordered[-1] - ordered[0]) / 2
