@@ -84,6 +84,8 @@ def curves(found: Sequence[Curve], output_names: list[str], response: str) -> Fi
         first = first or axes
         axes.set(xlabel=shown(curve.name), ylabel="" if place % across else response)
         axes.grid(alpha=0.3)
+        axes.locator_params(nbins=5)
+        axes.tick_params(labelleft=not place % across)
         _draw_curve(axes, curve)
     if first is not None and len(names) > 1:
         figure.legend(first.lines[: len(names)], names, loc="outside right center")
@@ -91,8 +93,11 @@ def curves(found: Sequence[Curve], output_names: list[str], response: str) -> Fi
 
 
 def save(figure: Figure, path: AnyPath) -> AnyPath:
+    if (engine := figure.get_layout_engine()) is not None:  # With one, `savefig` would draw everything twice.
+        engine.execute(figure)
+        figure.set_layout_engine(None)
     with replacing(path) as file:
-        figure.savefig(file, format="png")
+        figure.savefig(file, format="png", pil_kwargs={"compress_level": 3})
     return path
 
 
@@ -112,7 +117,8 @@ def _draw_curve(axes: Axes, curve: Curve) -> None:
 
 def one_plot(title: str, height: float = 4) -> tuple[Figure, Axes]:
     figure = Figure(figsize=(6.5, height), dpi=110, layout="constrained")
-    axes = figure.add_subplot(title=title, axisbelow=True)
+    axes = figure.add_subplot(axisbelow=True)
+    axes.set_title(title, y=1)  # Given no place, it measures every tick to find one.
     axes.grid(alpha=0.3)
     return figure, axes
 

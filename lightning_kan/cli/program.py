@@ -20,9 +20,11 @@ from lightning_kan.cli.usage import DESCRIPTIONS
 from lightning_kan.data import TableDataModule
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.models import KANClassifier
-from lightning_kan.runs.run import Run, SolverRun, with_default_strategy
+from lightning_kan.runs.run import Run, SolverRun, with_default_strategy, with_progress
 from lightning_kan.runs.warm_start import load_weights
 from lightning_kan.solvers import Solver
+
+_PREDICTION_ROWS, _PREDICTION_VALUES = 4096, 1 << 21
 
 
 class Program(LightningCLI):
@@ -126,7 +128,7 @@ class Program(LightningCLI):
                 return self._run.trainer
             # One process sees every row once and in order, whatever strategy trained the model.
             options |= {"strategy": "auto", "logger": options["logger"] or False, "enable_checkpointing": None}
-            return Trainer(**with_default_strategy(options))
+            return Trainer(**with_progress(with_default_strategy(options)))
         except TypeError as error:  # Which is how Lightning refuses some values of `devices`.
             raise UsageError(f"a --trainer option is wrong: {error}") from error
 
@@ -166,6 +168,10 @@ class Program(LightningCLI):
 
     def _write_scores(self, model: LightningModule, datamodule: TableDataModule, out: AnyPath) -> int:
         self._load(model, datamodule)
+        # The default suits training. Here the Trainer's work for each batch would rival the model's.
+        if datamodule.batch_size == self._subparsers["predict"].get_default("data.batch_size"):
+            fitting = min(_PREDICTION_ROWS, _PREDICTION_VALUES // datamodule.preprocessing.width)
+            datamodule.batch_size = max(datamodule.batch_size, fitting)
         with open_scores(out) as write:
             writer = ScoresWriter(write, datamodule.preprocessing.output_names, datamodule.row_ids())
             callbacks(self.trainer).append(writer)

@@ -1,13 +1,12 @@
 """The output of `lightning-kan predict`."""
 
-import csv
-import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import islice
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
@@ -15,9 +14,10 @@ from lightning_kan._core.files import AnyPath, replacing
 
 Write = Callable[[pa.Table], None]
 
-_ROWS_AT_A_TIME = 1 << 16
+_ROWS_AT_A_TIME, _CELLS_AT_A_TIME = 1 << 16, 1 << 20
 _ROWS_IN_A_SHEET = 1_048_576
-_FORMULA = re.compile(r"[\t\r]|\s*(?![-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\Z)[-+=@]")
+_FORMULA = r"^([\t\r]|[\s\pZ\v\x1c-\x1f\x85]*[-+=@])"
+_NUMBER = r"^ *[-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 
 
 class ScoresWriter(Callback):
@@ -81,30 +81,45 @@ def write_tables(path: AnyPath, tables: pa.Table | Iterable[pa.Table]) -> int:
     return rows
 
 
-def _rows(table: pa.Table, *, header: bool) -> Iterator[Any]:
-    if header:
-        yield table.column_names
-    yield from zip(*(column.to_pylist() for column in table.columns), strict=True)
-
-
 @contextmanager
 def _csv(path: AnyPath) -> Iterator[Write]:
-    def as_cell(value: Any) -> Any:
-        # A spreadsheet would run this as a formula. After an apostrophe it stays text.
-        return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
-
-    with replacing(path, text=True) as file:
-        # Quoted, since a spreadsheet that splits at semicolons would otherwise find a formula within a cell.
-        plain, quoting = (
-            csv.writer(file, lineterminator="\n", quoting=how) for how in (csv.QUOTE_MINIMAL, csv.QUOTE_NONNUMERIC)
-        )
+    with replacing(path) as file:
 
         def write(table: pa.Table) -> None:
-            for row in _rows(table, header=file.tell() == 0):
-                splits = any(isinstance(value, str) and re.search("[;\t\r]", value) for value in row)
-                (quoting if splits else plain).writerow(map(as_cell, row))
+            if file.tell() == 0:
+                file.write(_lines([pa.array([name]) for name in table.column_names]))
+            for batch in table.combine_chunks().to_batches(1 + _CELLS_AT_A_TIME // table.num_columns):
+                file.write(_lines(batch.columns))
 
         yield write
+
+
+def _lines(columns: list[pa.Array]) -> pa.Buffer:
+    """Return rows as CSV. Arrow's own writer would quote all text or none."""
+    cells = [column.cast(pa.string()).fill_null("") for column in columns]
+    is_number = (pa.types.is_integer(column.type) or pa.types.is_floating(column.type) for column in columns)
+    texts, splits = [place for place, numeric in enumerate(is_number) if not numeric], pa.scalar(False)
+    for place in texts:
+        # Such a row's text is quoted, since a spreadsheet that splits at semicolons would find a formula within a cell.
+        splits = pc.or_(splits, pc.match_substring_regex(cells[place], r"[;\t\r]"))
+    for place in texts:
+        cell = _defused(cells[place])
+        quoted = pc.or_(splits, pc.match_substring_regex(cell, r'[,"\n]'))
+        cells[place] = _wrapped(pc.replace_substring(cell, '"', '""'), quoted, '"', '"')
+    rows = pc.binary_join_element_wise(*cells, ",")
+    rows = _wrapped(rows, pc.equal(rows, ""), '"', '"')  # A reader would skip an empty line.
+    lines = pa.ListArray.from_arrays([0, len(rows)], pc.binary_join_element_wise(rows, "\n", ""))
+    return pc.binary_join(lines, "")[0].as_buffer()
+
+
+def _defused(text: pa.Array) -> pa.Array:
+    """Put an apostrophe before what a spreadsheet would run as a formula, so that it stays text."""
+    runs = pc.and_not(pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _NUMBER))
+    return _wrapped(text, runs, "'", "")
+
+
+def _wrapped(text: pa.Array, chosen: pa.Array, before: str, after: str) -> pa.Array:
+    return pc.replace_with_mask(text, chosen, pc.binary_join_element_wise(before, text.filter(chosen), after, ""))
 
 
 @contextmanager
@@ -143,7 +158,9 @@ def _workbook(path: AnyPath) -> Iterator[Write]:
         nonlocal rows
         if rows + len(table) >= _ROWS_IN_A_SHEET:
             raise ValueError(f"a sheet holds at most {_ROWS_IN_A_SHEET:,} rows: write CSV or Parquet")
-        for row in _rows(table, header=rows == 0):
+        if rows == 0:
+            sheet.append([*map(as_cell, table.column_names)])
+        for row in zip(*(column.to_pylist() for column in table.columns), strict=True):
             sheet.append([*map(as_cell, row)])
         rows += len(table)
 

@@ -189,13 +189,17 @@ class Input:
         source = self._open_source()
         if self._choices.id_column is None and self._preprocessing.id_column is None and not source.converted:
             return None
-        table = self._preprocessing.align(source.whole() if source.converted else next(source.chunks()))
+        if source.converted or self._needs_converting:
+            table = self._preprocessing.align(source.whole() if source.converted else next(source.chunks()))
+            chunks = source.chunks()
+        else:  # The features come from the same reading.
+            chunks = iter([table := self._open()])
         if (name := self._id_column(table)) is None:
             return None
         if isinstance(table, StoredTable) and not table.stored(name).is_exact:
             raise DataError(f"column {name!r} was rounded in {table.origin}; convert the table with it as id_column")
         position = table.position(name)
-        columns = (as_text(chunk.column(chunk.names[position])) for chunk in source.chunks())
+        columns = (as_text(chunk.column(chunk.names[position])) for chunk in chunks)
         return name, (cell for column in columns for cell in column.to_pylist())
 
     @property

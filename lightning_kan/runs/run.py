@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelSummary, ProgressBar
 from lightning.pytorch.loggers import Logger
 
 from lightning_kan._core.checkpoint import BEST, read_any_checkpoint, score_in, stamp
@@ -17,6 +18,7 @@ from lightning_kan._lightning.trainer import datamodule, first_device, is_fast_d
 from lightning_kan.callbacks import BackgroundAUPR, BackgroundRMSE, BestCheckpoint, JobReport, Plots, ScalingReport
 from lightning_kan.callbacks.background import BackgroundScore
 from lightning_kan.callbacks.plots import PLOTS
+from lightning_kan.callbacks.progress import ModelSize, Progress
 from lightning_kan.callbacks.scoring import Scorer
 from lightning_kan.callbacks.snapshot import Stamper
 from lightning_kan.data import TableDataModule
@@ -34,6 +36,14 @@ def with_default_strategy(options: dict[str, Any]) -> dict[str, Any]:
     return options | {"strategy": "kan_ps"} if device.type in ("cpu", "cuda") else options
 
 
+def with_progress(options: dict[str, Any]) -> dict[str, Any]:
+    """Return Trainer options with our progress bar, unless they turn the bar off or bring one."""
+    callbacks = _as_list(options.get("callbacks"), Callback)
+    if options.get("enable_progress_bar") is not False and not options.get("barebones"):
+        _find_or_add(callbacks, ProgressBar, Progress)
+    return options | {"callbacks": callbacks}
+
+
 class Run:
     """One fit of `model` into `folder`. Our callbacks are added to `trainer_options` unless they are there.
 
@@ -45,11 +55,11 @@ class Run:
         """After `fit`, on rank 0, it holds the best weights. Under DeepSpeed it is then a whole copy."""
         self.folder = RunFolder(folder)
         self._background: BackgroundScore | None = None
-        options = dict(with_default_strategy(trainer_options))
-        options["callbacks"] = callbacks = [
-            _OpenFolder(self.folder, config),
-            *_as_list(options.get("callbacks"), Callback),
-        ]
+        options = with_progress(with_default_strategy(trainer_options))
+        (callbacks := options["callbacks"]).insert(0, _OpenFolder(self.folder, config))
+        if options.get("enable_model_summary") is not False and model.example_input_array is None:
+            _find_or_add(callbacks, ModelSummary, ModelSize)
+            options["enable_model_summary"] = False
         self._best = _find_or_add(callbacks, BestCheckpoint)
         self._best.folder = self._best.folder or self.folder.path.absolute()
         self._add_callbacks(callbacks)

@@ -1,6 +1,7 @@
 import csv
 import importlib.metadata
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -42,6 +43,7 @@ def test_fit_on_two_workers_then_validate_test_and_predict(cli, table):
     assert result["rows_per_second"] == pytest.approx(3 * 360 / result["fit_seconds"])
     assert result["best_val_aupr"] == max(score for _, score in logged("val/aupr")) > 0.6
     assert output.endswith("best.ckpt\n")
+    assert "\r" not in output
 
     table.drop(columns=["label", "split"]).iloc[:, ::-1].to_csv("new.csv", index=False)
     cli("predict --ckpt_path run/best.ckpt --data.path new.csv --out scores.csv --trainer.devices 3")
@@ -314,6 +316,19 @@ def test_testing_on_the_training_rows_is_remarked_on(cli, table, caplog):
         assert caplog.text.count("the training rows are scored too") == remarks
 
 
-def test_the_overview_and_the_version(cli):
+@pytest.mark.parametrize("line", ["--version", "--help", "fit --help"])
+def test_the_version_and_the_short_help_need_no_torch(cli, line):
+    program = "import sys, _lightning_kan_entry as entry; entry.main(); assert 'torch' not in sys.modules"
+    done = subprocess.run(
+        [sys.executable, "-c", program, *line.split()], cwd=ROOT, capture_output=True, text=True, timeout=60
+    )
+    assert (done.returncode, done.stdout) == (0, cli(line)), done.stderr
+
+
+def test_the_overview_the_version_and_the_usual_options(cli, capsys):
     assert all(f"\n  {command} " in cli("") for command in ("fit", "predict", "convert", "plan"))
     assert cli("--version") == f"lightning-kan {importlib.metadata.version('lightning-kan')}\n"
+    usual = set(re.findall(r"^  (--\S+)", cli("fit --help"), re.M))
+    with pytest.raises(SystemExit, match="0"):
+        cli("fit --help_all")
+    assert {"--data.path"} < usual < set(re.findall(r"--[\w.]+", capsys.readouterr().out))
