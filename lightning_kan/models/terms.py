@@ -30,7 +30,7 @@ class Term(nn.Module, ABC):
 
     @abstractmethod
     def fit(self, columns: Sequence[SortedColumn], inliers: Sequence[np.ndarray]) -> None:
-        """Set the buffers from all the columns of some training rows. `inliers` holds each without outliers, in order."""
+        """Set the buffers from all columns of some training rows. `inliers` has each without outliers, in order."""
 
     def _chosen(self, x: Tensor) -> Tensor:
         return x if self._takes_all else x.gather(1, self.columns.expand(x.shape[0], -1))

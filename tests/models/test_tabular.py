@@ -14,6 +14,7 @@ from lightning_kan.models.calibration import Calibration
 from lightning_kan.models.columns import sort_columns
 from lightning_kan.models.defaults import defaults_for
 from lightning_kan.models.objectives import objective_for
+from lightning_kan.models.ordering import sorted_columns
 from lightning_kan.models.plan import Plan
 from lightning_kan.models.tabular import Dropout, TabularKAN
 from lightning_kan.models.terms import Ranked
@@ -68,7 +69,7 @@ def test_on_its_own_rows_the_first_layer_averages_to_its_bias(wide):
 def test_ranks_are_straight_lines_between_the_knots_and_flat_beyond():
     x = torch.stack([torch.randn(500).exp(), torch.tensor([0.0] * 497 + [1, 5, 1000])], 1)
     ranked = Ranked([0, 1], 2, 16, by_rows=0.5)
-    ranked.fit(x.double(), inliers=[])
+    ranked.fit([*sorted_columns(x.numpy())], inliers=[])
     new = torch.cat([x, torch.randn(500, 2) * 20, torch.tensor([[1e30, -1e30]])])
     for column in range(2):
         expected = np.interp(new[:, column], ranked.knots[column], ranked.ranks[column])
