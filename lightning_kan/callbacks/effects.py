@@ -15,9 +15,9 @@ from lightning_kan._core.explanations import Curve, Origin
 from lightning_kan.callbacks.scoring import Scorer
 
 _MOST_VALUES = 1 << 21
-_ROWS_TO_DRAW_FROM, _ROWS_TO_SHUFFLE, _ROWS_IN_A_CURVE = 8192, 1024, 128
+_ROWS_TO_DRAW_FROM, _ROWS_TO_SHUFFLE, _ROWS_IN_A_CURVE = 8192, 1024, 64
 _SHUFFLED, _SHOWN, _CURVES = 40, 20, 6
-_POINTS, _CATEGORIES = 96, 12
+_POINTS, _CATEGORIES = 64, 12
 
 Model = Callable[[Tensor], Tensor]
 

@@ -47,6 +47,7 @@ class ScalingReport(Callback):
         self._seconds: dict[str, float] = defaultdict(float)
         self._started: dict[str, float] = {}
         self._logged_at = 0.0
+        self._scoring: list[BackgroundScore] = []
         self._undo = ExitStack()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -56,12 +57,12 @@ class ScalingReport(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._own, self._seconds, self._started = WorkerReport(trainer.global_rank), defaultdict(float), {}
-        self._logged_at = time.perf_counter()
+        self._logged_at, self._scoring = time.perf_counter(), callbacks_of(trainer, BackgroundScore)
         time_fetches(trainer, lambda: self._start("data"), lambda: self._stop("data"), self._undo)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if "total" not in self._started:
-            self._seconds.clear()
+            self._seconds.update(dict.fromkeys(_MEASURED, 0.0))
             self._start("total")
         self._start("step")
 
@@ -72,10 +73,8 @@ class ScalingReport(Callback):
         now = time.perf_counter()
         self._own.steps += 1
         self._own.rows += count_rows(batch)
-        self._own.seconds = {name: self._seconds[name] for name in _MEASURED} | {"total": now - self._started["total"]}
-        self._own.seconds["evaluation"] += sum(
-            callback._seconds_in_training_thread for callback in callbacks_of(trainer, BackgroundScore)
-        )
+        self._own.seconds = dict(self._seconds, total=now - self._started["total"])
+        self._own.seconds["evaluation"] += sum(callback._seconds_in_training_thread for callback in self._scoring)
         if (worker := async_worker(trainer)) is not None:
             worker.share_seconds(self._own.seconds)
         if now - self._logged_at > self.every_n_seconds and trainer.is_global_zero and not ranks_keep_in_step(trainer):

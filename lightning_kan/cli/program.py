@@ -1,6 +1,7 @@
 """The LightningCLI behind `lightning-kan`."""
 
 import inspect
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -35,6 +36,7 @@ class Program(LightningCLI):
         self._choice, self._kind, self._checkpoint = choice, choice.kind, choice.checkpoint
         self._as_first_given: dict[str, Any] = {}
         self._subparsers: dict[str, LightningArgumentParser] = {}
+        self.subcommands = partial(_subcommands, choice.arguments[0])  # type: ignore[method-assign]
         super().__init__(
             LightningModule,
             self._choice.data_class,
@@ -47,12 +49,6 @@ class Program(LightningCLI):
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
         )
-
-    @staticmethod
-    def subcommands() -> dict[str, set[str]]:
-        """Leave out the arguments of the Trainer's methods that are ours to set."""
-        ours = {"ckpt_path", "weights_only", "return_predictions"}
-        return {command: skipped | ours for command, skipped in LightningCLI.subcommands().items()}
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_lightning_class_args(self._choice.data_class, "data")
@@ -187,6 +183,15 @@ class Program(LightningCLI):
     def _options(self) -> Namespace:
         options: Namespace = self.config[self.config["subcommand"]]
         return options
+
+
+def _subcommands(first_word: str) -> dict[str, set[str]]:
+    """Return LightningCLI's subcommands, without the arguments of the Trainer's methods that are ours to set.
+
+    Each one's parser takes a tenth of a second to build, so a command that comes first is the only one.
+    """
+    ours, usual = {"ckpt_path", "weights_only", "return_predictions"}, LightningCLI.subcommands()
+    return {command: usual[command] | ours for command in ([first_word] if first_word in usual else usual)}
 
 
 def _print_summary(summary: dict[str, Any]) -> None:
