@@ -1,6 +1,7 @@
 """The LightningCLI behind `lightning-kan`."""
 
 import inspect
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,14 +15,17 @@ from lightning_kan._core.files import AnyPath
 from lightning_kan._core.hyperparameters import chosen_options, inherited_options
 from lightning_kan._lightning.trainer import callbacks
 from lightning_kan.cli.choice import Choice
-from lightning_kan.cli.parser import DESCRIPTIONS, Parser, UsageError, checked_output
+from lightning_kan.cli.parser import Parser, UsageError, checked_output
 from lightning_kan.cli.scores_file import ScoresWriter, open_scores, write_tables
+from lightning_kan.cli.usage import DESCRIPTIONS
 from lightning_kan.data import TableDataModule
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.models import KANClassifier
-from lightning_kan.runs.run import Run, SolverRun, with_default_strategy
+from lightning_kan.runs.run import Run, SolverRun, with_default_strategy, with_progress
 from lightning_kan.runs.warm_start import load_weights
 from lightning_kan.solvers import Solver
+
+_PREDICTION_ROWS, _PREDICTION_VALUES = 4096, 1 << 21
 
 
 class Program(LightningCLI):
@@ -32,6 +36,7 @@ class Program(LightningCLI):
         self._choice, self._kind, self._checkpoint = choice, choice.kind, choice.checkpoint
         self._as_first_given: dict[str, Any] = {}
         self._subparsers: dict[str, LightningArgumentParser] = {}
+        self.subcommands = partial(_subcommands, choice.arguments[0])  # type: ignore[method-assign]
         super().__init__(
             LightningModule,
             self._choice.data_class,
@@ -44,12 +49,6 @@ class Program(LightningCLI):
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
         )
-
-    @staticmethod
-    def subcommands() -> dict[str, set[str]]:
-        """Leave out the arguments of the Trainer's methods that are ours to set."""
-        ours = {"ckpt_path", "weights_only", "return_predictions"}
-        return {command: skipped | ours for command, skipped in LightningCLI.subcommands().items()}
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_lightning_class_args(self._choice.data_class, "data")
@@ -64,6 +63,7 @@ class Program(LightningCLI):
         which = "resume from, such as run/last.ckpt" if command == "fit" else "use, such as run/best.ckpt"
         parser.add_argument("--ckpt_path", type=str | None, default=None, help=f"The checkpoint to {which}.")
         if command == "fit":
+            parser.add_argument("--help_all", action="help", help="Show every option, and exit.")
             parser.add_argument("--out", type=str, default="run", help="The run folder or URL. For a resume, its own.")
             parser.add_argument(
                 "--warm_start",
@@ -124,7 +124,7 @@ class Program(LightningCLI):
                 return self._run.trainer
             # One process sees every row once and in order, whatever strategy trained the model.
             options |= {"strategy": "auto", "logger": options["logger"] or False, "enable_checkpointing": None}
-            return Trainer(**with_default_strategy(options))
+            return Trainer(**with_progress(with_default_strategy(options)))
         except TypeError as error:  # Which is how Lightning refuses some values of `devices`.
             raise UsageError(f"a --trainer option is wrong: {error}") from error
 
@@ -164,6 +164,10 @@ class Program(LightningCLI):
 
     def _write_scores(self, model: LightningModule, datamodule: TableDataModule, out: AnyPath) -> int:
         self._load(model, datamodule)
+        # The default suits training. Here the Trainer's work for each batch would rival the model's.
+        if datamodule.batch_size == self._subparsers["predict"].get_default("data.batch_size"):
+            fitting = min(_PREDICTION_ROWS, _PREDICTION_VALUES // datamodule.preprocessing.width)
+            datamodule.batch_size = max(datamodule.batch_size, fitting)
         with open_scores(out) as write:
             writer = ScoresWriter(write, datamodule.preprocessing.output_names, datamodule.row_ids())
             callbacks(self.trainer).append(writer)
@@ -179,6 +183,15 @@ class Program(LightningCLI):
     def _options(self) -> Namespace:
         options: Namespace = self.config[self.config["subcommand"]]
         return options
+
+
+def _subcommands(first_word: str) -> dict[str, set[str]]:
+    """Return LightningCLI's subcommands, without the arguments of the Trainer's methods that are ours to set.
+
+    Each one's parser takes a tenth of a second to build, so a command that comes first is the only one.
+    """
+    ours, usual = {"ckpt_path", "weights_only", "return_predictions"}, LightningCLI.subcommands()
+    return {command: usual[command] | ours for command in ([first_word] if first_word in usual else usual)}
 
 
 def _print_summary(summary: dict[str, Any]) -> None:

@@ -6,9 +6,10 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -65,6 +66,9 @@ class CsvOptions:
             raise DataError(f"csv.decimal is {self.decimal!r}; give '.' or ','")
 
 
+NO_OPTIONS = CsvOptions()
+
+
 @dataclass(frozen=True)
 class Hints:
     """Expectations of a text file before it is read. Unlike options, they give way to what the file shows.
@@ -75,7 +79,7 @@ class Hints:
     """
 
     names: Sequence[str] = ()
-    fallback: CsvOptions = CsvOptions()
+    fallback: CsvOptions = NO_OPTIONS
 
 
 def names_among(options: Iterable[object]) -> list[str]:
@@ -141,17 +145,16 @@ class Table:
     read: Callable[[int], pa.Array | pa.ChunkedArray]
     named: bool = True
     typed: bool = True
-    options: CsvOptions = CsvOptions()
+    options: CsvOptions = NO_OPTIONS
+    _positions: dict[str, int] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         check_columns(len(self.names), self.origin)
         object.__setattr__(self, "names", [*map(str, self.names)])  # A checkpoint with NumPy's strings does not load.
-        if repeated := [name for name, count in Counter(self.names).items() if count > 1]:
+        object.__setattr__(self, "_positions", dict(zip(self.names, range(len(self.names)), strict=True)))
+        if len(self._positions) < len(self.names):
+            repeated = [name for name, count in Counter(self.names).items() if count > 1]
             raise DataError(f"{self.origin} has more than one column named {quoted(repeated)}; rename or remove one")
-
-    @cached_property
-    def _positions(self) -> dict[str, int]:
-        return {name: position for position, name in enumerate(self.names)}
 
     @cached_property
     def _folded(self) -> dict[str, list[str]]:
@@ -174,7 +177,7 @@ class Table:
             column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
         if isinstance(column, pa.ExtensionArray):
             column = column.storage
-        if pa.types.is_large_string(column.type) and len(column) > column.null_count:
+        if pa.types.is_large_string(column.type) and len(column) > column.null_count and _may_be_long(column):
             lengths = pc.binary_length(column)
             if (longest := pc.max(lengths)).as_py() > MAX_CELL_BYTES:
                 row = pc.index(lengths, longest).as_py() + 1
@@ -198,6 +201,10 @@ class Table:
 
     def position(self, name: str) -> int:
         return self._positions[name]
+
+    def has(self, names: Iterable[str]) -> bool:
+        """Whether there is a column with exactly each of these names."""
+        return all(map(self._positions.__contains__, names))
 
     def preload(self, names: Sequence[str]) -> None:
         """Reads these columns ahead, in a subclass that reads several as fast as one. Here it does nothing."""
@@ -254,3 +261,9 @@ class Table:
         if close := difflib.get_close_matches(fold(name), self._folded, n=1):
             return f"did you mean {self._folded[close[0]][0]!r}?"
         return f"its columns are {quoted(self.names, 12)}"
+
+
+def _may_be_long(text: pa.Array) -> bool:
+    """Whether some 64 cells in a row hold more than one may, which is far quicker to tell than the longest cell."""
+    starts = np.frombuffer(text.buffers()[1], np.int64, len(text) + 1, 8 * text.offset)
+    return bool(max(np.diff(starts[::64]).max(initial=0), starts[-1] - starts[-min(64, len(starts))]) > MAX_CELL_BYTES)
