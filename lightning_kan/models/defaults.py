@@ -67,7 +67,10 @@ def defaults_for(plan: Plan, batches: int | None, workers: int = 1) -> Defaults:
         gains = Gains(count=1.5, line=1.8, rank=1.6, curve=0.3, fine=1.0, hidden=0.9, hidden_curve=0.18)
     # The outputs can only differ in as many ways as the last hidden layer has units.
     hidden = [min(max(width, 4 * plan.widths[-1]), 128)] * depth
-    members = 2 if len(columns.curves) > _MANY_CURVES else 4
+    members = 8
+    if plan.kind == "labels":  # They say least, and rank the rows as well after a shorter fit of fewer members.
+        members, rate, effort = 4, 1.2 * rate, 0.7 * effort
+    members = 2 if len(columns.curves) > _MANY_CURVES else members
     # More rows need less holding back, and their many steps a lower learning rate.
     scarcity = min(1.0, _FEW_BATCHES / (batches or 1))
     rate, dropout = rate * scarcity ** (1 / 3), dropout * scarcity
