@@ -18,6 +18,7 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
 import lightning_kan
 from lightning_kan._lightning import loops
+from lightning_kan._lightning.direct import DirectEpochLoop
 from lightning_kan.callbacks import ScalingReport
 from lightning_kan.cli.program import Program
 from lightning_kan.solvers import NMF
@@ -56,7 +57,16 @@ def owners():
     loop, gloo = trainer.fit_loop, torch.distributed.ProcessGroupGloo
     parts = [trainer, loop, loop.epoch_loop, trainer._logger_connector, ModelCheckpoint(), EarlyStopping("x")]
     parts += [DeepSpeedStrategy, DeepSpeedZeroOptimizer, DDPStrategy(), gloo, gloo._Options(), lightgbm.basic]
-    return [*parts, pandas.DataFrame, torch, torch._C, torch.ones(1).untyped_storage()]
+    return [
+        *parts,
+        pandas.DataFrame,
+        torch,
+        torch._C,
+        torch.ones(1).untyped_storage(),
+        torch.ones(1),
+        module,
+        torch.autograd.forward_ad,
+    ]
 
 
 @pytest.mark.parametrize("name", sorted({name for path in LEANING for name in private_names(path)}))
@@ -87,7 +97,7 @@ def test_no_frame_is_read():
 
 
 def overrides():
-    for kind in (*LOOPS, loops.FetchProfiler, KANDeepSpeedStrategy, ParameterServerStrategy, Program):
+    for kind in (*LOOPS, DirectEpochLoop, loops.FetchProfiler, KANDeepSpeedStrategy, ParameterServerStrategy, Program):
         theirs = next(base for base in kind.__mro__ if base.__module__.startswith("lightning."))
         for name, method in vars(kind).items():
             if inspect.isfunction(method) and not name.startswith("__") and hasattr(theirs, name):

@@ -6,13 +6,41 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 
-def tensors_on_storage(tensor: torch.Tensor) -> int:
+def tensors_on_storage(tensor: Tensor) -> int:
     """Return how many tensors, anywhere in this process, are views of this one's memory."""
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def hooks_of(module: nn.Module) -> list[dict[int, Any]]:
+    """Return the live dicts of a module's own hooks."""
+    return [module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks]
+
+
+def members_of(module: nn.Module) -> tuple[list[dict[str, Tensor | None]], dict[str, nn.Module | None]]:
+    """Return the live dicts of a module's own tensors, and that of its children."""
+    return [module._parameters, module._buffers], module._modules  # type: ignore[list-item]
+
+
+def has_gradient_hooks(weight: Tensor) -> bool:
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
+
+
+def is_in_a_transform() -> bool:
+    """Whether a function of `torch.func`, or forward-mode differentiation, is under way."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def lerp_each(tensors: list[Tensor], ends: list[Tensor], share: float) -> None:
+    torch._foreach_lerp_(tensors, ends, share)
+
+
+def count_up_each(counters: list[Tensor]) -> None:
+    torch._foreach_add_(counters, 1)
 
 
 def copy_loader(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any]:

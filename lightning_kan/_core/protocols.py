@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeGuard, TypeVar
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_kan._core.history import Record
 from lightning_kan._core.scaling import JobReport
@@ -146,6 +147,10 @@ class BackgroundScoring(Protocol):
 
 class AsyncWorker(Protocol):
     """One of several workers that average their weights through a parameter server, and never wait for each other."""
+
+    @abstractmethod
+    def before_step(self, optimizer: Optimizer, scale: Tensor | float) -> None:
+        """Count a step, whose gradients are ready and multiplied by `scale`. The other workers' may be mixed in."""
 
     @abstractmethod
     def report(self) -> JobReport:

@@ -11,6 +11,8 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_kan._core.buffers import count_rows
 from lightning_kan._core.protocols import AsyncWorker
@@ -155,6 +157,11 @@ class ConnectedWorker(Worker, AsyncWorker):
             _rewrite_unscored_checkpoints(self._trainer, last_step)
 
     # `AsyncWorker`, which documents these.
+
+    def before_step(self, optimizer: Optimizer, scale: Tensor | float) -> None:
+        if self._sync.gradients is not None:
+            self._sync.gradients.before_step(optimizer, scale)
+        self._sync.steps += 1
 
     def report(self) -> JobReport:
         return self._server.report()

@@ -28,18 +28,21 @@ T = TypeVar("T")
 
 
 @contextmanager
-def _extended(owner: object, name: str, subclass: type[T]) -> Iterator[T]:
-    """Put an instance of `subclass` in the place of the owner's part. They share their state, except for slots."""
+def extended(owner: object, name: str, subclass: type[T]) -> Iterator[T]:
+    """Put an instance of `subclass` in the place of the owner's part. They share their state, and slots are copied."""
     stock = getattr(owner, name)
     # Any other subclass, such as the user's own, keeps its overrides.
     kind: Any = subclass if issubclass(subclass, type(stock)) else type(subclass.__name__, (subclass, type(stock)), {})
     ours = kind.__new__(kind)
     ours.__dict__ = vars(stock)
+    for slot in getattr(stock, "__slots__", ()):
+        setattr(ours, slot, getattr(stock, slot))
     setattr(owner, name, ours)
     try:
         yield ours
     finally:
-        setattr(owner, name, stock)
+        if isinstance(getattr(owner, name), kind):  # After an exception, an earlier extension may be undone first.
+            setattr(owner, name, stock)
 
 
 # Asynchronous workers.
@@ -251,12 +254,12 @@ class AsyncDataConnector(_DataConnector):
 
 def install_async_loops(trainer: Trainer, owner: LoopOwner, stack: ExitStack) -> AsyncFitLoop:
     """Have the trainer run the loops above until `stack` closes."""
-    outer = stack.enter_context(_extended(trainer, "fit_loop", AsyncFitLoop))
+    outer = stack.enter_context(extended(trainer, "fit_loop", AsyncFitLoop))
     outer.owner, outer.epochs, outer.measuring_loaders = owner, None, False
-    inner = stack.enter_context(_extended(outer, "epoch_loop", AsyncEpochLoop))
-    inner.outer = stack.enter_context(_extended(inner, "val_loop", AsyncValidationLoop)).outer = outer
-    stack.enter_context(_extended(inner, "automatic_optimization", AsyncOptimization))
-    stack.enter_context(_extended(trainer, "_data_connector", AsyncDataConnector))
+    inner = stack.enter_context(extended(outer, "epoch_loop", AsyncEpochLoop))
+    inner.outer = stack.enter_context(extended(inner, "val_loop", AsyncValidationLoop)).outer = outer
+    stack.enter_context(extended(inner, "automatic_optimization", AsyncOptimization))
+    stack.enter_context(extended(trainer, "_data_connector", AsyncDataConnector))
     return outer
 
 
@@ -306,7 +309,7 @@ class SolverFitLoop(_FitLoop):
 def install_solver_loop(trainer: Trainer, batches: Any, stack: ExitStack) -> SolverFitLoop:
     """Have the trainer run a `SolverFitLoop` over `batches` until `stack` closes."""
     given = trainer.fit_loop._data_source.instance
-    loop = stack.enter_context(_extended(trainer, "fit_loop", SolverFitLoop))
+    loop = stack.enter_context(extended(trainer, "fit_loop", SolverFitLoop))
     loop.given, loop._data_source, loop._combined_loader = given, _DataLoaderSource(batches, "train_dataloader"), None
     skip_validation(trainer, stack)
     return loop
@@ -336,5 +339,5 @@ class FetchProfiler(Profiler):
 
 
 def time_fetches(trainer: Trainer, start: Callable[[], None], stop: Callable[[], None], stack: ExitStack) -> None:
-    profiler = stack.enter_context(_extended(trainer, "profiler", FetchProfiler))
+    profiler = stack.enter_context(extended(trainer, "profiler", FetchProfiler))
     profiler.on_start, profiler.on_stop = start, stop

@@ -1,6 +1,6 @@
 """The LightningModule that both KANs are: an adapter between a Trainer and `planning.py` and `step.py`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -13,12 +13,14 @@ from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_kan._core.checkpoint import CheckpointError, our_entry, stamp
 from lightning_kan._core.criteria import criterion_for
 from lightning_kan._core.hyperparameters import refuse_other_options
 from lightning_kan._core.protocols import Calibrated, TableRequest, Task, implements, internal
 from lightning_kan._lightning import zero
+from lightning_kan._lightning.direct import step_directly
 from lightning_kan._lightning.patches import batches_unrounded
 from lightning_kan._lightning.table_model import TableModel
 from lightning_kan._lightning.trainer import (
@@ -232,6 +234,8 @@ class KANModule(TableModel):
         # Several workers' weights are an average already, or are split up.
         if options.recipe == "tabular" and trainer.world_size == 1 and not zero.is_sharded(trainer):
             self._step.average = WeightAverage(self, self._unaveraged)
+        if {*self.parameters()} == {*self._network.parameters()}:
+            step_directly(trainer, KANModule, self._take_step, self._undo)
         if self.device.type == "cuda":
             self._late_loss = gpu.LateLoss(trainer)
             self._undo.callback(self._prefetching.close)
@@ -244,16 +248,24 @@ class KANModule(TableModel):
                 )
 
     def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
-        x, *rest = batch
-        if not isinstance(x, Tensor):
-            raise DataError("Lightning takes a list for several loaders: give DataLoader(batches, batch_size=None)")
-        loss = (self._step or TrainingStep(self._network, self._objective)).loss((self._adopted(x), *rest))
+        batch = x, *_ = self._adopted_batch(batch)
+        loss = (self._step or TrainingStep(self._network, self._objective)).loss(batch)
         if self._late_loss is None:
             self._log_each_step("train/loss", loss, prog_bar=True, batch_size=len(x))
         else:
             self._log_each_step("train/loss", loss, logger=False, batch_size=len(x))
             self._late_loss.add(loss)
         return loss
+
+    def _take_step(self, batch: Sequence[Tensor], optimizer: Optimizer, then: Callable[[], None]) -> Tensor:
+        assert self._step is not None
+        return self._step.take(self._adopted_batch(batch), optimizer, self.global_step, then)
+
+    def _adopted_batch(self, batch: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        x, *rest = batch
+        if not isinstance(x, Tensor):
+            raise DataError("Lightning takes a list for several loaders: give DataLoader(batches, batch_size=None)")
+        return self._adopted(x), *rest
 
     def optimizer_step(self, *arguments: Any, **keywords: Any) -> None:
         super().optimizer_step(*arguments, **keywords)

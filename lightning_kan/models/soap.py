@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_kan._core.internals import count_up_each
 from lightning_kan.models.fused.dispatch import is_ordinary
 from lightning_kan.models.fused.soap import BASES, COVARIANCES, Scalars, Step
 
@@ -63,14 +64,16 @@ class SOAP(torch.optim.AdamW):
         with torch.no_grad():
             for number, group in enumerate(self.param_groups):
                 by_step: dict[int, list[Tensor]] = {}
-                for weight in group["params"]:
-                    if weight.grad is not None:
-                        by_step.setdefault(self._count_step(weight), []).append(weight)
+                trained = [weight for weight in group["params"] if weight.grad is not None]
+                if counters := [self._state_of(weight)["step"] for weight in trained]:
+                    count_up_each(counters)
+                for weight, counter in zip(trained, counters, strict=True):
+                    by_step.setdefault(int(counter.item()), []).append(weight)
                 for step, weights in by_step.items():
                     self._update(number, step, weights)
         return loss
 
-    def _count_step(self, weight: Tensor) -> int:
+    def _state_of(self, weight: Tensor) -> State:
         if not (state := self.state[weight]):
             state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
             for name in ("exp_avg", "exp_avg_sq"):
@@ -78,7 +81,7 @@ class SOAP(torch.optim.AdamW):
         if len(state) == 3:  # It is new, or AdamW's.
             for side in _sides(weight):
                 state[COVARIANCES[side]] = state["exp_avg"].new_zeros([weight.shape[side]] * 2)
-        return int(state["step"].add_(1))
+        return state
 
     def _update(self, number: int, step: int, weights: list[Tensor]) -> None:
         group, states = self.param_groups[number], [self.state[weight] for weight in weights]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_kan._core.internals import lerp_each
 from lightning_kan.models import fused
 from lightning_kan.models.defaults import BETAS, Defaults
 from lightning_kan.models.objectives import Objective
@@ -22,8 +23,8 @@ _WINDOWS = 8
 class TrainingStep:
     """Trains a network on one batch `(x, y)` or `(x, y, weight)` at a time.
 
-    Calling it takes a whole step. Under Lightning, which does the backward pass and steps the optimiser itself, the
-    module calls `loss` and `finish` instead.
+    Calling it takes a whole step. Where Lightning does the backward pass and steps the optimiser itself, the module
+    calls `loss` and `finish` instead.
 
     Attributes:
         average: The moving average to keep up, if any.
@@ -50,18 +51,32 @@ class TrainingStep:
         """Take a step at `rate` times the optimiser's peak learning rate, and return the loss before it."""
         for group in optimizer.param_groups:
             group["lr"] = optimizer.defaults["lr"] * rate
-        optimizer.zero_grad()
-        (loss := self.loss(batch)).backward()
+        return self.take(batch, optimizer, self._steps)
+
+    def take(
+        self,
+        batch: Sequence[Tensor],
+        optimizer: torch.optim.Optimizer,
+        number: int,
+        then: Callable[[], None] | None = None,
+    ) -> Tensor:
+        """Take step `number` at the optimiser's present rate. `then` is called once the gradients are there."""
+        loss = fused.backpropagate(self.network, self.objective, *self._checked(batch))
+        if then is not None:
+            then()
         optimizer.step()
-        self.finish(self._steps)
-        return loss.detach()
+        self.finish(number)
+        return loss
 
     def loss(self, batch: Sequence[Tensor]) -> Tensor:
-        x, *rest = batch
-        x = as_input(self.network, x)
+        parts = self._checked(batch)
+        return fused.loss(self.network, self.objective, *parts) if self.graph is None else self.graph(*parts)
+
+    def _checked(self, batch: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        x = as_input(self.network, batch[0])
         if x.is_cpu:  # On a GPU this would be a wait, so there the caller checks a batch before copying it.
             self.check(batch)
-        return fused.loss(self.network, self.objective, x, *rest) if self.graph is None else self.graph(x, *rest)
+        return x, *batch[1:]
 
     def check(self, batch: Sequence[Tensor]) -> None:
         """Raise DataError if a batch that is on the host has a target that cannot be trained on."""
@@ -129,7 +144,7 @@ class WeightAverage:
         """Take in the weights after `step`, counted from 0."""
         trained = [name for name, weight in self._weights.items() if weight.requires_grad]
         averages, weights = ([held[name] for name in trained] for held in (self._others, self._weights))
-        torch._foreach_lerp_(averages, weights, _WINDOWS / (_WINDOWS + step))
+        lerp_each(averages, weights, _WINDOWS / (_WINDOWS + step))
 
     @torch.no_grad()
     def show(self, average: bool) -> None:

@@ -201,21 +201,19 @@ class ParameterServerStrategy(LaunchedStrategy, JobStrategy):
         model: LightningModule | nn.Module | None = None,
         **kwargs: Any,
     ) -> Any:
-        if (worker := self.async_worker()) is None or (synchronizer := worker.synchronizer) is None:
+        if (worker := self.async_worker()) is None or worker.synchronizer is None:
             return super().optimizer_step(optimizer, closure, model, **kwargs)
 
         def closure_then_blend() -> Any:
             loss = closure()
-            if synchronizer.gradients is not None:
-                scaler = getattr(self.precision_plugin, "scaler", None)
-                # Asking the scaler for its number would wait for the GPU.
-                scale = 1.0 if scaler is None else scaler.scale(torch.ones((), device=self.root_device))
-                synchronizer.gradients.before_step(optimizer, scale)
+            scaler = getattr(self.precision_plugin, "scaler", None)
+            # Asking the scaler for its number would wait for the GPU.
+            worker.before_step(
+                optimizer, 1.0 if scaler is None else scaler.scale(torch.ones((), device=self.root_device))
+            )
             return loss
 
-        result = super().optimizer_step(optimizer, closure_then_blend, model, **kwargs)
-        synchronizer.steps += 1
-        return result
+        return super().optimizer_step(optimizer, closure_then_blend, model, **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
         if (worker := self.async_worker()) is not None:

@@ -210,7 +210,7 @@ def _pair(
     for at in runs(count):
         key = a[at].to(INT64) * levels + b[at].to(INT64) + first_key
         place, left = Variable(constant(0, INT64, LANES)), Variable(known)
-        with repeat(lambda: left.value > 1):
+        with repeat(lambda: left.value > 1):  # noqa: B023 - It is called at once.
             half = left.value >> 1
             place.value += where((keys + (half - 1))[place.value] < key, half, 0)
             left.value -= half

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from lightning_kan._core.internals import has_gradient_hooks, hooks_of, is_in_a_transform, members_of
 from lightning_kan.kan import FastKANLayer
 from lightning_kan.kan.modules import GaussianBasis, SplineLinear
-from lightning_kan.kan.operators import is_transformed
 from lightning_kan.models.derived import DerivedColumns
 from lightning_kan.models.fused.gaussians import RUN
 from lightning_kan.models.fused.passes import Backward, Forward
@@ -19,7 +19,6 @@ from lightning_kan.models.terms import Counted, Ranked, Standardised
 
 _PARTS = {TabularKAN, DerivedColumns, FirstLayer, Counted, Ranked, Standardised, Basis, LevelWeights, HiddenLayer}
 _PARTS |= {Dropout, GaussianBasis, SplineLinear, nn.Linear, nn.ModuleList}
-_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 
 
 def outputs(network: nn.Module, x: Tensor) -> Tensor:
@@ -34,19 +33,44 @@ def outputs(network: nn.Module, x: Tensor) -> Tensor:
 
 def loss(network: nn.Module, objective: Objective, x: Tensor, y: Tensor, weights: Tensor | None = None) -> Tensor:
     """Return `objective.loss(network(x), y, weights)`. Its gradients are worked out with it, tile by tile."""
-    is_wanted = torch.is_grad_enabled() and not y.requires_grad and (weights is None or not weights.requires_grad)
-    if is_wanted and (programs := _programs_for(network, x)) is not None:
-        assert isinstance(network, TabularKAN)
-        if programs.backward is None or programs.backward.kind != objective.kind:
-            programs.backward = Backward(network, objective.kind)
-        targets, factors = objective.cells(y, weights, torch.float32)
-        if targets.shape == factors.shape == (len(x), programs.backward.targets) and targets.is_cpu:
-            shifts = (
-                network.start if objective.class_weights is None else network.start + objective.class_weights.shifts
-            )
-            value, gradients = programs.backward(x.contiguous(), targets.contiguous(), factors.contiguous(), shifts)
-            return _WithGradients.apply([value, *gradients], *programs.backward.weights)  # type: ignore[no-any-return, no-untyped-call]
-    return objective.loss(network(x), y, weights)
+    if (program := _backward(network, objective, x, y, weights)) is None:
+        return objective.loss(network(x), y, weights)
+    found = [each.clone() for each in (program.loss, *program.gradients)]
+    return _WithGradients.apply(found, *program.weights)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def backpropagate(
+    network: nn.Module, objective: Objective, x: Tensor, y: Tensor, weights: Tensor | None = None
+) -> Tensor:
+    """Return the loss, and put its gradients in the place of the weights' own. The next call may overwrite them."""
+    if (program := _backward(network, objective, x, y, weights)) is None or any(
+        map(has_gradient_hooks, program.weights)
+    ):
+        network.zero_grad()
+        (value := objective.loss(network(x), y, weights)).backward()
+        return value.detach()
+    for weight, gradient in zip(program.weights, program.gradients, strict=True):
+        weight.grad = gradient if weight.requires_grad else None
+    return program.loss.clone()
+
+
+def _backward(
+    network: nn.Module, objective: Objective, x: Tensor, y: Tensor, weights: Tensor | None
+) -> Backward | None:
+    """Run the fused backward pass and return it, if it applies."""
+    if not torch.is_grad_enabled() or (programs := _programs_for(network, x)) is None:
+        return None
+    assert isinstance(network, TabularKAN)
+    if programs.backward is None or programs.backward.kind != objective.kind:
+        programs.backward = Backward(network, objective.kind)
+    cells = objective.cells(y, weights, torch.float32)
+    if not all(is_ordinary(part, any_strides=True) and not part.requires_grad for part in cells):
+        return None
+    if any(part.shape != (x.shape[0], programs.backward.targets) for part in cells):
+        return None
+    shifts = network.start if objective.class_weights is None else network.start + objective.class_weights.shifts
+    programs.backward(*(part.contiguous() for part in (x, *cells)), shifts=shifts)
+    return programs.backward
 
 
 class _WithGradients(torch.autograd.Function):
@@ -60,7 +84,7 @@ class _WithGradients(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(context: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *torch._foreach_mul(context.saved_tensors, scale)
+        return None, *(gradient * scale for gradient in context.saved_tensors)
 
 
 class _Programs:
@@ -69,31 +93,32 @@ class _Programs:
     def __init__(self, network: TabularKAN) -> None:
         self.forward: Forward | None = None
         self.backward: Backward | None = None
-        self._states = [vars(module) for module in network.modules()]
-        self._hooks = [state[name] for state in self._states for name in _HOOKS]
-        self._tensors = [
-            held for state in self._states for name in ("_parameters", "_buffers") if (held := state[name])
-        ]
-        self._children = [state["_modules"] for state in self._states if state["_modules"]]
-        self._layers = [module for module in network.modules() if isinstance(module, FastKANLayer)]
+        modules = [*network.modules()]
+        members = [*map(members_of, modules)]
+        self._dropout = network.dropout
+        self._states = [vars(module) for module in modules]
+        self._hooks = [hooks for module in modules for hooks in hooks_of(module)]
+        self._tensors = [held for tensors, _ in members for held in tensors if held]
+        self._children = [children for _, children in members if children]
+        self._layers = [(module, module.rbf.grid) for module in modules if isinstance(module, FastKANLayer)]
         tensors = [*network.parameters(), *network.buffers()]
-        self._kept = [*network.modules()][1:], [tensor.detach() for tensor in tensors]
+        self._kept = modules[1:], [tensor.detach() for tensor in tensors]
         self.apply = _is_stock(network) and all(map(is_ordinary, tensors))
-        self.fingerprint = self.fingerprint_of(network)
+        self.fingerprint = self.present_fingerprint()
 
-    def fingerprint_of(self, network: TabularKAN) -> list[object]:
-        tables = [] if network.derive is None else [network.derive.tables]
+    def present_fingerprint(self) -> list[object]:
+        tables: list[Any] = [state["tables"] for state in self._states if "tables" in state]
         found: list[object] = [
             tensor is None or tensor.data_ptr() for held in self._tensors + tables for tensor in held.values()
         ]
         found += [id(child) for held in self._children for child in held.values()]
-        return [*found, network.dropout.p, *[state["training"] for state in self._states]]
+        return [*found, self._dropout.p, *[state["training"] for state in self._states]]
 
     @property
     def are_bypassed(self) -> bool:
         """Whether something was asked of the network that only its own `forward` does."""
         return any(self._hooks) or any(
-            layer.backend not in ("auto", "cpu") or layer.rbf.grid.requires_grad for layer in self._layers
+            layer.backend not in ("auto", "cpu") or grid.requires_grad for layer, grid in self._layers
         )
 
 
@@ -107,10 +132,10 @@ def _programs_for(network: nn.Module, x: Tensor) -> _Programs | None:
         return None
     if x.dtype != torch.float32 or x.ndim != 2 or x.shape[1] != network.features or len(x) == 0:
         return None
-    if torch._C._are_functorch_transforms_active():
+    if is_in_a_transform():
         return None
     programs = _programs.get(network)
-    if programs is None or programs.fingerprint != programs.fingerprint_of(network):
+    if programs is None or programs.fingerprint != programs.present_fingerprint():
         programs = _programs[network] = _Programs(network)
     return programs if programs.apply and not programs.are_bypassed else None
 
@@ -129,5 +154,4 @@ def is_ordinary(tensor: Tensor, *, any_strides: bool = False) -> bool:
         and tensor.dtype in (torch.float32, torch.int64)
         and tensor.layout == torch.strided
         and (any_strides or tensor.is_contiguous())
-        and not is_transformed(tensor)
     )

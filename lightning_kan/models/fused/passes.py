@@ -59,9 +59,11 @@ class Forward:
 
 
 class Backward:
-    """Attributes:
-    targets: The columns that the targets and their factors must have.
-    weights: Those whose gradients it returns.
+    """The forward pass, the loss and the backward pass.
+
+    Attributes:
+        targets: The columns that the targets and their factors must have.
+        loss, gradients: The results of the latest call, the latter for each of `weights`.
     """
 
     def __init__(self, network: TabularKAN, kind: Kind) -> None:
@@ -85,16 +87,16 @@ class Backward:
             layer.sum_up()
         recorded.first.sum_up(all_slopes)
         self.weights = program.weights
-        self._sizes = [1, *(weight.numel() for weight in self.weights)]
+        self._found = torch.empty(program.gradient_size, dtype=torch.float32, device="cpu")
+        total, *gradients = self._found.split([1, *(weight.numel() for weight in self.weights)])
+        self.loss = total[0]
+        self.gradients = [each.view_as(weight) for each, weight in zip(gradients, self.weights, strict=True)]
 
-    def __call__(self, x: Tensor, targets: Tensor, factors: Tensor, shifts: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """Return the loss, with `shifts` added to the last layer's outputs, and its gradients."""
-        total = None
-        for start in range(0, len(x), SLAB):
-            found = x.new_empty(self._program.gradient_size)
-            addresses = [part.data_ptr() + 4 * start * part.shape[1] for part in (x, targets, factors)]
-            self._program.run_on(min(SLAB, len(x) - start), found, *addresses, shifts.data_ptr())
-            total = found if total is None else total.add_(found)
-        assert total is not None
-        loss, *gradients = torch.split_with_sizes(total, self._sizes)
-        return loss[0].clone(), [each.view_as(weight) for each, weight in zip(gradients, self.weights, strict=True)]
+    def __call__(self, *parts: Tensor, shifts: Tensor) -> None:
+        """Take x, the targets and their factors. The loss has `shifts` added to the last layer's outputs."""
+        for start in range(0, rows := parts[0].shape[0], SLAB):
+            found = torch.empty_like(self._found) if start else self._found
+            addresses = [part.data_ptr() + 4 * start * part.shape[1] for part in parts]
+            self._program.run_on(min(SLAB, rows - start), found, *addresses, shifts.data_ptr())
+            if start:
+                self._found += found

@@ -1,0 +1,110 @@
+"""A loop over batches that lets a module take its own steps, while nothing that Lightning would do around them is seen.
+
+Lightning spends over a millisecond on the hooks, closures and bookkeeping of a step. That is a quarter of a small
+network's step on one thread, and most of it on many. The weights come out the same either way.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint, RichProgressBar, Timer, TQDMProgressBar
+from lightning.pytorch.loops import _TrainingEpochLoop
+from lightning.pytorch.loops.fetchers import _DataFetcher
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.profilers import PassThroughProfiler
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_kan._lightning.loops import extended
+from lightning_kan._lightning.trainer import async_worker, callbacks, datamodule, monitored, steps_between_logs
+
+WholeStep = Callable[[Any, Optimizer, Callable[[], None]], Tensor]
+"""Takes a batch, the optimiser, and what to call between the gradients and its step. Returns the loss."""
+
+_BATCH_HOOKS = "on_train_batch_start", "on_train_batch_end"
+_STEP_HOOKS = "on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step"
+_TRANSFER_HOOKS = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
+_MODULE_STEPS = "training_step", "backward", "optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping"
+_SILENT_CALLBACKS = ModelCheckpoint, RichProgressBar, Timer, TQDMProgressBar
+"""Lightning's own that have hooks for a batch, but log nothing from them."""
+
+
+class DirectEpochLoop(_TrainingEpochLoop):
+    """Leaves to Lightning the steps that it logs, and the last of an epoch or a fit."""
+
+    def advance(self, data_fetcher: _DataFetcher) -> None:
+        trainer, batches, step = self.trainer, self.batch_progress, vars(self)["whole_step"]
+        every, index = steps_between_logs(trainer), self.batch_idx + 1
+        is_last = index + 1 >= trainer.num_training_batches or self.global_step + 1 == self.max_steps
+        is_logged = every > 0 and (self._batches_that_stepped + 1) % every == 0
+        if self.restarting or is_last or is_logged or trainer.should_stop or trainer.accumulate_grad_batches != 1:
+            return super().advance(data_fetcher)
+        self.val_loop.restarting = False
+        batch, module, (optimizer,) = next(data_fetcher)[0], trainer.lightning_module, trainer.optimizers
+        batches.is_last_batch = data_fetcher.done
+        batches.increment_ready()
+        for callback in callbacks(trainer):
+            callback.on_train_batch_start(trainer, module, batch, index)
+        trainer.strategy.on_train_batch_start(batch, index)
+        batches.increment_started()
+        counts, worker = self.automatic_optimization.optim_progress.optimizer, async_worker(trainer)
+        counts.step.increment_ready()
+        loss = step(batch, optimizer, lambda: None if worker is None else worker.before_step(optimizer, 1.0))
+        counts.zero_grad.increment_by(1)
+        counts.step.increment_completed()
+        batches.increment_processed()
+        self.update_lr_schedulers("step", update_plateau_schedulers=False)
+        for callback in callbacks(trainer):
+            callback.on_train_batch_end(trainer, module, {"loss": loss}, batch, index)
+        batches.increment_completed()
+
+
+def step_directly(trainer: Trainer, stock: type[LightningModule], step: WholeStep, stack: ExitStack) -> None:
+    """Until `stack` closes, use `step` in the place of the hooks of a `stock` module, if that changes nothing."""
+    if _is_plain(trainer) and not _is_watched(trainer, stock):
+        loop = stack.enter_context(extended(trainer.fit_loop, "epoch_loop", DirectEpochLoop))
+        vars(loop)["whole_step"] = step
+        stack.callback(vars(loop).pop, "whole_step")
+
+
+def _is_plain(trainer: Trainer) -> bool:
+    strategy, loop = trainer.strategy, trainer.fit_loop.epoch_loop
+    is_ours = type(strategy).__module__ == "lightning_kan.strategies.parameter_server"
+    return (
+        (is_ours or type(strategy) is SingleDeviceStrategy)
+        and strategy.root_device.type == "cpu"
+        and type(trainer.precision_plugin) is Precision
+        and isinstance(trainer.profiler, PassThroughProfiler)
+        and type(loop).advance is _TrainingEpochLoop.advance
+        and len(trainer.optimizers) == 1
+        and all(config.interval == "step" for config in trainer.lr_scheduler_configs)
+        and not (trainer.gradient_clip_val or torch.is_anomaly_enabled())
+        and (math.isfinite(trainer.num_training_batches) or is_ours)
+    )
+
+
+def _is_watched(trainer: Trainer, stock: type[LightningModule]) -> bool:
+    module, data = trainer.lightning_module, datamodule(trainer)
+    listeners = [each for each in callbacks(trainer) if _overrides(each, Callback, *_BATCH_HOOKS)]
+    return (
+        _overrides(module, stock, *_BATCH_HOOKS, *_STEP_HOOKS, *_TRANSFER_HOOKS, *_MODULE_STEPS)
+        or (data is not None and _overrides(data, LightningDataModule, *_TRANSFER_HOOKS))
+        or any(_overrides(each, Callback, *_STEP_HOOKS) for each in callbacks(trainer))
+        or not all(type(each) in _SILENT_CALLBACKS or _is_our_own(each) for each in listeners)
+        or any(name.startswith("train/") for name in monitored(trainer))
+    )
+
+
+def _is_our_own(callback: Callback) -> bool:
+    return all(
+        getattr(callback, hook).__module__.startswith(("lightning_kan.", Callback.__module__)) for hook in _BATCH_HOOKS
+    )
+
+
+def _overrides(instance: object, kind: type, *hooks: str) -> bool:
+    return any(getattr(getattr(instance, hook), "__func__", None) is not getattr(kind, hook) for hook in hooks)
