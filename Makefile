@@ -37,6 +37,7 @@ bench: .venv/dev.installed
 ifneq ($(DATA),)
 	$(BIN)/python -m benchmarks.quality $(WITH_DATA)
 	$(BIN)/python -m benchmarks.accuracy $(WITH_DATA)
+	$(BIN)/python -m benchmarks.step $(WITH_DATA)
 	$(BIN)/python -m benchmarks.scoring $(WITH_DATA)
 endif
 

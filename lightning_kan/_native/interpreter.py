@@ -95,7 +95,7 @@ def _call(address: Value, *arguments: Pointer) -> None:
 
 @contextmanager
 def _without_subnormals() -> Iterator[None]:
-    """Round results below 1e-38 to zero. On x86 each would cost some 100 cycles, and Gaussians' tails are full of them."""
+    """Round results below 1e-38 to zero. On x86 each costs some 100 cycles, and Gaussians' tails hold many."""
     if not IS_X86:
         yield
         return

@@ -293,9 +293,9 @@ def span(stop: Value | int, *, start: Value | int = 0, step: Value | int = 1) ->
         counter.value = index + step
 
 
-def runs(count: Value | int) -> Iterator[Run]:
+def runs(count: Value | int, lanes: int = LANES) -> Iterator[Run]:
     """A loop over whole vectors, of which the last may reach beyond `count`."""
-    return map(Run, span(count, step=LANES))
+    return (Run(start, lanes) for start in span(count, step=lanes))
 
 
 def exact_runs(count: Value) -> Iterator[Run]:

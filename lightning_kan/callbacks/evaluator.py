@@ -20,7 +20,7 @@ class Evaluator(Generic[Item, Outcome]):
         self._waiting: deque[Item] = deque(maxlen=max_waiting)
         self._outcomes: deque[Outcome] = deque()
         self._error: BaseException | None = None
-        self._closing = False
+        self._closing = self._busy = False
         self._changed = threading.Condition()
         threads, started = torch.get_num_threads(), threading.Event()
         self._thread = threading.Thread(target=self._run, args=(threads, started), name="BackgroundScore", daemon=True)
@@ -41,8 +41,13 @@ class Evaluator(Generic[Item, Outcome]):
             raise self._error
         return outcomes
 
+    def catch_up(self) -> None:
+        """Wait until every waiting item is done, or `work` has failed."""
+        with self._changed:
+            self._changed.wait_for(lambda: not (self._waiting or self._busy) or self._error is not None)
+
     def finish(self) -> None:
-        """Wait until every waiting item is done."""
+        """Let every waiting item be done, and end the thread."""
         self._close()
         self._thread.join()
 
@@ -67,11 +72,15 @@ class Evaluator(Generic[Item, Outcome]):
                 started.set()
             while True:
                 with self._changed:
+                    self._busy = False
+                    self._changed.notify_all()
                     self._changed.wait_for(lambda: self._waiting or self._closing)
                     if not self._waiting:
                         return
-                    item = self._waiting.popleft()
+                    item, self._busy = self._waiting.popleft(), True
                 self._outcomes.append(self._work(item))
                 del item
         except BaseException as error:
-            self._error = error
+            with self._changed:
+                self._error = error
+                self._changed.notify_all()

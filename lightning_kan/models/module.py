@@ -39,7 +39,7 @@ from lightning_kan.models.options import KANOptions
 from lightning_kan.models.plan import Plan
 from lightning_kan.models.planning import Draft, TrainingData, plan_from_sample
 from lightning_kan.models.sampling import sample_rows
-from lightning_kan.models.schedule import DefaultEarlyStopping, Schedule
+from lightning_kan.models.schedule import DefaultEarlyStopping, Schedule, doublings_in
 from lightning_kan.models.soap import as_adamw
 from lightning_kan.models.step import TrainingStep, WeightAverage, as_input, make_optimizer
 from lightning_kan.models.tabular import TabularKAN
@@ -133,9 +133,7 @@ class KANModule(TableModel):
     def configure_callbacks(self) -> list[Callback]:
         added = super().configure_callbacks()
         if self._sets_own_limit and not self.trainer.early_stopping_callbacks:
-            # At the tabular recipe's high learning rate, much of the gain comes only as that falls.
-            share = 0.5 if self._options.recipe == "tabular" else 0.0
-            added.append(DefaultEarlyStopping(criterion_for(self.task), share))
+            added.append(DefaultEarlyStopping(criterion_for(self.task), paced=self._options.recipe == "tabular"))
         return added
 
     def setup(self, stage: str) -> None:
@@ -145,13 +143,16 @@ class KANModule(TableModel):
         if stage == TrainerFn.FITTING:
             self._check_it_can_be_trained()
             self._plan_the_fit(table)
-            if self._sets_own_limit:
-                epochs = defaults_for(self.network_plan, self._batches, trainer.world_size).epochs
-                trainer.fit_loop.max_epochs = max(epochs, trainer.min_epochs or 0)
+            self._set_budget()
             zero.allow_torch_optimizer(trainer)
             zero.keep_layers_whole(trainer, self)
         if "16" in str(trainer.precision):
             self._undo.enter_context(batches_unrounded(trainer))
+
+    def _set_budget(self, doublings: int = 0, at_least: int = 0) -> None:
+        if self._sets_own_limit:
+            epochs = defaults_for(self.network_plan, self._batches, (trainer := self.trainer).world_size).epochs
+            trainer.fit_loop.max_epochs = max(max(epochs, trainer.min_epochs or 0) << doublings, at_least)
 
     def _check_it_can_be_trained(self) -> None:
         zero.refuse_split_weights(self)
@@ -339,6 +340,7 @@ class KANModule(TableModel):
             self._derived.load_tables(entry["tables"])
         self._step, self._unaveraged = None, entry.get("unaveraged")
         if self._fitting:
+            self._set_budget(doublings_in(checkpoint), at_least=checkpoint.get("epoch", 0))
             zero.keep_layers_whole(self.trainer, self)
             if self.trainer.state.status == TrainerStatus.RUNNING:
                 self._recount()

@@ -1,29 +1,78 @@
 """A KAN's early stopping and learning rate schedule under a Trainer."""
 
+import math
+import sys
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, Timer
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from lightning_kan._core.criteria import Criterion
 from lightning_kan._lightning.loops import epochs_done
-from lightning_kan._lightning.trainer import callbacks_of, ranks_keep_in_step
+from lightning_kan._lightning.trainer import async_worker, callbacks_of, ranks_keep_in_step
 from lightning_kan.models.step import rate_factor
 
-_PATIENCE = 10
+_PATIENCE, _FEWEST_SCORES, _SHARE = 10, 4, 1 / 3
+_LARGE_GAIN, _MOST_DOUBLINGS = 0.02, 2
 
 
 class DefaultEarlyStopping(EarlyStopping):
-    """Early stopping that waits for ten scores with no gain, or for `share` of the budget's epochs if that is more."""
+    """Early stopping after ten scores with no gain. If it is `paced`, it goes by the budget of epochs instead.
 
-    def __init__(self, criterion: Criterion, share: float) -> None:
+    It then waits for a third of the budget, since at a high learning rate much of the gain comes only as that falls.
+    And if the last third still gained 0.02 in AUPR, or 2% in RMSE, it doubles the budget, up to twice. The schedule is
+    then at its middle again.
+    """
+
+    def __init__(self, criterion: Criterion, *, paced: bool) -> None:
         super().__init__(criterion.monitor, mode=criterion.mode, patience=_PATIENCE, strict=False, check_finite=False)
-        self._share = share
+        self._criterion, self._paced = criterion, paced
+        self._scores: list[float] = []
+        self._doublings = 0
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.patience = max(_PATIENCE, int(self._share * (trainer.max_epochs or 0)))
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"scores": list(self._scores), "doublings": self._doublings}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._scores, self._doublings = list(state_dict.get("scores", ())), state_dict.get("doublings", 0)
+
+    def _evaluate_stopping_criteria(self, current: Tensor) -> tuple[bool, str | None]:
+        self._scores.append(float(current))
+        return super()._evaluate_stopping_criteria(current)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._paced:
+            scores_an_epoch = max(1.0, len(self._scores) / max(trainer.current_epoch, 1))
+            first_epoch = trainer.current_epoch == 0  # How often the scores come is not known yet.
+            enough = math.ceil(_SHARE * (trainer.max_epochs or 0) * scores_an_epoch)
+            self.patience = sys.maxsize if first_epoch else max(_FEWEST_SCORES, enough)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_epoch_end(trainer, pl_module)
+        # Asynchronous workers have shared out the epochs, and end one by one.
+        may_go_on = self._paced and self._doublings < _MOST_DOUBLINGS and async_worker(trainer) is None
+        if may_go_on and trainer.current_epoch + 1 == trainer.max_epochs and self._is_still_gaining():
+            trainer.fit_loop.max_epochs, self._doublings = 2 * trainer.max_epochs, self._doublings + 1
+            rank_zero_info(f"{self.monitor} is still improving, so the fit goes on to {trainer.max_epochs} epochs.")
+
+    def _is_still_gaining(self) -> bool:
+        merits = [*map(self._criterion.merit, self._scores)]
+        if not (earlier := merits[: -math.ceil(_SHARE * len(merits))]):
+            return False
+        return merits[-1] - max(earlier) > _LARGE_GAIN * (1 if self.mode == "max" else abs(max(earlier)))
+
+
+def doublings_in(checkpoint: dict[str, Any]) -> int:
+    """Return how often the budget of a checkpoint's fit had been doubled."""
+    states = checkpoint.get("callbacks", {}).items()
+    return max(
+        (state.get("doublings", 0) for key, state in states if DefaultEarlyStopping.__name__ in str(key)), default=0
+    )
 
 
 def _progress(trainer: Trainer) -> float:

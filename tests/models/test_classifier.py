@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import Callback, EarlyStopping, WeightAveraging
+from lightning.pytorch.callbacks import Callback, EarlyStopping, ModelCheckpoint, WeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 from sklearn.metrics import average_precision_score, log_loss
 from torch.utils.data import DataLoader, TensorDataset
@@ -14,6 +14,7 @@ from lightning_kan import FastKAN, KANClassifier, TableDataModule
 from lightning_kan._core.checkpoint import CheckpointError, find_best_checkpoint, read_checkpoint
 from lightning_kan.callbacks import BackgroundAUPR, BestCheckpoint
 from lightning_kan.data import DataError
+from lightning_kan.models.defaults import defaults_for
 from tests import toys
 
 pytestmark = pytest.mark.timeout(180)
@@ -81,7 +82,7 @@ def test_several_labels_with_gaps_are_learnt():
 def test_with_no_limit_it_stops_by_itself(background, recwarn):
     trainer = toys.trainer(callbacks=[BackgroundAUPR(max_waiting=107)] if background else [])
     trainer.fit(KANClassifier([2], members=1, learning_rate=0), toys.loader(64), toys.loader(64))
-    patience = trainer.max_epochs // 2
+    patience = math.ceil(trainer.max_epochs / 3)
     assert 40 < trainer.max_epochs <= 107
     assert patience < trainer.current_epoch <= (trainer.max_epochs if background else patience + 1)
     assert trainer.early_stopping_callback.wait_count >= patience
@@ -354,3 +355,23 @@ def test_each_steps_own_loss_reaches_the_callbacks_the_bar_and_the_logger(tmp_pa
     assert len(set(losses)) == trainer.global_step > 12
     assert logged == losses
     assert seen == list(zip(losses, losses, strict=True))
+
+
+@pytest.mark.parametrize("strategy", ["auto", "kan_ps"])
+def test_a_fit_that_is_still_gaining_goes_on_and_so_does_its_resume(tmp_path, strategy):
+    x = torch.randn(6000, 6, generator=torch.Generator().manual_seed(0))
+    table = TableDataModule(x, x[:, :2].sum(1) > 1, batch_size=128)
+
+    def fit(callback=(), path=None, **limit):
+        scoring = BackgroundAUPR(max_waiting=99)
+        trainer = toys.trainer(strategy=strategy, devices=1, callbacks=[scoring, *callback], **limit)
+        torch.manual_seed(0)
+        trainer.fit(KANClassifier([4], members=1, learning_rate=2e-4), table, ckpt_path=path)
+        return trainer, scoring.results[-1].metrics["val/aupr"]
+
+    trainer, score = fit([ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)])
+    budget = defaults_for(trainer.lightning_module.network_plan, trainer.num_training_batches).epochs
+    assert trainer.current_epoch in (2 * budget, 4 * budget)
+    assert score > fit(max_epochs=budget)[1] + 0.02
+    resumed, again = fit(path=tmp_path / f"epoch={trainer.current_epoch - 2}.ckpt")
+    assert (resumed.current_epoch, again) == (trainer.current_epoch, pytest.approx(score, abs=0.01))

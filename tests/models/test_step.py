@@ -1,10 +1,14 @@
-"""The KAN's training step, called with no Trainer."""
+"""The KAN's training step, with no Trainer and under one."""
 
+from pathlib import Path
+
+import lightning as L
 import pytest
 import torch
+from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_kan import KANClassifier, KANRegressor
+from lightning_kan import KANClassifier, KANRegressor, TableDataModule
 from lightning_kan.data import DataError
 from lightning_kan.models.options import KANOptions
 from lightning_kan.models.planning import draw_plan
@@ -48,3 +52,36 @@ def test_the_options_have_the_defaults_of_the_models():
 def test_no_rows_are_refused():
     with pytest.raises(DataError, match="gave no rows"):
         draw_plan([], "classification", KANOptions())
+
+
+class Watching(L.Callback):
+    def __init__(self):
+        self.steps = 0
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        self.steps += 1
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("strategy", ["auto", "kan_ps"])
+def test_direct_steps_leave_what_lightnings_own_do(tmp_path, monkeypatch, strategy):
+    def fit(*callbacks):
+        torch.manual_seed(0)
+        logger, model = CSVLogger(tmp_path), KANClassifier([6, 4], class_weight="balanced")
+        options = {"max_steps": 37, "log_every_n_steps": 7, "val_check_interval": 5, "strategy": strategy, "devices": 1}
+        trainer = toys.trainer(callbacks=[*callbacks], logger=logger, **options)
+        trainer.fit(model, TableDataModule(*toys.rows(600), batch_size=32))
+        trainer.save_checkpoint(tmp_path / "a.ckpt")
+        stored = torch.load(tmp_path / "a.ckpt")
+        assert type(trainer.fit_loop.epoch_loop).__module__.startswith("lightning.")
+        counts = stored["loops"], stored["lr_schedulers"], Path(logger.experiment.metrics_file_path).read_text()
+        return counts, (stored["state_dict"], stored["optimizer_states"][0]["state"], trainer.callback_metrics)
+
+    direct, take = [], TrainingStep.take
+    monkeypatch.setattr(TrainingStep, "take", lambda *given: direct.append(given[3]) or take(*given))
+    slow, pilot = fit(watching := Watching()), len(direct)
+    fast = fit()
+    assert watching.steps == 37
+    assert direct[2 * pilot :] == [step - 1 for step in range(1, 37) if step % 7 and step % 16]
+    assert fast[0] == slow[0]
+    torch.testing.assert_close(fast[1], slow[1], rtol=0, atol=0)

@@ -9,10 +9,12 @@ from lightning_kan._native.functions import chance, fma, sigmoid
 from lightning_kan._native.language import Float, Floats, Int, Kernel, Run, Value, runs, span, where
 from lightning_kan._native.products import copy, dots, multiply
 from lightning_kan._native.program import PADDED_COUNT, START, Matrix
+from lightning_kan._native.target import LANES
 from lightning_kan.models.fused.gaussians import OFFSETS, RUN, gaussians
 from lightning_kan.models.fused.tile import TILE, Pass
 from lightning_kan.models.tabular import HiddenLayer
 
+_PAIR = 2 * LANES
 _DISTANCE, _CURVE_FACTOR, _SILU_SLOPE, _NOTES = range(4)
 """What the backward pass needs to know of each input, besides its Gaussians."""
 
@@ -101,16 +103,18 @@ def _expansion(*, training: bool, is_head: bool) -> Kernel:
             )
             distances, factors, slopes = (noted + note * TILE for note in range(_NOTES))
             # Two loops, since one's chain of instructions would be too long for the processor to overlap its rounds.
-            for at in runs(count):
+            for at in runs(count, _PAIR):
                 value = (x + unit * TILE)[at]
                 if training:
-                    mask = where(chance(dropout, seed, stream + unit, Run(start + at.start).places), 0.0, kept)
+                    mask = where(
+                        chance(dropout, seed, stream + unit, Run(start + at.start, at.lanes).places), 0.0, kept
+                    )
                     value *= mask
                 gate = sigmoid(value)
                 distances[at], line[at] = (value - middle) * per_spacing, value * gate
                 if training:
                     factors[at], slopes[at] = mask * (per_spacing * -2.0), mask * gate * fma(value, 1.0 - gate, 1.0)
-            for at in runs(count):
+            for at in runs(count, _PAIR):
                 values = gaussians(distances[at])
                 for k, value in enumerate(values if training or not is_head else ()):
                     (curves + k * TILE)[at] = value

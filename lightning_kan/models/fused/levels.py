@@ -1,4 +1,4 @@
-"""`LevelWeights` on a tile: the categories' embeddings are summed row by row, and mixed into the first layer's outputs."""
+"""`LevelWeights` on a tile: the embeddings are summed row by row, and mixed into the first layer's outputs."""
 
 from lightning_kan._native.functions import chance, fma
 from lightning_kan._native.language import Float, Floats, Int, Int32s, Ints, Kernel, Run, exact_runs, runs, span, where
