@@ -15,7 +15,7 @@ from lightning_kan.data.io.table import Table
 from lightning_kan.data.io.values import read_values
 
 # One column of a wide row-major matrix costs as much to write as many, but each that is parsed takes memory meanwhile.
-_FEWEST_TOGETHER, _USUALLY_TOGETHER, _MOST_VALUES_HELD = 8, 32, 1 << 23
+_FEWEST_TOGETHER, _USUALLY_TOGETHER, _MOST_VALUES_HELD = 4, 32, 1 << 22
 
 
 class FeatureEncoder:
