@@ -19,9 +19,9 @@ _READ = r"""
 import json, re, sys, time
 from lightning_kan import TableDataModule
 peak = lambda: int(re.search(r"VmHWM:\D*(\d+)", open("/proc/self/status").read())[1]) / 1024
-before, began = peak(), time.perf_counter()
+before, began = peak(), time.process_time()
 TableDataModule(sys.argv[1], "label", stream=False).train_dataloader()
-print(json.dumps([time.perf_counter() - began, peak() - before]))
+print(json.dumps([time.process_time() - began, peak() - before]))
 """
 
 
@@ -35,7 +35,7 @@ def write_table(path: Path, rows: int) -> None:
 
 
 def measure(checkout: Path, table: Path) -> list[float]:
-    """Return the seconds, and the growth of the peak memory in MB, in a new process."""
+    """Return the CPU seconds, and the growth of the peak memory in MB, in a new process."""
     command, variables = [sys.executable, "-c", _READ, str(table)], os.environ | {"PYTHONPATH": str(checkout)}
     return json.loads(subprocess.run(command, cwd=checkout, env=variables, capture_output=True, check=True).stdout)
 
