@@ -21,13 +21,16 @@ class RowBuffer:
         return self._count
 
     def add(self, rows: Tensor) -> None:
-        earlier, count = self.all() if self._count else rows[:0].detach().cpu(), self._count + len(rows)
+        if self._count == 0:
+            self._buffer, self._count = rows.detach().to("cpu", copy=True), rows.shape[0]
+            return
+        earlier, count = self.all(), self._count + len(rows)
         if earlier.shape[1:] != rows.shape[1:]:
             raise ValueError(
                 f"one batch gave rows shaped {tuple(earlier.shape[1:])}, and another {tuple(rows.shape[1:])}"
             )
         dtype = torch.promote_types(earlier.dtype, rows.dtype)
-        if self._count == 0 or count > len(self._buffer) or dtype != self._buffer.dtype:
+        if count > len(self._buffer) or dtype != self._buffer.dtype:
             self._buffer = torch.empty((2 * count, *rows.shape[1:]), dtype=dtype, device="cpu")
             self._buffer[: self._count] = earlier
         self._buffer[self._count : count] = rows.detach()

@@ -79,7 +79,7 @@ def _is_plain(trainer: Trainer) -> bool:
         (is_ours or type(strategy) is SingleDeviceStrategy)
         and strategy.root_device.type == "cpu"
         and type(trainer.precision_plugin) is Precision
-        and isinstance(trainer.profiler, PassThroughProfiler)
+        and isinstance(vars(trainer)["profiler"], PassThroughProfiler)
         and type(loop).advance is _TrainingEpochLoop.advance
         and len(trainer.optimizers) == 1
         and all(config.interval == "step" for config in trainer.lr_scheduler_configs)

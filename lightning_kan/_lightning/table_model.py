@@ -13,6 +13,7 @@ from lightning_kan._core.buffers import RowBuffer
 from lightning_kan._core.checkpoint import our_entry, stamp
 from lightning_kan._core.criteria import criterion_for, one_against_rest
 from lightning_kan._core.files import is_path
+from lightning_kan._core.modes import evaluating
 from lightning_kan._core.protocols import ReadsTables, Task, internal
 from lightning_kan._lightning.module import BaseModule
 from lightning_kan._lightning.trainer import datamodule
@@ -85,15 +86,13 @@ class TableModel(BaseModule, ReadsTables):
     @torch.no_grad()
     def _predict(self, rows: Any) -> Tensor:
         self._check_is_fitted()
-        fitted, training = self.preprocessing, self.training
+        fitted, scores = self.preprocessing, RowBuffer()
         chunks = [_as_matrix(rows)] if fitted is None else fitted.transform_chunks(fitted.open(rows))
-        try:
-            scores = RowBuffer()
-            for part in (part for x in chunks for part in x.split(_PREDICTION_ROWS)):
-                scores.add(self.eval().predict_step(part.to(self.device, self._input_dtype)))
-            return scores.all().clone()
-        finally:
-            self.train(training)
+        with evaluating(self):
+            for x in chunks:
+                for part in x.split(_PREDICTION_ROWS) if x.shape[0] > _PREDICTION_ROWS else [x]:
+                    scores.add(self.predict_step(part.to(self.device, self._input_dtype)))
+        return scores.all().clone()
 
     # The blocking evaluation pass.
 

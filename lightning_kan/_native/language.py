@@ -269,7 +269,7 @@ def local(element: ir.Type, count: int) -> Pointer:
 
 
 def when(condition: Value) -> AbstractContextManager[Any]:
-    return builder().if_then(condition.ir)  # type: ignore[no-any-return]
+    return builder().if_then(condition.ir)
 
 
 @contextmanager

@@ -88,7 +88,7 @@ class Program:
     def view(self, tensor: Tensor) -> Matrix:
         """Return a vector as one row, or a matrix."""
         tensor = torch.atleast_2d(tensor)
-        return Matrix(self._symbol(tensor, is_float=False), *tensor.shape, *tensor.stride())  # type: ignore[call-arg]
+        return Matrix(self._symbol(tensor, is_float=False), *tensor.shape, *tensor.stride())
 
     def shared(self, rows: int, columns: int) -> Matrix:
         """Return memory for all tasks. It starts with any values, and its rows are padded to whole cache lines."""
@@ -138,7 +138,7 @@ class Program:
         shared, own = self._floats[_WORKSPACE], self._floats[interpreter.OWN_SCRATCH]
         floats = torch.empty(shared + team * own, dtype=torch.float32, device="cpu")
         job = np.zeros(interpreter.SLOTS + self._slots, np.int64)
-        job[interpreter.TABLE], job[interpreter.YIELD] = table.ctypes.data, _SCHED_YIELD
+        job[interpreter.TABLE], job[interpreter.YIELD] = table.ctypes.data, _SCHED_YIELD or 0
         job[interpreter.SLOTS + _WORKSPACE] = floats.data_ptr()
         job[interpreter.SCRATCH], job[interpreter.SCRATCH_BYTES] = floats.data_ptr() + 4 * shared, 4 * own
         return _Memory(team, job, torch.tensor([job.ctypes.data], device="cpu"), floats)

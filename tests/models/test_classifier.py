@@ -1,6 +1,7 @@
 import copy
 import csv
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -375,3 +376,12 @@ def test_a_fit_that_is_still_gaining_goes_on_and_so_does_its_resume(tmp_path, st
     assert score > fit(max_epochs=budget)[1] + 0.02
     resumed, again = fit(path=tmp_path / f"epoch={trainer.current_epoch - 2}.ckpt")
     assert (resumed.current_epoch, again) == (trainer.current_epoch, pytest.approx(score, abs=0.01))
+
+
+def test_threads_that_predict_at_once_get_no_dropout_and_leave_each_parts_mode():
+    toys.trainer(max_steps=2).fit(model := KANClassifier([4], dropout=0.5), toys.loader())
+    model.train().network.first.eval()
+    x = toys.rows(2000)[0]
+    with ThreadPoolExecutor(4) as pool:
+        assert torch.equal(torch.cat([*pool.map(model.predict_proba, x.split(16))]), model.predict_proba(x))
+    assert (model.training, model.network.dropout.training, model.network.first.training) == (True, True, False)

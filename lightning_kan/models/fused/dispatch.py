@@ -24,7 +24,7 @@ _PARTS |= {Dropout, GaussianBasis, SplineLinear, nn.Linear, nn.ModuleList}
 def outputs(network: nn.Module, x: Tensor) -> Tensor:
     """Return `network(x)`."""
     if torch.is_grad_enabled() or (programs := _programs_for(network, x)) is None:
-        return network(x)  # type: ignore[no-any-return]
+        return network(x)
     assert isinstance(network, TabularKAN)
     if programs.forward is None:
         programs.forward = Forward(network)
@@ -36,7 +36,7 @@ def loss(network: nn.Module, objective: Objective, x: Tensor, y: Tensor, weights
     if (program := _backward(network, objective, x, y, weights)) is None:
         return objective.loss(network(x), y, weights)
     found = [each.clone() for each in (program.loss, *program.gradients)]
-    return _WithGradients.apply(found, *program.weights)  # type: ignore[no-any-return, no-untyped-call]
+    return _WithGradients.apply(found, *program.weights)
 
 
 def backpropagate(

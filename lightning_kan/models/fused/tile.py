@@ -7,7 +7,7 @@ the last row repeat it, and have no gradient.
 from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_kan._native.products import transpose
 from lightning_kan._native.program import COUNT, PADDED_COUNT, START, Matrix, Program, Symbol
@@ -30,7 +30,7 @@ class Pass(Program):
         self.backward = backward
         self.rows, self.tiles, self.seed, self._gradients = (self.input() for _ in range(4))
         self.ones = self.view(torch.ones(SLAB, dtype=torch.float32, device="cpu"))
-        self.weights: list[nn.Parameter] = []
+        self.weights: list[Tensor] = []
         self.streams = self.gradient_size = 0
 
     def run_on(self, rows: int, gradients: Tensor | None, *addresses: int) -> None:
@@ -74,7 +74,7 @@ class Pass(Program):
         self.streams += streams
         return self.streams - streams
 
-    def gradient(self, weight: nn.Parameter | None) -> Matrix:
+    def gradient(self, weight: Tensor | None) -> Matrix:
         """Return where a weight's gradient goes, or with None the loss."""
         rows, columns = (1, 1) if weight is None else torch.atleast_2d(weight).shape
         self.weights += [] if weight is None else [weight]
