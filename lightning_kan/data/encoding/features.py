@@ -92,7 +92,7 @@ class FeatureEncoder:
             for place, feature in numbers
         ]
         scaling = self._scaling if len(numbers) == len(self._numbers) else self._scaling.part(part)
-        step, is_finite = TILE_VALUES // len(columns), True
+        step, is_finite = max(TILE_VALUES // len(columns), 1), True
         for start in range(0, table.rows, step):
             tile = columns if table.rows <= step else [column[start : start + step] for column in columns]
             is_finite &= scaling.write(np.array(tile), x[start : start + step])

@@ -10,7 +10,7 @@ from lightning_kan.data.encoding.outliers import compress_tails
 # No row of a hundred million lies this many deviations from their mean, and its square is still far from overflow.
 CLIP = 1e4
 # So many values are scaled at a time, which then stay in the processor's cache.
-TILE_VALUES = 1 << 17
+TILE_VALUES = 1 << 16
 
 
 class Scaling(NamedTuple):
