@@ -1,11 +1,15 @@
 """Which ranks are alive, and waiting for them without waiting for ever. The server and a solver's ranks both use it."""
 
+import logging
 import math
 import threading
 import time
 from collections.abc import Callable, Iterable
 
+log = logging.getLogger(__name__)
+
 START_UP_SECONDS = 1800.0
+SECONDS_BETWEEN_NOTICES = 60.0
 _SECONDS_BETWEEN_LOOKS = 0.2
 
 
@@ -13,16 +17,25 @@ class WorkerError(RuntimeError):
     """A worker raised an exception, or the job lost more workers than it can spare."""
 
 
+def say_awaited(ranks: Iterable[int]) -> None:
+    """Say who holds up the start of a job, which would otherwise look like a hang."""
+    log.warning(
+        "Still waiting for rank %s to start. One that is silent for %g minutes ends the job.",
+        *(", ".join(map(str, sorted(ranks))), START_UP_SECONDS / 60),
+    )
+
+
 class Membership:
     """The ranks that are present, when each was last heard, and the job's first failure.
 
     A rank is given up for its silence only while somebody waits, since it costs nothing otherwise and may be a long
     compilation. `on_silence(rank, reason)` must then `remove` it or `end` the job. Every method but `raise_if_failed`
-    is called with `changed` held.
+    is called with `changed` held. The rank `own` is never given up.
 
     Attributes:
         timeout: The longest silence from the next `hear` on. Until its first word a rank has `START_UP_SECONDS`.
         deadline: When every rank that is still being waited for is given up, silent or not.
+        is_starting: Whether even the ranks that have spoken are still starting. The log names those that take long.
     """
 
     def __init__(self, ranks: Iterable[int], own: int, timeout: float, on_silence: Callable[[int, str], None]) -> None:
@@ -30,15 +43,18 @@ class Membership:
         self.present = set(ranks)
         self.timeout = timeout
         self.deadline = math.inf
-        self.ended = False
+        self.is_starting = self.ended = False
         self.failure: str | None = None
         self._own, self._on_silence = own, on_silence
         self._awake_at = time.monotonic()
         self._silent_from = dict.fromkeys(self.present, self._awake_at + START_UP_SECONDS)
         self._waiting: set[int] = set()
+        self._unheard = set(self.present)
+        self._notice_at = self._awake_at + SECONDS_BETWEEN_NOTICES
 
     def hear(self, rank: int) -> None:
         self._silent_from[rank] = time.monotonic() + self.timeout
+        self._unheard.discard(rank)
 
     def remove(self, rank: int) -> None:
         self.present.discard(rank)
@@ -77,7 +93,12 @@ class Membership:
 
     def _give_up_the_silent(self) -> bool:
         now = time.monotonic()
-        for rank in self.present - self._waiting - {self._own}:
+        awaited = self.present - self._waiting - {self._own}
+        if now > self._notice_at:
+            self._notice_at = now + SECONDS_BETWEEN_NOTICES
+            if starting := awaited if self.is_starting else awaited & self._unheard:
+                say_awaited(starting)
+        for rank in awaited:
             if now > min(self.deadline, self._silent_from[rank]):
                 silence = f"it made no progress for {self.timeout:g} seconds"
                 self._on_silence(rank, "it did not stop in time" if now > self.deadline else silence)

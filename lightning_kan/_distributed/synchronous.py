@@ -55,12 +55,13 @@ class Heartbeat:
     """Threads that send and receive signs of life, so that a rank need not finish its step to show that it lives.
 
     Rank 0 has a link to every other rank and passes the first failure on. Any other rank has only its link to rank 0.
+    It waits for rank 0 as long as that link holds, since Ctrl-Z or a debugger pauses rank 0 alone.
     """
 
     def __init__(self, links: dict[int, Link], rank: int, timeout: float) -> None:
         self.on_failure: Callable[[], None] = lambda: None
         self._links, self._rank, self._sending = links, rank, threading.Lock()
-        self._members = Membership(links, rank, timeout, self._give_up)
+        self._members = Membership(links, 0, timeout, self._give_up)
         self._said: dict[int, dict[str, Any]] = {peer: {} for peer in links}
         self._threads = [threading.Thread(target=self._listen, args=(peer,), daemon=True) for peer in links]
         self._threads.append(threading.Thread(target=self._beat, daemon=True))

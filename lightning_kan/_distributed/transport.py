@@ -33,7 +33,9 @@ class Link:
     @property
     def host(self) -> str | None:
         """This end's address, unless the other end was started by the same process."""
-        return None if self._socket.family == socket.AF_UNIX else self._socket.getsockname()[0]
+        if self._socket.family == socket.AF_UNIX:
+            return None
+        return str(self._socket.getsockname()[0]).removeprefix("::ffff:")  # How a dual-stack listener spells IPv4.
 
     def send(self, header: dict[str, Any], blocks: Sequence[NDArray[Any]] = ()) -> None:
         """Send a header and the bytes of some contiguous arrays."""

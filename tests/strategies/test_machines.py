@@ -8,7 +8,8 @@ import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment
 
 from lightning_kan._distributed.launch.placement import Placement, place
-from lightning_kan._distributed.launch.rendezvous import accept_workers
+from lightning_kan._distributed.launch.rendezvous import _listener, accept_workers
+from lightning_kan._distributed.transport import Link
 from tests import toys
 
 pytestmark = pytest.mark.timeout(240)
@@ -65,6 +66,15 @@ def test_a_caller_without_the_jobs_token_is_hung_up_on():
             worker.sendall(token + (1).to_bytes(4) + b"!")
             with accepting.result()[1] as accepted:
                 assert accepted.recv(1) == b"!"
+
+
+def test_rank_zero_known_by_a_name_takes_ipv4_peers_however_the_name_resolves():
+    with (
+        _listener(Placement(2, 1, rendezvous=("ip6-localhost", 0)), 0) as listener,
+        socket.create_connection(("127.0.0.1", listener.getsockname()[1]), 10),
+        listener.accept()[0] as accepted,
+    ):
+        assert Link(accepted).host == "127.0.0.1"
 
 
 def test_a_launch_that_does_not_match_the_trainer_is_refused(monkeypatch):

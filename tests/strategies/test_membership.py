@@ -1,11 +1,15 @@
 """The one rule by which the server and a solver's ranks give a rank up, on a clock that the test moves."""
 
+import contextlib
+import socket
 import types
 
 import pytest
 
 from lightning_kan._distributed import membership
 from lightning_kan._distributed.membership import Membership, WorkerError
+from lightning_kan._distributed.synchronous import Heartbeat
+from lightning_kan._distributed.transport import Link
 
 pytestmark = pytest.mark.timeout(30)
 
@@ -33,6 +37,28 @@ def test_a_rank_that_has_spoken_has_the_timeout_and_any_other_the_time_to_start(
     members.hear(1)
     members.wait_for(0, lambda: members.present == {0})
     assert members.lost == pytest.approx({1: 10, 2: membership.START_UP_SECONDS}, abs=0.3)
+
+
+@pytest.mark.parametrize(("is_starting", "named"), [(False, "2"), (True, "1, 2")])
+def test_the_ranks_that_hold_up_the_start_are_named_each_minute(members, caplog, is_starting, named):
+    members.is_starting, members.timeout = is_starting, 1000
+    members.hear(1)
+    members.wait_for(0, lambda: members.clock[0] > 130)
+    assert [message.partition(".")[0] for message in caplog.messages] == [
+        f"Still waiting for rank {named} to start"
+    ] * 2
+
+
+def test_a_solvers_rank_outwaits_a_paused_rank_zero_but_not_a_dead_one():
+    own, rank_zero = map(Link, socket.socketpair())
+    with contextlib.closing(Heartbeat({0: own}, rank=1, timeout=0.02)) as heartbeat:
+        rank_zero.send({"ask": "alive"})
+        for _ in range(40):  # Four signs of life to a timeout.
+            rank_zero.receive()
+        heartbeat.check()
+        rank_zero.close()
+        with pytest.raises(WorkerError, match="rank 0 died"):
+            heartbeat.hear("leave")
 
 
 def test_silence_counts_only_once_somebody_waits(members):

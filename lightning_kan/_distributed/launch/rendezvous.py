@@ -18,7 +18,7 @@ from datetime import timedelta
 import torch
 
 from lightning_kan._distributed.launch.placement import Placement
-from lightning_kan._distributed.membership import START_UP_SECONDS, WorkerError
+from lightning_kan._distributed.membership import SECONDS_BETWEEN_NOTICES, START_UP_SECONDS, WorkerError, say_awaited
 
 _GREETING = struct.Struct("!32sI")
 _SECONDS_TO_GREET = 5.0
@@ -33,7 +33,11 @@ def accept_workers(placement: Placement, ranks: Iterable[int], timeout: float) -
         store = _store(placement, hosting=not _torchrun_hosts_the_store())
         store.set(_next_key(), f"{listener.getsockname()[1]} {token}")
         listener.settimeout(1.0)
+        notice_at = time.monotonic() + SECONDS_BETWEEN_NOTICES
         while awaited:
+            if time.monotonic() > notice_at:
+                notice_at = time.monotonic() + SECONDS_BETWEEN_NOTICES
+                say_awaited(awaited)
             if time.monotonic() > deadline:
                 raise WorkerError(f"workers {sorted(awaited)} did not connect within {START_UP_SECONDS:g} seconds")
             with contextlib.suppress(TimeoutError):
@@ -74,12 +78,13 @@ def _host(placement: Placement) -> str:
 
 def _listener(placement: Placement, port: int) -> socket.socket:
     host = _host(placement)
-    family = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][0]
     try:
-        ipaddress.ip_address(host)
+        is_ipv6, is_dual = ipaddress.ip_address(host).version == 6, False
     except ValueError:
-        host = ""  # On the machine that it names, a name often resolves to loopback, which the others cannot reach.
-    return socket.create_server((host, port), family=family, backlog=placement.world_size)
+        # On the machine that it names, a name often resolves to loopback, or to a family that the others do not use.
+        host, is_ipv6 = "", (is_dual := socket.has_dualstack_ipv6())
+    family = socket.AF_INET6 if is_ipv6 else socket.AF_INET
+    return socket.create_server((host, port), family=family, backlog=placement.world_size, dualstack_ipv6=is_dual)
 
 
 def _store(placement: Placement, *, hosting: bool) -> "torch.distributed.TCPStore":
