@@ -56,6 +56,7 @@ def owners():
     trainer.fit(module, loader)
     loop, gloo = trainer.fit_loop, torch.distributed.ProcessGroupGloo
     parts = [trainer, loop, loop.epoch_loop, trainer._logger_connector, ModelCheckpoint(), EarlyStopping("x")]
+    parts += [trainer._signal_connector, trainer._checkpoint_connector]
     parts += [DeepSpeedStrategy, DeepSpeedZeroOptimizer, DDPStrategy(), gloo, gloo._Options(), lightgbm.basic]
     return [
         *parts,
@@ -132,6 +133,7 @@ PATCHED = {
     "_run_early_stopping_check": (EarlyStopping, "trainer"),
     "batch_to_device": (DDPStrategy, "batch device dataloader_idx"),
     "convert_input": (L.pytorch.plugins.Precision, "data"),
+    "register_signal_handlers": (type(toys.trainer()._signal_connector), ""),
     "setup": (DeepSpeedStrategy, "trainer"),
     "lightning_module_state_dict": (DeepSpeedStrategy, ""),
     "on_train_epoch_start": (L.Callback, "trainer pl_module"),

@@ -9,6 +9,7 @@
 | `unaveraged` | our modules | where the state dict is a moving average, the weights from which a resume goes on |
 | `data_options`, `model_options` | the program | the fit's `--data.*` and `--model.*`, as they were given |
 | `run` | `BestCheckpoint` | the run's id, which a resume keeps |
+| `slurm_job`, `slurm_restarts` | `BestCheckpoint` | under SLURM, the job's id and how often it had been requeued |
 | `val_aupr` or `val_rmse`, `val_loss` | `BestCheckpoint` | these weights' scores |
 """
 
@@ -19,6 +20,8 @@ import pickle
 import sys
 import warnings
 import zipfile
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -77,7 +80,13 @@ def our_entry(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 def write_checkpoint(checkpoint: dict[str, Any], path: AnyPath) -> None:
     """Write atomically. A failure leaves any earlier file whole, and raises an `OSError` that names the cause."""
-    with replacing(path) as file:
+    begin_checkpoint(checkpoint, path)()
+
+
+def begin_checkpoint(checkpoint: dict[str, Any], path: AnyPath) -> Callable[[], None]:
+    """Do the part of a write that reads the tensors. Return the rest, which waits for the disk or the upload."""
+    with ExitStack() as stack:
+        file = stack.enter_context(replacing(path))
         try:
             torch.save(checkpoint, file)
         except RuntimeError as error:
@@ -85,6 +94,7 @@ def write_checkpoint(checkpoint: dict[str, Any], path: AnyPath) -> None:
             if isinstance(error.__context__, OSError):
                 raise error.__context__ from None
             raise
+        return stack.pop_all().close
 
 
 def read_checkpoint(path: PathName, *, checksums: bool = True) -> dict[str, Any]:
@@ -146,12 +156,17 @@ def read_score(path: AnyPath) -> ScoredFile | None:
         return None
 
 
-def run_of(path: AnyPath) -> str | None:
-    """Return the id of the run that wrote a file, if it can be told. No tensor is read."""
+def entry_of(path: AnyPath) -> dict[str, Any]:
+    """Return a file's `lightning_kan` entry, which is empty if the file cannot be read. No tensor is read."""
     try:
-        return our_entry(read_any_checkpoint(path, checksums=False)).get("run")
+        return our_entry(read_any_checkpoint(path, checksums=False))
     except (CheckpointError, OSError):
-        return None
+        return {}
+
+
+def run_of(path: AnyPath) -> str | None:
+    """Return the id of the run that wrote a file, if it can be told."""
+    return entry_of(path).get("run")
 
 
 def checkpoints_in(folder: AnyPath) -> list[AnyPath]:

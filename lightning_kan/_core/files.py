@@ -142,6 +142,14 @@ def remove_file(path: AnyPath) -> None:
         path.unlink(missing_ok=True)
 
 
+def remove_partial_files(folder: AnyPath, names: str = "*") -> None:
+    """Remove what a killed process left of files whose names match. Nobody may be writing such files there now."""
+    with reaching(folder, "list"):
+        paths: list[AnyPath] = [*folder.glob(f".{names}.{'?' * 8}.partial")]
+    for path in paths:
+        remove_file(path)
+
+
 def set_aside(folder: AnyPath, paths: list[AnyPath]) -> AnyPath | None:
     """Move an earlier run's files into a new `earlier-N` folder inside `folder`, and return it."""
     if not paths:

@@ -169,6 +169,22 @@ class AsyncWorker(Protocol):
         """On rank 0: within this context the module holds the server's weights in place of its own."""
 
     @abstractmethod
+    def workers_lost(self) -> int:
+        """On rank 0: return how many workers the job has lost so far."""
+
+    @abstractmethod
+    def has_wound_down(self) -> bool:
+        """Tell whether the fit was cut short, and left this rank's module with the server's weights."""
+
+    @abstractmethod
+    def ask_for_requeue(self) -> None:
+        """On other ranks: pass SLURM's requeue signal on to rank 0."""
+
+    @abstractmethod
+    def is_asked_to_requeue(self) -> bool:
+        """On rank 0: tell whether another rank has done so."""
+
+    @abstractmethod
     def announce(self, news: Any) -> None:
         """On rank 0: send a JSON value to every other rank, along with the server's next reply to it."""
 

@@ -101,6 +101,7 @@ class ConnectedWorker(Worker, AsyncWorker):
         self._seconds_exchanging = 0.0
         self._epoch: int | None = None
         self._undone_in_module: Undone | None = None
+        self._wound_down = False
 
     # The loop.
 
@@ -121,6 +122,10 @@ class ConnectedWorker(Worker, AsyncWorker):
                 yield
             except (KeyboardInterrupt, SIGTERMException):
                 if self.synchronizer is not None and self.server is not None:
+                    self._wind_down()
+                raise
+            except WorkerError:  # As when SIGTERM to another rank leaves fewer than `min_workers`.
+                if self.synchronizer is not None and self.server is not None and self.server.version:
                     self._wind_down()
                 raise
 
@@ -181,6 +186,18 @@ class ConnectedWorker(Worker, AsyncWorker):
                 self._take_server_state()
             yield
 
+    def workers_lost(self) -> int:
+        return self._server.lost
+
+    def has_wound_down(self) -> bool:
+        return self._wound_down
+
+    def ask_for_requeue(self) -> None:
+        self.client.ask({"ask": "requeue"})
+
+    def is_asked_to_requeue(self) -> bool:
+        return self._server.is_asked_to_requeue
+
     def announce(self, news: Any) -> None:
         self._server.announce(news)
 
@@ -213,12 +230,13 @@ class ConnectedWorker(Worker, AsyncWorker):
         self.synchronizer = None
 
     def _wind_down(self) -> None:
-        """On rank 0 after Ctrl-C or SIGTERM: collect the work of all who answer soon, and hold the server's weights."""
+        """On rank 0 of a fit cut short: collect the work of all who answer soon, and hold the server's weights."""
         self._server.interrupt()
         self.client.check = lambda: None
         with suppress(ServerGoneError):
             self._hand_in(willing=False)
         self._take_server_state()
+        self._wound_down = True
 
     def _hand_in(self, *, willing: bool) -> bool:
         self._sync.trained, self._sync.stop = self._feed.trained(), self._trainer.should_stop
@@ -242,10 +260,10 @@ def connected(
     """Yield this rank's client, and on rank 0 the server. Any other rank tells the server how the block ended."""
 
     def check() -> None:
+        if trainer.received_sigterm:  # First, since the same signal may have ended the other workers.
+            raise SIGTERMException
         if server is not None:
             server.raise_if_failed()
-        if trainer.received_sigterm:
-            raise SIGTERMException
 
     with closing(Client(links.own, trainer.global_rank, timeout)) as client:
         server, client.check = None, check

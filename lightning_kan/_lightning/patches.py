@@ -42,6 +42,11 @@ def before_strategy_setup(trainer: Trainer, before: Callable[[], None]) -> Abstr
     return _patched(trainer.strategy, "setup", both)
 
 
+def without_signal_handlers(trainer: Trainer) -> AbstractContextManager[None]:
+    """Keep Lightning from setting its own handlers, which it does after `on_fit_start`."""
+    return _patched(trainer._signal_connector, "register_signal_handlers", lambda: None)
+
+
 def weights_only_checkpoint(trainer: Trainer, state_dict: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """Return a checkpoint whose weights come from `state_dict`, in place of the strategy's own."""
     with _patched(trainer.strategy, "lightning_module_state_dict", state_dict):

@@ -64,6 +64,13 @@ def has_limit(trainer: Trainer) -> bool:
     return trainer.max_epochs not in (None, -1) or trainer.max_steps != -1 or bool(callbacks_of(trainer, Timer))
 
 
+def is_at_last_batch(trainer: Trainer) -> bool:
+    """Tell whether the batch that was trained on last is the last of the fit."""
+    ends_last_epoch = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+    is_stopping = trainer.should_stop and trainer.fit_loop._can_stop_early
+    return ends_last_epoch or is_stopping or trainer.global_step == trainer.max_steps
+
+
 def is_fast_dev_run(trainer: Trainer) -> bool:
     return bool(vars(trainer)["fast_dev_run"])
 

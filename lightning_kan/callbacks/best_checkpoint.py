@@ -1,13 +1,11 @@
 """Keeping a fit's best and latest checkpoints."""
 
 import logging
-import math
 import os
-import signal
-import threading
-import time
 import uuid
-from typing import Any
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from typing import Any, NoReturn
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
@@ -18,11 +16,14 @@ from lightning_kan._core.checkpoint import BEST, LAST, stamp
 from lightning_kan._core.criteria import BY_AUPR
 from lightning_kan._core.files import UPath, as_path, reaching
 from lightning_kan._core.hyperparameters import as_builtins
-from lightning_kan._core.protocols import ShardedSolver, implements
-from lightning_kan._lightning import tracking
+from lightning_kan._core.protocols import AsyncWorker, ShardedSolver, implements
+from lightning_kan._lightning import slurm, tracking
+from lightning_kan._lightning.signals import Signals
 from lightning_kan._lightning.trainer import (
+    async_worker,
     callback_of,
     fits_a_solver,
+    is_at_last_batch,
     is_fast_dev_run,
     ranks_keep_in_step,
     root_folder,
@@ -30,9 +31,27 @@ from lightning_kan._lightning.trainer import (
 )
 from lightning_kan.callbacks.background import BackgroundScore
 from lightning_kan.callbacks.keeper import CheckpointKeeper
-from lightning_kan.callbacks.snapshot import Stamper, capture_checkpoint
+from lightning_kan.callbacks.snapshot import Stamper, capture_checkpoint, take_snapshot
+from lightning_kan.callbacks.timing import Reasons, TimedWriter, Vote
 
 log = logging.getLogger(__name__)
+
+
+class _Fit:
+    """What `BestCheckpoint` holds from `on_fit_start` until the fit is over, which closes `stack`."""
+
+    def __init__(self, trainer: Trainer, seconds: float) -> None:
+        self.stack = ExitStack()
+        self.vote = Vote(trainer) if ranks_keep_in_step(trainer) or fits_a_solver(trainer) else None
+        """None where rank 0 can take a checkpoint alone, even after an exception."""
+        self.signals = Signals(trainer, self.stack, defer_ctrl_c=self.vote is not None)
+        self.writer = TimedWriter(seconds, self.stack)
+        self.worker: AsyncWorker | None = async_worker(trainer)
+        self.workers_lost = 0
+        self.is_training = False
+
+    def reasons(self, *, due: bool = False) -> Reasons:
+        return Reasons(due, self.signals.interrupted, self.signals.terminated, self.signals.requeue)
 
 
 class BestCheckpoint(Stamper, Checkpoint):
@@ -51,10 +70,11 @@ class BestCheckpoint(Stamper, Checkpoint):
         folder: Where to write: a folder or an fsspec URL. By default, the Trainer's `default_root_dir`.
         top_k: How many scored snapshots to keep, `best.ckpt` included.
         min_score: A snapshot with a lower AUPR is not kept.
-        save_last: Also keep the latest state, whatever its score, as `last.ckpt`. Ctrl-C and SIGTERM write it too.
+        save_last: Also keep the latest state, whatever its score, as `last.ckpt`. Ctrl-C, SIGTERM and SLURM's
+            requeue signal write it too.
         upload: Give the final `best.ckpt` to the Trainer's `WandbLogger`, if it has one, as an artifact.
-        every_n_seconds: For a solver with no background callback, the time between writes of `last.ckpt`. It is longer
-            where they would take over a tenth of the fit.
+        every_n_seconds: The time between writes of `last.ckpt`, which a thread stores while training goes on. It is
+            longer where a write takes longer, or where copying the state would take over a tenth of the fit.
 
     Example:
         >>> from lightning_kan.callbacks import BackgroundAUPR
@@ -89,9 +109,10 @@ class BestCheckpoint(Stamper, Checkpoint):
         self._run: str | None = None
         self._keeper: CheckpointKeeper | None = None
         self._unscored_best = ""
-        self._training = self._interrupted = False
-        self._due_at = 0.0
-        self._handler: Any = None
+        self._fit: _Fit | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_fit": None}
 
     @property
     def best_model_path(self) -> str:
@@ -126,7 +147,7 @@ class BestCheckpoint(Stamper, Checkpoint):
             raise ValueError("top_k and min_score choose among the scores of a background callback, but there is none")
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        stamp(checkpoint, pl_module, run=self._run)
+        stamp(checkpoint, pl_module, run=self._run, **slurm.job_stamp())
 
     def state_dict(self) -> dict[str, Any]:
         # The scores are read back from the files, since a snapshot is taken before its own score is known.
@@ -140,41 +161,50 @@ class BestCheckpoint(Stamper, Checkpoint):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if is_fast_dev_run(trainer):
             return
+        self._fit = _Fit(trainer, self.every_n_seconds)
         self._open(trainer)
+        slurm.warn_of_another_jobs_file(trainer)
         if (solver := self._unscored_solver(trainer)) is not None and trainer.is_global_zero:
             self._files.open_by_record(trainer.ckpt_path, solver.step_record)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._unscored_solver(trainer) is not None:
-            self._due_at, self._interrupted = time.monotonic() + self.every_n_seconds, False
-            if threading.current_thread() is threading.main_thread() and callable(signal.getsignal(signal.SIGINT)):
-                self._handler = signal.signal(signal.SIGINT, self._note_interrupt)
-        elif self._keeper is not None and trainer.is_global_zero:
-            self._keeper.open_by_scores(trainer.ckpt_path, trainer.global_step)
-            self._training = True
+        if self._fit is not None and self._unscored_solver(trainer) is None and trainer.is_global_zero:
+            self._files.open_by_scores(trainer.ckpt_path, trainer.global_step)
+            self._fit.is_training = True
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if (solver := self._unscored_solver(trainer)) is None:
+        if (fit := self._fit) is None:
             return
-        # Every rank takes part in a write. So Ctrl-C and SIGTERM let the present step end; a second Ctrl-C does not.
-        own = time.monotonic() > self._due_at, self._interrupted, trainer.received_sigterm
-        due, interrupted, terminated = map(any, zip(*solver.communicator.gather_objects(own), strict=True))
-        if solver.step_record.best_step == solver.step_record.steps:
-            self._write(trainer, best=True)
-        if self.save_last and (due or interrupted or terminated):
-            began = time.monotonic()
-            self._write(trainer, last=True)
-            self._due_at = time.monotonic() + max(self.every_n_seconds, 10 * (time.monotonic() - began))
-        if interrupted or terminated:
-            if self.save_last and trainer.is_global_zero:
-                self._say_interrupted()
-            trainer.strategy.barrier()
-            raise SIGTERMException if terminated else KeyboardInterrupt
+        if fit.vote is not None:
+            if fit.vote.is_due():
+                self._act_in_step(trainer, fit, fit.vote)
+            return
+        if fit.worker is not None:
+            if not trainer.is_global_zero:
+                if fit.signals.requeue:
+                    fit.signals.requeue = False
+                    fit.worker.ask_for_requeue()
+                return
+            fit.signals.requeue |= fit.worker.is_asked_to_requeue()
+            if (lost := fit.worker.workers_lost()) > fit.workers_lost:  # Whatever ended it may end this rank next.
+                fit.workers_lost = lost
+                fit.writer.hurry()
+        if fit.signals.terminated or fit.signals.requeue:
+            self._end_alone(trainer, fit)
+        elif self.save_last and fit.writer.is_due() and not is_at_last_batch(trainer):
+            fit.writer.start(lambda: self._begin_last(trainer))
+
+    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if (fit := self._fit) is not None and fit.vote is fit.worker is None and fit.reasons().end_the_fit:
+            self._end_alone(trainer, fit)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        scored, self._training = self._training, False
+        if (fit := self._fit) is None:
+            return
+        scored, fit.is_training = fit.is_training, False
+        fit.writer.wait()
         if scored and not self._files.kept:
             why = "every score was NaN" if self.min_score is None else f"no score reached min_score={self.min_score}"
             rank_zero_warn(f"There is no {BEST}: {why}.")
@@ -183,29 +213,38 @@ class BestCheckpoint(Stamper, Checkpoint):
             tracking.upload_model(trainer, best.path, {best.criterion.monitor: best.score, "step": best.step})
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._restore_handler()
-        if (solver := self._unscored_solver(trainer)) is None:
+        if (fit := self._fit) is None:
             return
-        best = self._files.folder / BEST
-        with reaching(best, "read"):
-            has_best = trainer.is_global_zero and solver.step_record.best_step is not None and best.exists()
-        self._write(trainer, best=not has_best, last=True)
+        if (solver := self._unscored_solver(trainer)) is not None:
+            self._write_result(trainer, solver)
+        # A signal that came during the last batch, or since, has waited for the result.
+        if fit.vote is not None:
+            if (reasons := fit.vote.hold(fit.reasons())).end_the_fit:
+                self._end_in_step(trainer, reasons)
+        elif trainer.is_global_zero and fit.reasons().end_the_fit:
+            raise SIGTERMException
         if trainer.is_global_zero:
-            self.best_model_path = str(best)
-            if self.upload:
-                tracking.upload_model(trainer, best, {"objective": solver.objective})
+            slurm.remove_requeue_files(trainer, self._files.run)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._restore_handler()
-        scored, self._training = self._training, False
-        # Under `ddp`, and for a solver, a checkpoint takes all ranks, and they may not all have been interrupted.
-        alone = scored and not (ranks_keep_in_step(trainer) or fits_a_solver(trainer))
-        if alone and self.save_last and isinstance(exception, KeyboardInterrupt | SIGTERMException):
-            checkpoint, background = capture_checkpoint(trainer), callback_of(trainer, BackgroundScore)
-            assert checkpoint is not None
-            assert background is not None
-            self._files.keep(checkpoint, background.score_criterion, math.nan)
-            self._say_interrupted()
+        fit, self._fit = self._fit, None
+        if fit is None:
+            return
+        with fit.stack:
+            # Ranks in step take a checkpoint together, and they may not all have an exception.
+            if fit.vote is not None or not trainer.is_global_zero:
+                return
+            was_signalled = isinstance(exception, KeyboardInterrupt | SIGTERMException)
+            is_sound = was_signalled or (fit.worker is not None and fit.worker.has_wound_down())
+            if is_sound and fit.is_training:
+                self._write_at_once(trainer)
+            if is_sound and fit.signals.requeue:
+                slurm.requeue(trainer)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit" and self._fit is not None:
+            self._fit.stack.close()
+            self._fit = None
 
     @property
     def _files(self) -> CheckpointKeeper:
@@ -230,14 +269,65 @@ class BestCheckpoint(Stamper, Checkpoint):
         if (checkpoint := capture_checkpoint(trainer)) is not None:
             self._files.write(checkpoint, best=best, last=last)
 
-    def _say_interrupted(self) -> None:
+    def _write_result(self, trainer: Trainer, solver: ShardedSolver) -> None:
+        best = self._files.folder / BEST
+        with reaching(best, "read"):
+            has_best = trainer.is_global_zero and solver.step_record.best_step is not None and best.exists()
+        self._write(trainer, best=not has_best, last=True)
+        if trainer.is_global_zero:
+            self._unscored_best = str(best)
+            if self.upload:
+                tracking.upload_model(trainer, best, {"objective": solver.objective})
+
+    def _act_in_step(self, trainer: Trainer, fit: _Fit, vote: Vote) -> None:
+        """Every rank takes part in a write. So a signal lets the present step end, though a second Ctrl-C does not."""
+        solver = self._unscored_solver(trainer)
+        own = fit.reasons(due=self.save_last and trainer.is_global_zero and fit.writer.is_due())
+        reasons = vote.hold(Reasons() if is_at_last_batch(trainer) else own)
+        if solver is not None and solver.step_record.best_step == solver.step_record.steps:
+            self._write(trainer, best=True)
+        if reasons.end_the_fit:
+            fit.writer.wait()
+            self._write_at_once(trainer)
+            self._end_in_step(trainer, reasons)
+        elif reasons.due:
+            fit.writer.start(lambda: self._begin_last(trainer))
+
+    def _end_in_step(self, trainer: Trainer, reasons: Reasons) -> NoReturn:
+        if reasons.requeue:
+            slurm.requeue(trainer)
+        trainer.strategy.barrier()
+        raise SIGTERMException if reasons.terminated or reasons.requeue else KeyboardInterrupt
+
+    def _end_alone(self, trainer: Trainer, fit: _Fit) -> None:
+        # A resume after the last batch would have no step to take, and so would never score the final weights.
+        if fit.worker is not None or not is_at_last_batch(trainer):
+            fit.signals.end_fit()
+
+    def _begin_last(self, trainer: Trainer) -> Callable[[], None] | None:
+        """Take the state out of training's way, and on rank 0 return the rest of the write."""
+        keeper = self._files
+        if (background := callback_of(trainer, BackgroundScore)) is None:
+            # A solver's memory plan has no room for a copy.
+            return None if (checkpoint := capture_checkpoint(trainer)) is None else keeper.begin_last(checkpoint)
+        with nullcontext() if (worker := async_worker(trainer)) is None else worker.server_weights():
+            snapshot = take_snapshot(trainer, 0.0, with_checkpoint=True)
+        if snapshot is None:
+            return None
+
+        def write() -> None:
+            assert snapshot.checkpoint is not None
+            if snapshot.ready is not None:
+                snapshot.ready.synchronize()
+            keeper.keep_unscored(snapshot.checkpoint, background.score_criterion)
+
+        return write
+
+    def _write_at_once(self, trainer: Trainer) -> None:
+        if not self.save_last or (checkpoint := capture_checkpoint(trainer)) is None:
+            return
+        if (background := callback_of(trainer, BackgroundScore)) is None:
+            self._files.write(checkpoint, last=True)
+        else:
+            self._files.keep_unscored(checkpoint, background.score_criterion, final=True)
         log.warning("Interrupted: saved %s, from which ckpt_path resumes.", self._files.folder / LAST)
-
-    def _note_interrupt(self, *_: object) -> None:
-        self._interrupted = True
-        self._restore_handler()
-
-    def _restore_handler(self) -> None:
-        if self._handler is not None:
-            signal.signal(signal.SIGINT, self._handler)
-        self._handler = None

@@ -1,6 +1,9 @@
 """The checkpoint files of one run in one folder. There is no Trainer here: `BestCheckpoint` says when to write."""
 
 import logging
+import math
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +13,7 @@ from lightning_kan._core.checkpoint import (
     KEY,
     LAST,
     ScoredFile,
+    begin_checkpoint,
     checkpoints_in,
     read_any_checkpoint,
     read_score,
@@ -25,11 +29,14 @@ from lightning_kan._core.files import (
     make_folder,
     reaching,
     remove_file,
+    remove_partial_files,
     set_aside,
 )
 from lightning_kan._core.history import PREFIX, Record
 
 log = logging.getLogger(__name__)
+
+_writing_last = threading.Lock()  # Not an attribute, since a keeper is pickled with its Trainer.
 
 
 class CheckpointKeeper:
@@ -43,14 +50,23 @@ class CheckpointKeeper:
         self.folder, self.run = folder, run
         self.kept: list[ScoredFile] = []
         self._top_k, self._min_score, self._save_last = top_k, min_score, save_last
+        self._last_is_of = (-1, 0)
 
     def write(self, checkpoint: dict[str, Any], *, best: bool = False, last: bool = False) -> None:
         for name in [LAST] * (last and self._save_last) + [BEST] * best:
             write_checkpoint(checkpoint, self.folder / name)
 
+    def begin_last(self, checkpoint: dict[str, Any]) -> Callable[[], None]:
+        """Start on the `last.ckpt` of a solver that nobody scores, and return the rest of the write."""
+        return begin_checkpoint(checkpoint, self.folder / LAST)
+
+    def keep_unscored(self, checkpoint: dict[str, Any], criterion: Criterion, *, final: bool = False) -> None:
+        """Write `last.ckpt` alone, in a fit that is scored. A score of the same step replaces it unless it is final."""
+        self._write_last(_with_score(checkpoint, criterion, math.nan, 0.0), precedence=2 if final else 0)
+
     def keep(self, checkpoint: dict[str, Any], criterion: Criterion, score: float, loss: float = 0.0) -> None:
         """Write a scored checkpoint wherever it has earned a place. Of equal scores, a lower `loss` wins."""
-        checkpoint = checkpoint | {KEY: checkpoint[KEY] | {f"val_{criterion.name}": score, "val_loss": loss}}
+        checkpoint = _with_score(checkpoint, criterion, score, loss)
         place, top_k = sum(file.rank[:2] <= (-criterion.merit(score), loss) for file in self.kept), self._top_k
         if place < top_k and self._may_be_kept(score):
             file = ScoredFile(self.folder / BEST, score, checkpoint["global_step"], self.run, criterion, loss)
@@ -65,7 +81,7 @@ class CheckpointKeeper:
             self.kept = kept[:top_k]
             for beaten in kept[top_k:]:
                 remove_file(beaten.path)
-        self.write(checkpoint, last=True)
+        self._write_last(checkpoint, precedence=1)
 
     def open_by_scores(self, resumed: PathName | None, step: int) -> None:
         """Take the folder over for a fit at `step`, and carry on from the scores that this run's files hold."""
@@ -95,9 +111,17 @@ class CheckpointKeeper:
         else:
             log.warning("Step %d was the best, but has no file, so %s will hold a later one.", record.best_step, BEST)
 
+    def _write_last(self, checkpoint: dict[str, Any], precedence: int) -> None:
+        """Scores come late and from another thread, so an earlier step must not replace a later one."""
+        with _writing_last:
+            if (moment := (checkpoint["global_step"], precedence)) >= self._last_is_of:
+                self.write(checkpoint, last=True)
+                self._last_is_of = moment
+
     def _own_files(self) -> list[AnyPath]:
         """Set other runs' checkpoints aside, and return this run's."""
         make_folder(self.folder)
+        remove_partial_files(self.folder, "*.ckpt")
         is_own = {path: run_of(path) == self.run for path in checkpoints_in(self.folder)}
         self._set_aside([path for path, own in is_own.items() if not own])
         return [path for path, own in is_own.items() if own]
@@ -131,6 +155,10 @@ class CheckpointKeeper:
         runner_up = self._as_runner_up(best)
         copy_file(best.path, runner_up.path)
         return runner_up
+
+
+def _with_score(checkpoint: dict[str, Any], criterion: Criterion, score: float, loss: float) -> dict[str, Any]:
+    return checkpoint | {KEY: checkpoint[KEY] | {f"val_{criterion.name}": score, "val_loss": loss}}
 
 
 def _scores_in(path: AnyPath) -> Any:

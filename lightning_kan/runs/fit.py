@@ -31,12 +31,14 @@ def fit(
         train_loader: Batches of `(x, y)`.
         val_loader: Batches of `(x, y)` on which the best model is chosen.
         model: A `KANRegressor`, or any module that `BackgroundAUPR` can score. By default, a `KANClassifier`.
-        out: The run folder, or an fsspec URL. An earlier run in it is set aside, never overwritten.
+        out: The run folder, or an fsspec URL. An earlier run in it is set aside, never overwritten. It is
+            locked until the fit ends.
         ckpt_path: A checkpoint to resume from.
         warm_start: A folder whose best checkpoint gives the first weights, unless the fit resumes.
         **options: Arguments of `KANClassifier`, such as `hidden`, and of `Trainer`, such as `devices` or `max_epochs`.
 
     Raises:
+        OSError: Another fit is using `out`.
         ValueError: No snapshot had a score, as when the validation rows hold no positive.
 
     Example:

@@ -16,7 +16,8 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_kan._core.checkpoint import BEST, LAST, checkpoints_in, run_of
-from lightning_kan._core.files import AnyPath, PathName, as_path, make_folder, reaching, replacing, set_aside
+from lightning_kan._core.files import AnyPath, PathName, as_path, reaching, remove_partial_files, replacing, set_aside
+from lightning_kan._lightning.slurm import requeue_files
 from lightning_kan.callbacks.plots import PLOTS
 
 log = logging.getLogger(__name__)
@@ -36,9 +37,10 @@ class RunFolder:
             raise NotADirectoryError(f"the run folder '{path}' is a file: choose another")
 
     def open(self, config: str, ckpt_path: PathName | None) -> None:
-        """Set an earlier run aside, unless the fit resumes it, and write the config."""
-        make_folder(self.path)
-        earlier = self._existing(CONFIG, SUMMARY, PLOTS)
+        """Set an earlier run aside, unless the fit resumes it, and write the config. The folder must be locked."""
+        for folder in (self.path, *self._existing(PLOTS)):
+            remove_partial_files(folder)
+        earlier = self._existing(CONFIG, SUMMARY, PLOTS) | {*(requeue_files(self.path) if ckpt_path is None else ())}
         if ckpt_path is None or not self._has_checkpoints_of(as_path(ckpt_path)):
             earlier |= {*checkpoints_in(self.path)} | self._existing(METRICS) | self._results()
         elif self._existing(METRICS):  # Or else only the checkpoints were brought here.

@@ -1,5 +1,6 @@
 """One fit with the default strategy and callbacks, into a run folder."""
 
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,11 +10,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelSummary, ProgressBar
 from lightning.pytorch.loggers import Logger
 
-from lightning_kan._core.checkpoint import BEST, read_any_checkpoint, score_in, stamp
+from lightning_kan._core.checkpoint import BEST, LAST, read_any_checkpoint, score_in, stamp
 from lightning_kan._core.criteria import BY_AUPR, criterion_for
 from lightning_kan._core.files import AnyPath, PathName, reaching
 from lightning_kan._core.protocols import ReadsTables, implements, task_of
-from lightning_kan._lightning import tracking, zero
+from lightning_kan._lightning import slurm, tracking, zero
 from lightning_kan._lightning.trainer import datamodule, first_device, is_fast_dev_run
 from lightning_kan.callbacks import BackgroundAUPR, BackgroundRMSE, BestCheckpoint, JobReport, Plots, ScalingReport
 from lightning_kan.callbacks.background import BackgroundScore
@@ -23,6 +24,7 @@ from lightning_kan.callbacks.scoring import Scorer
 from lightning_kan.callbacks.snapshot import Stamper
 from lightning_kan.data import TableDataModule
 from lightning_kan.runs.folder import METRICS, RunFolder, RunLogger
+from lightning_kan.runs.lock import locked
 from lightning_kan.solvers import Solver
 
 C = TypeVar("C", bound=Callback)
@@ -68,14 +70,26 @@ class Run:
         options["default_root_dir"] = options.get("default_root_dir") or root
         self.trainer = Trainer(**options)
 
-    def fit(self, **fit_arguments: Any) -> dict[str, Any]:
+    def fit(self, ckpt_path: PathName | None = None, **fit_arguments: Any) -> dict[str, Any]:
         """Train, and write the folder. On rank 0, return the summary.
 
-        Raises ValueError if no snapshot had a score, as when the validation rows hold no positive.
+        A SLURM job that was requeued goes on from what it saved, whatever `ckpt_path` is.
+
+        Raises:
+            OSError: Another fit is using the folder.
+            ValueError: No snapshot had a score, as when the validation rows hold no positive.
         """
-        self.trainer.fit(self.model, **fit_arguments)
-        if not self.trainer.is_global_zero or is_fast_dev_run(self.trainer):
-            return {}
+        trainer = self.trainer
+        writes = trainer.is_global_zero and not is_fast_dev_run(trainer)
+        with locked(self.folder.path) if writes else nullcontext() as check_lock:
+            start: Any = slurm.choose_checkpoint(trainer, self._best_path.with_name(LAST), ckpt_path)
+            trainer.fit(self.model, ckpt_path=start, **fit_arguments)
+            if check_lock is None:
+                return {}
+            check_lock()
+            return self._summarise()
+
+    def _summarise(self) -> dict[str, Any]:
         criterion = self._background and self._background.score_criterion
         summary: dict[str, Any] = {f"best_val_{criterion.name}": None} if criterion else {}
         summary |= {"workers": self.trainer.world_size} | self._work_done()

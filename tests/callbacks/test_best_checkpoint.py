@@ -7,7 +7,9 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_kan import find_best_checkpoint
+from lightning_kan._core.criteria import BY_AUPR
 from lightning_kan.callbacks import BackgroundAUPR, BestCheckpoint
+from lightning_kan.callbacks.keeper import CheckpointKeeper
 from tests import toys
 
 pytestmark = [pytest.mark.timeout(180), pytest.mark.filterwarnings("ignore:there are no positive labels")]
@@ -48,10 +50,12 @@ class Scripted:
 
 def run(best, scores, *, epochs=None, ckpt_path=None, **options):
     """Train one step an epoch, with every score arriving only after the last step."""
-    scripted = Scripted(scores)
-    release = LambdaCallback(on_train_end=lambda *_: scripted.gate.set())
+    scripted, epochs = Scripted(scores), epochs or len(scores)
+    release = LambdaCallback(
+        on_train_epoch_end=lambda trainer, _: trainer.global_step == epochs and scripted.gate.set()
+    )
     trainer = toys.trainer(
-        max_epochs=epochs or len(scores), callbacks=[release, BackgroundAUPR(scripted, max_waiting=10), best], **options
+        max_epochs=epochs, callbacks=[release, BackgroundAUPR(scripted, max_waiting=10), best], **options
     )
     trainer.fit(Counting(), toys.loader(n=32), ckpt_path=ckpt_path)
     return trainer
@@ -127,6 +131,39 @@ def test_a_failed_write_ends_the_fit_and_spares_the_earlier_best(tmp_path):
     with pytest.raises(OSError, match=r"best.ckpt: No space left on device"):
         toys.trainer(max_epochs=2, callbacks=callbacks).fit(Counting(), toys.loader(n=32))
     assert contents(tmp_path) == {"best.ckpt": (1, 0.3), "last.ckpt": (1, 0.3)}
+
+
+def test_the_clock_writes_within_an_epoch_while_training_goes_on(tmp_path):
+    gate, seen, last = threading.Event(), [], tmp_path / "last.ckpt"
+
+    class SlowToWrite:
+        def __deepcopy__(self, memo):
+            return self
+
+        def __reduce__(self):
+            assert gate.wait(toys.PATIENCE)
+            return set, ()
+
+    def look(trainer, *_):
+        if trainer.global_step == 5:
+            gate.set()
+            toys.wait_for(last.exists, "the first write")
+            seen.append(contents(tmp_path)["last.ckpt"][0])
+
+    slow = LambdaCallback(
+        on_save_checkpoint=lambda *given: given[-1].update(x=SlowToWrite()), on_train_batch_start=look
+    )
+    callbacks = [BackgroundAUPR(toys.loader()), BestCheckpoint(tmp_path, every_n_seconds=0), slow]
+    toys.trainer(max_epochs=1, callbacks=callbacks).fit(Counting(), toys.loader())
+    assert seen == [1]
+    assert contents(tmp_path)["last.ckpt"] == contents(tmp_path)["best.ckpt"]
+
+
+def test_a_late_score_does_not_put_an_earlier_step_in_the_place_of_the_latest(tmp_path):
+    keeper = CheckpointKeeper(tmp_path, "run", top_k=1, min_score=None, save_last=True)
+    keeper.keep_unscored({"global_step": 9, "lightning_kan": {}}, BY_AUPR)
+    keeper.keep({"global_step": 4, "lightning_kan": {}}, BY_AUPR, 0.5)
+    assert [torch.load(tmp_path / name)["global_step"] for name in ("best.ckpt", "last.ckpt")] == [4, 9]
 
 
 def test_the_best_file_reproduces_its_score_and_answers_to_the_name_best(tmp_path):

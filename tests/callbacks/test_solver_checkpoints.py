@@ -7,6 +7,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_kan import solvers
 from lightning_kan.callbacks import BestCheckpoint, Plots
+from tests import toys
 from tests.solvers import cases
 
 pytestmark = pytest.mark.timeout(120)
@@ -42,9 +43,14 @@ def test_a_resume_from_an_earlier_step_sets_the_later_result_aside(tmp_path):
 
 def test_the_latest_state_is_written_along_the_way_unless_it_is_not_wanted(tmp_path):
     seen, last = [], tmp_path / "last.ckpt"
-    look = LambdaCallback(on_train_batch_start=lambda *_: seen.append(last.exists() and steps(last)))
-    fit(BestCheckpoint(tmp_path, every_n_seconds=0), look, max_steps=2)
-    assert seen == [False, 1]
+
+    def look(trainer, *_):
+        if trainer.global_step == 1:
+            toys.wait_for(last.exists, "the first write")
+            seen.append(steps(last))
+
+    fit(BestCheckpoint(tmp_path, every_n_seconds=0), LambdaCallback(on_train_batch_start=look), max_steps=2)
+    assert (seen, steps(last)) == ([1], 2)
     fit(BestCheckpoint(other := tmp_path / "other", save_last=False, every_n_seconds=0), max_steps=2)
     assert [*other.iterdir()] == [Path(other, "best.ckpt")]
 

@@ -13,10 +13,11 @@ from tests import toys
 pytestmark = pytest.mark.timeout(240)
 
 PROGRAM = """
-import json, sys
+import contextlib, json, os, signal, sys
 from pathlib import Path
 import torch
-from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning_kan import KANClassifier, TableDataModule
 from lightning_kan.callbacks import BackgroundAUPR, BestCheckpoint
 from tests import toys
@@ -35,6 +36,17 @@ table = toys.shop_table(3000)
 )
 assert "column_basis" in trainer.optimizers[0].state[model.network.first.lines.weight]
 torch.save(model.predict_proba(toys.shop_table(1000, seed=1)), folder / f"{trainer.global_rank}.pt")
+
+def end_once_the_clock_has_written(trainer, *_):
+    if trainer.global_rank == 2 and (folder / "ended/last.ckpt").exists():
+        os.kill(os.getpid(), signal.SIGTERM)
+
+callbacks = [BackgroundAUPR(every_n_steps=10**9), BestCheckpoint(folder / "ended", every_n_seconds=0)]
+callbacks.append(LambdaCallback(on_train_batch_start=end_once_the_clock_has_written))
+with contextlib.suppress(SIGTERMException):
+    trainer = toys.trainer(strategy="ddp", devices=3, max_epochs=-1, callbacks=callbacks)
+    trainer.fit(toys.Logistic(), toys.loader(), seven_rows)
+torch.save(trainer.lightning_module.state_dict(), folder / f"ended/{trainer.global_rank}.pt")
 (folder / f"{trainer.global_rank}.json").write_text(json.dumps(scores))
 """
 
@@ -57,6 +69,12 @@ def test_seven_rows_on_three_ranks_give_one_score_and_every_rank_stops_on_it(fol
     assert 0 < expected < 1
     for rank in range(3):
         assert json.loads((folder / f"{rank}.json").read_text()) == pytest.approx([expected] * 2)
+
+
+def test_sigterm_to_one_rank_ends_all_at_the_step_that_is_saved(folder):
+    saved = torch.load(folder / "ended/last.ckpt")["state_dict"]
+    for rank in range(3):
+        torch.testing.assert_close(torch.load(folder / f"ended/{rank}.pt"), saved, rtol=0, atol=0)
 
 
 def test_soap_and_the_target_statistics_leave_every_rank_with_the_same_model(folder):

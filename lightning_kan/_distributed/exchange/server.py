@@ -7,7 +7,7 @@ Each thread answers its own worker's requests, so a slow or dead worker holds up
 | `gather` | a block | every worker's block, once all have asked; never used during training |
 | `claim` | | at once: the next few batches |
 | `exchange` | weights, perhaps a gradient | at once: the server's weights, perhaps a gradient, and news |
-| `alive` | | at once: nothing |
+| `alive`, `requeue` | | at once: nothing |
 | `finish` | the last weights, if any are new | once all have finished, nothing; sooner, word of batches left over |
 | `leave`, `fail` | for `fail`, a traceback | none: the thread ends |
 
@@ -48,11 +48,15 @@ class Server:
     ) -> None:
         self.version = 0
         """Grows whenever the weights change."""
+        self.lost = 0
+        """How many workers were lost during training."""
+        self.is_asked_to_requeue = False
         self._links = links
         self._timeout = timeout
         self._min_workers = min_workers
         self._on_drop = on_drop
         self._members = Membership(range(len(links)), 0, START_UP_SECONDS, self._drop)
+        self._members.is_starting = True
         self._lock = self._members.changed
         self.raise_if_failed = self._members.raise_if_failed
         self._workers = [WorkerReport(rank) for rank in range(len(links))]
@@ -80,7 +84,7 @@ class Server:
 
     def begin(self, rule: Rule) -> None:
         with self._lock:
-            self._rule, self._members.timeout = rule, self._timeout
+            self._rule, self._members.timeout, self._members.is_starting = rule, self._timeout, False
             self._began = self._last_step = time.perf_counter()
             for rank in self._members.present:
                 self._members.hear(rank)
@@ -126,6 +130,7 @@ class Server:
             "claim": self._claim,
             "exchange": self._exchange,
             "alive": lambda rank, request: Message({}, []),
+            "requeue": self._requeue,
             "finish": self._finish,
         }
         failure = None
@@ -183,6 +188,10 @@ class Server:
         header: dict[str, Any] = {"start_again": not accepted, "news": self._news[request.header["heard"] :]}
         header["reached"] = 0 if accepted or self._ledger is None else self._ledger.frontier
         return Message(header, [block.view(np.uint8) for block in (self.rule.weights, gradient) if block is not None])
+
+    def _requeue(self, rank: int, request: Message) -> Message:
+        self.is_asked_to_requeue = True
+        return Message({}, [])
 
     def _finish(self, rank: int, request: Message) -> Message:
         self._take_update(rank, request)
@@ -261,6 +270,7 @@ class Server:
         self.rule.lose(rank)
         self.version += bool(self.version)
         self._take_back_batches(rank)
+        self.lost += 1
         left = sum(worker.lost is None for worker in self._workers)
         if left < self._min_workers:
             members.end(f"worker {rank} was lost ({reason}), which leaves {left}, but min_workers={self._min_workers}")
