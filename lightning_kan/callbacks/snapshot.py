@@ -3,7 +3,7 @@
 import copy
 import types
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from lightning_kan._lightning import zero
 from lightning_kan._lightning.patches import weights_only_checkpoint
 from lightning_kan._lightning.trainer import callbacks_of
+
+T = TypeVar("T")
 
 
 class Stamper(Callback):
@@ -44,10 +46,25 @@ def take_snapshot(trainer: Trainer, seconds: float, *, with_checkpoint: bool) ->
     if checkpoint is not None:
         weights |= {name: value for name, value in checkpoint["state_dict"].items() if name in weights}
     # Both alias the live weights. Copied together, they share one copy of each.
-    weights, checkpoint = copy.deepcopy((weights, checkpoint if with_checkpoint else None))
+    weights, checkpoint = _copied((weights, checkpoint if with_checkpoint else None))
     device = trainer.strategy.root_device
     ready = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
     return Snapshot(trainer.global_step, trainer.current_epoch, seconds, weights, checkpoint, ready)
+
+
+def _copied(value: T) -> T:
+    """As `deepcopy`, which takes ten times as long over a small tensor as `clone` does."""
+    clones: dict[object, Tensor] = {}
+    known: dict[int, Any] = {}
+    parts: list[Any] = [value]
+    for part in parts:
+        if isinstance(part, dict | list | tuple):
+            parts += part.values() if isinstance(part, dict) else part
+        elif type(part) is Tensor and part.layout == torch.strided and not (part.requires_grad or part.is_quantized):
+            if (key := (part.data_ptr(), part.device, part.dtype, part.shape, part.stride())) not in clones:
+                clones[key] = part.clone()
+            known[id(part)] = clones[key]
+    return copy.deepcopy(value, known)
 
 
 def replicate(module: LightningModule) -> LightningModule:

@@ -73,7 +73,8 @@ class KANClassifier(KANModule, Calibrated):
     def predict_proba(self, rows: Any) -> Tensor:
         """Return float64 probabilities, shaped (n) or (n, labels or classes), for rows like those of training.
 
-        After training on a `TableDataModule`, that is a file, a frame or an array, and it is preprocessed here.
+        After training on a `TableDataModule`, that is a file, a frame, an array or one record as a dict, and it is
+        preprocessed here.
         """
         return self._predict(rows)
 

@@ -69,7 +69,7 @@ def defaults_for(plan: Plan, batches: int | None, workers: int = 1) -> Defaults:
     hidden = [min(max(width, 4 * plan.widths[-1]), 128)] * depth
     members = 8
     if plan.kind == "labels":  # They say least, and rank the rows as well after a shorter fit of fewer members.
-        members, rate, effort = 4, 1.2 * rate, 0.7 * effort
+        members, rate, effort = 4, 1.1 * rate, 0.85 * effort
     members = 2 if len(columns.curves) > _MANY_CURVES else members
     # More rows need less holding back, and their many steps a lower learning rate.
     scarcity = min(1.0, _FEW_BATCHES / (batches or 1))

@@ -204,7 +204,7 @@ def _count_classes(y: Tensor) -> int:
 
 
 def _check_labels(y: Tensor) -> None:
-    if len(unknown := y[(y != 0) & (y != 1) & ~y.isnan()]):
+    if (y.bool() != y).any() and len(unknown := y[(y != 0) & (y != 1) & ~y.isnan()]):
         fix = "set num_classes" if _are_indices(y) else "give their indices as integers, shaped (n)"
         raise DataError(
             f"labels must be 0, 1, or NaN for no label; found {unknown[0].item():g}. For more classes, {fix}"

@@ -57,6 +57,7 @@ class KANRegressor(KANModule):
     def predict(self, rows: Any) -> Tensor:
         """Return float64 predictions, shaped (n) or (n, targets), for rows like those of training.
 
-        After training on a `TableDataModule`, that is a file, a frame or an array, and it is preprocessed here.
+        After training on a `TableDataModule`, that is a file, a frame, an array or one record as a dict, and it is
+        preprocessed here.
         """
         return self._predict(rows)

@@ -120,9 +120,9 @@ class SOAP(torch.optim.AdamW):
 
     def _renew_basis(self, state: State, side: int) -> None:
         """Update one side's eigenbasis: exactly the first time, and then by a step of the power method."""
-        lower, earlier = state[COVARIANCES[side]].nan_to_num(0, 0, 0).tril_(), state.get(BASES[side])
-        covariance = (lower + lower.tril(-1).T).div_(lower.diagonal().mean().clamp(min=1e-30))
-        covariance.diagonal().add_(1e-6)
+        lower, earlier = state[COVARIANCES[side]].tril().nan_to_num_(0, 0, 0), state.get(BASES[side])
+        covariance = (lower + lower.T).div_(lower.diagonal().mean().clamp(min=1e-30))
+        covariance.diagonal().mul_(0.5).add_(1e-6)
         squares = state["exp_avg_sq"]
         if earlier is None:
             basis = torch.linalg.eigh(covariance.double())[1].flip(1).to(covariance.dtype).contiguous()
@@ -130,9 +130,9 @@ class SOAP(torch.optim.AdamW):
             squares.copy_(squares @ basis.square() if side else basis.square().T @ squares)
             state[BASES[side]] = basis
         else:
-            product = covariance @ earlier
-            order = (earlier * product).sum(0).argsort(descending=True, stable=True)
-            earlier.copy_(torch.linalg.qr(product[:, order])[0])
+            product = earlier.T @ covariance  # Transposed, as LAPACK stores it.
+            order = (earlier.T * product).sum(1).argsort(descending=True, stable=True)
+            earlier.copy_(torch.linalg.qr(product.index_select(0, order).T)[0])
             self._share(order, earlier)
             squares.copy_(squares.index_select(side, order))
 
