@@ -52,7 +52,7 @@ def _for_trees(features: pd.DataFrame) -> pd.DataFrame:
         if cells.dtype.kind == "M":
             seconds = (cells - pd.Timestamp(0)).dt.total_seconds()
             columns[name] = seconds
-            columns |= {f"{name} {part}": getattr(cells.dt, part) for part in ("hour", "weekday", "month")}
+            columns |= {f"{name} {part}": getattr(cells.dt, part) for part in ("hour", "day_of_week", "month")}
         else:
             columns[name] = cells if cells.dtype.kind in "biuf" else cells.fillna("")
     return pd.DataFrame(columns)

@@ -66,6 +66,7 @@ def owners():
         torch.ones(1),
         module,
         torch.autograd.forward_ad,
+        torch.nn.modules.module,
     ]
 
 

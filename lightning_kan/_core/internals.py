@@ -16,8 +16,12 @@ def tensors_on_storage(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
-def hooks_of(module: nn.Module) -> list[dict[int, Any]]:
-    """Return the live dicts of a module's own hooks."""
+def hooks_of(module: nn.Module | None) -> list[dict[int, Any]]:
+    """Return the live dicts of a module's own hooks, or with None of those for all modules."""
+    if module is None:
+        every = nn.modules.module
+        forward = every._global_forward_hooks, every._global_forward_pre_hooks
+        return [*forward, every._global_backward_hooks, every._global_backward_pre_hooks]
     return [module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks]
 
 
@@ -31,8 +35,9 @@ def has_gradient_hooks(weight: Tensor) -> bool:
 
 
 def is_in_a_transform() -> bool:
-    """Whether a function of `torch.func`, or forward-mode differentiation, is under way."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    """Whether a function of `torch.func`, forward-mode differentiation, or a tracer of operators is under way."""
+    is_traced = torch._C._len_torch_dispatch_stack() > 0
+    return is_traced or torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def lerp_each(tensors: list[Tensor], ends: list[Tensor], share: float) -> None:

@@ -2,9 +2,9 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
 
 from torch import nn
 
@@ -12,21 +12,16 @@ from lightning_kan._core.internals import members_of
 
 _changing = threading.Lock()
 _callers: Counter[int] = Counter()
-_were_training: dict[int, list[dict[str, Any]]] = {}
+_restorers: dict[int, Callable[[], object]] = {}
 
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Each part gets its own mode back when the last caller leaves. `eval` and `train` take longer than a row does."""
+    """The module gets its mode back when the last caller leaves."""
     key = id(module)
     with _changing:
         if not _callers[key]:
-            parts = [module]
-            for part in parts:
-                parts += [child for child in members_of(part)[1].values() if child is not None]
-            _were_training[key] = [vars(part) for part in parts if part.training]
-            for state in _were_training[key]:
-                state["training"] = False
+            _restorers[key] = _evaluate(module)
         _callers[key] += 1
     try:
         yield
@@ -35,5 +30,23 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             _callers[key] -= 1
             if not _callers[key]:
                 del _callers[key]
-                for state in _were_training.pop(key):
-                    state["training"] = True
+                _restorers.pop(key)()
+
+
+def _evaluate(module: nn.Module) -> Callable[[], object]:
+    """Return what undoes it. `eval` and `train` take longer than a row does, so are called only if overridden."""
+    parts = [module]
+    for part in parts:
+        parts += [child for child in members_of(part)[1].values() if child is not None]
+    if any(kind.train is not nn.Module.train or kind.eval is not nn.Module.eval for kind in {*map(type, parts)}):
+        restore = partial(module.train, module.training)
+        module.eval()
+        return restore
+    states = [vars(part) for part in parts if part.training]
+
+    def set_all(training: bool) -> None:
+        for state in states:
+            state["training"] = training
+
+    set_all(False)
+    return partial(set_all, True)

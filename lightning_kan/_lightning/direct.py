@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_kan._lightning.loops import extended
-from lightning_kan._lightning.trainer import async_worker, callbacks, datamodule, monitored, steps_between_logs
+from lightning_kan._lightning.trainer import async_worker, callbacks, datamodule, steps_between_logs
 
 WholeStep = Callable[[Any, Optimizer, Callable[[], None]], Tensor]
 """Takes a batch, the optimiser, and what to call between the gradients and its step. Returns the loss."""
@@ -38,37 +38,49 @@ class DirectEpochLoop(_TrainingEpochLoop):
     """Leaves to Lightning the steps that it logs, and the last of an epoch or a fit."""
 
     def advance(self, data_fetcher: _DataFetcher) -> None:
-        trainer, batches, step = self.trainer, self.batch_progress, vars(self)["whole_step"]
+        trainer, batches = self.trainer, self.batch_progress
         every, index = steps_between_logs(trainer), self.batch_idx + 1
         is_last = index + 1 >= trainer.num_training_batches or self.global_step + 1 == self.max_steps
         is_logged = every > 0 and (self._batches_that_stepped + 1) % every == 0
         if self.restarting or is_last or is_logged or trainer.should_stop or trainer.accumulate_grad_batches != 1:
             return super().advance(data_fetcher)
         self.val_loop.restarting = False
-        batch, module, (optimizer,) = next(data_fetcher)[0], trainer.lightning_module, trainer.optimizers
+        batch, module = next(data_fetcher)[0], trainer.lightning_module
         batches.is_last_batch = data_fetcher.done
         batches.increment_ready()
-        for callback in callbacks(trainer):
-            callback.on_train_batch_start(trainer, module, batch, index)
-        trainer.strategy.on_train_batch_start(batch, index)
-        batches.increment_started()
-        counts, worker = self.automatic_optimization.optim_progress.optimizer, async_worker(trainer)
-        counts.step.increment_ready()
-        loss = step(batch, optimizer, lambda: None if worker is None else worker.before_step(optimizer, 1.0))
-        counts.zero_grad.increment_by(1)
-        counts.step.increment_completed()
+        loss = None if batch is None else self._step(batch, index)
         batches.increment_processed()
         self.update_lr_schedulers("step", update_plateau_schedulers=False)
         for callback in callbacks(trainer):
-            callback.on_train_batch_end(trainer, module, {"loss": loss}, batch, index)
+            callback.on_train_batch_end(trainer, module, None if loss is None else {"loss": loss}, batch, index)
         batches.increment_completed()
 
+    def _step(self, batch: Any, index: int) -> Tensor:
+        trainer, (step, name), (optimizer,) = self.trainer, vars(self)["whole_step"], self.trainer.optimizers
+        for callback in callbacks(trainer):
+            callback.on_train_batch_start(trainer, trainer.lightning_module, batch, index)
+        trainer.strategy.on_train_batch_start(batch, index)
+        self.batch_progress.increment_started()
+        counts, worker = self.automatic_optimization.optim_progress.optimizer, async_worker(trainer)
+        counts.step.increment_ready()
+        loss: Tensor = step(batch, optimizer, lambda: None if worker is None else worker.before_step(optimizer, 1.0))
+        counts.zero_grad.increment_by(1)
+        counts.step.increment_completed()
+        logged = trainer._logger_connector
+        logged._callback_metrics[name], logged._progress_bar_metrics[name] = loss, loss.item()
+        if (key := f"training_step.{name}") in self._results:  # Those two are refreshed from this.
+            self._results.update_metrics(key, loss, 1)
+        return loss
 
-def step_directly(trainer: Trainer, stock: type[LightningModule], step: WholeStep, stack: ExitStack) -> None:
-    """Until `stack` closes, use `step` in the place of the hooks of a `stock` module, if that changes nothing."""
+
+def step_directly(trainer: Trainer, stock: type[LightningModule], step: WholeStep, name: str, stack: ExitStack) -> None:
+    """Until `stack` closes, use `step` in the place of the hooks of a `stock` module, if that changes nothing.
+
+    `name` is that under which its `training_step` logs the loss.
+    """
     if _is_plain(trainer) and not _is_watched(trainer, stock):
         loop = stack.enter_context(extended(trainer.fit_loop, "epoch_loop", DirectEpochLoop))
-        vars(loop)["whole_step"] = step
+        vars(loop)["whole_step"] = step, name
         stack.callback(vars(loop).pop, "whole_step")
 
 
@@ -81,8 +93,8 @@ def _is_plain(trainer: Trainer) -> bool:
         and type(trainer.precision_plugin) is Precision
         and isinstance(vars(trainer)["profiler"], PassThroughProfiler)
         and type(loop).advance is _TrainingEpochLoop.advance
-        and len(trainer.optimizers) == 1
-        and all(config.interval == "step" for config in trainer.lr_scheduler_configs)
+        and len(trainer.optimizers) == len(trainer.lr_scheduler_configs) == 1
+        and trainer.lr_scheduler_configs[0].interval == "step"
         and not (trainer.gradient_clip_val or torch.is_anomaly_enabled())
         and (math.isfinite(trainer.num_training_batches) or is_ours)
     )
@@ -92,11 +104,10 @@ def _is_watched(trainer: Trainer, stock: type[LightningModule]) -> bool:
     module, data = trainer.lightning_module, datamodule(trainer)
     listeners = [each for each in callbacks(trainer) if _overrides(each, Callback, *_BATCH_HOOKS)]
     return (
-        _overrides(module, stock, *_BATCH_HOOKS, *_STEP_HOOKS, *_TRANSFER_HOOKS, *_MODULE_STEPS)
+        _overrides(module, stock, *_BATCH_HOOKS, *_STEP_HOOKS, *_TRANSFER_HOOKS, *_MODULE_STEPS, "configure_optimizers")
         or (data is not None and _overrides(data, LightningDataModule, *_TRANSFER_HOOKS))
         or any(_overrides(each, Callback, *_STEP_HOOKS) for each in callbacks(trainer))
         or not all(type(each) in _SILENT_CALLBACKS or _is_our_own(each) for each in listeners)
-        or any(name.startswith("train/") for name in monitored(trainer))
     )
 
 

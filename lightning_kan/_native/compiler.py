@@ -33,14 +33,18 @@ def _library(module: ModuleType) -> llvm.ExecutionEngine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_triple(target.TRIPLE).create_target_machine(target.CPU, target.FEATURES, jit=True)
-    source = Path(str(module.__file__))
-    processor = hashlib.sha256(f"{target.CPU} {target.FEATURES}".encode()).hexdigest()[:8]
-    file = Path(importlib.util.cache_from_source(str(source))).with_suffix(f".{processor}.o")
+    written = ir.Module(module.__name__)
+    written.triple, written.data_layout = target.TRIPLE, str(machine.target_data)
+    for kernel in Kernel.by_module[module.__name__]:
+        kernel.write_entry(written)
+    processor = hashlib.sha256(f"{target.TRIPLE} {target.CPU} {target.FEATURES}".encode()).hexdigest()[:8]
+    file = Path(importlib.util.cache_from_source(str(module.__file__))).with_suffix(f".{processor}.o")
+    source = str(written)
     stored = b""
     with contextlib.suppress(OSError):
         stored = file.read_bytes()
     if stored[:_DIGEST_BYTES] != _digest(source, code := stored[_DIGEST_BYTES:]):
-        code = _compile(module, machine)
+        code = _compile(source, machine)
         with contextlib.suppress(OSError):  # A folder that cannot be written only costs the time to compile.
             file.parent.mkdir(parents=True, exist_ok=True)
             (partial := file.with_suffix(f".{os.getpid()}")).write_bytes(_digest(source, code) + code)
@@ -51,23 +55,13 @@ def _library(module: ModuleType) -> llvm.ExecutionEngine:
     return engine
 
 
-def _digest(source: Path, code: bytes) -> bytes:
-    """Tell stale or damaged code. A kernel may draw on any of the package's constants."""
-    return hashlib.sha256(_sources() + source.read_bytes() + code).digest()
+def _digest(source: str, code: bytes) -> bytes:
+    """Tell code that is damaged, or is not that of these instructions."""
+    return hashlib.sha256(f"{llvmlite.__version__} {source}".encode() + code).digest()
 
 
-@functools.cache
-def _sources() -> bytes:
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join([llvmlite.__version__.encode(), *map(Path.read_bytes, files)])).digest()
-
-
-def _compile(module: ModuleType, machine: llvm.TargetMachine) -> bytes:
-    written = ir.Module(module.__name__)
-    written.triple, written.data_layout = target.TRIPLE, str(machine.target_data)
-    for kernel in Kernel.by_module[module.__name__]:
-        kernel.write_entry(written)
-    parsed = llvm.parse_assembly(str(written))
+def _compile(source: str, machine: llvm.TargetMachine) -> bytes:
+    parsed = llvm.parse_assembly(source)
     parsed.verify()
     # The vectors are spelt out, so these would only add to the time.
     tuning = llvm.create_pipeline_tuning_options(speed_level=1)

@@ -181,7 +181,7 @@ class BackgroundScore(Callback, BackgroundScoring):
         if by_epoch and epochs % (trainer.check_val_every_n_epoch or 1) == 0:
             self._submit(trainer, is_last=epochs == trainer.max_epochs or trainer.global_step == trainer.max_steps)
         if epochs == trainer.max_epochs and self._evaluator is not None and async_worker(trainer) is None:
-            self._evaluator.catch_up()  # A fit that sets its own limit goes on or ends by these scores.
+            self._evaluator.catch_up()  # A module that has set the limit may raise it, by these scores.
         self._deliver(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -26,6 +26,7 @@ from lightning_kan._lightning.table_model import TableModel
 from lightning_kan._lightning.trainer import (
     background_scoring,
     callbacks,
+    callbacks_of,
     ranks_keep_in_step,
     training_loaders,
     trains_in_child_processes,
@@ -132,6 +133,8 @@ class KANModule(TableModel):
 
     def configure_callbacks(self) -> list[Callback]:
         added = super().configure_callbacks()
+        for earlier in callbacks_of(self.trainer, DefaultEarlyStopping):  # That of this Trainer's last fit.
+            earlier.paced &= self._sets_own_limit
         if self._sets_own_limit and not self.trainer.early_stopping_callbacks:
             added.append(DefaultEarlyStopping(criterion_for(self.task), paced=self._options.recipe == "tabular"))
         return added
@@ -236,7 +239,7 @@ class KANModule(TableModel):
         if options.recipe == "tabular" and trainer.world_size == 1 and not zero.is_sharded(trainer):
             self._step.average = WeightAverage(self, self._unaveraged)
         if {*self.parameters()} == {*self._network.parameters()}:
-            step_directly(trainer, KANModule, self._take_step, self._undo)
+            step_directly(trainer, KANModule, self._take_step, "train/loss", self._undo)
         if self.device.type == "cuda":
             self._late_loss = gpu.LateLoss(trainer)
             self._undo.callback(self._prefetching.close)
@@ -283,6 +286,7 @@ class KANModule(TableModel):
         if self._late_loss is not None:
             self._late_loss.deliver(wait=True)
         self._forget_training()
+        fused.forget(self._network)
         if self._derived is not None:
             self._derived.load_tables(self._derived.stored_tables)
 

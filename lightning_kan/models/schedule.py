@@ -1,7 +1,6 @@
 """A KAN's early stopping and learning rate schedule under a Trainer."""
 
 import math
-import sys
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -30,7 +29,7 @@ class DefaultEarlyStopping(EarlyStopping):
 
     def __init__(self, criterion: Criterion, *, paced: bool) -> None:
         super().__init__(criterion.monitor, mode=criterion.mode, patience=_PATIENCE, strict=False, check_finite=False)
-        self._criterion, self._paced = criterion, paced
+        self._criterion, self.paced = criterion, paced
         self._scores: list[float] = []
         self._doublings = 0
 
@@ -46,18 +45,22 @@ class DefaultEarlyStopping(EarlyStopping):
         return super()._evaluate_stopping_criteria(current)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._paced:
-            scores_an_epoch = max(1.0, len(self._scores) / max(trainer.current_epoch, 1))
-            first_epoch = trainer.current_epoch == 0  # How often the scores come is not known yet.
-            enough = math.ceil(_SHARE * (trainer.max_epochs or 0) * scores_an_epoch)
-            self.patience = sys.maxsize if first_epoch else max(_FEWEST_SCORES, enough)
+        if not self.paced:
+            return
+        epochs = _SHARE * (trainer.max_epochs or 0)
+        if trainer.current_epoch == 0:  # How often the scores come is not known yet, and a stream may never end.
+            self.patience = max(_PATIENCE, math.ceil(epochs))
+        else:
+            self.patience = max(_FEWEST_SCORES, math.ceil(epochs * max(1.0, len(self._scores) / trainer.current_epoch)))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_epoch_end(trainer, pl_module)
         # Asynchronous workers have shared out the epochs, and end one by one.
-        may_go_on = self._paced and self._doublings < _MOST_DOUBLINGS and async_worker(trainer) is None
-        if may_go_on and trainer.current_epoch + 1 == trainer.max_epochs and self._is_still_gaining():
-            trainer.fit_loop.max_epochs, self._doublings = 2 * trainer.max_epochs, self._doublings + 1
+        may_go_on = self.paced and self._doublings < _MOST_DOUBLINGS and async_worker(trainer) is None
+        if not may_go_on or trainer.should_stop or trainer.current_epoch + 1 != trainer.max_epochs:
+            return
+        if trainer.strategy.reduce_boolean_decision(self._is_still_gaining()):
+            trainer.fit_loop.max_epochs, self._doublings = 2 * (trainer.current_epoch + 1), self._doublings + 1
             rank_zero_info(f"{self.monitor} is still improving, so the fit goes on to {trainer.max_epochs} epochs.")
 
     def _is_still_gaining(self) -> bool:

@@ -12,14 +12,16 @@ import torch
 from torch import Tensor
 
 from lightning_kan._core.internals import count_up_each
-from lightning_kan.models.fused.dispatch import is_ordinary
 from lightning_kan.models.fused.soap import BASES, COVARIANCES, Scalars, Step
+from lightning_kan.models.fused.stock import is_ordinary
 
 _LONGEST_SIDE, _MOST_WEIGHTS = 512, 1 << 21
 _FIRST_BASIS, _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 5, 20, 80
 _COVARIANCES_TO_A_BASIS, _COVARIANCE_DECAY = 10, 0.95
 
 State = dict[str, Any]
+Programs = dict[tuple[int, ...], Step]
+"""By the addresses of their tensors."""
 
 
 class SOAP(torch.optim.AdamW):
@@ -44,7 +46,7 @@ class SOAP(torch.optim.AdamW):
     ) -> None:
         super().__init__(params, lr=lr, betas=betas, weight_decay=weight_decay)
         self._agree = agree
-        self._programs: dict[int, tuple[list[object], Step]] = {}
+        self._programs: Programs = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_agree": self._agree, "_programs": {}}
@@ -61,8 +63,9 @@ class SOAP(torch.optim.AdamW):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        earlier, self._programs = self._programs, {}
         with torch.no_grad():
-            for number, group in enumerate(self.param_groups):
+            for group in self.param_groups:
                 by_step: dict[int, list[Tensor]] = {}
                 trained = [weight for weight in group["params"] if weight.grad is not None]
                 if counters := [self._state_of(weight)["step"] for weight in trained]:
@@ -70,7 +73,7 @@ class SOAP(torch.optim.AdamW):
                 for weight, counter in zip(trained, counters, strict=True):
                     by_step.setdefault(int(counter.item()), []).append(weight)
                 for step, weights in by_step.items():
-                    self._update(number, step, weights)
+                    self._update(group, step, weights, earlier)
         return loss
 
     def _state_of(self, weight: Tensor) -> State:
@@ -83,8 +86,8 @@ class SOAP(torch.optim.AdamW):
                 state[COVARIANCES[side]] = state["exp_avg"].new_zeros([weight.shape[side]] * 2)
         return state
 
-    def _update(self, number: int, step: int, weights: list[Tensor]) -> None:
-        group, states = self.param_groups[number], [self.state[weight] for weight in weights]
+    def _update(self, group: dict[str, Any], step: int, weights: list[Tensor], earlier: Programs) -> None:
+        states = [self.state[weight] for weight in weights]
         (beta1, beta2), rate = group["betas"], float(group["lr"])
         correction = math.sqrt(1 - beta2**step)
         scaled = group["eps"] * correction, -rate * correction / (1 - beta1**step), 1 - rate * group["weight_decay"]
@@ -92,7 +95,7 @@ class SOAP(torch.optim.AdamW):
         interval = _steps_between_bases(step)
         measures = step <= _FIRST_BASIS or step % (interval // _COVARIANCES_TO_A_BASIS) == 0
         gradients = [weight.grad for weight in weights if weight.grad is not None]
-        if (program := self._program(number, weights, states)) is not None and all(map(is_ordinary, gradients)):
+        if (program := self._program(weights, states, earlier)) is not None and all(map(is_ordinary, gradients)):
             program(gradients, scalars, measures=measures)
             torch.autograd.graph.increment_version(weights)
         else:
@@ -106,17 +109,15 @@ class SOAP(torch.optim.AdamW):
                         self._renew_basis(state, side)
                     state["exp_avg"].copy_(_into_bases(momentum, state))
 
-    def _program(self, number: int, weights: list[Tensor], states: list[State]) -> Step | None:
+    def _program(self, weights: list[Tensor], states: list[State], earlier: Programs) -> Step | None:
         """Return the native step, if these tensors have one. It lasts until one of them is replaced."""
         if not weights[0].is_cpu:
             return None
         tensors = [*weights, *(value for state in states for value in state.values())]
-        addresses: list[object] = [tensor.data_ptr() for tensor in tensors]
-        if number not in self._programs or self._programs[number][0] != addresses:
-            if not all(map(is_ordinary, tensors)):
-                return None
-            self._programs[number] = addresses, Step(weights, states)
-        return self._programs[number][1]
+        addresses = tuple([tensor.data_ptr() for tensor in tensors])
+        if addresses not in earlier and not all(map(is_ordinary, tensors)):
+            return None
+        return self._programs.setdefault(addresses, earlier.get(addresses) or Step(weights, states))
 
     def _renew_basis(self, state: State, side: int) -> None:
         """Update one side's eigenbasis: exactly the first time, and then by a step of the power method."""

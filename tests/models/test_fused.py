@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import prune
 
 from lightning_kan.models import fused, soap
@@ -165,6 +166,11 @@ def test_threads_change_no_bit_and_several_callers_can_score_at_once():
         lambda network: network.load_tables(network.derive.tables | {"totals": network.derive.tables["totals"] * 9}),
         lambda network: network.layers.__setitem__(0, network_for()[0].layers[0]),
         lambda network: network.layers.__setitem__(0, torch.nn.Linear(7, 5)),
+        lambda network: network.layers.__setitem__(1, network_for(hidden=(5,), outputs=3)[0].layers[0]),
+        lambda network: setattr(network, "dropout", torch.nn.Tanh()),
+        lambda network: network.load_tables(
+            network.derive.tables | {"totals": network.derive.tables["totals"].half() * 3}
+        ),
         lambda network: network.first.register_forward_hook(lambda module, inputs, output: output * 2),
         lambda network: prune.l1_unstructured(network.first.lines, "weight", 0.5),
     ],
@@ -184,6 +190,21 @@ def test_a_nan_spoils_its_own_row_alone_and_huge_values_none():
     network, x = network_for()[0], rows(40)
     x[3, 1], x[5], x[6] = torch.nan, 3e38, -3e38
     assert fused.outputs(network, x).isnan().any(1).flatten().nonzero().tolist() == [[3]]
+
+
+def test_a_gradient_can_be_differentiated_or_hooked_and_the_outputs_traced():
+    (network, plan), x = network_for(), rows(40)
+    y, objective, weight = targets_for(plan, 40), objective_for(plan), network.first.lines.weight
+    slopes, found = [], []
+    for loss in (fused.loss(network, objective, x, y), objective.loss(network(x), y)):
+        slopes += torch.autograd.grad(loss, weight, create_graph=True)
+        found += torch.autograd.grad(slopes[-1].square().sum(), weight)
+    torch.testing.assert_close(*found)
+    weight.register_hook(lambda gradient: gradient * 2)
+    fused.backpropagate(network, objective, x, y)
+    torch.testing.assert_close(weight.grad, 2 * slopes[0].detach())
+    with torch.no_grad():
+        torch.testing.assert_close(make_fx(lambda x: fused.outputs(network, x))(x)(x.flip(0)), network(x.flip(0)))
 
 
 def test_soaps_native_step_is_its_plain_one(monkeypatch):

@@ -5,6 +5,7 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -69,12 +70,21 @@ def test_direct_steps_leave_what_lightnings_own_do(tmp_path, monkeypatch, strate
         torch.manual_seed(0)
         logger, model = CSVLogger(tmp_path), KANClassifier([6, 4], class_weight="balanced")
         options = {"max_steps": 37, "log_every_n_steps": 7, "val_check_interval": 5, "strategy": strategy, "devices": 1}
-        trainer = toys.trainer(callbacks=[*callbacks], logger=logger, **options)
+        saving = ModelCheckpoint(
+            f"{logger.log_dir}/saved",
+            "{step}{train/loss:.4f}",
+            save_top_k=-1,
+            every_n_train_steps=4,
+            auto_insert_metric_name=False,
+        )
+        options["enable_checkpointing"] = True
+        trainer = toys.trainer(callbacks=[*callbacks, saving], logger=logger, **options)
         trainer.fit(model, TableDataModule(*toys.rows(600), batch_size=32))
         trainer.save_checkpoint(tmp_path / "a.ckpt")
         stored = torch.load(tmp_path / "a.ckpt")
         assert type(trainer.fit_loop.epoch_loop).__module__.startswith("lightning.")
         counts = stored["loops"], stored["lr_schedulers"], Path(logger.experiment.metrics_file_path).read_text()
+        counts += (sorted(path.name for path in Path(saving.dirpath).iterdir()),)
         return counts, (stored["state_dict"], stored["optimizer_states"][0]["state"], trainer.callback_metrics)
 
     direct, take = [], TrainingStep.take
@@ -85,3 +95,16 @@ def test_direct_steps_leave_what_lightnings_own_do(tmp_path, monkeypatch, strate
     assert direct[2 * pilot :] == [step - 1 for step in range(1, 37) if step % 7 and step % 16]
     assert fast[0] == slow[0]
     torch.testing.assert_close(fast[1], slow[1], rtol=0, atol=0)
+
+
+def test_a_batch_of_none_is_skipped_and_an_optimiser_may_need_a_closure():
+    class WithLBFGS(KANClassifier):
+        def configure_optimizers(self):
+            return torch.optim.LBFGS(self.parameters(), max_iter=2)
+
+    toys.trainer(max_steps=3).fit(WithLBFGS([4]), toys.loader())
+    loader, trainer = toys.loader(), toys.trainer(max_epochs=1)
+    stock = loader.collate_fn
+    loader.collate_fn = lambda rows: None if trainer.fit_loop.epoch_loop.batch_idx == 1 else stock(rows)
+    trainer.fit(KANClassifier([4]), loader)
+    assert trainer.global_step == len(loader) - 1

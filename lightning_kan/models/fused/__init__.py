@@ -3,6 +3,6 @@
 `TabularKAN` and `Objective` are the specification, and run in its place wherever it does not apply.
 """
 
-from lightning_kan.models.fused.dispatch import backpropagate, loss, outputs
+from lightning_kan.models.fused.dispatch import backpropagate, forget, loss, outputs
 
-__all__ = ["backpropagate", "loss", "outputs"]
+__all__ = ["backpropagate", "forget", "loss", "outputs"]
