@@ -100,8 +100,9 @@ def _without_subnormals() -> Iterator[None]:
         yield
         return
     modes = local(INT32, 2)
-    call("llvm.x86.sse.stmxcsr", ir.VoidType(), modes.ir)
+    before, during = (builder().bitcast((modes + place).ir, ir.IntType(8).as_pointer()) for place in range(2))
+    call("llvm.x86.sse.stmxcsr", ir.VoidType(), before)
     modes[1] = modes[0] | _FLUSH_TO_ZERO
-    call("llvm.x86.sse.ldmxcsr", ir.VoidType(), (modes + 1).ir)
+    call("llvm.x86.sse.ldmxcsr", ir.VoidType(), during)
     yield
-    call("llvm.x86.sse.ldmxcsr", ir.VoidType(), modes.ir)
+    call("llvm.x86.sse.ldmxcsr", ir.VoidType(), before)
