@@ -67,6 +67,7 @@ def owners():
         torch.ones(1),
         module,
         torch.autograd.forward_ad,
+        torch.nn.modules.module,
     ]
 
 
