@@ -38,7 +38,7 @@ def _evaluate(module: nn.Module) -> Callable[[], object]:
     parts = [module]
     for part in parts:
         parts += [child for child in members_of(part)[1].values() if child is not None]
-    if any(kind.train is not nn.Module.train or kind.eval is not nn.Module.eval for kind in {*map(type, parts)}):
+    if any(kind.train is not nn.Module.train or kind.eval is not nn.Module.eval for kind in {type(x) for x in parts}):
         restore = partial(module.train, module.training)
         module.eval()
         return restore

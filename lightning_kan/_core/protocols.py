@@ -145,6 +145,14 @@ class BackgroundScoring(Protocol):
     """What it scores, if that is not the fit's validation loader."""
 
 
+class Pacing(Protocol):
+    """A callback that may lengthen the fit at the end of its last epoch, and so needs every score by then."""
+
+    @abstractmethod
+    def may_lengthen(self, trainer: Any) -> bool:
+        """Tell whether it will decide that at the end of the present epoch."""
+
+
 class AsyncWorker(Protocol):
     """One of several workers that average their weights through a parameter server, and never wait for each other."""
 

@@ -17,6 +17,7 @@ from lightning_kan._core.hyperparameters import as_builtins
 from lightning_kan._core.protocols import (
     BackgroundScoring,
     Calibrated,
+    Pacing,
     ReadsTables,
     ShardedSolver,
     implements,
@@ -180,8 +181,9 @@ class BackgroundScore(Callback, BackgroundScoring):
         )
         if by_epoch and epochs % (trainer.check_val_every_n_epoch or 1) == 0:
             self._submit(trainer, is_last=epochs == trainer.max_epochs or trainer.global_step == trainer.max_steps)
-        if epochs == trainer.max_epochs and self._evaluator is not None and async_worker(trainer) is None:
-            self._evaluator.catch_up()  # A module that has set the limit may raise it, by these scores.
+        pacers = [each for each in trainer.early_stopping_callbacks if implements(each, Pacing)]
+        if self._evaluator is not None and any(each.may_lengthen(trainer) for each in pacers):
+            self._evaluator.catch_up()
         self._deliver(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from lightning_kan._core.criteria import Criterion
+from lightning_kan._core.protocols import Pacing
 from lightning_kan._lightning.loops import epochs_done
 from lightning_kan._lightning.trainer import async_worker, callbacks_of, ranks_keep_in_step
 from lightning_kan.models.step import rate_factor
@@ -19,7 +20,7 @@ _PATIENCE, _FEWEST_SCORES, _SHARE = 10, 4, 1 / 3
 _LARGE_GAIN, _MOST_DOUBLINGS = 0.02, 2
 
 
-class DefaultEarlyStopping(EarlyStopping):
+class DefaultEarlyStopping(EarlyStopping, Pacing):
     """Early stopping after ten scores with no gain. If it is `paced`, it goes by the budget of epochs instead.
 
     It then waits for a third of the budget, since at a high learning rate much of the gain comes only as that falls.
@@ -55,13 +56,14 @@ class DefaultEarlyStopping(EarlyStopping):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_epoch_end(trainer, pl_module)
-        # Asynchronous workers have shared out the epochs, and end one by one.
-        may_go_on = self.paced and self._doublings < _MOST_DOUBLINGS and async_worker(trainer) is None
-        if not may_go_on or trainer.should_stop or trainer.current_epoch + 1 != trainer.max_epochs:
-            return
-        if trainer.strategy.reduce_boolean_decision(self._is_still_gaining()):
+        if self.may_lengthen(trainer) and trainer.strategy.reduce_boolean_decision(self._is_still_gaining()):
             trainer.fit_loop.max_epochs, self._doublings = 2 * (trainer.current_epoch + 1), self._doublings + 1
             rank_zero_info(f"{self.monitor} is still improving, so the fit goes on to {trainer.max_epochs} epochs.")
+
+    def may_lengthen(self, trainer: Trainer) -> bool:
+        is_the_end = trainer.current_epoch + 1 == trainer.max_epochs and not trainer.should_stop
+        # Asynchronous workers have shared out the epochs, and end one by one.
+        return self.paced and is_the_end and self._doublings < _MOST_DOUBLINGS and async_worker(trainer) is None
 
     def _is_still_gaining(self) -> bool:
         merits = [*map(self._criterion.merit, self._scores)]
