@@ -101,6 +101,20 @@ class Calibrated(Protocol):
         """Return a copy on the host of the entries of the state dict that `refit_calibration` changes."""
 
 
+class TunedForWorkers(Protocol):
+    """A module that knows how several asynchronous workers train it best."""
+
+    @internal
+    @abstractmethod
+    def prefers_server_steps(self, trainer: Any) -> bool:
+        """Tell whether plain `"kan_ps"` should have the server step its optimiser."""
+
+    @internal
+    @abstractmethod
+    def take_final_weights(self) -> None:
+        """After the last batch, put in place any moving average. On rank 0 it holds the server's weights till then."""
+
+
 class ShardedSolver(Protocol):
     """A module that splits its own state over the ranks, which must therefore keep in step under any strategy."""
 
@@ -154,11 +168,22 @@ class Pacing(Protocol):
 
 
 class AsyncWorker(Protocol):
-    """One of several workers that average their weights through a parameter server, and never wait for each other."""
+    """One of several workers that share weights through a parameter server, and never wait for each other."""
 
     @abstractmethod
     def before_step(self, optimizer: Optimizer, scale: Tensor | float) -> None:
         """Count a step, whose gradients are ready and multiplied by `scale`. The other workers' may be mixed in."""
+
+    @abstractmethod
+    def job_steps(self) -> float:
+        """Return the `global_step` of a worker with an equal share of the work that is in the server's weights."""
+
+    @abstractmethod
+    def live_workers(self) -> int: ...
+
+    @abstractmethod
+    def gradients_to_a_step(self) -> int | None:
+        """Return how many batches' gradients the server now averages for a step, or None if it averages weights."""
 
     @abstractmethod
     def report(self) -> JobReport:

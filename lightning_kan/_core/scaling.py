@@ -25,7 +25,8 @@ class WorkerReport:
         staleness: The mean number of other workers' updates that the server took between two of this worker's.
         seconds: Where its time went, if a `ScalingReport` is measuring that.
         refused: Its updates that were turned away for holding NaN or infinity.
-        lost: Why the job went on without it, if it did.
+        lost: Why the job went on without it, if it did, even for a while.
+        restarts: How often it was started again after that.
 
     Example:
         >>> worker = WorkerReport(0, rows=5000, seconds={"total": 2.0})
@@ -41,6 +42,7 @@ class WorkerReport:
     seconds: dict[str, float] = field(default_factory=dict)
     refused: int = 0
     lost: str | None = None
+    restarts: int = 0
 
 
 @dataclass

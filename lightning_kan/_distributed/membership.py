@@ -17,6 +17,10 @@ class WorkerError(RuntimeError):
     """A worker raised an exception, or the job lost more workers than it can spare."""
 
 
+class NotNeededError(Exception):
+    """A late worker was ready only as the job ended."""
+
+
 def say_awaited(ranks: Iterable[int]) -> None:
     """Say who holds up the start of a job, which would otherwise look like a hang."""
     log.warning(
@@ -55,6 +59,10 @@ class Membership:
     def hear(self, rank: int) -> None:
         self._silent_from[rank] = time.monotonic() + self.timeout
         self._unheard.discard(rank)
+
+    def add(self, rank: int) -> None:
+        self.present.add(rank)
+        self.hear(rank)
 
     def remove(self, rank: int) -> None:
         self.present.discard(rank)

@@ -1,7 +1,7 @@
 """A solver's job: ranks that keep in step through process groups, and that all end if one fails, dies or freezes."""
 
 import contextlib
-import socket
+import secrets
 import threading
 import time
 import traceback
@@ -12,11 +12,13 @@ from typing import Any
 
 import torch
 
+from lightning_kan._core import secret
 from lightning_kan._core.internals import gloo_group
 from lightning_kan._distributed.launch.launcher import Linking, flush_output
 from lightning_kan._distributed.launch.placement import Placement
 from lightning_kan._distributed.membership import Membership, WorkerError
-from lightning_kan._distributed.transport import Link
+from lightning_kan._distributed.transport import rendezvous
+from lightning_kan._distributed.transport.link import Link, SilenceError
 from lightning_kan.matrix import Communicator
 from lightning_kan.matrix.memory import device_identity
 
@@ -35,7 +37,7 @@ def synchronous_job(
         # A group waits for its last collective as it goes, so it goes after the processes and links do.
         stack.callback(lambda: communicator.close())
         links = stack.enter_context(linking)
-        peers = dict(enumerate(links.to_ranks[1:], 1)) or {0: links.own}
+        peers = links.to_ranks or {0: links.own[0]}
         heartbeat = stack.enter_context(contextlib.closing(Heartbeat(peers, placement.rank, timeout)))
         try:
             host = next((link.host for link in peers.values() if link.host), None)
@@ -55,7 +57,7 @@ class Heartbeat:
     """Threads that send and receive signs of life, so that a rank need not finish its step to show that it lives.
 
     Rank 0 has a link to every other rank and passes the first failure on. Any other rank has only its link to rank 0.
-    It waits for rank 0 as long as that link holds, since Ctrl-Z or a debugger pauses rank 0 alone.
+    On rank 0's machine it waits as long as rank 0 lives, since Ctrl-Z or a debugger pauses rank 0 alone.
     """
 
     def __init__(self, links: dict[int, Link], rank: int, timeout: float) -> None:
@@ -93,7 +95,7 @@ class Heartbeat:
     def close(self) -> None:
         self._end(None)
         for link in self._links.values():
-            link.close()
+            link.hang_up()
         for thread in self._threads:
             thread.join()
 
@@ -108,6 +110,8 @@ class Heartbeat:
                     if header["ask"] == "leave":
                         return members.remove(rank)
             self._end(header.get("reason") or f"rank {rank} failed:\n{header['traceback']}")
+        except SilenceError:
+            self._give_up(rank, "")
         except ConnectionError:
             self._end(f"rank {rank} died or was cut off, and a solver cannot go on without its share")
 
@@ -142,14 +146,8 @@ def _connect(
     rank, size, limit = placement.rank, placement.world_size, timedelta(seconds=timeout)
     if rank == 0:
         heartbeat.hear("ready")
-        host = host or "127.0.0.1"
-        # Left to bind by itself, the store listens on every interface whatever address it is given.
-        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        port = listener.getsockname()[1]
-        store = torch.distributed.TCPStore(
-            host, port, is_master=True, timeout=limit, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        heartbeat.tell("meet", host=host, port=port)
+        store = rendezvous.host_store(host := host or "127.0.0.1", 0, timeout)
+        heartbeat.tell("meet", **(meeting := {"host": host, "port": store.port, "job": secrets.token_hex(16)}))
     else:
         heartbeat.tell("ready")
         (meeting,) = heartbeat.hear("meet")
@@ -160,12 +158,15 @@ def _connect(
     except RuntimeError:
         heartbeat.check(True)
         raise
-    communicator = Communicator(groups, device, check=heartbeat.check, patience=_PATIENCE)
+    keys = [secret.key_for(meeting["job"], number) for number in range(2)]
+    communicator = Communicator(groups, device, check=heartbeat.check, patience=_PATIENCE, key=keys[0])
+    if keys[0] is not None:  # Anybody can write to the store, and so could have taken a rank's place in the group.
+        communicator.gather_objects(None)
     # NCCL refuses two ranks on one GPU, whose tensors then pass through the host.
     if device.type == "cuda" and len(set(communicator.gather_objects(device_identity(device)))) == size:
         torch.cuda.set_device(device)
         nccl = torch.distributed.ProcessGroupNCCL
         groups["cuda"] = nccl(torch.distributed.PrefixStore("nccl", store), rank, size, nccl.Options())
         heartbeat.on_failure = groups["cuda"].abort
-        communicator = Communicator(groups, device, check=heartbeat.check, patience=_PATIENCE)
+        communicator = Communicator(groups, device, check=heartbeat.check, patience=_PATIENCE, key=keys[1])
     return communicator

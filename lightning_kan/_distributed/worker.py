@@ -9,27 +9,29 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, Timer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_kan._core.buffers import count_rows
-from lightning_kan._core.protocols import AsyncWorker
+from lightning_kan._core.protocols import AsyncWorker, TunedForWorkers, implements
 from lightning_kan._core.scaling import JobReport
 from lightning_kan._distributed.batches.feed import Feed
 from lightning_kan._distributed.batches.ledger import Undone
 from lightning_kan._distributed.batches.order import seed_generators
 from lightning_kan._distributed.batches.position import DataPosition
 from lightning_kan._distributed.exchange.client import Client, ServerGoneError
-from lightning_kan._distributed.exchange.rules import Rule
-from lightning_kan._distributed.exchange.server import Server
-from lightning_kan._distributed.exchange.synchronizer import Synchronizer
+from lightning_kan._distributed.exchange.gradients import GradientSynchronizer
+from lightning_kan._distributed.exchange.handle import ServerHandle
+from lightning_kan._distributed.exchange.rules import RULES
+from lightning_kan._distributed.exchange.stepping import gradients_to_a_step
+from lightning_kan._distributed.exchange.synchronizer import Synchronizer, WeightSynchronizer
 from lightning_kan._distributed.exchange.vectors import read_state, write_state
 from lightning_kan._distributed.launch.launcher import Links, flush_output
-from lightning_kan._distributed.membership import WorkerError
+from lightning_kan._distributed.membership import NotNeededError, WorkerError
 from lightning_kan._lightning.loops import install_async_loops
-from lightning_kan._lightning.trainer import callbacks, last_saved_step
+from lightning_kan._lightning.trainer import callbacks, callbacks_of, last_saved_step
 
 
 class Worker:
@@ -89,16 +91,15 @@ class ConnectedWorker(Worker, AsyncWorker):
 
     client: Client
 
-    def __init__(
-        self, trainer: Trainer, stack: ExitStack, client: Client, server: Server | None, rule: type[Rule], every: int
-    ) -> None:
+    def __init__(self, trainer: Trainer, stack: ExitStack, client: Client, links: Links, mode: str, every: int) -> None:
         super().__init__(trainer, stack)
-        self.client, self.server = client, server
+        self.client, self.server = client, links.server
         self.starting = True
         self.synchronizer: Synchronizer | None = None
         """During training."""
-        self._rule, self._sync_every = rule, every
-        self._seconds_exchanging = 0.0
+        self._mode, self._sync_every, self._is_late = mode, every, links.is_late
+        client.workers = trainer.world_size
+        self._seconds_exchanging, self._first_step = 0.0, 0
         self._epoch: int | None = None
         self._undone_in_module: Undone | None = None
         self._wound_down = False
@@ -107,34 +108,40 @@ class ConnectedWorker(Worker, AsyncWorker):
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        trainer, module = self._trainer, self._trainer.lightning_module
-        self.synchronizer = Synchronizer(self.client, module, trainer.optimizers, self._rule, self._sync_every)
+        trainer = self._trainer
+        self.synchronizer = sync = self._make_synchronizer()
         if self.server is not None:
-            self.server.begin(self._rule(self.synchronizer.vector.read(), trainer.world_size))
+            optimizer = None if self._mode in RULES else trainer.optimizers[0]
+            self.server.begin(self._mode, sync.vector.read(), trainer.world_size, optimizer)
         else:
             # Rank 0's scores are the logged ones, so its early stopping decides for all.
             callbacks(trainer)[:] = [each for each in callbacks(trainer) if not isinstance(each, EarlyStopping)]
-            torch.manual_seed(seed_generators(self._feed.seed, trainer.global_step, trainer.global_rank))
+            late = [os.getpid()] if self._is_late else []
+            torch.manual_seed(seed_generators(self._feed.seed, trainer.global_step, trainer.global_rank, *late))
         self._copy_rank_zero_state()
-        self.starting = False
-        with super().training():
+        self.starting, self._first_step = False, trainer.global_step
+        with closing(sync), super().training():
+            if self._is_late:
+                self._enter()
             try:
                 yield
             except (KeyboardInterrupt, SIGTERMException):
-                if self.synchronizer is not None and self.server is not None:
-                    self._wind_down()
+                if self.synchronizer is not None:
+                    self._quit() if self.server is None else self._wind_down()
                 raise
             except WorkerError:  # As when SIGTERM to another rank leaves fewer than `min_workers`.
-                if self.synchronizer is not None and self.server is not None and self.server.version:
+                server = self.server
+                if self.synchronizer is not None and server is not None and not server.is_gone and server.version():
                     self._wind_down()
                 raise
 
     def before_batch(self, batch: Any) -> None:
         super().before_batch(batch)
         trainer, sync, began = self._trainer, self._sync, time.perf_counter()
-        self.client.check()
+        self.client.check(False)
         sync.trained, sync.stop = self._feed.trained(), trainer.should_stop
         sync.between_steps(send_early=self._epoch not in (None, trainer.current_epoch))
+        sync.progress = trainer.global_step if self._feed.epochs is None else self._feed.epochs.scheduler_steps_taken
         if (epochs := self._feed.epochs) is not None:
             epochs.reached = max(epochs.reached, sync.reached)
         self.client.show_life()
@@ -153,9 +160,11 @@ class ConnectedWorker(Worker, AsyncWorker):
             assert epochs is not None
             epochs.mop_up()
         if self.server is not None:
-            if self.server.version == 0 and any(worker.refused for worker in self.report().workers):
+            if self.server.version() == 0 and any(worker.refused for worker in self.report().workers):
                 raise WorkerError("every update held NaN or infinity, so nothing was learnt: check the data and rate")
-            self._take_server_state()
+            self._take_final_state()
+        if implements(module := self._trainer.lightning_module, TunedForWorkers):
+            module.take_final_weights()
         self._copy_rank_zero_state()
         self._leave_training()
         if self.server is not None:
@@ -164,9 +173,16 @@ class ConnectedWorker(Worker, AsyncWorker):
     # `AsyncWorker`, which documents these.
 
     def before_step(self, optimizer: Optimizer, scale: Tensor | float) -> None:
-        if self._sync.gradients is not None:
-            self._sync.gradients.before_step(optimizer, scale)
-        self._sync.steps += 1
+        self._sync.before_step(optimizer, scale)
+
+    def job_steps(self) -> float:
+        return self._first_step + self.client.steps / self._trainer.world_size
+
+    def live_workers(self) -> int:
+        return max(self.client.workers, 1)
+
+    def gradients_to_a_step(self) -> int | None:
+        return None if self._mode in RULES else gradients_to_a_step(self.live_workers())
 
     def report(self) -> JobReport:
         return self._server.report()
@@ -175,7 +191,7 @@ class ConnectedWorker(Worker, AsyncWorker):
         self._sync.seconds = seconds | {"exchange": self._seconds_exchanging}
 
     def server_version(self) -> int:
-        return self._server.version
+        return self._server.version()
 
     @contextmanager
     def server_weights(self) -> Iterator[None]:
@@ -193,7 +209,7 @@ class ConnectedWorker(Worker, AsyncWorker):
         return self._wound_down
 
     def ask_for_requeue(self) -> None:
-        self.client.ask({"ask": "requeue"})
+        self.client.claims.ask({"ask": "requeue"})
 
     def is_asked_to_requeue(self) -> bool:
         return self._server.is_asked_to_requeue
@@ -203,6 +219,11 @@ class ConnectedWorker(Worker, AsyncWorker):
 
     def take_news(self) -> list[Any]:
         return [] if self.synchronizer is None else self.synchronizer.take_news()
+
+    def server_optimizer_state(self) -> dict[int, Any] | None:
+        """On rank 0: return the `state` of the optimiser's state dict, while it is the server that has it."""
+        has_it = self._mode not in RULES and self.synchronizer is not None and self.server is not None
+        return self._server.optimizer_state() if has_it else None
 
     @property
     def _feed(self) -> Feed:
@@ -215,7 +236,7 @@ class ConnectedWorker(Worker, AsyncWorker):
         return self.synchronizer
 
     @property
-    def _server(self) -> Server:
+    def _server(self) -> ServerHandle:
         assert self.server is not None, "only rank 0 has the server"
         return self.server
 
@@ -223,7 +244,34 @@ class ConnectedWorker(Worker, AsyncWorker):
         """On rank 0, return the batches that the module's present weights have not been trained on."""
         if self.server is None or self.synchronizer is None or self._undone_in_module is not None:
             return self._undone_in_module
-        return self.server.state(self._feed.trained())[1]
+        if self.server.is_gone:
+            return None
+        # Where the server steps, not even rank 0's own batches are in its weights until they have been sent.
+        return self.server.undone(self._feed.trained() if self._mode in RULES else 0)
+
+    def _make_synchronizer(self) -> Synchronizer:
+        module, optimizers = self._trainer.lightning_module, self._trainer.optimizers
+        if self._mode in RULES:
+            return WeightSynchronizer(self.client, module, optimizers, self._sync_every, RULES[self._mode])
+        if not module.automatic_optimization or len(optimizers) != 1:
+            raise ValueError('the server can step only under automatic optimisation: use mode="running"')
+        return GradientSynchronizer(self.client, module, optimizers, self._sync_every)
+
+    def _enter(self) -> None:
+        if self._feed.epochs is None:
+            raise WorkerError("a worker can enter late only if batches are claimed, from one map-style DataLoader")
+        if (seconds := self._sync.enter()) is None:
+            raise NotNeededError
+        for timer in callbacks_of(self._trainer, Timer):
+            timer.load_state_dict({"time_elapsed": {"train": timer.time_elapsed() + seconds}})
+
+    def _quit(self) -> None:
+        """On another rank that is told to stop: hand in the steps that the server lacks."""
+        self.client.check = lambda _: None
+        with suppress(ServerGoneError):
+            if not self._sync.is_finishing:
+                self._sync.trained = self._feed.trained()
+                self._sync.quit()
 
     def _leave_training(self) -> None:
         super()._leave_training()
@@ -232,10 +280,10 @@ class ConnectedWorker(Worker, AsyncWorker):
     def _wind_down(self) -> None:
         """On rank 0 of a fit cut short: collect the work of all who answer soon, and hold the server's weights."""
         self._server.interrupt()
-        self.client.check = lambda: None
+        self.client.check = lambda _: None
         with suppress(ServerGoneError):
             self._hand_in(willing=False)
-        self._take_server_state()
+        self._take_final_state()
         self._wound_down = True
 
     def _hand_in(self, *, willing: bool) -> bool:
@@ -244,7 +292,14 @@ class ConnectedWorker(Worker, AsyncWorker):
 
     def _take_server_state(self) -> None:
         weights, self._undone_in_module = self._server.state()
-        self._sync.vector.write(weights)
+        self._sync.vector.write(self._sync.vector.view(weights))
+
+    def _take_final_state(self) -> None:
+        self._take_server_state()
+        self.client.steps = sum(worker.steps for worker in self.report().workers)
+        if (state := self.server_optimizer_state()) is not None:
+            (optimizer,) = self._trainer.optimizers
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
     def _copy_rank_zero_state(self) -> None:
         module, leading = self._trainer.lightning_module, self.server is not None
@@ -254,29 +309,24 @@ class ConnectedWorker(Worker, AsyncWorker):
 
 
 @contextmanager
-def connected(
-    trainer: Trainer, links: Links, timeout: float, min_workers: int
-) -> Iterator[tuple[Client, Server | None]]:
-    """Yield this rank's client, and on rank 0 the server. Any other rank tells the server how the block ended."""
+def connected(trainer: Trainer, links: Links, timeout: float) -> Iterator[Client]:
+    """Yield this rank's client. Any rank but 0 tells the server how the block ended."""
 
-    def check() -> None:
+    def check(something_is_wrong: bool) -> None:
         if trainer.received_sigterm:  # First, since the same signal may have ended the other workers.
             raise SIGTERMException
-        if server is not None:
-            server.raise_if_failed()
+        if links.server is not None:
+            links.server.raise_if_failed(something_is_wrong)
 
     with closing(Client(links.own, trainer.global_rank, timeout)) as client:
-        server, client.check = None, check
-        if links.to_ranks:
-            with closing(
-                server := Server(links.to_ranks, timeout=timeout, min_workers=min_workers, on_drop=links.kill)
-            ):
-                yield client, server
-                server.wait_until_others_leave()
+        client.check = check
+        if links.server is not None:
+            yield client
+            links.server.wait_until_others_leave()
             return
         try:
-            yield client, None
-        except (ServerGoneError, SIGTERMException):
+            yield client
+        except (ServerGoneError, SIGTERMException, NotNeededError):
             raise
         except (Exception, SystemExit):
             flush_output()

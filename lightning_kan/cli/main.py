@@ -22,6 +22,7 @@ from lightning_kan.cli.choice import choose
 from lightning_kan.cli.compare import run_compare
 from lightning_kan.cli.convert import run_convert
 from lightning_kan.cli.export import run_export
+from lightning_kan.cli.join import run_join
 from lightning_kan.cli.parser import UsageError
 from lightning_kan.cli.plan import run_plan
 from lightning_kan.cli.program import Program, SolverProgram
@@ -35,6 +36,7 @@ _OWN_PARSERS = {
     "compare": run_compare,
     "convert": run_convert,
     "export": run_export,
+    "join": run_join,
     "plan": run_plan,
     "recommend": run_recommend,
 }

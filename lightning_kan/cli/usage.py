@@ -9,6 +9,7 @@ DESCRIPTIONS = {
     "compare": "Fit the KAN, CatBoost and LightGBM on the same rows and CPU threads, and score them on test rows.",
     "convert": "Write a table as memory-mapped shards, which train at any size. `fit` chooses the target.",
     "export": "Write a checkpoint, with its numeric preprocessing, as a model that runs without this package.",
+    "join": "Add this machine's workers to a fit that is running, until it ends.",
     "plan": "Print a solver's memory plan for each rank, with no data. --model.memory is its budget.",
 }
 

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
+from lightning_kan._core import secret
+
 T = TypeVar("T")
 Reduction = Literal["sum", "max", "min"]
 
@@ -39,6 +41,7 @@ class Communicator:
         device: Where this rank computes.
         check: Called now and then during a wait, which it ends by raising. It is told whether the wait failed.
         patience: How long a collective may wait, in place of its group's timeout.
+        key: What signs the ranks' pickles. One that is not signed with it is never unpickled.
 
     Example:
         >>> ranks = Communicator.world()
@@ -53,6 +56,7 @@ class Communicator:
         *,
         check: Callable[[bool], None] | None = None,
         patience: timedelta | None = None,
+        key: bytes | None = None,
     ) -> None:
         self._groups = dict(groups or {})
         first = next(iter(self._groups.values()), None)
@@ -63,6 +67,7 @@ class Communicator:
         """The time spent in collectives so far, waiting for slower ranks included."""
         self._check = check
         self._patience = patience
+        self._key, self._gathers = key, itertools.count()
 
     @classmethod
     def world(cls) -> Self:
@@ -142,10 +147,18 @@ class Communicator:
         """Return every rank's value, in rank order. They travel as pickles."""
         if self.size == 1:
             return [value]
-        data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        own, number = pickle.dumps(value), next(self._gathers)
+        if (key := self._key) is not None:
+            own += secret.signature(key, f"{number} {self.rank}".encode(), own)
+        data = torch.frombuffer(bytearray(own), dtype=torch.uint8)
         counts = self.counts_from([len(data)] * self.size)
         whole = self.all_gather(data, counts).numpy().data
-        return [pickle.loads(whole[a:b]) for a, b in itertools.pairwise(itertools.accumulate(counts, initial=0))]
+        parts = [whole[a:b] for a, b in itertools.pairwise(itertools.accumulate(counts, initial=0))]
+        for rank, part in enumerate(parts):
+            text, offered = part[: -secret.SIGNATURE_BYTES], bytes(part[-secret.SIGNATURE_BYTES :])
+            if key is not None and not secret.is_signed(offered, key, f"{number} {rank}".encode(), text):
+                raise RankLostError(f"rank {rank} does not know the job's {secret.VARIABLE}")
+        return [*map(pickle.loads, parts)]  # A pickle ends by itself, before its signature.
 
     def barrier(self) -> None:
         self.reduce_numbers([0])

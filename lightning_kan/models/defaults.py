@@ -11,6 +11,7 @@ _FEWEST_EPOCHS, _FEWEST_STEPS_A_WORKER = 3, 120
 _FEW_BATCHES, _FEWEST_BATCHES_COUNTED = 64, 6
 _MANY_CURVES = 256
 _SHORT_FIT_POWER, _MOST_WORKERS_TRIED = 0.35, 10
+_SERVER_POWER = 0.6
 _NOISY_SIGNAL, _CLEAN_SIGNAL = 0.1, 0.55
 _FEW_LABELS, _FEW_NUMBERS = 1500, 400
 
@@ -46,6 +47,10 @@ class Defaults(NamedTuple):
         """Return the learning rate. Workers that share a small table get few steps each, so need over a square root."""
         more = math.pow(min(workers, _MOST_WORKERS_TRIED), _SHORT_FIT_POWER * self.scarcity)
         return self.rate * math.sqrt(workers) * more
+
+    def rate_for_server(self, gradients: int) -> float:
+        """Return the learning rate of a server that averages so many batches' gradients for a step."""
+        return self.rate * math.pow(gradients, _SERVER_POWER)
 
 
 def defaults_for(plan: Plan, batches: int | None, workers: int = 1) -> Defaults:

@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import BaseFinetuning, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -18,12 +19,13 @@ from torch.optim import Optimizer
 from lightning_kan._core.checkpoint import CheckpointError, our_entry, stamp
 from lightning_kan._core.criteria import criterion_for
 from lightning_kan._core.hyperparameters import refuse_other_options
-from lightning_kan._core.protocols import Calibrated, TableRequest, Task, implements, internal
+from lightning_kan._core.protocols import Calibrated, TableRequest, Task, TunedForWorkers, implements, internal
 from lightning_kan._lightning import zero
 from lightning_kan._lightning.direct import step_directly
 from lightning_kan._lightning.patches import batches_unrounded
 from lightning_kan._lightning.table_model import TableModel
 from lightning_kan._lightning.trainer import (
+    async_worker,
     background_scoring,
     callbacks,
     callbacks_of,
@@ -49,7 +51,7 @@ from lightning_kan.models.target_encoding import recount_tables
 _BUILT_WITH = ("num_grids", "dropout")
 
 
-class KANModule(TableModel):
+class KANModule(TableModel, TunedForWorkers):
     """The base of `KANClassifier` and `KANRegressor`.
 
     The network's shape follows the data, so it exists only from the start of `fit`, or once a checkpoint is loaded.
@@ -225,19 +227,26 @@ class KANModule(TableModel):
         optimizer = make_optimizer(
             self.parameters(),
             self._optimizer_options,
-            defaults_for(self.network_plan, self._batches),
+            usual := defaults_for(self.network_plan, self._batches),
             trainer.world_size,
             # Lightning cannot clip for a fused optimiser under mixed precision.
             fused=not (trainer.gradient_clip_val and str(trainer.precision).endswith("mixed")),
             agree=partial(torch.distributed.broadcast, src=0) if in_step else None,
         )
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": Schedule(optimizer, trainer), "interval": "step"}}
+        schedule = Schedule(optimizer, trainer, usual if self._options.learning_rate is None else None)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def prefers_server_steps(self, trainer: Any) -> bool:
+        # A hook of the user's own may count on this process's optimiser, or change the weights by hand.
+        hooks = "configure_optimizers", "optimizer_step", "on_before_zero_grad", "on_train_batch_end"
+        is_stock = self.automatic_optimization and not any(is_overridden(hook, self, KANModule) for hook in hooks)
+        return is_stock and self._options.recipe == "tabular" and not callbacks_of(trainer, BaseFinetuning)
 
     def on_train_start(self) -> None:
         trainer, options, self._step = self.trainer, self._options, TrainingStep(self._network, self._objective)
-        # Several workers' weights are an average already, or are split up.
-        if options.recipe == "tabular" and trainer.world_size == 1 and not zero.is_sharded(trainer):
-            self._step.average = WeightAverage(self, self._unaveraged)
+        if options.recipe == "tabular" and not zero.is_sharded(trainer):
+            resumed = self._unaveraged if async_worker(trainer) is None else None  # A server has the average by now.
+            self._step.average = WeightAverage(self, resumed, trainer.global_step)
         if {*self.parameters()} == {*self._network.parameters()}:
             step_directly(trainer, KANModule, self._take_step, "train/loss", self._undo)
         if self.device.type == "cuda":
@@ -263,7 +272,7 @@ class KANModule(TableModel):
 
     def _take_step(self, batch: Sequence[Tensor], optimizer: Optimizer, then: Callable[[], None]) -> Tensor:
         assert self._step is not None
-        return self._step.take(self._adopted_batch(batch), optimizer, self.global_step, then)
+        return self._step.take(self._adopted_batch(batch), optimizer, self._steps_of_the_job, then)
 
     def _adopted_batch(self, batch: Sequence[Tensor]) -> tuple[Tensor, ...]:
         x, *rest = batch
@@ -274,7 +283,16 @@ class KANModule(TableModel):
     def optimizer_step(self, *arguments: Any, **keywords: Any) -> None:
         super().optimizer_step(*arguments, **keywords)
         if self._step is not None:
-            self._step.finish(self.global_step)
+            self._step.finish(self._steps_of_the_job)
+
+    @property
+    def _steps_of_the_job(self) -> float:
+        return self.global_step if (worker := async_worker(self.trainer)) is None else worker.job_steps()
+
+    def take_final_weights(self) -> None:
+        if self._step is not None:
+            self._step.finish(self._steps_of_the_job)
+        self._show_average(True)
 
     def _show_average(self, average: bool) -> None:
         if self._step is not None and self._step.average is not None:

@@ -14,6 +14,7 @@ from lightning_kan._core.criteria import Criterion
 from lightning_kan._core.protocols import Pacing
 from lightning_kan._lightning.loops import epochs_done
 from lightning_kan._lightning.trainer import async_worker, callbacks_of, ranks_keep_in_step
+from lightning_kan.models.defaults import Defaults
 from lightning_kan.models.step import rate_factor
 
 _PATIENCE, _FEWEST_SCORES, _SHARE = 10, 4, 1 / 3
@@ -97,11 +98,24 @@ def _progress(trainer: Trainer) -> float:
     return progress
 
 
-class Schedule(LambdaLR):
-    """A scheduler that follows `rate_factor`. A resume keeps this fit's own peak learning rate and weight decay."""
+def _for_the_living(trainer: Trainer, usual: Defaults | None) -> float:
+    if usual is None or (worker := async_worker(trainer)) is None:
+        return 1.0
+    gradients = worker.gradients_to_a_step()
+    rate = usual.rate_for(worker.live_workers()) if gradients is None else usual.rate_for_server(gradients)
+    return rate / usual.rate_for(trainer.world_size)
 
-    def __init__(self, optimizer: Optimizer, trainer: Trainer) -> None:
-        super().__init__(optimizer, lambda _: rate_factor(trainer.global_step, _progress(trainer)))
+
+class Schedule(LambdaLR):
+    """A scheduler that follows `rate_factor`. A resume keeps this fit's own peak learning rate and weight decay.
+
+    `usual` are the defaults, if the peak is theirs. It then follows the number of asynchronous workers that are alive.
+    """
+
+    def __init__(self, optimizer: Optimizer, trainer: Trainer, usual: Defaults | None = None) -> None:
+        super().__init__(
+            optimizer, lambda _: rate_factor(trainer.global_step, _progress(trainer)) * _for_the_living(trainer, usual)
+        )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         peaks = self.base_lrs

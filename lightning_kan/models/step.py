@@ -45,7 +45,7 @@ class TrainingStep:
         self.network, self.objective = network, objective
         self.average: WeightAverage | None = None
         self.graph: Callable[..., Tensor] | None = None
-        self._steps = 0
+        self._steps: float = 0
 
     def __call__(self, batch: Sequence[Tensor], optimizer: torch.optim.Optimizer, rate: float = 1.0) -> Tensor:
         """Take a step at `rate` times the optimiser's peak learning rate, and return the loss before it."""
@@ -57,7 +57,7 @@ class TrainingStep:
         self,
         batch: Sequence[Tensor],
         optimizer: torch.optim.Optimizer,
-        number: int,
+        number: float,
         then: Callable[[], None] | None = None,
     ) -> Tensor:
         """Take step `number` at the optimiser's present rate. `then` is called once the gradients are there."""
@@ -83,7 +83,7 @@ class TrainingStep:
         if batch[1].is_cpu:
             self.objective.check(batch[1])
 
-    def finish(self, number: int) -> None:
+    def finish(self, number: float) -> None:
         """Do what follows the optimiser's step `number`, counted from 0."""
         self._steps = number + 1
         if self.average is not None:
@@ -129,10 +129,12 @@ class WeightAverage:
     """A moving average of the weights (Polyak and Juditsky, 1992), over about the latest eighth of the steps.
 
     At a high learning rate each snapshot is noisy, and the best of many noisy scores is partly luck.
-    `resumed` are the weights that a checkpoint's average was following, from which the module then carries on.
+    `resumed` are the weights that a checkpoint's average was following, from which the module then carries on
+    at step `start`.
     """
 
-    def __init__(self, module: nn.Module, resumed: dict[str, Tensor] | None) -> None:
+    def __init__(self, module: nn.Module, resumed: dict[str, Tensor] | None, start: int = 0) -> None:
+        self._latest: float = start - 1
         self._weights = dict(module.named_parameters())
         self._others = {name: weight.detach().clone() for name, weight in self._weights.items()}
         self._shown = False
@@ -140,11 +142,16 @@ class WeightAverage:
             module.load_state_dict(resumed, strict=False)
 
     @torch.no_grad()
-    def update(self, step: int) -> None:
-        """Take in the weights after `step`, counted from 0."""
+    def update(self, step: float) -> None:
+        """Take in the weights after `step`, counted from 0. They stand for any steps that were left out too."""
+        if step <= self._latest:
+            return
+        # One step keeps step / (step + windows) of the average, and the product over several telescopes to this.
+        kept = math.prod((self._latest + each) / (step + each) for each in range(1, _WINDOWS + 1))
+        self._latest = step
         trained = [name for name, weight in self._weights.items() if weight.requires_grad]
         averages, weights = ([held[name] for name in trained] for held in (self._others, self._weights))
-        lerp_each(averages, weights, _WINDOWS / (_WINDOWS + step))
+        lerp_each(averages, weights, 1 - kept)
 
     @torch.no_grad()
     def show(self, average: bool) -> None:

@@ -39,6 +39,11 @@ class LaunchedStrategy(ParallelStrategy):
         """What returns every rank's value in rank order, or None while nothing may wait."""
 
     @property
+    def _is_alone(self) -> bool:
+        """A job of one worker gathers too if others may join it, who are then given the same results."""
+        return self.world_size == 1 and self._gather is None
+
+    @property
     def launcher(self) -> Any:
         return self._own_launcher
 
@@ -66,7 +71,8 @@ class LaunchedStrategy(ParallelStrategy):
     @property
     def root_device(self) -> torch.device:
         assert self.parallel_devices is not None
-        return self.parallel_devices[self.local_rank // self.workers_per_device]
+        # A machine that joins may start more workers than the job's own have.
+        return self.parallel_devices[self.local_rank // self.workers_per_device % len(self.parallel_devices)]
 
     def model_to_device(self) -> None:
         assert self.model is not None
@@ -83,7 +89,7 @@ class LaunchedStrategy(ParallelStrategy):
         return obj if self.global_rank == src else shared
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        if self.world_size == 1:
+        if self._is_alone:
             return tensor
         if self._gather is None:
             self._warn_of_local_result()
@@ -91,7 +97,7 @@ class LaunchedStrategy(ParallelStrategy):
         return torch.stack(self._gather(tensor.detach().cpu())).to(tensor.device)
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        if self.world_size == 1 or not isinstance(tensor, Tensor) or self._own_launcher.evaluating:
+        if self._is_alone or not isinstance(tensor, Tensor) or self._own_launcher.evaluating:
             return tensor
         if self._gather is None:
             self._warn_of_local_result()

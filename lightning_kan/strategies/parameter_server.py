@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Literal
 
 import torch
@@ -15,13 +15,15 @@ from torch.optim import Optimizer
 
 from lightning_kan._core import quiet
 from lightning_kan._core.checkpoint import read_checkpoint
-from lightning_kan._core.protocols import JobStrategy, ShardedSolver, implements
+from lightning_kan._core.protocols import JobStrategy, ShardedSolver, TunedForWorkers, implements
 from lightning_kan._core.scaling import JobReport
 from lightning_kan._distributed.batches.position import DataPosition
 from lightning_kan._distributed.exchange.rules import RULES
-from lightning_kan._distributed.launch.launcher import Launcher, Linking
+from lightning_kan._distributed.launch.launcher import Launcher, Linking, Options
 from lightning_kan._distributed.launch.placement import place
+from lightning_kan._distributed.membership import WorkerError
 from lightning_kan._distributed.synchronous import synchronous_job
+from lightning_kan._distributed.transport.rendezvous import split_address
 from lightning_kan._distributed.worker import ConnectedWorker, Worker, connected
 from lightning_kan._lightning.trainer import background_scoring, callbacks_of, downloaded, fits_a_solver
 from lightning_kan.matrix import Communicator
@@ -29,9 +31,9 @@ from lightning_kan.strategies.base import LaunchedStrategy
 
 
 class ParameterServerStrategy(LaunchedStrategy, JobStrategy):
-    """An asynchronous parameter server: several workers train any LightningModule, average its weights, and never wait.
+    """An asynchronous parameter server: several workers train any LightningModule, and none waits for another.
 
-    The calling process is rank 0 and hosts the server. After `fit`, its module holds the server's final weights.
+    The calling process is rank 0, and starts the server. After `fit`, its module holds the server's final weights.
     `validate`, `test` and `predict` run in the calling process alone.
 
     A solver's state is sharded, not averaged. For one there is no server: the ranks keep in step, and all must live.
@@ -39,12 +41,16 @@ class ParameterServerStrategy(LaunchedStrategy, JobStrategy):
     Args:
         mode: "running" averages each arriving worker's weights half and half with the server's. "ensemble" averages
             the latest weights and gradients of all workers, and each worker blends both half and half with its own.
+            "gradient" has the server average the gradients and step the module's optimiser. "auto", which the name
+            "kan_ps" stands for, is "gradient" for our KANs' default recipe on the CPU, and otherwise "running".
         sync_every: Optimiser steps between a worker's exchanges. It also sends after each of its epochs. By default
-            8, and for more than four workers 2, or 1 in the "ensemble" mode.
-        workers_per_device: ConnectedWorker processes on each device.
+            1 in the "gradient" mode. Otherwise 8, and for more than four workers 2, or 1 in the "ensemble" mode.
+        workers_per_device: Worker processes on each device.
         min_workers: The job fails when fewer than this many are left.
         timeout: Seconds after which a worker that makes no progress is given up, once the job is waiting for it, and
             after which a machine that does not answer is.
+        max_restarts: How often each worker that dies is started again.
+        address: `HOST:PORT` at which a job on one machine listens for others that `join` it.
 
     Example:
         >>> trainer = Trainer(accelerator="cpu", devices=4, strategy=ParameterServerStrategy(mode="ensemble"))
@@ -56,16 +62,20 @@ class ParameterServerStrategy(LaunchedStrategy, JobStrategy):
 
     def __init__(
         self,
-        mode: Literal["running", "ensemble"] = "running",
+        mode: Literal["running", "ensemble", "gradient", "auto"] = "running",
         sync_every: int | None = None,
         workers_per_device: int = 1,
         *,
         min_workers: int = 1,
         timeout: float = 60.0,
+        max_restarts: int = 3,
+        address: str | None = None,
     ) -> None:
         super().__init__()
-        if mode not in RULES:
-            raise ValueError(f"mode must be 'running' or 'ensemble'; got {mode!r}")
+        if mode not in (*RULES, "gradient", "auto"):
+            raise ValueError(f"mode must be 'running', 'ensemble', 'gradient' or 'auto'; got {mode!r}")
+        if not isinstance(max_restarts, int) or max_restarts < 0:
+            raise ValueError(f"max_restarts must be a whole number, at least 0; got {max_restarts!r}")
         counts = {"workers_per_device": workers_per_device, "min_workers": min_workers}
         counts |= {} if sync_every is None else {"sync_every": sync_every}
         for name, count in counts.items():
@@ -74,11 +84,13 @@ class ParameterServerStrategy(LaunchedStrategy, JobStrategy):
         if not 0 < timeout < float("inf"):
             raise ValueError(f"timeout must be a positive number of seconds; got {timeout!r}")
         self.mode = mode
+        self._chosen_mode: str = mode
         self._sync_every = sync_every
         self.workers_per_device = workers_per_device
         self.min_workers = min_workers
         self.num_nodes = 1
-        self._own_launcher = Launcher(self._around_fit, timeout)
+        listening = None if address is None else split_address(address)
+        self._own_launcher = Launcher(self._around_fit, Options(timeout, min_workers, max_restarts, listening))
         self._worker: Worker | None = None
         self._communicator: Communicator | None = None
         self._final_position: DataPosition | None = None
@@ -86,12 +98,14 @@ class ParameterServerStrategy(LaunchedStrategy, JobStrategy):
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
-        for name, mode in (("kan_ps", "running"), ("kan_ps_ensemble", "ensemble")):
-            description = f"Asynchronous parameter server, {mode} average"
+        for name, mode in (("kan_ps", "auto"), ("kan_ps_ensemble", "ensemble")):
+            description = f"Asynchronous parameter server, in the {mode} mode"
             strategy_registry.register(name, cls, description=description, override=True, mode=mode)
 
     @property
     def sync_every(self) -> int:
+        if self._chosen_mode == "gradient":
+            return self._sync_every or 1
         # Many workers drift further apart between their exchanges, and an ensemble's close only half the gap.
         return self._sync_every or (8 if self.world_size <= 4 else 1 if self.mode == "ensemble" else 2)
 
@@ -119,7 +133,9 @@ class ParameterServerStrategy(LaunchedStrategy, JobStrategy):
         vars(rank_zero_only)["rank"] = self.global_rank
         if self.min_workers > self.world_size:
             raise ValueError(f"min_workers={self.min_workers}, but the job has only {self.world_size}")
-        if self.world_size > 1 and os.name != "posix":
+        if (is_open := self._own_launcher.options.address is not None) and self._own_launcher.placement.rendezvous:
+            raise ValueError("a job that a launcher starts is joined at MASTER_ADDR:MASTER_PORT: leave out the address")
+        if (self.world_size > 1 or is_open) and os.name != "posix":
             raise ValueError("several kan_ps workers need Linux or macOS; on Windows, use WSL or devices=1")
         if self.world_size > 1 and self._layer_sync is not None:
             raise ValueError("sync_batchnorm=True would make the workers wait on every batch; kan_ps cannot honour it")
@@ -150,9 +166,8 @@ class ParameterServerStrategy(LaunchedStrategy, JobStrategy):
             if not fits_a_solver(trainer):
                 self._worker = self._start_worker(trainer, linking, stack)
             elif linking is not None:
-                job = synchronous_job(
-                    linking, self._own_launcher.placement, self.root_device, self._own_launcher.timeout
-                )
+                launcher = self._own_launcher
+                job = synchronous_job(linking, launcher.placement, self.root_device, launcher.options.timeout)
                 self._communicator = stack.enter_context(job)
             try:
                 yield
@@ -160,7 +175,8 @@ class ParameterServerStrategy(LaunchedStrategy, JobStrategy):
                 if self._worker is not None:
                     self._final_position = self._worker.final_position
                 if self.async_worker() is not None and self.is_global_zero:
-                    self._final_report = self.report()
+                    with suppress(WorkerError):  # The server has died, and the fit is raising that.
+                        self._final_report = self.report()
                 self._worker = self._communicator = None
 
     def _start_worker(self, trainer: Trainer, linking: Linking | None, stack: ExitStack) -> Worker:
@@ -168,9 +184,18 @@ class ParameterServerStrategy(LaunchedStrategy, JobStrategy):
             return Worker(trainer, stack)
         if any(callbacks_of(trainer, kind) for kind in (LearningRateFinder, BatchSizeFinder)):
             raise ValueError("Lightning's tuners need workers that keep in step: tune with devices=1, then train")
+        self._chosen_mode = self._mode_for(trainer)
         links = stack.enter_context(linking)
-        client, server = stack.enter_context(connected(trainer, links, self._own_launcher.timeout, self.min_workers))
-        return ConnectedWorker(trainer, stack, client, server, RULES[self.mode], self.sync_every)
+        client = stack.enter_context(connected(trainer, links, self._own_launcher.options.timeout))
+        return ConnectedWorker(trainer, stack, client, links, self._chosen_mode, self.sync_every)
+
+    def _mode_for(self, trainer: Trainer) -> str:
+        if self.mode != "auto":
+            return self.mode
+        # Beside GPUs, a server that steps on the CPU has not been measured.
+        if self.root_device.type == "cpu" and implements(module := trainer.lightning_module, TunedForWorkers):
+            return "gradient" if module.prefers_server_steps(trainer) else "running"
+        return "running"
 
     def setup_environment(self) -> None:
         super().setup_environment()
@@ -217,11 +242,15 @@ class ParameterServerStrategy(LaunchedStrategy, JobStrategy):
 
     def validation_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
         if (worker := self.async_worker()) is not None:
-            worker.client.check()
+            worker.client.check(False)
             worker.client.show_life()
         return super().validation_step(*args, **kwargs)
 
     # Checkpoints.
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        state = None if (worker := self.async_worker()) is None else worker.server_optimizer_state()
+        return super().optimizer_state(optimizer) | ({} if state is None else {"state": state})
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         if self.is_global_zero and "optimizer_states" in checkpoint:

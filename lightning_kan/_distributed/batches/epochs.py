@@ -48,6 +48,10 @@ class ClaimedEpochs:
         """How many epochs the whole job has done."""
         return self.reached / self._batches
 
+    @property
+    def scheduler_steps_taken(self) -> int:
+        return self._scheduled if self._schedules_follow else self._trainer.global_step
+
     def settle(self) -> int:
         """Return how many of its claims this worker has been through."""
         if processed := min(self._loop.batches_processed, len(self._done_after)):

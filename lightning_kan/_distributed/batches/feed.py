@@ -94,7 +94,7 @@ def _asking_server(client: Client, job: dict[str, Any]) -> Callable[[], Callable
     first = [job]
 
     def ask() -> Callable[[], Chunk]:
-        reply = client.ask({"ask": "claim", "job": first.pop() if first else None})
+        reply = client.claims.ask({"ask": "claim", "job": first.pop() if first else None})
         return lambda: tuple(client.wait(reply).header["chunk"])
 
     return ask

@@ -30,7 +30,7 @@ class Ledger:
         self.batches = batches
         self.frontier = undone.frontier
         self._end = math.inf if epochs is None else batches * epochs
-        self._workers = workers
+        self.workers = workers
         self._beyond_end = [position for position in undone.pending if position >= self._end]
         self._open: list[int] = []
         self._kept: list[int] = []
@@ -45,7 +45,7 @@ class Ledger:
         """Return the worker's next few positions, or none when there is nothing left for it."""
         # Chunks shrink towards the end of the job, so that a slow worker is not left holding much.
         left = self._end - self.frontier + len(self._open)
-        size = max(1, int(min(_LARGEST_CHUNK, self.batches / (2 * self._workers), left / (4 * self._workers))))
+        size = max(1, int(min(_LARGEST_CHUNK, self.batches / (2 * self.workers), left / (4 * self.workers))))
         chunk: list[int] = []
         while len(chunk) < size and self.has_work(rank):
             queues = [queue for queue in (self._open, self._kept if rank == 0 else []) if queue]

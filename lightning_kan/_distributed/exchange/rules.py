@@ -1,6 +1,6 @@
 """How the server combines the workers' weights. Vectors in, vectors out: no transport, threads or Lightning.
 
-A rule never changes a vector that it has been given or has returned, so a reply can be sent without a copy.
+A rule never changes a vector that it has returned, so that can be read with no lock. It keeps none that it is given.
 """
 
 from collections.abc import Iterable
@@ -25,6 +25,9 @@ class Rule(Protocol):
     def merge(self, rank: int, weights: Vector, gradient: Vector | None) -> Vector | None:
         """Take a worker's update into `self.weights`, and return the gradient that it should blend in, if any."""
 
+    def join(self, rank: int) -> None:
+        """A worker has come since the start."""
+
     def finish(self, rank: int) -> None:
         """The worker has done its share. Its work stays in the weights."""
 
@@ -46,9 +49,12 @@ class RunningAverage:
     def merge(self, rank: int, weights: Vector, gradient: Vector | None) -> Vector | None:
         # The last worker left must first take in what the others did, or it would overwrite their work.
         alone = self._training <= {rank} and self._last_sender in (None, rank)
-        self.weights = weights if alone else _mean([self.weights, weights])
+        self.weights = weights.copy() if alone else _mean([self.weights, weights])
         self._last_sender = rank
         return None
+
+    def join(self, rank: int) -> None:
+        self._training.add(rank)
 
     def finish(self, rank: int) -> None:
         self._training.discard(rank)
@@ -84,6 +90,9 @@ class EnsembleAverage:
         self._gradients.put(rank, gradient)
         return self._gradients.mean() if self._gradients.by_rank.keys() - {rank} else None
 
+    def join(self, rank: int) -> None:
+        pass
+
     def finish(self, rank: int) -> None:
         self._gradients.put(rank, None)
 
@@ -109,7 +118,7 @@ class _Latest:
         """Replace a worker's vector, or with None leave the worker out."""
         earlier = self.by_rank.pop(rank, None)
         if vector is not None:
-            self.by_rank[rank] = vector
+            self.by_rank[rank] = vector.copy()
         count = len(self.by_rank)
         # Each correction leaves its rounding behind, so the mean is made afresh every other round.
         if self._mean is None or earlier is None or vector is None or count < 3 or self._corrections >= 2 * count:
@@ -126,13 +135,18 @@ class _Latest:
 RULES: dict[str, type[Rule]] = {"running": RunningAverage, "ensemble": EnsembleAverage}
 
 
-def faded(weights: Vector, server: Vector, missed: int, workers: int) -> Vector | None:
-    """Return the weights of a worker that has missed many updates, moved most of the way to the server's.
+def is_stale(missed: int, workers: int) -> bool:
+    """Tell whether a worker has missed so many updates that averaging it in would undo a good share of them."""
+    return missed > _usually_missed(workers)
 
-    Averaged in as they are, they would undo a share of all that it missed. Returns None for one that has kept up.
-    """
-    usual = _ROUNDS_KEPT * (workers - 1)
-    return None if missed <= usual else server + (weights - server) * (usual / missed) ** 2
+
+def faded(weights: Vector, server: Vector, missed: int, workers: int) -> Vector:
+    """Return a stale worker's weights, moved most of the way to the server's."""
+    return server + (weights - server) * (_usually_missed(workers) / missed) ** 2
+
+
+def _usually_missed(workers: int) -> int:
+    return _ROUNDS_KEPT * max(workers - 1, 1)
 
 
 def _mean(vectors: Iterable[Vector]) -> Vector:

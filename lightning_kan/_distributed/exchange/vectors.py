@@ -14,18 +14,18 @@ class ModuleVector:
     """The tensors of a module that can be averaged, laid end to end: float32, or float64 if any of them is.
 
     These are the floating-point parameters and buffers of its state dict. A buffer that starts with NaN or infinity
-    in it, such as an attention mask, is left out.
+    in it, such as an attention mask, is left out. Those in `first` come first.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, first: Sequence[Tensor] = ()) -> None:
         self.tensors = [
             tensor
-            for tensor in _state_tensors(module)
+            for tensor in dict.fromkeys([*first, *_state_tensors(module)])
             if (tensor.is_floating_point() or tensor.is_complex())
             and (isinstance(tensor, nn.Parameter) or tensor.isfinite().all())
         ]
-        self._sizes = [_real(tensor).numel() for tensor in self.tensors]
-        double = any(_real(tensor).dtype == torch.float64 for tensor in self.tensors)
+        self._sizes = [as_real(tensor).numel() for tensor in self.tensors]
+        double = any(as_real(tensor).dtype == torch.float64 for tensor in self.tensors)
         self._dtype = torch.float64 if double else torch.float32
         devices = {tensor.device for tensor in self.tensors}
         on_one_gpu = len(devices) == 1 and self.tensors[0].is_cuda
@@ -44,12 +44,12 @@ class ModuleVector:
             vector = torch.from_numpy(vector)
             vector = vector.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else vector
         for tensor, part in zip(self.tensors, vector.split(self._sizes), strict=True):
-            yield tensor, part.view(_real(tensor).shape)
+            yield tensor, part.view(as_real(tensor).shape)
 
     @torch.no_grad()
     def snapshot(self) -> Tensor:
         """Return a copy. On a GPU that only queues work."""
-        flat = [_real(tensor).reshape(-1).to(self.device, self._dtype) for tensor in self.tensors]
+        flat = [as_real(tensor).reshape(-1).to(self.device, self._dtype) for tensor in self.tensors]
         return torch.cat(flat) if flat else self.zeros()
 
     def read(self) -> Vector:
@@ -58,7 +58,7 @@ class ModuleVector:
     @torch.no_grad()
     def write(self, vector: Tensor | Vector) -> None:
         for tensor, part in self.parts(vector):
-            _real(tensor).copy_(part)
+            as_real(tensor).copy_(part)
 
     @torch.no_grad()
     def move(self, sent: Tensor, reply: Tensor, blend: float) -> None:
@@ -68,9 +68,9 @@ class ModuleVector:
         """
         for (tensor, change), (_, start) in zip(self.parts(reply - sent), self.parts(sent), strict=True):
             if isinstance(tensor, nn.Parameter):
-                _real(tensor).add_(change.to(tensor.device, _real(tensor).dtype), alpha=blend)
+                as_real(tensor).add_(change.to(tensor.device, as_real(tensor).dtype), alpha=blend)
             else:
-                _real(tensor).copy_(start.add(change, alpha=blend))
+                as_real(tensor).copy_(start.add(change, alpha=blend))
 
 
 def read_state(module: nn.Module) -> NDArray[np.uint8]:
@@ -105,7 +105,7 @@ def _state_tensors(module: nn.Module) -> list[Tensor]:
     ]
 
 
-def _real(tensor: Tensor) -> Tensor:
+def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 

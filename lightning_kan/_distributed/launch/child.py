@@ -1,52 +1,79 @@
 """The program of a worker that another process started, and the settings that it takes from that process."""
 
 import contextlib
-import json
 import logging
 import multiprocessing
 import os
 import random
-import signal
-import socket
 import sys
-import threading
-import time
 import traceback
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
+import fsspec
 import numpy as np
 import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_kan._distributed.transport import Link
+from lightning_kan._distributed.membership import NotNeededError
+from lightning_kan._distributed.transport.link import Block, Link
+
+FAILED = 70
+"""The exit status after an exception, which starting again would not cure."""
 
 
-def main() -> None:
-    """Fit the payload's trainer as one rank. An exception goes to the server, and rank 0 shows the first."""
+class Start(NamedTuple):
+    """One start of a worker. It is `late` if the job has begun without it."""
+
+    rank: int
+    local_rank: int
+    life: int = 0
+    late: bool = False
+
+    def hello(self) -> dict[str, Any]:
+        return {"ask": "worker", "rank": self.rank, "life": self.life, "late": self.late}
+
+
+class Payload(NamedTuple):
+    """All that a worker needs to call `fit`.
+
+    Attributes:
+        checkpoint: The file that the fit resumes from, for late workers. By then its path holds another, if any.
+    """
+
+    settings: "ProcessSettings"
+    trainer: Trainer
+    arguments: tuple[Any, ...]
+    checkpoint: Block | None
+
+
+def work(start: Start, links: list[Link], descriptor: int, layout: Any) -> int:
+    """Fit the payload's trainer, and return the exit status. An exception goes to the server, for rank 0 to show."""
     from lightning_kan._distributed.launch.payload import read_payload  # Only a job of several needs cloudpickle.
 
-    rank, parent, link_descriptor, payload_descriptor = map(int, sys.argv[1:])
-    threading.Thread(target=_end_with_parent, args=(parent,), name="kan_ps-watchdog", daemon=True).start()
-    link = Link(socket.socket(fileno=link_descriptor))
+    os.environ.update(RANK=str(start.rank), LOCAL_RANK=str(start.local_rank))
+    vars(rank_zero_only)["rank"] = start.rank
     try:
-        settings, trainer, fit_arguments = read_payload(payload_descriptor, json.loads(sys.stdin.readline()))
+        settings, trainer, (*given, ckpt_path, weights_only), checkpoint = read_payload(descriptor, layout)
         settings.apply()
-        trainer.strategy.launcher.join(rank, link)
-        trainer.fit(*fit_arguments)
+        if start.late and checkpoint is not None:
+            fsspec.filesystem("memory").pipe(ckpt_path := "memory://kan_ps/resumed.ckpt", checkpoint.tobytes())
+        trainer.strategy.launcher.join(start, links)
+        trainer.fit(*given, ckpt_path, weights_only)
+    except NotNeededError:
+        pass
     except Exception:
-        # If the fit itself failed, the launcher has reported that, and the server is no longer listening.
+        if start.late and not start.life:  # It has joined, and whoever started it sees nothing of rank 0's.
+            traceback.print_exc()
+        # If the fit itself failed, the worker has reported that, and the link is closed.
         with contextlib.suppress(ConnectionError):
-            link.send({"ask": "fail", "traceback": traceback.format_exc()})
-        sys.exit(1)
+            links[0].send({"ask": "fail", "traceback": traceback.format_exc()})
+        return FAILED
     finally:
-        link.close()
-
-
-def _end_with_parent(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    # The worker leads its own process group, so this also ends its data loaders' processes.
-    os.killpg(os.getpid(), signal.SIGKILL)
+        for link in links:
+            link.close()
+    return 0
 
 
 class ProcessSettings:

@@ -11,7 +11,6 @@ import mmap
 import os
 import pickle
 import sys
-import tempfile
 import types
 from collections.abc import Iterable
 from typing import IO, Any
@@ -28,13 +27,6 @@ _MOVED_FROM_BYTES = 16 << 20
 
 Layout = list[tuple[int, int]]
 """The offset and length of the pickle, then of each large buffer."""
-
-
-def open_payload_file() -> IO[bytes]:
-    # A memory file is not bound by the size of /dev/shm, which is 64 MB in a default container.
-    if hasattr(os, "memfd_create"):
-        return os.fdopen(os.memfd_create("kan_ps"), "w+b")
-    return tempfile.TemporaryFile()
 
 
 def write_payload(file: IO[bytes], value: Any, movable: Iterable[torch.Tensor] = ()) -> Layout:

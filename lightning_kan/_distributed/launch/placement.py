@@ -28,8 +28,8 @@ class Placement:
     def one_machine(self) -> bool:
         return self.world_size == self.local_workers
 
-    def of_child(self, rank: int) -> Self:
-        return replace(self, rank=rank, local_rank=rank - self.rank, starts_local_workers=False)
+    def of_child(self, rank: int, local_rank: int) -> Self:
+        return replace(self, rank=rank, local_rank=local_rank, starts_local_workers=False)
 
 
 def place(environment: ClusterEnvironment, local_workers: int, machines: int) -> Placement:

@@ -1,84 +1,79 @@
-"""The worker processes that one process starts on its machine.
-
-They are fresh interpreters, because a fork hangs once the parent has used OpenMP and fails once it has used CUDA.
-"""
+"""A process's hold on the supervisor that runs its machine's other processes."""
 
 import contextlib
 import json
 import os
-import signal
-import socket
 import subprocess
 import sys
-import time
-from collections.abc import Iterable
+import threading
+from dataclasses import asdict
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from lightning_kan._distributed.launch.placement import Placement
+from lightning_kan._distributed.launch.supervisor import Plan
+from lightning_kan._distributed.membership import WorkerError
 
-_WORKER_PROGRAM = "from lightning_kan._distributed.launch.child import main; main()"
+_PROGRAM = "from lightning_kan._distributed.launch.supervisor import main; main()"
 _SECONDS_TO_EXIT = 10.0
 
 
 class Children:
-    """This process's workers. `start` each, `brief` them all, and in the end `close`, which leaves none running."""
+    """Starts a supervisor, in a fresh interpreter. In the end `close` leaves none of its processes running."""
 
-    def __init__(self) -> None:
-        from lightning_kan._distributed.launch import payload  # Only a job of several workers needs cloudpickle.
+    def __init__(self, plan: Plan, world_size: int, threads: int | None = None) -> None:
+        count = str(threads or torch.get_num_threads())
+        variables = {"RANK": "1", "WORLD_SIZE": str(world_size), "OMP_NUM_THREADS": count, "MKL_NUM_THREADS": count}
+        variables["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+        variables["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # The usual check would make CUDA unusable in a fork.
+        descriptors = plan.payload, plan.door, (plan.server or {}).get("door")
+        self._writing = threading.Lock()
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _PROGRAM, json.dumps(asdict(plan))],
+            bufsize=0,
+            env=os.environ | variables,
+            stdin=subprocess.PIPE,
+            pass_fds=[each for each in descriptors if each is not None],
+            start_new_session=True,  # Ctrl-C then reaches the caller alone.
+        )
 
-        self._write = payload.write_payload
-        self._processes: dict[int, subprocess.Popen[bytes]] = {}
-        self._payload = payload.open_payload_file()
+    def start(self, layout: Any, restarts: int) -> None:
+        """Start the workers, whose payload is written. Each is started again up to `restarts` times if it dies."""
+        self._command("start", layout, restarts)
 
-    def start(self, placement: Placement, connection: socket.socket) -> None:
-        """Start a worker, which takes over `connection` to the server."""
-        threads = str(torch.get_num_threads())
-        environment = os.environ | rank_variables(placement) | {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
-        environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-        descriptors = connection.fileno(), self._payload.fileno()
-        with connection:
-            self._processes[placement.rank] = subprocess.Popen(
-                [sys.executable, "-P", "-c", _WORKER_PROGRAM, *map(str, (placement.rank, os.getpid(), *descriptors))],
-                env=environment,
-                stdin=subprocess.PIPE,
-                pass_fds=descriptors,
-                # Ctrl-C then reaches the parent alone, and ending a worker's group ends its data loaders too.
-                start_new_session=True,
-            )
+    def kill(self, rank: int, life: int) -> None:
+        self._command("kill", rank, life)
 
-    def brief(self, value: Any, movable: Iterable[Tensor]) -> None:
-        """Give every worker a copy of `value`. See `write_payload` for `movable`."""
-        line = json.dumps(self._write(self._payload, value, movable)).encode() + b"\n"
-        self._payload.close()
-        for process in self._processes.values():
-            assert process.stdin is not None
-            with contextlib.suppress(BrokenPipeError), process.stdin:  # The server reports one that has already died.
-                process.stdin.write(line)
+    def stop(self) -> None:
+        """Have the workers hand in their steps and leave."""
+        self._command("stop")
+        self.wait_for_exit()
 
-    def wait_for_exit(self) -> None:
-        """Give workers that have finished the time to close their files."""
-        deadline = time.monotonic() + _SECONDS_TO_EXIT
-        for process in self._processes.values():
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(max(0.0, deadline - time.monotonic()))
+    def check(self) -> None:
+        if (status := self._process.poll()) is not None:
+            raise WorkerError(f"the process that starts this machine's workers ended, with status {status}")
 
-    def kill(self, rank: int) -> None:
-        process = self._processes.get(rank)
-        # Once a process has been waited for, its number may belong to another.
-        if process is not None and process.returncode is None:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
+    def wait_for_exit(self, seconds: float | None = _SECONDS_TO_EXIT) -> int | None:
+        """Give workers that have finished the time to close their files. Return the supervisor's exit status."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return self._process.wait(seconds)
+        return None
 
     def close(self) -> None:
-        self._payload.close()
-        for rank in self._processes:
-            self.kill(rank)
-        for process in self._processes.values():
-            with process:  # Closes its pipe, and waits.
-                pass
+        import psutil
+
+        self._command("close")
+        if self._process.poll() is None and psutil.Process(self._process.pid).children():  # Its imports are over.
+            self.wait_for_exit()
+        self._process.kill()
+        with self._writing, self._process:  # Closes its pipe, and waits.
+            pass
+
+    def _command(self, *words: Any) -> None:
+        assert self._process.stdin is not None
+        with self._writing, contextlib.suppress(BrokenPipeError, ValueError):  # It has ended, or been closed.
+            self._process.stdin.write(json.dumps(words).encode() + b"\n")
 
 
 def rank_variables(placement: Placement) -> dict[str, str]:
