@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 WITH_DATA := $(if $(DATA),--data $(DATA))
 
-.PHONY: demo lint test test-install test-gpu bench bench-gpu
+.PHONY: demo lint test test-install test-gpu bench bench-faults bench-gpu
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/digits.py
@@ -31,15 +31,19 @@ bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks.loading
 	$(BIN)/python -m benchmarks.reading
 	$(BIN)/python -m benchmarks.aupr
-	$(BIN)/python -m benchmarks.kills
+	$(BIN)/python -m benchmarks.server
 	$(BIN)/python -m benchmarks.solvers $(WITH_DATA)
-	$(BIN)/python -m benchmarks.quality --workers 10
+	$(BIN)/python -m benchmarks.quality
 ifneq ($(DATA),)
 	$(BIN)/python -m benchmarks.quality $(WITH_DATA)
 	$(BIN)/python -m benchmarks.accuracy $(WITH_DATA)
 	$(BIN)/python -m benchmarks.step $(WITH_DATA)
 	$(BIN)/python -m benchmarks.scoring $(WITH_DATA)
 endif
+
+# It makes network namespaces, which needs root.
+bench-faults: .venv/dev.installed
+	$(BIN)/python -m benchmarks.faults
 
 bench-gpu: .venv/dev.installed
 	$(BIN)/python -m benchmarks.gpu

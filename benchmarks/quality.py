@@ -12,10 +12,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.fits import Fit
+from benchmarks.fits import MODES, Fit
 from benchmarks.report import hardware, positive
 from benchmarks.tables import GENERATED
 
+_EPOCHS = {GENERATED: 3, "houston_flights": 4, "give_me_credit": 4, "hiv": 20}
 _DDP_RATES = {GENERATED: (0.01, 0.025, 0.06), "hiv": (0.25, 0.5, 1.0)}  # About the best for ten workers.
 _summary = functools.cache(Fit.run)
 
@@ -61,21 +62,21 @@ def compare(one: Fit, options: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.quality", description=__doc__)
-    parser.add_argument("--data", type=Path, help="a folder with tables/hiv.parquet, to use in place of generated rows")
+    parser.add_argument("--data", type=Path, help="a folder with tables/NAME.parquet, to use in place of generated rows")
+    parser.add_argument("--tables", nargs="+", choices=[*_EPOCHS][1:], default=["houston_flights", "give_me_credit"])
     parser.add_argument("--rows", type=positive, default=1_000_000, help="generated training rows (default: 1000000)")
-    parser.add_argument("--epochs", type=positive, help="default: 3 of generated rows, 20 of hiv")
+    parser.add_argument("--epochs", type=positive, help=f"default: {_EPOCHS}")
     parser.add_argument("--seeds", type=positive, default=3)
-    parser.add_argument("--workers", type=positive, nargs="+", default=[2, 4, 10])
-    parser.add_argument("--modes", nargs="+", choices=["running", "ensemble"], default=["running", "ensemble"])
+    parser.add_argument("--workers", type=positive, nargs="+", default=[10])
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=["gradient"])
     parser.add_argument("--sync-every", type=positive, help="in place of the strategy's default")
     parser.add_argument("--lr", type=float, help="in place of the model's default, under kan_ps")
     parser.add_argument("--ddp-rates", type=float, nargs="*", help="give none to leave ddp out")
     options = parser.parse_args(argv)
     print(f"{hardware()} Means of {options.seeds} seed(s).")
-    if options.data is None:
-        compare(Fit(GENERATED, options.rows, options.epochs or 3), options)
-    else:
-        compare(Fit(str(options.data.absolute() / "tables/hiv.parquet"), 0, options.epochs or 20), options)
+    for name in [GENERATED] if options.data is None else options.tables:
+        table = GENERATED if options.data is None else str(options.data.absolute() / f"tables/{name}.parquet")
+        compare(Fit(table, options.rows, options.epochs or _EPOCHS[name]), options)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-"""Times `kan_ps` beside Lightning's `ddp` on `[768, 64, 1]`, one thread a worker: ``python -m benchmarks.scaling``.
+"""Times `kan_ps` beside Lightning's `ddp`, one thread a worker: ``python -m benchmarks.scaling``.
 
+The table is noise in 768 features. `--recipe tabular` is the default network, and `fastkan` is `[768, 64, 1]`.
 Every round runs each contender in turn, with the same model and kernel. A ratio is the median of each round's own.
 """
 
@@ -24,17 +25,17 @@ _STEPS_ALONE = 40
 _PAIRS_A_ROUND = 8
 
 
-def measure(rounds: int, batches: int, epochs: int) -> dict[str, list[float]]:
+def measure(rounds: int, batches: int, epochs: int, recipe: str) -> dict[str, list[float]]:
     """Return each contender's rows per second in each round."""
-    one = Fit(RANDOM, batches * _BATCH_SIZE, epochs)
-    ours, ddp = (replace(one, strategy=strategy, workers=2) for strategy in ("running", "ddp"))
+    one = Fit(RANDOM, batches * _BATCH_SIZE, epochs, recipe=recipe)
+    ours, ddp = (replace(one, strategy=strategy, workers=2) for strategy in ("kan_ps", "ddp"))
     # A difference of a few percent needs many short fits side by side, and one worker needs no process of its own.
     problem = Problem.random((768, 64, 1), _BATCH_SIZE, batches=_STEPS_ALONE * 5 // 4 + 1)
     alone = {strategy: WholeTrainer(problem, _STEPS_ALONE, strategy) for strategy in ("auto", "kan_ps")}
     rates = defaultdict(list)
     for number in range(rounds):
         print(f"Round {number + 1} of {rounds}...", file=sys.stderr)
-        for name, fit in {"one": one, "ours": ours, "ddp": ddp, "ensemble": replace(ours, strategy="ensemble")}.items():
+        for name, fit in {"one": one, "ours": ours, "ddp": ddp}.items():
             rates[name].append(fit.run()["rows_per_second"])
         delay = (_SLOWED - 1) * _BATCH_SIZE / rates["one"][-1]
         for name, fit in {"slow ours": ours, "slow ddp": ddp}.items():
@@ -55,7 +56,6 @@ def _rows(rates: dict[str, list[float]]) -> list[Row]:
         compare("One worker, against the single-device Trainer", "kan_ps", "auto"),
         compare("Two workers, against one", "ours", "one"),
         compare("Two workers, against `ddp`", "ours", "ddp"),
-        compare("Two workers in ensemble mode, against one", "ensemble", "one"),
         compare(f"One of two workers slowed {_SLOWED}x, against `ddp`", "slow ours", "slow ddp"),
     ]
 
@@ -65,10 +65,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--rounds", type=positive, default=3, help="rounds to take medians over (default: 3)")
     parser.add_argument("--batches", type=positive, default=200, help="batches in an epoch (default: 200)")
     parser.add_argument("--epochs", type=positive, default=2, help="epochs in a fit (default: 2)")
+    parser.add_argument("--recipe", choices=["tabular", "fastkan"], default="tabular")
     options = parser.parse_args(argv)
     torch.set_num_threads(1)
     print(f"{hardware()} Medians of {options.rounds} interleaved round(s).\n")
-    print_table(_rows(measure(options.rounds, options.batches, options.epochs)))
+    print_table(_rows(measure(options.rounds, options.batches, options.epochs, options.recipe)))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-# The parameter server's default mode: each arriving worker is averaged half and half with the server.
+# The parameter server's running mode: each arriving worker is averaged half and half with the server.
 #   lightning-kan fit --config strategies/running.yaml --trainer.devices 4 --data.path table.csv --data.target label
 trainer:
   strategy:

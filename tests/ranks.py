@@ -1,5 +1,8 @@
 """Ranks as threads, over real gloo groups on loopback."""
 
+import contextlib
+import secrets
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -38,3 +41,11 @@ def on_ranks(size, work):
     for error in sorted(errors, key=lambda error: type(error).__name__ == "RankLostError"):
         raise error
     return results
+
+
+def free_port():
+    """Return one below those that the system gives to connections, which could take it between two fits."""
+    while True:
+        port = 10_000 + secrets.randbelow(20_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port

@@ -111,8 +111,13 @@ class TunedForWorkers(Protocol):
 
     @internal
     @abstractmethod
-    def take_final_weights(self) -> None:
-        """After the last batch, put in place any moving average. On rank 0 it holds the server's weights till then."""
+    def start_average(self) -> None:
+        """Begin any moving average, and put in place the weights that are trained, for the server to start from."""
+
+    @internal
+    @abstractmethod
+    def end_average(self) -> None:
+        """Take the present weights in, which on rank 0 are the server's last, and put the average in their place."""
 
 
 class ShardedSolver(Protocol):

@@ -42,6 +42,8 @@ def synchronous_job(
         try:
             host = next((link.host for link in peers.values() if link.host), None)
             communicator = _connect(placement, heartbeat, host, device, timeout)
+            for link in peers.values():
+                link.promise_beats()
             yield communicator
             flush_output()
             heartbeat.tell("leave")

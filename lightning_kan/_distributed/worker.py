@@ -97,7 +97,7 @@ class ConnectedWorker(Worker, AsyncWorker):
         self.starting = True
         self.synchronizer: Synchronizer | None = None
         """During training."""
-        self._mode, self._sync_every, self._is_late = mode, every, links.is_late
+        self._mode, self._sync_every, self._links = mode, every, links
         client.workers = trainer.world_size
         self._seconds_exchanging, self._first_step = 0.0, 0
         self._epoch: int | None = None
@@ -109,6 +109,8 @@ class ConnectedWorker(Worker, AsyncWorker):
     @contextmanager
     def training(self) -> Iterator[None]:
         trainer = self._trainer
+        if implements(module := trainer.lightning_module, TunedForWorkers):
+            module.start_average()
         self.synchronizer = sync = self._make_synchronizer()
         if self.server is not None:
             optimizer = None if self._mode in RULES else trainer.optimizers[0]
@@ -116,12 +118,14 @@ class ConnectedWorker(Worker, AsyncWorker):
         else:
             # Rank 0's scores are the logged ones, so its early stopping decides for all.
             callbacks(trainer)[:] = [each for each in callbacks(trainer) if not isinstance(each, EarlyStopping)]
-            late = [os.getpid()] if self._is_late else []
+            late = [os.getpid()] if self._links.is_late else []
             torch.manual_seed(seed_generators(self._feed.seed, trainer.global_step, trainer.global_rank, *late))
         self._copy_rank_zero_state()
         self.starting, self._first_step = False, trainer.global_step
+        for link in self._links.own:
+            link.promise_beats()
         with closing(sync), super().training():
-            if self._is_late:
+            if self._links.is_late:
                 self._enter()
             try:
                 yield
@@ -163,8 +167,7 @@ class ConnectedWorker(Worker, AsyncWorker):
             if self.server.version() == 0 and any(worker.refused for worker in self.report().workers):
                 raise WorkerError("every update held NaN or infinity, so nothing was learnt: check the data and rate")
             self._take_final_state()
-        if implements(module := self._trainer.lightning_module, TunedForWorkers):
-            module.take_final_weights()
+        self._end_average()
         self._copy_rank_zero_state()
         self._leave_training()
         if self.server is not None:
@@ -284,6 +287,7 @@ class ConnectedWorker(Worker, AsyncWorker):
         with suppress(ServerGoneError):
             self._hand_in(willing=False)
         self._take_final_state()
+        self._end_average()
         self._wound_down = True
 
     def _hand_in(self, *, willing: bool) -> bool:
@@ -301,6 +305,10 @@ class ConnectedWorker(Worker, AsyncWorker):
             (optimizer,) = self._trainer.optimizers
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
+    def _end_average(self) -> None:
+        if implements(module := self._trainer.lightning_module, TunedForWorkers):
+            module.end_average()
+
     def _copy_rank_zero_state(self) -> None:
         module, leading = self._trainer.lightning_module, self.server is not None
         state = self.client.broadcast_block(read_state(module) if leading else None)
@@ -317,6 +325,8 @@ def connected(trainer: Trainer, links: Links, timeout: float) -> Iterator[Client
             raise SIGTERMException
         if links.server is not None:
             links.server.raise_if_failed(something_is_wrong)
+        elif links.children is not None and not client.steps:  # The server knows nothing of workers that never call.
+            links.children.check()
 
     with closing(Client(links.own, trainer.global_rank, timeout)) as client:
         client.check = check

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint, RichProgressBar, Timer, TQDMProgressBar
+from lightning.pytorch.callbacks import BaseFinetuning, ModelCheckpoint, ModelPruning, RichProgressBar, StochasticWeightAveraging, Timer, TQDMProgressBar, WeightAveraging
 from lightning.pytorch.loops import _TrainingEpochLoop
 from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.plugins import Precision
@@ -82,6 +82,21 @@ def step_directly(trainer: Trainer, stock: type[LightningModule], step: WholeSte
         loop = stack.enter_context(extended(trainer.fit_loop, "epoch_loop", DirectEpochLoop))
         vars(loop)["whole_step"] = step, name
         stack.callback(vars(loop).pop, "whole_step")
+
+
+def hook_that_may_change_weights(trainer: Trainer, stock: type[LightningModule]) -> str | None:
+    """Name a hook of the user's, or a callback, that may count on this process taking the optimiser's steps."""
+    hooks = (*_BATCH_HOOKS, "on_before_zero_grad", "on_train_epoch_start", "on_train_epoch_end")
+    for hook in (*hooks, "configure_optimizers", "optimizer_step"):
+        if _overrides(module := trainer.lightning_module, stock, hook):
+            return f"{type(module).__name__}.{hook}"
+    for callback in callbacks(trainer):
+        if isinstance(callback, BaseFinetuning | ModelPruning | StochasticWeightAveraging | WeightAveraging):
+            return type(callback).__name__
+        for hook in hooks:
+            if not str(getattr(callback, hook).__module__).startswith(("lightning_kan.", "lightning.")):
+                return f"{type(callback).__name__}.{hook}"
+    return None
 
 
 def _is_plain(trainer: Trainer) -> bool:

@@ -8,10 +8,9 @@ from typing import Any, ClassVar
 
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import BaseFinetuning, StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
-from lightning.pytorch.utilities import rank_zero_warn
-from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -21,7 +20,7 @@ from lightning_kan._core.criteria import criterion_for
 from lightning_kan._core.hyperparameters import refuse_other_options
 from lightning_kan._core.protocols import Calibrated, TableRequest, Task, TunedForWorkers, implements, internal
 from lightning_kan._lightning import zero
-from lightning_kan._lightning.direct import step_directly
+from lightning_kan._lightning.direct import hook_that_may_change_weights, step_directly
 from lightning_kan._lightning.patches import batches_unrounded
 from lightning_kan._lightning.table_model import TableModel
 from lightning_kan._lightning.trainer import (
@@ -237,16 +236,25 @@ class KANModule(TableModel, TunedForWorkers):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def prefers_server_steps(self, trainer: Any) -> bool:
-        # A hook of the user's own may count on this process's optimiser, or change the weights by hand.
-        hooks = "configure_optimizers", "optimizer_step", "on_before_zero_grad", "on_train_batch_end"
-        is_stock = self.automatic_optimization and not any(is_overridden(hook, self, KANModule) for hook in hooks)
-        return is_stock and self._options.recipe == "tabular" and not callbacks_of(trainer, BaseFinetuning)
+        if self._options.recipe != "tabular" or not self.automatic_optimization:
+            return False
+        if (hook := hook_that_may_change_weights(trainer, KANModule)) is not None:
+            rank_zero_info(
+                f"kan_ps averages the weights, since {hook} may change them. If it does not, "
+                'ParameterServerStrategy("gradient") is more accurate.'
+            )
+        return hook is None
+
+    def start_average(self) -> None:
+        self._step = TrainingStep(self._network, self._objective)
+        if self._options.recipe == "tabular" and not zero.is_sharded(self.trainer):
+            self._step.average = WeightAverage(self, self._unaveraged, self.global_step)
 
     def on_train_start(self) -> None:
-        trainer, options, self._step = self.trainer, self._options, TrainingStep(self._network, self._objective)
-        if options.recipe == "tabular" and not zero.is_sharded(trainer):
-            resumed = self._unaveraged if async_worker(trainer) is None else None  # A server has the average by now.
-            self._step.average = WeightAverage(self, resumed, trainer.global_step)
+        if async_worker(trainer := self.trainer) is None:
+            self.start_average()
+        assert self._step is not None
+        options = self._options
         if {*self.parameters()} == {*self._network.parameters()}:
             step_directly(trainer, KANModule, self._take_step, "train/loss", self._undo)
         if self.device.type == "cuda":
@@ -289,7 +297,7 @@ class KANModule(TableModel, TunedForWorkers):
     def _steps_of_the_job(self) -> float:
         return self.global_step if (worker := async_worker(self.trainer)) is None else worker.job_steps()
 
-    def take_final_weights(self) -> None:
+    def end_average(self) -> None:
         if self._step is not None:
             self._step.finish(self._steps_of_the_job)
         self._show_average(True)

@@ -21,7 +21,7 @@ as_a_user = pytest.mark.usefixtures("_in_a_users_folder")
 ROOT = Path(__file__).parents[2]
 README, PAGES = ROOT / "README.md", sorted(ROOT.glob("docs/**/*.md"))
 # These start processes of their own, or need a cluster. Here they are parsed, and the strategies' tests run their like.
-ONLY_PARSED = re.compile(r"^(torchrun|srun) |strategy ddp|deepspeed\.yaml")
+ONLY_PARSED = re.compile(r"^(torchrun|srun) |strategy ddp|deepspeed\.yaml|kan join |\.address ")
 # tests/matrix/test_world.py runs the first under torchrun, and the second has a test below.
 RUN_APART = ("matrix.md", "adding-a-solver.md")
 

@@ -25,7 +25,7 @@ from tests import toys
 LISTING = Path(__file__).with_name("public_api.txt")
 MODULES = ("", ".callbacks", ".data", ".export", ".kan", ".matrix", ".metrics", ".models", ".solvers", ".solvers.pet")
 MODULES += (".strategies",)
-COMMANDS = ("fit", "validate", "test", "predict", "compare", "convert", "export", "plan", "recommend")
+COMMANDS = ("fit", "validate", "test", "predict", "compare", "convert", "export", "join", "plan", "recommend")
 # Users are handed these, and never make one. Only these members are theirs.
 HANDED_OUT = {
     Preprocessing: "classes feature_names output_names target_names task transform width",

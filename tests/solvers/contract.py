@@ -2,13 +2,13 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 
+from tests.ranks import free_port
 from tests.solvers import cases
 
 
@@ -17,8 +17,8 @@ def run_job(folder, processes, names, **options):
     for name in names:
         case = cases.CASES[name]
         cases.fit(case.solver(), case.data(), max_steps=3).trainer.save_checkpoint(folder / f"{name}-alone.ckpt")
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(listener.getsockname()[1]), "OMP_NUM_THREADS": "1"}
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "OMP_NUM_THREADS": "1"}
+    meeting |= {"LIGHTNING_KAN_SECRET": "made up"} if "num_nodes" in options else {}
     command = [sys.executable, "-m", "tests.solvers.job", str(folder), json.dumps(options | {"names": list(names)})]
     jobs = []
     try:

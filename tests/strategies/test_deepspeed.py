@@ -1,12 +1,12 @@
 """The real DeepSpeed on two CPU processes."""
 
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from tests.ranks import free_port
 import torch
 from sklearn.metrics import average_precision_score
 
@@ -24,9 +24,7 @@ RESUMED = ["2 then 3", "3 then 2", "3 then ddp"]
 @pytest.fixture(scope="module")
 def fits(tmp_path_factory):
     folder = tmp_path_factory.mktemp("deepspeed")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
     shared |= {"PYTHONPATH": str(Path(__file__).parents[2]), "DS_ACCELERATOR": "cpu"}
     command, ranks = [sys.executable, Path(__file__).with_name("deepspeed_job.py"), folder], []
     try:

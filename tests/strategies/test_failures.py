@@ -1,6 +1,5 @@
 import os
 import signal
-import threading
 
 import psutil
 import pytest
@@ -12,15 +11,7 @@ from lightning_kan.strategies import ParameterServerStrategy, WorkerError
 from tests import toys
 from tests.toys import Noting, numbered
 
-pytestmark = pytest.mark.timeout(240)
-
-
-@pytest.fixture(autouse=True)
-def nothing_is_left_behind():
-    children, threads = set(psutil.Process().children()), set(threading.enumerate())
-    yield
-    assert set(psutil.Process().children()) <= children
-    assert not [thread for thread in set(threading.enumerate()) - threads if "kan_ps" in thread.name]
+pytestmark = [pytest.mark.timeout(240), pytest.mark.usefixtures("_nothing_is_left_behind")]
 
 
 def has_ended(pid):
@@ -40,7 +31,7 @@ def test_a_killed_and_a_frozen_worker_cost_only_their_unsent_steps(tmp_path, cap
                 os.kill(os.getpid(), signal.SIGKILL if self.global_rank == 1 else signal.SIGSTOP)
 
     model, scaling = Doomed(tmp_path), ScalingReport()
-    strategy = ParameterServerStrategy(sync_every=1000, timeout=3)
+    strategy = ParameterServerStrategy(sync_every=1000, timeout=3, max_restarts=0)
     toys.trainer(strategy=strategy, devices=3, max_epochs=2, callbacks=[scaling]).fit(
         model, DataLoader(numbered(400), 4, shuffle=True)
     )
@@ -65,6 +56,18 @@ def test_an_exception_ends_an_endless_job_with_its_own_traceback(rank, hook):
     assert "my_faulty_hook" in (str(caught.value) if rank else caught.traceback[-1].name)
 
 
+@pytest.mark.parametrize(("fault", "word"), [(signal.SIGKILL, "ended"), (signal.SIGSTOP, "froze")])
+def test_the_fit_ends_when_the_server_is_killed_or_frozen(tmp_path, fault, word):
+    class Killing(Noting):
+        def on_train_batch_start(self, batch, batch_idx):
+            if self.global_rank == 1 and self.global_step == 5:
+                (server,) = (each for each in psutil.Process().parent().children() if each.pid != os.getpid())
+                server.send_signal(fault)
+
+    with pytest.raises(WorkerError, match=f"the parameter server's process {word}"):
+        toys.trainer(strategy=ParameterServerStrategy(timeout=3), devices=2, max_epochs=-1).fit(Killing(tmp_path), DataLoader(numbered(400), 4))
+
+
 def test_a_default_process_group_is_refused(tmp_path):
     torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
@@ -79,11 +82,11 @@ def test_when_rank_zero_is_ended_nothing_is_left_and_an_interrupt_loses_no_row(t
     diary, shared_memory = toys.Diary(tmp_path), set(os.listdir("/dev/shm"))
     job = start_job()
     toys.wait_for(lambda: len(diary.read("rows", 0)) > 20 and len(diary.read("rows", 1)) > 20, "training")
-    for pid in diary.values("pid"):
-        assert not psutil.Process(pid).net_connections("inet")
+    processes = [job, *job.children(recursive=True)]
+    assert [process.net_connections("inet") for process in processes] == [[]] * 4  # With the supervisor and server.
     job.send_signal(ending)
     job.wait(toys.PATIENCE)
-    toys.wait_for(lambda: all(map(has_ended, diary.values("pid"))), "the worker to end")
+    toys.wait_for(lambda: all(has_ended(process.pid) for process in processes), "every process to end")
     assert set(os.listdir("/dev/shm")) <= shared_memory
     if ending == signal.SIGKILL:
         return

@@ -1,7 +1,6 @@
 """The one rule by which the server and a solver's ranks give a rank up, on a clock that the test moves."""
 
 import contextlib
-import socket
 import types
 
 import pytest
@@ -9,7 +8,7 @@ import pytest
 from lightning_kan._distributed import membership
 from lightning_kan._distributed.membership import Membership, WorkerError
 from lightning_kan._distributed.synchronous import Heartbeat
-from lightning_kan._distributed.transport import Link
+from tests.strategies.links import local_pair
 
 pytestmark = pytest.mark.timeout(30)
 
@@ -50,7 +49,7 @@ def test_the_ranks_that_hold_up_the_start_are_named_each_minute(members, caplog,
 
 
 def test_a_solvers_rank_outwaits_a_paused_rank_zero_but_not_a_dead_one():
-    own, rank_zero = map(Link, socket.socketpair())
+    own, rank_zero = local_pair()
     with contextlib.closing(Heartbeat({0: own}, rank=1, timeout=0.02)) as heartbeat:
         rank_zero.send({"ask": "alive"})
         for _ in range(40):  # Four signs of life to a timeout.

@@ -47,7 +47,7 @@ def test_nobody_waits_for_a_blocked_worker(tmp_path, strategy, blocked):
         def training_step(self, batch, batch_idx):
             self.log("synced", 1.0, sync_dist=True)
             if self.global_rank == blocked and self.global_step == 0:
-                # Rank 0 hosts the server, which must go on answering while rank 0's training thread is stuck.
+                # The server must go on answering while rank 0's training thread is stuck.
                 toys.wait_for(lambda: len(self.diary.read("merged")) == 2, "the others' steps and exchanges")
                 self.diary.write(self.global_rank, woke=len(self.diary.read("rows")))
             return super().training_step(batch, batch_idx)
@@ -300,6 +300,8 @@ def test_a_trained_model_goes_on_with_new_arrays_under_its_own_preprocessing(tmp
     [
         (lambda: ParameterServerStrategy("mean"), "mode must be"),
         (lambda: ParameterServerStrategy(sync_every=0), "sync_every must be"),
+        (lambda: ParameterServerStrategy(max_restarts=-1), "max_restarts must be"),
+        (lambda: ParameterServerStrategy(address="somewhere"), "HOST:PORT"),
         (lambda: toys.trainer(strategy=ParameterServerStrategy(min_workers=3), devices=2), "has only 2"),
         (lambda: toys.trainer(strategy="kan_ps", devices=2, sync_batchnorm=True), "sync_batchnorm"),
     ],

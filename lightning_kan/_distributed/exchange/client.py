@@ -42,8 +42,11 @@ class Line:
         """Start a message that has no reply."""
         return self._thread.submit(self._link.send, header)
 
-    def close(self) -> None:
+    def hang_up(self) -> None:
         self._link.hang_up()
+
+    def close(self) -> None:
+        self.hang_up()
         self._thread.shutdown()
         self._link.close()
 
@@ -105,7 +108,10 @@ class Client:
 
     def leave(self, failure: str | None = None) -> None:
         """Say goodbye, or pass on the traceback that ended this worker."""
-        self.main.tell({"ask": "leave"} if failure is None else {"ask": "fail", "traceback": failure}).exception()
+        if failure is None:
+            self.main.tell({"ask": "leave"}).exception()
+        else:  # The main line may be waiting for other workers. The server hangs up once it has heard.
+            self.claims.ask({"ask": "fail", "traceback": failure}).exception()
 
     def close(self) -> None:
         self.main.close()

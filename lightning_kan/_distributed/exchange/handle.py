@@ -4,7 +4,9 @@ import contextlib
 import logging
 import pickle
 import threading
+import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import wait
 from typing import Any
 
 import numpy as np
@@ -18,21 +20,27 @@ from lightning_kan._distributed.batches.ledger import Undone
 from lightning_kan._distributed.exchange.client import Line, ServerGoneError
 from lightning_kan._distributed.exchange.rules import Vector
 from lightning_kan._distributed.exchange.stepping import packed
-from lightning_kan._distributed.membership import WorkerError
+from lightning_kan._distributed.membership import START_UP_SECONDS, WorkerError
 from lightning_kan._distributed.transport.link import Block, Link, Message
 
+_FEWEST_SILENT_SECONDS = 5.0
 _GONE = "the parameter server's process ended: resume from the last checkpoint"
 
 
 class ServerHandle:
-    """Makes the owner's requests of `Job`, which documents them. `on_drop(rank, life)` is told of each lost worker."""
+    """Makes the owner's requests of `Job`, which documents them. `on_drop(rank, life)` is to end a lost worker.
 
-    def __init__(self, links: Sequence[Link], on_drop: Callable[[int, int], None] = lambda *_: None) -> None:
+    The server is given up once it has been silent for `timeout` seconds.
+    """
+
+    def __init__(self, links: Sequence[Link], timeout: float, on_drop: Callable[[int, int], None] = lambda *_: None) -> None:
         self.lost = 0
         """How many workers were lost during training."""
         self.is_asked_to_requeue = self.is_gone = self._is_closed = False
         self._failure: str | None = None
         self._line, self._events, self._on_drop = Line(links[0]), links[1], on_drop
+        self._longest_silence, self._looked_at = max(timeout, _FEWEST_SILENT_SECONDS), time.monotonic()
+        self._silence = -START_UP_SECONDS
         self._line.tell({"ask": "owner"})
         self._thread = threading.Thread(target=self._listen, name="kan_ps-events", daemon=True)
         self._thread.start()
@@ -41,6 +49,7 @@ class ServerHandle:
         """Go by the server's latest word. After a request has failed, ask it afresh."""
         if something_is_wrong:
             self.version()
+        self._count_silence()
         if self._failure is not None:
             raise WorkerError(self._failure)
 
@@ -94,8 +103,11 @@ class ServerHandle:
         self._events.close()
 
     def _ask(self, ask: str, blocks: Sequence[NDArray[Any]] = (), **details: Any) -> Message:
+        coming = self._line.ask({"ask": ask, **details}, blocks)
+        while not wait([coming], 0.1).done:
+            self._count_silence()
         try:
-            reply = self._line.ask({"ask": ask, **details}, blocks).result()
+            reply = coming.result()
         except ServerGoneError:
             self.is_gone = True
             raise WorkerError(self._failure or _GONE) from None
@@ -104,14 +116,23 @@ class ServerHandle:
             self.raise_if_failed()
         return reply
 
+    def _count_silence(self) -> None:
+        # A long time between two looks may be a pause of this process, or of the whole job.
+        earlier, self._looked_at = self._looked_at, time.monotonic()
+        self._silence += min(self._looked_at - earlier, 1.0)
+        if self._silence > self._longest_silence:
+            self.is_gone, self._failure = True, self._failure or _GONE.replace("ended", "froze")
+            self._line.hang_up()
+
     def _listen(self) -> None:
         with contextlib.suppress(ConnectionError):
             while True:
-                status = self._events.receive().header
+                status, self._silence = self._events.receive().header, 0.0
                 for name, level, message in status["log"]:
                     logging.getLogger(name).log(level, "%s", message)
-                for rank, life in status["dropped"][self.lost :]:
-                    self._on_drop(rank, life)
+                for rank, life, has_left in status["dropped"][self.lost :]:
+                    if not has_left:
+                        self._on_drop(rank, life)
                 self.lost, self.is_asked_to_requeue = len(status["dropped"]), status["requeue"]
                 self._failure = self._failure or status["failure"]
         self.is_gone, self._failure = True, self._failure or _GONE

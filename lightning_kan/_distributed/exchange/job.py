@@ -63,7 +63,8 @@ class Job:
         self.version = 0
         """Grows whenever the weights change."""
         self.steps = 0
-        self.dropped: list[Seat] = []
+        self.dropped: list[tuple[int, int, bool]] = []
+        """The rank and life of each lost worker, and whether it left by itself."""
         self.stop = self.is_asked_to_requeue = False
         self._timeout, self._min_workers = timeout, min_workers
         self._seats = {rank: Seat(rank, rank) for rank in range(workers)}
@@ -129,6 +130,8 @@ class Job:
     def seat(self, rank: int, life: int, links: Sequence[Link], *, is_late: bool) -> Seat:
         with self.lock:
             if is_late:
+                if rank in self.members.present and not self._seats[rank].links:
+                    self.drop(rank, "its process ended")
                 return Seat(next(self._new_members), rank, life, links, has_entered=False)
             if rank not in self.members.present or self._seats[rank].links:
                 self.members.end(f"two processes have the rank {rank}, or the job has none such: check the launcher")
@@ -159,7 +162,7 @@ class Job:
     def drop(self, member: int, reason: str, *, has_handed_in: bool = False) -> None:
         """Go on without a worker. Call this with the lock held."""
         members = self.members
-        if members.ended or member not in members.present:
+        if members.ended or member not in members.present - {0}:  # When rank 0 goes, it closes the server.
             return
         members.remove(member)
         for link in (seat := self._seats[member]).links:
@@ -168,7 +171,7 @@ class Job:
             members.end(f"worker {seat.rank} was lost before training began: {reason}")
             return
         self._reports[seat.rank].lost = reason
-        self.dropped.append(seat)
+        self.dropped.append((seat.rank, seat.life, has_handed_in))
         if member in self._finished:
             log.warning("Worker %d was lost after its last step: %s.", seat.rank, reason)
             return

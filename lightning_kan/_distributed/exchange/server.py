@@ -32,6 +32,7 @@ from lightning_kan._distributed.transport.link import Link, Message, SilenceErro
 log = logging.getLogger(__name__)
 
 WORKER_LINKS = 2
+_SECONDS_BETWEEN_BEATS = 1.0
 _WORKERS_REQUESTS = "gather", "enter", "claim", "exchange", "alive", "requeue", "finish", "quit"
 
 
@@ -80,6 +81,8 @@ class Server:
 
     def _serve(self, links: list[Link]) -> None:
         try:
+            for link in links:
+                link.promise_beats()
             hello = links[0].receive().header
             if hello["ask"] == "joiner":
                 links[0].send(*self._welcome(hello))
@@ -202,14 +205,15 @@ class Server:
         job, told, is_last = self.job, None, False
 
         def status() -> dict[str, Any]:
-            dropped = [(seat.rank, seat.life) for seat in job.dropped]
-            return {"failure": job.members.failure, "dropped": dropped, "requeue": job.is_asked_to_requeue}
+            return {"failure": job.members.failure, "dropped": [*job.dropped], "requeue": job.is_asked_to_requeue}
+
+        def has_news() -> bool:
+            return bool(self._records) or self._is_closed or status() != told
 
         with contextlib.suppress(ConnectionError):
             while not is_last:
                 with job.lock:
-                    while not (self._records or self._is_closed or status() != told):
-                        job.lock.wait()
+                    job.lock.wait_for(has_news, _SECONDS_BETWEEN_BEATS)
                     told, is_last, records, self._records = status(), self._is_closed, self._records, []
                 events.send(told | {"log": records})
 

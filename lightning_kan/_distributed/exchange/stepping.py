@@ -46,23 +46,33 @@ def packed(optimizer: Optimizer) -> bytes:
     return bytes(cloudpickle.dumps((type(optimizer), attributes, state, shapes)))
 
 
-class _Sum:
-    def __init__(self, part: slice, dtype: np.dtype[Any]) -> None:
-        self.part, self._lock = part, threading.Lock()
-        self._total, self._count = np.zeros(part.stop - part.start, dtype), 0
+class _Batch:
+    """The gradients of one step. Several threads add to it at once, piece by piece.
 
-    def add(self, vector: Vector, count: int) -> None:
-        with self._lock:
-            if self._count:
-                self._total += vector[self.part]
-            else:
-                self._total[:] = vector[self.part]
-            self._count += count
+    Attributes:
+        count, adding, unused: The gradients that it is to hold, the threads still adding theirs, and the weights for
+            which none has any. They are under the caller's lock.
+    """
 
-    def take_mean(self, out: Vector) -> None:
-        with self._lock:
-            np.multiply(self._total, 1 / self._count if self._count else 0, out=out[self.part])
-            self._count = 0
+    def __init__(self, like: Tensor, shapes: list[torch.Size]) -> None:
+        self.total = torch.zeros_like(like)
+        self.gradients = _cut(self.total, shapes)
+        self._pieces = [(part, threading.Lock(), self.total.numpy()[part]) for part in pieces(len(like))]
+        self.count, self.adding, self.unused = 0, 0, set(range(len(shapes)))
+
+    def add(self, vector: Vector) -> None:
+        for part, lock, total in self._pieces:
+            with lock:
+                np.add(total, vector[part], out=total)
+
+    def clear(self) -> None:
+        self.total.zero_()
+        self.count, self.unused = 0, set(range(len(self.gradients)))
+
+
+def _cut(vector: Tensor, shapes: list[torch.Size]) -> list[Tensor]:
+    parts = vector.split([shape.numel() for shape in shapes])
+    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
 class Stepping(Merger):
@@ -76,37 +86,38 @@ class Stepping(Merger):
         kind, attributes, state, shapes = pickle.loads(optimizer)
         self._optimizer: Optimizer = kind.__new__(kind)
         self._optimizer.__setstate__(attributes)
-        self._length = sum(sizes := [shape.numel() for shape in shapes])
+        self._length = sum(shape.numel() for shape in shapes)
         self._weights = torch.from_numpy(weights[: self._length]).clone()
-        self._gradient = torch.zeros_like(self._weights)
-        self._gradients = [part.view(shape) for part, shape in zip(self._gradient.split(sizes), shapes, strict=True)]
-        for weight, part, shape in zip(stepped_by(self._optimizer), self._weights.split(sizes), shapes, strict=True):
-            weight.data = part.view(shape)
+        for weight, part in zip(stepped_by(self._optimizer), _cut(self._weights, shapes), strict=True):
+            weight.data = part
         self._optimizer.load_state_dict(state)
         self._others = Averaging(RunningAverage, weights[self._length :], workers)
-        self._sums = [_Sum(part, weights.dtype) for part in pieces(self._length)]
+        self._batch, self._spare = _Batch(self._weights, shapes), _Batch(self._weights, shapes)
         self._published: Vector = self._weights.numpy().copy()
-        self._counting, self._stepping = threading.Lock(), threading.Lock()
-        self._count, self._unused = 0, set(range(len(shapes)))
+        self._counting, self._stepping = threading.Condition(), threading.Lock()
         self._progress, self._settings = -1, list[dict[str, Any]]()
         self._steps, self._step_seen, self._delay = 0, dict[int, int](), 0.0
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="kan_ps-steps")  # Each has OpenMP threads of its own.
 
     def merge(self, update: Update, room: Room) -> tuple[bool, list[Vector]]:
         (vector,), (reply,), header = update.vectors, room(1), update.header
-        for total in self._sums:
-            total.add(vector, header["gradients"])
         with self._counting:
-            self._count += header["gradients"]
-            self._unused.intersection_update(header["unused"])
-            if header["progress"] >= self._progress:  # The learning rate is that of whoever has got furthest.
+            (batch := self._batch).adding += 1
+            batch.count += header["gradients"]
+            batch.unused.intersection_update(header["unused"])
+            if header["gradients"] and header["progress"] >= self._progress:  # The learning rate is that of whoever has got furthest.
                 self._progress, self._settings = header["progress"], header["settings"]
             delay = min(self._steps - self._step_seen.get(update.member, self._steps), 2 * _LONGEST_LOOK_AHEAD)
             self._delay = _DELAY_MEMORY * self._delay + (1 - _DELAY_MEMORY) * delay
-            is_due = self._count >= gradients_to_a_step(update.workers)
-        if is_due and self._stepping.acquire(blocking=False):
+        try:
+            batch.add(vector)
+        finally:
+            with self._counting:
+                batch.adding -= 1
+                self._counting.notify()
+        if self._batch.count >= (fewest := gradients_to_a_step(update.workers)) and self._stepping.acquire(False):
             try:
-                self._thread.submit(self._step).result()
+                self._thread.submit(self._step, fewest).result()
             finally:
                 self._stepping.release()
         self._step_seen[update.member] = self._steps
@@ -119,7 +130,7 @@ class Stepping(Merger):
         self._others.read(out[self._length :])
 
     def settle(self, out: Vector) -> None:
-        self._thread.submit(self._step).result()
+        self._thread.submit(self._step, 1).result()
         out[: self._length] = self._weights.numpy()
         self._others.read(out[self._length :])
 
@@ -136,22 +147,25 @@ class Stepping(Merger):
 
     def finish(self, member: int) -> None:
         self._others.finish(member)
+        self._progress = -1  # It may have been the furthest.
 
     def lose(self, member: int) -> None:
         self._others.lose(member)
+        self._progress = -1
 
-    def _step(self) -> None:
+    def _step(self, fewest: int) -> None:
         with self._counting:
-            if not self._count:
+            if (batch := self._batch).count < fewest:
                 return
-            unused, self._unused, self._count = self._unused, set(range(len(self._gradients))), 0
-        for total in self._sums:
-            total.take_mean(self._gradient.numpy())
+            self._batch, self._spare = self._spare, batch
+            self._counting.wait_for(lambda: not batch.adding)
+        batch.total.div_(batch.count)
         for group, settings in zip(self._optimizer.param_groups, self._settings, strict=True):
             group.update({name: tuple(value) if isinstance(value, list) else value for name, value in settings.items()})
         for number, weight in enumerate(stepped_by(self._optimizer)):
-            weight.grad = None if number in unused else self._gradients[number]
+            weight.grad = None if number in batch.unused else batch.gradients[number]
         before = self._weights.clone()
         self._optimizer.step()
         self._published = before.lerp_(self._weights, 1 + min(self._delay, _LONGEST_LOOK_AHEAD)).numpy()
         self._steps += 1
+        batch.clear()

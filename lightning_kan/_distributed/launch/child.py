@@ -16,7 +16,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_kan._distributed.membership import NotNeededError
+from lightning_kan._distributed.membership import NotNeededError, WorkerError
 from lightning_kan._distributed.transport.link import Block, Link
 
 FAILED = 70
@@ -63,9 +63,9 @@ def work(start: Start, links: list[Link], descriptor: int, layout: Any) -> int:
         trainer.fit(*given, ckpt_path, weights_only)
     except NotNeededError:
         pass
-    except Exception:
+    except Exception as error:
         if start.late and not start.life:  # It has joined, and whoever started it sees nothing of rank 0's.
-            traceback.print_exc()
+            print(error if isinstance(error, WorkerError) else traceback.format_exc(), file=sys.stderr)
         # If the fit itself failed, the worker has reported that, and the link is closed.
         with contextlib.suppress(ConnectionError):
             links[0].send({"ask": "fail", "traceback": traceback.format_exc()})

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 from lightning_kan._distributed.exchange.server import WORKER_LINKS, versions
@@ -35,12 +36,14 @@ def join(address: str, devices: int | None = None, *, wait: float = 60.0) -> lis
         raise ValueError(f"wait must be a positive number of seconds; got {wait!r}")
     with ExitStack() as stack:
         payload = stack.enter_context(open_memory_file())
-        with closing(*rendezvous.call(rendezvous.Meeting(host, port), 1, wait)) as link:
-            try:
-                link.send({"ask": "joiner", "workers": devices, "versions": versions()})
-                offer, blocks = link.receive()
-            except ConnectionError as error:
-                raise WorkerError(f"the fit at {address} ended, or was cut off, before it had answered") from error
+        watching = stack.enter_context(ThreadPoolExecutor(1, thread_name_prefix="kan_ps-join"))
+        link = stack.enter_context(closing(*rendezvous.call(rendezvous.Meeting(host, port), 1, wait)))
+        try:
+            link.send({"ask": "joiner", "workers": devices, "versions": versions()})
+            link.promise_beats()
+            offer, blocks = link.receive()
+        except ConnectionError as error:
+            raise WorkerError(f"the fit at {address} ended, or was cut off, before it had answered") from error
         if "refusal" in offer:
             raise WorkerError(f"the fit at {address} cannot be joined: {offer['refusal']}")
         payload.write(blocks.pop().data)
@@ -53,10 +56,13 @@ def join(address: str, devices: int | None = None, *, wait: float = 60.0) -> lis
         children.start(offer["layout"], offer["restarts"])
         if threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, _exit))
-        with ExitStack() as unless_ended:
-            unless_ended.callback(children.stop)
-            if children.wait_for_exit(None):
-                raise WorkerError(f"a worker that joined the fit at {address} failed, or died too often")
+        stack.callback(children.stop)
+        hung_up = watching.submit(link.receive)  # A frozen worker would never notice the end of the fit.
+        while children.wait_for_exit(0.1) is None and not hung_up.done():
+            pass
+        if children.wait_for_exit() != 0:
+            children.close()
+            raise WorkerError(f"a worker that joined the fit at {address} failed, froze, or was cut off from it")
     return [start.rank for start in starts]
 
 

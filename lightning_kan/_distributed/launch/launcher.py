@@ -45,12 +45,14 @@ class Links(NamedTuple):
         own: Its links to the server, or for a solver its one link to rank 0, which has none.
         server: On rank 0, unless it fits a solver.
         to_ranks: On a solver's rank 0, its link to each other rank.
+        children: The supervisor that this process started, if any.
     """
 
     own: list[Link]
     server: ServerHandle | None = None
     to_ranks: dict[int, Link] | None = None
     is_late: bool = False
+    children: Children | None = None
 
 
 Linking = AbstractContextManager[Links]
@@ -124,9 +126,9 @@ class Launcher:
             doors = stack.enter_context(ExitStack())
             meeting, payload = self._open_meeting(doors), stack.enter_context(local.open_memory_file())
             # The children spend seconds on imports, so they start before the data is prepared.
-            links, children = self._connect(meeting, payload, callers if is_solver else None, stack, doors)
-            is_joinable = links.server is not None and self._is_open
-            offer: dict[str, Any] = {"refusal": "it runs on one machine, and its strategy has no address"}
+            links = self._connect(meeting, payload, callers if is_solver else None, stack, doors)
+            children, is_joinable = links.children, links.server is not None and self._is_open and trainer.max_steps < 0
+            offer: dict[str, Any] = {"refusal": _OWN_STEPS if self._is_open else "it is for one machine only"}
             if children is not None and (placement.children or is_joinable):
                 offer = self._brief(trainer, fit_arguments, payload, children, stack)
             if links.server is not None:
@@ -151,7 +153,7 @@ class Launcher:
             return None
         is_hosted = placement.rendezvous is not None and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         host = "127.0.0.1" if address[0] == "localhost" or not (self._is_open or is_hosted) else address[0]
-        meeting = rendezvous.Meeting.of_next_fit(host, address[1])
+        meeting = rendezvous.Meeting.of_next_fit(host, address[1], is_local=not self._is_open)
         if placement.rank == 0 and not is_hosted:
             stack.callback([rendezvous.host_store(host, address[1], self.options.timeout)].clear)
         if placement.rank == 0 and self._is_open and secret.key_for() is None:
@@ -169,7 +171,7 @@ class Launcher:
         callers: "queue.SimpleQueue[list[Link]] | None",
         stack: ExitStack,
         doors: ExitStack,
-    ) -> tuple[Links, Children | None]:
+    ) -> Links:
         """Start the supervisor if there is work for one, and link this process. Only a solver has `callers`."""
         placement, timeout, count = self.placement, self.options.timeout, WORKER_LINKS if callers is None else 1
         starts = [Start(rank, rank - placement.rank) for rank in placement.children]
@@ -194,14 +196,14 @@ class Launcher:
                 assert meeting is not None
                 own = rendezvous.call(meeting, count, START_UP_SECONDS)
             elif children is not None and callers is None:
-                server = stack.enter_context(closing(ServerHandle(local.call(outer, 2), children.kill)))
+                server = stack.enter_context(closing(ServerHandle(local.call(outer, 2), timeout, children.kill)))
                 own = [*local.call(outer, count)]
         for link in own:
             stack.enter_context(closing(link))
         with suppress(ConnectionError):  # The first request shows that.
             for link in own[:1]:
                 link.send(Start(placement.rank, placement.local_rank).hello())
-        return Links(own, server), children
+        return Links(own, server, children=children)
 
     def _brief(
         self, trainer: Trainer, arguments: tuple[Any, ...], file: IO[bytes], children: Children, stack: ExitStack
@@ -219,7 +221,7 @@ class Launcher:
         movable, restarts = _prepare_data_once(trainer, *arguments), self.options.max_restarts if takes_late else 0
         try:
             layout = write_payload(file, Payload(ProcessSettings(), trainer, arguments, checkpoint), movable)
-        except TypeError as error:
+        except Exception as error:
             if self.placement.children or self.options.address is not None:
                 raise
             return {"refusal": str(error)}

@@ -51,10 +51,10 @@ class Children:
         self.wait_for_exit()
 
     def check(self) -> None:
-        if (status := self._process.poll()) is not None:
+        if status := self._process.poll():
             raise WorkerError(f"the process that starts this machine's workers ended, with status {status}")
 
-    def wait_for_exit(self, seconds: float | None = _SECONDS_TO_EXIT) -> int | None:
+    def wait_for_exit(self, seconds: float = _SECONDS_TO_EXIT) -> int | None:
         """Give workers that have finished the time to close their files. Return the supervisor's exit status."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             return self._process.wait(seconds)

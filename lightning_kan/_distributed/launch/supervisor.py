@@ -8,6 +8,7 @@ It takes a `Plan` as its argument, and then lines of JSON: `["start", layout, re
 """
 
 import contextlib
+import ctypes
 import importlib
 import json
 import logging
@@ -16,7 +17,6 @@ import select
 import signal
 import socket
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -30,6 +30,7 @@ from lightning_kan._distributed.transport import local, rendezvous
 from lightning_kan._distributed.transport.link import Link
 
 _SECONDS_BETWEEN_LOOKS = 0.05
+_SET_PARENT_DEATH_SIGNAL = 1
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,6 @@ class Plan:
 
 def main() -> None:
     plan = Plan(**json.loads(sys.argv[1]))
-    _end_with_parent(plan.parent)
     importlib.import_module("lightning_kan._distributed.launch.payload")
     if plan.links > 1:  # It is no solver, so every process would import this on making an optimiser.
         importlib.import_module("torch._dynamo")
@@ -81,7 +81,7 @@ class Supervisor:
             self._fork(None, lambda: self._serve(**server))
             os.close(server["door"])
         is_started = not self._plan.workers
-        for command, *arguments in _commands():
+        for command, *arguments in _commands(self._plan.parent):
             if command == "start":
                 (self._layout, self._restarts), is_started = arguments, True
                 for fields in self._plan.workers:
@@ -127,12 +127,14 @@ class Supervisor:
             link.disown()
 
     def _fork(self, start: Start | None, role: Callable[[], int]) -> None:
-        parent = os.getpid()
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # A worker must not miss one while it ignores them.
         if pid := os.fork():
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
             self._running[pid] = start
             return
         os.setsid()
-        _end_with_parent(parent)
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
         if self._door is not None:
@@ -143,6 +145,7 @@ class Supervisor:
         plan = self._plan
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
         if not links:
             assert self._meeting is not None
             try:
@@ -168,18 +171,20 @@ class Supervisor:
         os._exit(0)  # It has no files to close, and Python's own exit would keep rank 0 waiting for a second.
 
 
-def _commands() -> Iterator[list[Any]]:
+def _commands(parent: int) -> Iterator[list[Any]]:
     """Yield each line of the standard input as it comes, and `["look"]` in between."""
     unread = b""
-    while True:
+    while os.getppid() == parent:  # Its data loaders may keep the pipe open.
         if not select.select([0], [], [], _SECONDS_BETWEEN_LOOKS)[0]:
             yield ["look"]
         elif more := os.read(0, 1 << 16):
             *lines, unread = (unread + more).split(b"\n")
             yield from map(json.loads, lines)
         else:
-            yield ["close"]
-            time.sleep(_SECONDS_BETWEEN_LOOKS / 10)
+            break
+    while True:
+        yield ["close"]
+        time.sleep(_SECONDS_BETWEEN_LOOKS / 10)
 
 
 def _kill_group(pid: int) -> None:
@@ -187,12 +192,3 @@ def _kill_group(pid: int) -> None:
     for kill in (os.killpg, os.kill):
         with contextlib.suppress(ProcessLookupError, PermissionError):
             kill(pid, signal.SIGKILL)
-
-
-def _end_with_parent(parent: int) -> None:
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        _kill_group(os.getpid())
-
-    threading.Thread(target=watch, name="kan_ps-watchdog", daemon=True).start()

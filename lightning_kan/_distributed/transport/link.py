@@ -36,6 +36,9 @@ class Link(Protocol):
     def receive(self) -> Message:
         """Wait for a message. Its blocks last only until the other end sends more of them."""
 
+    def promise_beats(self) -> None:
+        """Let the other side give this one up for a short silence. Start-up may hold the interpreter lock for long."""
+
     def hang_up(self) -> None:
         """From any thread, and without waiting: end the connection, and wake whoever waits on it."""
 

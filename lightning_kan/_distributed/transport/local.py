@@ -78,6 +78,9 @@ class LocalLink(Link):
         header, sizes = json.loads(line)
         return Message(header, self._incoming.cut(sizes, writing=False))
 
+    def promise_beats(self) -> None:
+        """A process on this machine is never given up for its link's silence."""
+
     def hang_up(self) -> None:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)

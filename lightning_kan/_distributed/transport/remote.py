@@ -15,16 +15,17 @@ import torch
 from numpy.typing import NDArray
 
 from lightning_kan._core import secret
+from lightning_kan._distributed.membership import START_UP_SECONDS
 from lightning_kan._distributed.transport.link import Block, Link, Message, SilenceError, as_block
 
-_BEAT, _GOODBYE = 0, -1
+_BEAT, _PROMISE, _GOODBYE = 0, -1, -2
 _PIECE_BYTES = 4 << 20  # The timeout is for a piece, so a large block may take longer.
 _SECONDS_FOR_GOODBYE = 2.0
 _TAG, _UNUSED_TAG = 0, 1
 
 
 class GlooLink(Link):
-    """A link that ends when the other side has been silent for `timeout` seconds, and so beats while it is idle.
+    """A link that beats while it is idle, and ends once a side that has promised to is silent for `timeout` seconds.
 
     With a `key`, every message is signed, and one that is not ends the link before anybody reads it.
     """
@@ -32,6 +33,7 @@ class GlooLink(Link):
     def __init__(self, group: Any, host: str, key: bytes | None, timeout: float) -> None:
         self.host = host
         self._group, self._own, self._key, self._timeout = group, group.rank(), key, timeout
+        self._patience = START_UP_SECONDS
         self._sent, self._received = itertools.count(), itertools.count()
         self._sending, self._ending = threading.Lock(), threading.Event()
         self._inbox: queue.SimpleQueue[Message | ConnectionError] = queue.SimpleQueue()
@@ -61,6 +63,10 @@ class GlooLink(Link):
             raise message
         return message
 
+    def promise_beats(self) -> None:
+        with contextlib.suppress(ConnectionError), self._sending:
+            self._move("send", _length(_PROMISE))
+
     def hang_up(self) -> None:
         self._inbox.put(ConnectionError("the connection closed"))
         self._ending.set()
@@ -75,7 +81,9 @@ class GlooLink(Link):
     def _listen(self) -> None:
         try:
             while (length := int(self._read(8).view("<i8")[0])) != _GOODBYE:
-                if length != _BEAT:
+                if length == _PROMISE:
+                    self._patience = self._timeout
+                elif length != _BEAT:
                     self._inbox.put(self._read_message(length))
         except ConnectionError as error:
             self._inbox.put(error)
@@ -119,10 +127,10 @@ class GlooLink(Link):
         for at in range(0, len(block), _PIECE_BYTES):
             piece, began = np.require(block[at : at + _PIECE_BYTES], requirements="W"), time.monotonic()
             try:
-                start([torch.from_numpy(piece)], 1 - self._own, tag).wait(timedelta(seconds=seconds or self._timeout))
+                start([torch.from_numpy(piece)], 1 - self._own, tag).wait(timedelta(seconds=seconds or self._patience))
             except RuntimeError as error:
-                if time.monotonic() - began > self._timeout / 2:  # A beat would have come.
-                    raise SilenceError(f"it gave no sign of life for {self._timeout:g} seconds") from error
+                if time.monotonic() - began > self._patience / 2:  # A beat would have come.
+                    raise SilenceError(f"it gave no sign of life for {self._patience:g} seconds") from error
                 raise ConnectionError("the connection closed") from error
 
 

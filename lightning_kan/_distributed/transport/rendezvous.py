@@ -29,23 +29,28 @@ from lightning_kan._distributed.transport.remote import GlooLink
 
 log = logging.getLogger(__name__)
 
-_LATEST = "kan_ps/latest"
+_LATEST, _LOOPBACK = "kan_ps/latest", "127.0.0.1"
 _SECONDS_BETWEEN_LOOKS, _FEWEST_SECONDS_TO_CONNECT, _MOST_LINKS = 0.05, 30.0, 2
 _fits = itertools.count()
 
 
 @dataclass(frozen=True)
 class Meeting:
-    """Where a fit's store is, and the prefix of its keys there. With no prefix, it is whichever fit is open."""
+    """Where a fit's store is, and the prefix of its keys there. With no prefix, it is whichever fit is open.
+
+    Attributes:
+        is_local: Whether all are on one machine, so that links stay on loopback wherever torchrun's store listens.
+    """
 
     host: str
     port: int
     prefix: str | None = None
+    is_local: bool = False
 
     @classmethod
-    def of_next_fit(cls, host: str, port: int) -> Self:
+    def of_next_fit(cls, host: str, port: int, *, is_local: bool = False) -> Self:
         # torchrun's store outlives a fit and a restart, so each needs keys of its own.
-        return cls(host, port, f"kan_ps/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_fits)}")
+        return cls(host, port, f"kan_ps/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_fits)}", is_local)
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
@@ -63,7 +68,7 @@ def split_address(address: str) -> tuple[str, int]:
 
 def listener(host: str, port: int) -> socket.socket:
     """Listen on an IP address alone, and for a name on every interface."""
-    host = "127.0.0.1" if host == "localhost" else host
+    host = _LOOPBACK if host == "localhost" else host
     try:
         is_ipv6, is_dual = ipaddress.ip_address(host).version == 6, False
     except ValueError:
@@ -85,18 +90,21 @@ def call(meeting: Meeting, count: int, patience: float) -> list[Link]:
     """Return `count` links to a fit. Raises `WorkerError` if it refuses, or has not answered in `patience` seconds."""
     deadline = time.monotonic() + patience
 
-    def pause() -> None:
+    def pause(cause: str = "") -> None:
         if time.monotonic() > deadline:
-            raise WorkerError(f"no fit answered at {meeting} within {patience:g} seconds")
+            raise WorkerError(f"no fit answered at {meeting} within {patience:g} seconds{cause}")
         time.sleep(_SECONDS_BETWEEN_LOOKS)
 
     while True:
         # Rank 0 may not be listening yet, or be about to close the store of its last fit.
-        with contextlib.suppress(OSError, torch.distributed.DistError):
+        try:
             with socket.create_connection((meeting.host, meeting.port), min(patience, 10)) as probe:
-                host = probe.getsockname()[0]
+                host = _LOOPBACK if meeting.is_local else probe.getsockname()[0]
             return _call(meeting, host, count, pause)
-        pause()
+        except WorkerError:
+            raise
+        except (OSError, RuntimeError) as error:
+            pause(f" ({str(error).splitlines()[0]})")
 
 
 def _call(meeting: Meeting, host: str, count: int, pause: Callable[[], None]) -> list[Link]:
@@ -150,7 +158,8 @@ class RemoteDoor:
         with contextlib.suppress(ValueError, TypeError):
             nonce, host, count, proof = json.loads(text)
             key = secret.key_for(self._fit, number, nonce, host, count)
-            if _is_proved(proof, key, "caller") and 0 < count <= _MOST_LINKS:
+            is_welcome = host == _LOOPBACK or not self._meeting.is_local
+            if is_welcome and _is_proved(proof, key, "caller") and 0 < count <= _MOST_LINKS:
                 arguments = number, str(ipaddress.ip_address(host)), int(count), key
                 threading.Thread(target=self._connect, args=arguments, name="kan_ps-caller", daemon=True).start()
                 return _proof(key, "job"), self._timeout

@@ -1,0 +1,1 @@
+"""Seeded faults in running jobs."""
