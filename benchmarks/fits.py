@@ -79,14 +79,15 @@ class _Slowing(L.Callback):
 
 def _fit_here(fit: Fit, folder: Path) -> None:
     L.seed_everything(fit.seed)
-    table, conditions = open_table(fit.table, fit.rows), [_WarmingUp(), _Slowing(fit.delay)] if fit.delay else [_WarmingUp()]
+    table, conditions = (
+        open_table(fit.table, fit.rows),
+        [_WarmingUp(), _Slowing(fit.delay)] if fit.delay else [_WarmingUp()],
+    )
     interval = {} if fit.sync_every is None else {"sync_every": fit.sync_every}
     strategy = ParameterServerStrategy(fit.strategy, **interval) if fit.strategy in MODES else fit.strategy
     options = {"accelerator": "cpu", "devices": fit.workers, "max_epochs": fit.epochs, "strategy": strategy}
     if fit.table != RANDOM:
-        Run(KANClassifier(learning_rate=fit.lr), folder, options | {"callbacks": conditions}, "").fit(
-            datamodule=table
-        )
+        Run(KANClassifier(learning_rate=fit.lr), folder, options | {"callbacks": conditions}, "").fit(datamodule=table)
         return
     # Noise has nothing to score, so it is only timed.
     options |= {"callbacks": [*conditions, scaling := ScalingReport()], "default_root_dir": folder}

@@ -62,7 +62,9 @@ def compare(one: Fit, options: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.quality", description=__doc__)
-    parser.add_argument("--data", type=Path, help="a folder with tables/NAME.parquet, to use in place of generated rows")
+    parser.add_argument(
+        "--data", type=Path, help="a folder with tables/NAME.parquet, to use in place of generated rows"
+    )
     parser.add_argument("--tables", nargs="+", choices=[*_EPOCHS][1:], default=["houston_flights", "give_me_credit"])
     parser.add_argument("--rows", type=positive, default=1_000_000, help="generated training rows (default: 1000000)")
     parser.add_argument("--epochs", type=positive, help=f"default: {_EPOCHS}")

@@ -47,12 +47,17 @@ def _last(folder: Path) -> Path | None:
 def kan(folder: Path) -> None:
     strategy = ParameterServerStrategy("gradient", timeout=TIMEOUT, max_restarts=1000, address=f"{HOSTS[0]}:{PORT}")
     options = QUIET | {"devices": 4, "max_epochs": EPOCHS, "strategy": strategy, "callbacks": [_Training(folder)]}
-    Run(KANClassifier(), folder / "run", options, "").fit(datamodule=open_table(GENERATED, ROWS), ckpt_path=_last(folder))
+    Run(KANClassifier(), folder / "run", options, "").fit(
+        datamodule=open_table(GENERATED, ROWS), ckpt_path=_last(folder)
+    )
 
 
 def fit_solver(ckpt_path: Path | None = None, **options: object) -> solvers.NMF:
     """Fit by multiplicative updates, whose objective is still falling after many thousands of steps."""
-    matrix, model = np.random.default_rng(0).random((400, 300)), solvers.NMF(rank=30, method="multiplicative", tolerance=0)
+    matrix, model = (
+        np.random.default_rng(0).random((400, 300)),
+        solvers.NMF(rank=30, method="multiplicative", tolerance=0),
+    )
     with warnings.catch_warnings(action="ignore", category=solvers.ConvergenceWarning):
         L.Trainer(**QUIET, logger=False, **options).fit(model, MatrixDataModule(matrix), ckpt_path=ckpt_path)
     return model

@@ -56,7 +56,9 @@ class Machines:
         """Yield whatever still runs on them."""
         holders = [self._holders[machine].pid for machine in machines]
         namespaces = {*map(_namespace, holders)} - {None, _namespace(os.getpid())}
-        return (each for each in psutil.process_iter() if each.pid not in holders and _namespace(each.pid) in namespaces)
+        return (
+            each for each in psutil.process_iter() if each.pid not in holders and _namespace(each.pid) in namespaces
+        )
 
     def close(self) -> None:
         for process in [*self.processes(), *self._holders]:

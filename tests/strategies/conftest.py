@@ -47,7 +47,9 @@ def serve():
     with contextlib.ExitStack() as stack:
 
         def start(workers, timeout=60.0, min_workers=1):
-            server = stack.enter_context(contextlib.closing(Server(Job(workers, timeout=timeout, min_workers=min_workers))))
+            server = stack.enter_context(
+                contextlib.closing(Server(Job(workers, timeout=timeout, min_workers=min_workers)))
+            )
             inner, outer = map(stack.enter_context, socket.socketpair())
             stack.callback(local.LocalDoor(inner, server.admit).close)
 

@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from tests.ranks import free_port
 import torch
 from sklearn.metrics import average_precision_score
 
@@ -14,6 +13,7 @@ from lightning_kan import FastKAN, KANClassifier
 from lightning_kan._core.checkpoint import read_checkpoint, read_score
 from lightning_kan.strategies import KANDeepSpeedStrategy
 from tests import toys
+from tests.ranks import free_port
 
 pytestmark = pytest.mark.timeout(400)
 

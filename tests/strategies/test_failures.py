@@ -65,7 +65,9 @@ def test_the_fit_ends_when_the_server_is_killed_or_frozen(tmp_path, fault, word)
                 server.send_signal(fault)
 
     with pytest.raises(WorkerError, match=f"the parameter server's process {word}"):
-        toys.trainer(strategy=ParameterServerStrategy(timeout=3), devices=2, max_epochs=-1).fit(Killing(tmp_path), DataLoader(numbered(400), 4))
+        toys.trainer(strategy=ParameterServerStrategy(timeout=3), devices=2, max_epochs=-1).fit(
+            Killing(tmp_path), DataLoader(numbered(400), 4)
+        )
 
 
 def test_a_default_process_group_is_refused(tmp_path):

@@ -87,7 +87,9 @@ def test_a_caller_whose_secret_differs_is_told_so_and_never_linked(monkeypatch, 
             return (jobs if is_job else callers) if name == VARIABLE else default
 
     with open_door() as (meeting, admitted):
-        monkeypatch.setattr("lightning_kan._core.secret.os", type("os", (), {"environ": Environment(), "fsencode": str.encode}))
+        monkeypatch.setattr(
+            "lightning_kan._core.secret.os", type("os", (), {"environ": Environment(), "fsencode": str.encode})
+        )
         with pytest.raises(WorkerError, match=f"differ in {VARIABLE}"):
             rendezvous.call(meeting, 1, 30)
     assert admitted.empty()
@@ -118,7 +120,9 @@ def test_a_solver_unpickles_nothing_from_a_rank_without_the_secret(tmp_path, key
         def __reduce__(self):
             return open, (str(tmp_path / "unpickled"), "w")
 
-    ours, theirs = (Communicator({"cpu": group}, key=own) for group, own in zip(groups_of_two(), (b"key", key), strict=True))
+    ours, theirs = (
+        Communicator({"cpu": group}, key=own) for group, own in zip(groups_of_two(), (b"key", key), strict=True)
+    )
     with ThreadPoolExecutor(1) as pool:
         # The stranger's own process would unpickle its own message, so only its side of the transfer is made here.
         data = torch.frombuffer(bytearray(pickle.dumps(Marking()) + bytes(32 if key else 0)), dtype=torch.uint8)

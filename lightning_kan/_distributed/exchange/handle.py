@@ -33,7 +33,9 @@ class ServerHandle:
     The server is given up once it has been silent for `timeout` seconds.
     """
 
-    def __init__(self, links: Sequence[Link], timeout: float, on_drop: Callable[[int, int], None] = lambda *_: None) -> None:
+    def __init__(
+        self, links: Sequence[Link], timeout: float, on_drop: Callable[[int, int], None] = lambda *_: None
+    ) -> None:
         self.lost = 0
         """How many workers were lost during training."""
         self.is_asked_to_requeue = self.is_gone = self._is_closed = False

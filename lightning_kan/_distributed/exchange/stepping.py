@@ -105,7 +105,9 @@ class Stepping(Merger):
             (batch := self._batch).adding += 1
             batch.count += header["gradients"]
             batch.unused.intersection_update(header["unused"])
-            if header["gradients"] and header["progress"] >= self._progress:  # The learning rate is that of whoever has got furthest.
+            if (
+                header["gradients"] and header["progress"] >= self._progress
+            ):  # The learning rate is that of whoever has got furthest.
                 self._progress, self._settings = header["progress"], header["settings"]
             delay = min(self._steps - self._step_seen.get(update.member, self._steps), 2 * _LONGEST_LOOK_AHEAD)
             self._delay = _DELAY_MEMORY * self._delay + (1 - _DELAY_MEMORY) * delay
