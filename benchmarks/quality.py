@@ -16,8 +16,13 @@ from benchmarks.fits import MODES, Fit
 from benchmarks.report import hardware, positive
 from benchmarks.tables import GENERATED
 
-_EPOCHS = {GENERATED: 3, "houston_flights": 4, "give_me_credit": 4, "hiv": 20}
-_DDP_RATES = {GENERATED: (0.01, 0.025, 0.06), "hiv": (0.25, 0.5, 1.0)}  # About the best for ten workers.
+_EPOCHS = {GENERATED: 3, "houston_flights": 4, "give_me_credit": 5, "hiv": 20}
+_DDP_RATES = {  # About the best for ten workers.
+    GENERATED: (0.008, 0.02, 0.05),
+    "houston_flights": (0.018, 0.045, 0.11),
+    "give_me_credit": (0.012, 0.03, 0.08),
+    "hiv": (0.25, 0.5, 1.0),
+}
 _summary = functools.cache(Fit.run)
 
 

@@ -15,6 +15,7 @@ from lightning_kan._core.protocols import Pacing
 from lightning_kan._lightning.loops import epochs_done
 from lightning_kan._lightning.trainer import async_worker, callbacks_of, ranks_keep_in_step
 from lightning_kan.models.defaults import Defaults
+from lightning_kan.models.soap import SOAP
 from lightning_kan.models.step import rate_factor
 
 _PATIENCE, _FEWEST_SCORES, _SHARE = 10, 4, 1 / 3
@@ -98,6 +99,12 @@ def _progress(trainer: Trainer) -> float:
     return progress
 
 
+def _batches_to_a_step(trainer: Trainer) -> int:
+    if (worker := async_worker(trainer)) is not None:
+        return worker.gradients_to_a_step() or 1
+    return trainer.world_size if ranks_keep_in_step(trainer) else 1
+
+
 def _for_the_living(trainer: Trainer, usual: Defaults | None) -> float:
     if usual is None or (worker := async_worker(trainer)) is None:
         return 1.0
@@ -113,9 +120,12 @@ class Schedule(LambdaLR):
     """
 
     def __init__(self, optimizer: Optimizer, trainer: Trainer, usual: Defaults | None = None) -> None:
-        super().__init__(
-            optimizer, lambda _: rate_factor(trainer.global_step, _progress(trainer)) * _for_the_living(trainer, usual)
-        )
+        def factor(_: int) -> float:
+            for group in optimizer.param_groups if isinstance(optimizer, SOAP) else ():
+                group["batches"] = float(_batches_to_a_step(trainer))
+            return rate_factor(trainer.global_step, _progress(trainer)) * _for_the_living(trainer, usual)
+
+        super().__init__(optimizer, factor)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         peaks = self.base_lrs

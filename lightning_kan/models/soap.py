@@ -30,6 +30,9 @@ class SOAP(torch.optim.AdamW):
     Any other parameter gets AdamW's own step. The state is AdamW's, in at least float32 and in the present bases, plus
     the covariances and bases. So it carries on from AdamW's state, and `as_adamw` gives the way back.
 
+    A group's `batches`, if it has that setting, is how many batches' gradients are averaged for a step. The second
+    moment then forgets over as many rows as it would otherwise, and the bases are renewed twice as often.
+
     Args:
         agree: For ranks that must take the same step: overwrites a tensor with that of the first rank. Eigenvectors
             are sensitive to rounding, which differs between processors.
@@ -89,10 +92,11 @@ class SOAP(torch.optim.AdamW):
     def _update(self, group: dict[str, Any], step: int, weights: list[Tensor], earlier: Programs) -> None:
         states = [self.state[weight] for weight in weights]
         (beta1, beta2), rate = group["betas"], float(group["lr"])
+        beta2 **= (batches := group.get("batches", 1.0))
         correction = math.sqrt(1 - beta2**step)
         scaled = group["eps"] * correction, -rate * correction / (1 - beta1**step), 1 - rate * group["weight_decay"]
         scalars = Scalars(beta1, beta2, *scaled, _COVARIANCE_DECAY)
-        interval = _steps_between_bases(step)
+        interval = _steps_between_bases(step) // (2 if batches > 1 else 1)
         measures = step <= _FIRST_BASIS or step % (interval // _COVARIANCES_TO_A_BASIS) == 0
         gradients = [weight.grad for weight in weights if weight.grad is not None]
         if (program := self._program(weights, states, earlier)) is not None and all(map(is_ordinary, gradients)):

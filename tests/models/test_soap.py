@@ -49,6 +49,12 @@ def test_a_step_is_adams_in_the_eigenbasis_of_the_gradients_covariances():
     np.testing.assert_allclose(after, before * (1 - 0.05 * 0.1) - 0.05 * change, atol=1e-6)
 
 
+def test_a_step_on_several_batches_forgets_the_second_moment_over_as_many_rows():
+    gradients, ours, theirs = torch.randn(22, 7), on_ones(SOAP, (7,)), on_ones(torch.optim.AdamW, (7,))
+    ours.param_groups[0]["batches"], theirs.param_groups[0]["betas"] = 5.0, (0.9, 0.99**5)
+    torch.testing.assert_close(stepped(ours, gradients), stepped(theirs, gradients))
+
+
 def test_it_fits_correlated_columns_sooner_than_adamw():
     rotation, sizes = torch.linalg.qr(torch.randn(16, 16))[0], torch.logspace(0, -2, 16)
     x = (torch.randn(4000, 16) * sizes) @ rotation

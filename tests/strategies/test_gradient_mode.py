@@ -110,12 +110,12 @@ def test_the_server_steps_on_the_mean_and_a_checkpoint_holds_every_gradient(job)
     assert weight_of(server) == 5
 
 
-def test_workers_get_the_weights_that_the_server_will_have_when_their_gradients_come(job):
+def test_workers_get_weights_that_are_moved_ahead_by_the_delay_of_their_gradients(job):
     server, *workers = job(4)
     sent = [workers[arrival % 4].send(-1) for arrival in range(400)]
     # Two arrivals make a step of 1. A worker's next gradient is in the step after the next, or else the third.
     assert weight_of(server) == 200
-    assert sent[-4:] == pytest.approx([198 + 1.5, 199 + 1.5, 199 + 1.5, 200 + 1.5], abs=0.1)
+    assert sent[-4:] == pytest.approx([steps + 1.4 * 1.5 for steps in (198, 199, 199, 200)], abs=0.1)
 
 
 def test_a_gradient_with_nan_is_refused(job, caplog):

@@ -1,7 +1,8 @@
 """The "gradient" mode on the server, which averages the workers' gradients and steps the module's own optimiser.
 
 A gradient arrives a few steps after the weights at which it was taken. So workers get the weights moved ahead along the
-last step, to about where they will be by then (Hakimi et al., 2019).
+last step, to where they will be by then (Hakimi et al., 2019). A little further still damps oscillations, as
+Nesterov momentum does.
 """
 
 import copy
@@ -22,7 +23,7 @@ from torch.optim import Optimizer
 from lightning_kan._distributed.exchange.averaging import Averaging, Merger, Room, Update, pieces
 from lightning_kan._distributed.exchange.rules import RunningAverage, Vector
 
-_LONGEST_LOOK_AHEAD, _DELAY_MEMORY = 2.0, 0.95
+_LONGEST_DELAY, _DELAY_MEMORY, _LOOK_AHEAD = 2.0, 0.95, 1.4
 
 
 def gradients_to_a_step(workers: int) -> int:
@@ -109,7 +110,7 @@ class Stepping(Merger):
                 header["gradients"] and header["progress"] >= self._progress
             ):  # The learning rate is that of whoever has got furthest.
                 self._progress, self._settings = header["progress"], header["settings"]
-            delay = min(self._steps - self._step_seen.get(update.member, self._steps), 2 * _LONGEST_LOOK_AHEAD)
+            delay = min(self._steps - self._step_seen.get(update.member, self._steps), 2 * _LONGEST_DELAY)
             self._delay = _DELAY_MEMORY * self._delay + (1 - _DELAY_MEMORY) * delay
         try:
             batch.add(vector)
@@ -168,6 +169,6 @@ class Stepping(Merger):
             weight.grad = None if number in batch.unused else batch.gradients[number]
         before = self._weights.clone()
         self._optimizer.step()
-        self._published = before.lerp_(self._weights, 1 + min(self._delay, _LONGEST_LOOK_AHEAD)).numpy()
+        self._published = before.lerp_(self._weights, 1 + _LOOK_AHEAD * min(self._delay, _LONGEST_DELAY)).numpy()
         self._steps += 1
         batch.clear()
