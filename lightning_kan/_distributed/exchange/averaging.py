@@ -11,7 +11,7 @@ from lightning_kan._distributed.exchange.rules import Rule, Vector, faded, is_st
 _PIECE = 1 << 17  # Values. A piece and its temporaries stay in a core's cache.
 
 Room = Callable[[int], list[Vector]]
-"""Returns that many vectors, as long as the weights, in which to write a reply."""
+"""Returns that many vectors, as long as the weights, in which to write a reply. They may be the update's own."""
 
 
 class Update(NamedTuple):
@@ -44,8 +44,8 @@ class Merger(Protocol):
     def lose(self, member: int) -> None: ...
 
 
-def pieces(length: int) -> list[slice]:
-    return [slice(start, min(start + _PIECE, length)) for start in range(0, length, _PIECE)]
+def pieces(length: int, size: int = _PIECE) -> list[slice]:
+    return [slice(start, min(start + size, length)) for start in range(0, length, size)]
 
 
 def is_finite(vector: Vector) -> bool:

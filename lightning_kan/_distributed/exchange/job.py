@@ -7,7 +7,7 @@ import copy
 import itertools
 import logging
 import os
-import threading
+import queue
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -27,6 +27,20 @@ log = logging.getLogger(__name__)
 
 _SECONDS_TO_STOP = 10.0
 _MERGES_AT_ONCE = min(max(os.cpu_count() or 1, 2), 8)
+
+
+class _Turns(queue.SimpleQueue[None]):
+    """A semaphore that waits in C. The standard library's waits in Python, and costs a tenth of an exchange."""
+
+    def __init__(self) -> None:
+        for _ in range(_MERGES_AT_ONCE):
+            self.put(None)
+
+    def __enter__(self) -> None:
+        self.get()
+
+    def __exit__(self, *_: object) -> None:
+        self.put(None)
 
 
 @dataclass
@@ -77,7 +91,7 @@ class Job:
         self._gathered: list[list[Block]] = []
         self._merger: Merger | None = None
         self._shape: tuple[np.dtype[Any], int] = np.dtype(np.float32), 0
-        self._turns = threading.Semaphore(_MERGES_AT_ONCE)
+        self._turns = _Turns()
         self._ledger: Ledger | None = None
         self._first_chunks: dict[int, Chunk] = {}
         self._news: list[Any] = []

@@ -24,6 +24,7 @@ from lightning_kan._distributed.exchange.averaging import Averaging, Merger, Roo
 from lightning_kan._distributed.exchange.rules import RunningAverage, Vector
 
 _LONGEST_DELAY, _DELAY_MEMORY, _LOOK_AHEAD = 2.0, 0.95, 1.4
+_PIECE = 1 << 19  # Values. A sum has no temporaries, and each piece passes the interpreter lock to and fro.
 
 
 def gradients_to_a_step(workers: int) -> int:
@@ -58,7 +59,7 @@ class _Batch:
     def __init__(self, like: Tensor, shapes: list[torch.Size]) -> None:
         self.total = torch.zeros_like(like)
         self.gradients = _cut(self.total, shapes)
-        self._pieces = [(part, threading.Lock(), self.total.numpy()[part]) for part in pieces(len(like))]
+        self._pieces = [(part, threading.Lock(), self.total.numpy()[part]) for part in pieces(len(like), _PIECE)]
         self.count, self.adding, self.unused = 0, 0, set(range(len(shapes)))
 
     def add(self, vector: Vector) -> None:

@@ -28,13 +28,13 @@ class Link(Protocol):
     """This end's address, or None for a link through shared memory."""
 
     def room(self, sizes: Sequence[int]) -> list[Block]:
-        """Return blocks to fill, which the next `send` need not copy."""
+        """Return blocks to fill, which the next `send` need not copy. They may lie over those last received."""
 
     def send(self, header: dict[str, Any], blocks: Sequence[NDArray[Any]] = ()) -> None:
         """Send a header and the bytes of some contiguous arrays."""
 
     def receive(self) -> Message:
-        """Wait for a message. Its blocks last only until the other end sends more of them."""
+        """Wait for a message. Its blocks last only until either end sends more of them."""
 
     def promise_beats(self) -> None:
         """Let the other side give this one up for a short silence. Start-up may hold the interpreter lock for long."""

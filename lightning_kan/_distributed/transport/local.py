@@ -1,7 +1,7 @@
 """Links within a machine: headers go through a socket pair, and blocks through shared memory.
 
-Each direction has its own memory, which the two ends use in turn. There is no lock for a kill to leave held, and no
-file name to leave behind.
+The two ends use the memory in turn, so a reply overwrites its request while that is still in the cache. There is no lock
+for a kill to leave held, and no file name to leave behind.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from lightning_kan._distributed.transport.link import Admit, Block, Link, Message, as_block
 
-_ALIGNMENT, _MOST_DESCRIPTORS = 64, 12
+_ALIGNMENT, _MOST_DESCRIPTORS = 64, 8
 
 
 def open_memory_file() -> IO[bytes]:
@@ -35,28 +35,28 @@ class _Memory:
         self.file = os.fdopen(descriptor, "r+b", buffering=0)
         self._mapped: Block = np.empty(0, np.uint8)
 
-    def cut(self, sizes: Sequence[int], *, writing: bool) -> list[Block]:
+    def cut(self, sizes: Sequence[int]) -> list[Block]:
         *starts, end = itertools.accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
         if end > len(self._mapped):
-            if writing:
+            if end > os.fstat(self.file.fileno()).st_size:
                 self.file.truncate(end)
             self._mapped = np.frombuffer(mmap.mmap(self.file.fileno(), end), np.uint8)
         return [self._mapped[start : start + size] for start, size in zip(starts, sizes, strict=True)]
 
 
 class LocalLink(Link):
-    """Takes over the descriptors of a socket, of the memory that it writes, and of the memory that it reads."""
+    """Takes over the descriptors of a socket and of a memory file."""
 
     host = None
 
-    def __init__(self, connection: int, outgoing: int, incoming: int) -> None:
+    def __init__(self, connection: int, memory: int) -> None:
         self._socket = socket.socket(fileno=connection)
         self._socket.setblocking(True)
         self._lines = self._socket.makefile("rb")
-        self._outgoing, self._incoming = _Memory(outgoing), _Memory(incoming)
+        self._memory = _Memory(memory)
 
     def room(self, sizes: Sequence[int]) -> list[Block]:
-        return self._outgoing.cut(sizes, writing=True)
+        return self._memory.cut(sizes)
 
     def send(self, header: dict[str, Any], blocks: Sequence[NDArray[Any]] = ()) -> None:
         sizes = [block.nbytes for block in blocks]
@@ -76,7 +76,7 @@ class LocalLink(Link):
         if not line.endswith(b"\n"):
             raise ConnectionError("the connection closed")
         header, sizes = json.loads(line)
-        return Message(header, self._incoming.cut(sizes, writing=False))
+        return Message(header, self._memory.cut(sizes))
 
     def promise_beats(self) -> None:
         """A process on this machine is never given up for its link's silence."""
@@ -91,7 +91,7 @@ class LocalLink(Link):
 
     def disown(self) -> None:
         """Close this process's copy, and leave the connection to a process that was forked with it."""
-        for part in (self._lines, self._socket, self._outgoing.file, self._incoming.file):
+        for part in (self._lines, self._socket, self._memory.file):
             part.close()
 
 
@@ -102,10 +102,8 @@ def call(door: socket.socket, count: int) -> list[LocalLink]:
         descriptors = []
         for _ in range(count):
             own, other = socket.socketpair()
-            parts = [theirs.enter_context(other).fileno()]
-            parts += [theirs.enter_context(open_memory_file()).fileno() for _ in range(2)]
-            links.append(LocalLink(own.detach(), os.dup(parts[2]), os.dup(parts[1])))
-            descriptors += parts
+            descriptors += [theirs.enter_context(each).fileno() for each in (other, open_memory_file())]
+            links.append(LocalLink(own.detach(), os.dup(descriptors[-1])))
         with contextlib.suppress(ConnectionError):  # Nobody is there, which the links then show.
             socket.send_fds(door, [b"."], descriptors)
     return links
@@ -127,4 +125,4 @@ class LocalDoor:
 
     def _keep(self) -> None:
         while descriptors := socket.recv_fds(self._door, 1, _MOST_DESCRIPTORS)[1]:
-            self._admit([LocalLink(*descriptors[at : at + 3]) for at in range(0, len(descriptors), 3)])
+            self._admit([LocalLink(*descriptors[at : at + 2]) for at in range(0, len(descriptors), 2)])
