@@ -9,6 +9,7 @@ import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import torch
@@ -37,6 +38,8 @@ def measure(rounds: int, batches: int, epochs: int, recipe: str) -> dict[str, li
         print(f"Round {number + 1} of {rounds}...", file=sys.stderr)
         for name, fit in {"one": one, "ours": ours, "ddp": ddp}.items():
             rates[name].append(fit.run()["rows_per_second"])
+        with ThreadPoolExecutor(2) as pool:  # What the cores allow, since they share caches and memory.
+            rates["apart"].append(sum(fit["rows_per_second"] for fit in pool.map(Fit.run, [one, one])))
         delay = (_SLOWED - 1) * _BATCH_SIZE / rates["one"][-1]
         for name, fit in {"slow ours": ours, "slow ddp": ddp}.items():
             rates[name].append(replace(fit, delay=delay, epochs=max(1, epochs // 2)).run()["rows_per_second"])
@@ -55,6 +58,7 @@ def _rows(rates: dict[str, list[float]]) -> list[Row]:
     return [
         compare("One worker, against the single-device Trainer", "kan_ps", "auto"),
         compare("Two workers, against one", "ours", "one"),
+        compare("Two unrelated fits at once, against one", "apart", "one"),
         compare("Two workers, against `ddp`", "ours", "ddp"),
         compare(f"One of two workers slowed {_SLOWED}x, against `ddp`", "slow ours", "slow ddp"),
     ]
@@ -64,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scaling", description=__doc__)
     parser.add_argument("--rounds", type=positive, default=3, help="rounds to take medians over (default: 3)")
     parser.add_argument("--batches", type=positive, default=200, help="batches in an epoch (default: 200)")
-    parser.add_argument("--epochs", type=positive, default=2, help="epochs in a fit (default: 2)")
+    parser.add_argument("--epochs", type=positive, default=5, help="epochs in a fit (default: 5)")
     parser.add_argument("--recipe", choices=["tabular", "fastkan"], default="tabular")
     options = parser.parse_args(argv)
     torch.set_num_threads(1)
