@@ -42,7 +42,8 @@ class ParameterServerStrategy(LaunchedStrategy, JobStrategy):
         mode: "running" averages each arriving worker's weights half and half with the server's. "ensemble" averages
             the latest weights and gradients of all workers, and each worker blends both half and half with its own.
             "gradient" has the server average the gradients and step the module's optimiser. "auto", which the name
-            "kan_ps" stands for, is "gradient" for our KANs' default recipe on the CPU, and otherwise "running".
+            "kan_ps" stands for, is "gradient" for our KANs' default recipe on CPUs, unless there are only two workers
+            and none can join. Otherwise it is "running".
         sync_every: Optimiser steps between a worker's exchanges. It also sends after each of its epochs. By default
             1 in the "gradient" mode. Otherwise 8, and for more than four workers 2, or 1 in the "ensemble" mode.
         workers_per_device: Worker processes on each device.
@@ -192,6 +193,9 @@ class ParameterServerStrategy(LaunchedStrategy, JobStrategy):
     def _mode_for(self, trainer: Trainer) -> str:
         if self.mode != "auto":
             return self.mode
+        # Two workers hardly drift apart, and are faster for exchanging less often. More may join a job that listens.
+        if self.world_size == 2 and self.num_nodes == 1 and self._own_launcher.options.address is None:
+            return "running"
         # Beside GPUs, a server that steps on the CPU has not been measured.
         if self.root_device.type == "cpu" and implements(module := trainer.lightning_module, TunedForWorkers):
             return "gradient" if module.prefers_server_steps(trainer) else "running"

@@ -18,6 +18,7 @@ from lightning_kan.callbacks import BackgroundAUPR, BestCheckpoint
 from lightning_kan.models.step import WeightAverage
 from lightning_kan.strategies import ParameterServerStrategy
 from tests import toys
+from tests.ranks import free_port
 
 pytestmark = pytest.mark.timeout(240)
 
@@ -198,7 +199,7 @@ def test_the_default_kan_gets_the_servers_steps_keeps_its_average_and_resumes_al
         trainer.fit(model := KANClassifier(), TableDataModule(*toys.rows(2000), batch_size=32), ckpt_path=ckpt_path)
         return trainer, model
 
-    trainer, model = fit(3, 2)
+    trainer, model = fit(3, 3)
     assert "lost" not in caplog.text
     assert len({*toys.Diary(tmp_path).values("total")}) == 1
     workers = trainer.strategy.report().workers
@@ -209,6 +210,13 @@ def test_the_default_kan_gets_the_servers_steps_keeps_its_average_and_resumes_al
     x, y = toys.rows(1000, seed=1)
     assert toys.average_precision_score(y, model.predict_proba(x)) > 0.85
     assert toys.average_precision_score(y, fit(4, 1, tmp_path / "run/last.ckpt")[1].predict_proba(x)) > 0.85
+
+
+@pytest.mark.parametrize(("address", "sync_every"), [(False, 8), (True, 1)])
+def test_two_workers_average_their_weights_unless_more_may_join(address, sync_every):
+    strategy = ParameterServerStrategy("auto", address=f"127.0.0.1:{free_port()}" if address else None)
+    toys.trainer(strategy=strategy, devices=2, max_epochs=1).fit(KANClassifier(), TableDataModule(*toys.rows(500)))
+    assert strategy.sync_every == sync_every
 
 
 def test_a_hook_that_may_change_the_weights_keeps_them_averaged():

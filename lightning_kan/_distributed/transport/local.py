@@ -1,7 +1,7 @@
 """Links within a machine: headers go through a socket pair, and blocks through shared memory.
 
-The two ends use the memory in turn, so a reply overwrites its request while that is still in the cache. There is no lock
-for a kill to leave held, and no file name to leave behind.
+The two ends use the memory in turn, so a reply overwrites its request while that is still in the cache. There is no
+lock for a kill to leave held, and no file name to leave behind.
 """
 
 import contextlib
