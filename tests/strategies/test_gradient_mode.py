@@ -127,18 +127,21 @@ def test_a_gradient_with_nan_is_refused(job, caplog):
     assert "Worker 1 sent gradients with NaN" in caplog.text
 
 
-def test_a_long_step_holds_up_no_other_worker_and_no_claim(job):
+def test_a_long_step_holds_up_no_claim_and_no_worker_until_the_next_batch_is_full(job):
     server, first, second = job(2, optimizer=lambda module: Stuck(module.parameters(), lr=1.0))
     first.send(-2)
-    with ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(2) as pool:
         completing = pool.submit(second.send, -6)
         assert STEPPING.wait(60)
-        assert [first.send(gradient) for gradient in (-1, -2, -3)] == [0] * 3
+        assert first.send(-1) == 0
+        filling = pool.submit(first.send, -3)
         request = {"ask": "claim", "job": {"batches": 100, "epochs": 1, "undone": (0, [])}}
         assert second.client.claims.ask(request).result().header["chunk"][1]
+        with pytest.raises(TimeoutError):
+            filling.result(0.3)
         MAY_END.set()
-        assert completing.result() == 4
-    assert weight_of(server) == 4 + 2
+        assert completing.result() in (4, 4 + 2)
+        assert filling.result() == weight_of(server) == 4 + 2
 
 
 def test_what_the_server_cannot_step_is_refused(job):

@@ -6,7 +6,6 @@ Nesterov momentum does.
 """
 
 import copy
-import math
 import pickle
 import threading
 from collections import defaultdict
@@ -23,13 +22,13 @@ from torch.optim import Optimizer
 from lightning_kan._distributed.exchange.averaging import Averaging, Merger, Room, Update, pieces
 from lightning_kan._distributed.exchange.rules import RunningAverage, Vector
 
-_LONGEST_DELAY, _DELAY_MEMORY, _LOOK_AHEAD = 2.0, 0.95, 1.4
+_LONGEST_DELAY, _DELAY_MEMORY, _LOOK_AHEAD = 4.0, 0.95, 1.4
 _PIECE = 1 << 19  # Values. A sum has no temporaries, and each piece passes the interpreter lock to and fro.
 
 
 def gradients_to_a_step(workers: int) -> int:
     """Fewer make more steps of the same rows, but each gradient is then more steps old when it arrives."""
-    return min(workers, max(2, math.ceil(workers / 2)))
+    return min(workers, max(2, round(workers / 3)))
 
 
 def stepped_by(optimizer: Optimizer) -> list[Tensor]:
@@ -80,8 +79,9 @@ def _cut(vector: Tensor, shapes: list[torch.Size]) -> list[Tensor]:
 class Stepping(Merger):
     """An update is a sum of gradients for the optimiser's weights, and then the values of all other tensors.
 
-    Those, such as batch norm's statistics, are averaged as in the "running" mode. Only the worker whose update
-    completes a step waits for it. The others meanwhile get the weights of the step before.
+    Those, such as batch norm's statistics, are averaged as in the "running" mode. Only a worker whose update
+    fills a batch waits for its step. The others meanwhile get the weights of the step before. So a server that falls
+    behind slows the workers down, whose rows would otherwise go into a few huge batches.
     """
 
     def __init__(self, optimizer: bytes, weights: Vector, workers: int) -> None:
@@ -96,7 +96,7 @@ class Stepping(Merger):
         self._others = Averaging(RunningAverage, weights[self._length :], workers)
         self._batch, self._spare = _Batch(self._weights, shapes), _Batch(self._weights, shapes)
         self._published: Vector = self._weights.numpy().copy()
-        self._counting, self._stepping = threading.Condition(), threading.Lock()
+        self._counting = threading.Condition()
         self._progress, self._settings = -1, list[dict[str, Any]]()
         self._steps, self._step_seen, self._delay = 0, dict[int, int](), 0.0
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="kan_ps-steps")  # Each has OpenMP threads of its own.
@@ -119,11 +119,8 @@ class Stepping(Merger):
             with self._counting:
                 batch.adding -= 1
                 self._counting.notify()
-        if self._batch.count >= (fewest := gradients_to_a_step(update.workers)) and self._stepping.acquire(False):
-            try:
-                self._thread.submit(self._step, fewest).result()
-            finally:
-                self._stepping.release()
+        if self._batch.count >= (fewest := gradients_to_a_step(update.workers)):
+            self._thread.submit(self._step, fewest).result()
         self._step_seen[update.member] = self._steps
         reply[: self._length] = self._published
         self._others.merge(update._replace(vectors=[vector[self._length :]]), lambda _: [reply[self._length :]])
