@@ -64,6 +64,14 @@ def gloo_group(store: Any, rank: int, size: int, host: str, timeout: timedelta) 
     return gloo(store, rank, size, options)
 
 
+def nccl_group(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+    """Return an NCCL group. Unlike gloo, it takes each collective's timeout from the group."""
+    nccl: Any = torch.distributed.ProcessGroupNCCL
+    options = nccl.Options()
+    options._timeout = timeout
+    return nccl(store, rank, size, options)
+
+
 def lightgbm_library(lightgbm: Any) -> Any:
     return lightgbm.basic._LIB
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from lightning_kan._core import secret
-from lightning_kan._core.internals import gloo_group
+from lightning_kan._core.internals import gloo_group, nccl_group
 from lightning_kan._distributed.launch.launcher import Linking, flush_output
 from lightning_kan._distributed.launch.placement import Placement
 from lightning_kan._distributed.membership import Membership, WorkerError
@@ -41,7 +41,7 @@ def synchronous_job(
         heartbeat = stack.enter_context(contextlib.closing(Heartbeat(peers, placement.rank, timeout)))
         try:
             host = next((link.host for link in peers.values() if link.host), None)
-            communicator = _connect(placement, heartbeat, host, device, timeout)
+            communicator = _connect(placement, heartbeat, host, device, timeout, stack)
             for link in peers.values():
                 link.promise_beats()
             yield communicator
@@ -139,7 +139,7 @@ class Heartbeat:
 
 
 def _connect(
-    placement: Placement, heartbeat: Heartbeat, host: str | None, device: torch.device, timeout: float
+    placement: Placement, heartbeat: Heartbeat, host: str | None, device: torch.device, timeout: float, stack: ExitStack
 ) -> Communicator:
     """Return collectives over gloo, and over NCCL if every rank has a GPU of its own. Neither is the default group.
 
@@ -167,8 +167,8 @@ def _connect(
     # NCCL refuses two ranks on one GPU, whose tensors then pass through the host.
     if device.type == "cuda" and len(set(communicator.gather_objects(device_identity(device)))) == size:
         torch.cuda.set_device(device)
-        nccl = torch.distributed.ProcessGroupNCCL
-        groups["cuda"] = nccl(torch.distributed.PrefixStore("nccl", store), rank, size, nccl.Options())
-        heartbeat.on_failure = groups["cuda"].abort
+        groups["cuda"] = nccl = nccl_group(torch.distributed.PrefixStore("nccl", store), rank, size, _PATIENCE)
+        heartbeat.on_failure = nccl.abort
+        stack.push(lambda failure, *_: nccl.abort() if failure else nccl.shutdown())  # A shutdown waits for all ranks.
         communicator = Communicator(groups, device, check=heartbeat.check, patience=_PATIENCE, key=keys[1])
     return communicator

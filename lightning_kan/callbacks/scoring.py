@@ -23,6 +23,7 @@ from lightning_kan._core.criteria import one_against_rest
 from lightning_kan._core.internals import copy_loader
 from lightning_kan._core.protocols import Calibrated, ReadsTables, implements
 from lightning_kan._core.rng import fetching
+from lightning_kan._core.streams import on_stream
 from lightning_kan._lightning import zero
 from lightning_kan.callbacks.snapshot import replicate
 from lightning_kan.metrics import check_shapes
@@ -70,7 +71,7 @@ class Scorer:
         """On a GPU, work on a stream of its own from `ready` on, so that its waits are not for the training steps."""
         if ready is not None:
             ready.synchronize()
-        with torch.cuda.stream(self._stream):
+        with on_stream(self._stream):
             yield
 
     def outputs(self, x: Any) -> Tensor:

@@ -198,6 +198,8 @@ class Communicator:
         return tensor.contiguous()
 
     def _in_place(self, tensor: Tensor, start: Callable[[Any, Tensor], Any]) -> None:
+        if tensor.is_cuda:  # The work that is still queued is no part of the collective's time.
+            torch.cuda.current_stream(tensor.device).synchronize()
         began, staged = time.perf_counter(), self._staged(tensor)
         if (failure := self._run(start, staged)) is not None:
             if self._check is not None:
@@ -209,10 +211,12 @@ class Communicator:
 
     def _run(self, start: Callable[[Any, Tensor], Any], staged: Tensor) -> str | None:
         """Return why the collective failed, if it did."""
-        work = start(self._groups[staged.device.type], staged)
         try:
-            # A wait with a timeout aborts an NCCL communicator. Without one it only orders the streams.
-            while staged.is_cpu and not _is_over(work):
+            work = start(self._groups[staged.device.type], staged)
+        except dist.DistError as error:  # NCCL's, once it has been aborted.
+            return str(error).splitlines()[0]
+        try:
+            while not _is_over(work, on_host=staged.is_cpu):
                 if self._check is not None:
                     self._check(False)
             try:
@@ -224,12 +228,14 @@ class Communicator:
             del work  # In a traceback it would keep the group's connections open.
 
 
-def _is_over(work: Any) -> bool:
+def _is_over(work: Any, *, on_host: bool) -> bool:
     """Tell whether a collective has ended. It waits only a short while, so that Ctrl-C is noticed."""
     # A core that sleeps is slow to wake, which a run of small collectives would feel at each one.
     until = time.perf_counter() + _SECONDS_AWAKE
     while _libc is not None and time.perf_counter() < until and not work.is_completed():
         _libc.sched_yield()  # Unlike Python's own, this lets go of the GIL.
+    if not on_host:  # A wait with a timeout would abort NCCL, and one without only orders the streams.
+        return bool(work.is_completed())
     try:
         return bool(work.wait(_BETWEEN_CHECKS))
     except RuntimeError:

@@ -9,6 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_kan._core.partition import steps
+
+_SCATTERED_VALUES = 1 << 22
+
 
 def is_sparse(matrix: Tensor) -> bool:
     return matrix.layout != torch.strided
@@ -101,11 +105,22 @@ def transposed_times(matrix: Tensor, factor: Tensor) -> Tensor:
     if not is_sparse(matrix):
         return (factor.T @ matrix).T
     if not matrix.is_cpu:
-        return matrix.t() @ factor.contiguous()
+        return scattered_product(matrix, factor)
     from scipy.sparse import csr_array
 
     arrays = tuple(part.numpy() for part in (matrix.values(), matrix.col_indices(), matrix.crow_indices()))
     return torch.from_numpy(csr_array(arrays, shape=tuple(matrix.shape)).T @ factor.contiguous().numpy())
+
+
+def scattered_product(matrix: Tensor, factor: Tensor) -> Tensor:
+    """As `transposed_times`, a few megabytes at a time. On a GPU, torch's own would convert the whole matrix."""
+    starts, columns, values = matrix.crow_indices(), matrix.col_indices(), matrix.values()
+    out = factor.new_zeros(matrix.shape[1], factor.shape[1])
+    for part in steps(len(values), 1 + _SCATTERED_VALUES // max(factor.shape[1], 1)):
+        places = torch.arange(part.start, part.stop, dtype=starts.dtype, device=starts.device)
+        rows = torch.searchsorted(starts[1:], places, right=True)
+        out.index_add_(0, columns[part], factor[rows].mul_(values[part, None]))
+    return out
 
 
 @functools.cache

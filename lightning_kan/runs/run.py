@@ -31,7 +31,12 @@ C = TypeVar("C", bound=Callback)
 
 
 def with_default_strategy(options: dict[str, Any]) -> dict[str, Any]:
-    """Return Trainer options in which "auto" means `kan_ps` on CPUs and CUDA. Even one worker then resumes exactly."""
+    """Return Trainer options in which "auto" means `kan_ps` on CPUs and CUDA. Even one worker then resumes exactly.
+
+    On a Mac, the accelerator "auto" means the CPU: MPS is one device, and has neither our kernels nor float64.
+    """
+    if options.get("accelerator", "auto") == "auto" and first_device("auto").type == "mps":
+        options = options | {"accelerator": "cpu"}
     if options.get("strategy", "auto") != "auto":
         return options
     device = first_device(options.get("accelerator", "auto"))

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 from lightning_kan._core.checkpoint import CheckpointError, our_entry, stamp
 from lightning_kan._core.history import PREFIX, Record
 from lightning_kan._core.hyperparameters import MACHINE_OPTIONS, as_builtins, refuse_other_options
+from lightning_kan._core.precision import exact_products
 from lightning_kan._core.protocols import JobStrategy, ShardedSolver, implements, internal
 from lightning_kan._core.sizes import parse_bytes
 from lightning_kan._lightning.loops import SolverFitLoop, install_solver_loop
@@ -270,7 +271,7 @@ class Solver(BaseModule, ShardedSolver):
     def communicator(self) -> Communicator:
         """The ranks of the fit that is under way."""
         shared = strategy.solver_communicator() if implements(strategy := self.trainer.strategy, JobStrategy) else None
-        return shared or Communicator(device=self.trainer.strategy.root_device)
+        return shared or Communicator(device=strategy.root_device)
 
     @property
     def _loop(self) -> SolverFitLoop:
@@ -294,8 +295,11 @@ class Solver(BaseModule, ShardedSolver):
         trainer = self.trainer
         if self._sets_own_limit:
             self._undo.callback(setattr, trainer.fit_loop, "max_epochs", None)
+        if trainer.strategy.root_device.type == "mps":
+            raise ValueError('a solver needs float64, which Apple\'s MPS lacks: use accelerator="cpu"')
         if trainer.precision not in ("32-true", "64-true"):
             raise ValueError(f"a solver computes in float32 or float64, but precision is {trainer.precision!r}")
+        self._undo.enter_context(exact_products())
         install_solver_loop(trainer, range(1) if _counts_epochs(trainer) else _Endless(), self._undo)
         for summary in callbacks_of(trainer, ModelSummary):  # It would be an empty table.
             self._undo.callback(callbacks(trainer).insert, callbacks(trainer).index(summary), summary)

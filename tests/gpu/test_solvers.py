@@ -25,6 +25,13 @@ def test_one_gpu_agrees_with_the_cpu_and_resumes_there(gpu, name, strategy, tmp_
     assert_same(case, resumed, fit(case.solver(), case.data(), max_steps=6))
 
 
+def test_falkon_is_the_same_where_tf32_is_allowed(gpu):
+    case = CASES["Falkon"]
+    exact = fit(case.solver(), case.data(), accelerator="cuda", max_steps=6)
+    torch.set_float32_matmul_precision("high")
+    assert_same(case, fit(case.solver(), case.data(), accelerator="cuda", max_steps=6), exact)
+
+
 @pytest.fixture(scope="module", params=["gloo on one GPU", "NCCL on two"])
 def job(request, tmp_path_factory):
     needed, folder = 1 + ("NCCL" in request.param), tmp_path_factory.mktemp("job")

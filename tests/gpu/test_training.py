@@ -157,7 +157,9 @@ def test_the_compiled_model_trains(tmp_path):
     assert model._plan == loaded._plan
 
 
-@pytest.mark.parametrize(("mode", "precision"), [("running", "bf16-mixed"), ("ensemble", "16-mixed")])
+@pytest.mark.parametrize(
+    ("mode", "precision"), [("running", "bf16-mixed"), ("ensemble", "16-mixed"), ("gradient", "32")]
+)
 def test_two_workers_share_the_gpu(tmp_path, mode, precision):
     pytest.importorskip("cloudpickle")
     pytest.importorskip("joblib")
@@ -167,6 +169,25 @@ def test_two_workers_share_the_gpu(tmp_path, mode, precision):
     workers = strategy.report().workers
     assert sum(worker.rows for worker in workers) == 60 * 3400
     assert all(worker.exchanges and not (worker.refused or worker.lost) for worker in workers)
+    assert_the_best_scores_alike_on_a_cpu(best)
+
+
+@pytest.mark.parametrize("mode", ["running", "gradient"])
+def test_a_worker_on_each_of_two_gpus_stays_off_the_other(tmp_path, mode):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("it needs two GPUs")
+
+    def check(trainer, _):
+        assert trainer.is_global_zero or not torch._C._cuda_hasPrimaryContext(0)
+
+    callbacks = [
+        BackgroundAUPR(),
+        best := BestCheckpoint(tmp_path),
+        L.pytorch.callbacks.LambdaCallback(on_train_end=check),
+    ]
+    strategy = ParameterServerStrategy(mode)
+    trainer(strategy=strategy, devices=2, max_epochs=60, callbacks=callbacks).fit(KANClassifier(), table())
+    assert sum(worker.rows for worker in strategy.report().workers) == 60 * 3400
     assert_the_best_scores_alike_on_a_cpu(best)
 
 

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from lightning_kan._core.streams import on_stream
 from lightning_kan._distributed.exchange.rules import Vector
 
 
@@ -137,7 +138,7 @@ class Staging:
     def _copy(self, vectors: Sequence[Tensor], device: torch.device, ready: torch.cuda.Event | None) -> list[Tensor]:
         if self._stream is None:
             return list(vectors)
-        with torch.cuda.stream(self._stream):
+        with on_stream(self._stream):
             if ready is not None:
                 self._stream.wait_event(ready)
             copies = [(each.pin_memory() if each.is_cpu else each).to(device, non_blocking=True) for each in vectors]

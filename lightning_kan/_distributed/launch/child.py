@@ -16,6 +16,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_only
 
+from lightning_kan._core.precision import Precision
 from lightning_kan._distributed.membership import NotNeededError, WorkerError
 from lightning_kan._distributed.transport.link import Block, Link
 
@@ -91,7 +92,7 @@ class ProcessSettings:
             entry for entry in warnings.filters if getattr(entry[2], "__module__", None) == "builtins"
         ]
         self._dtype = torch.get_default_dtype()
-        self._matmul_precision = torch.get_float32_matmul_precision()
+        self._precision = Precision()
         self._deterministic = torch.are_deterministic_algorithms_enabled()
         self._warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
         self._cudnn = torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic
@@ -106,7 +107,7 @@ class ProcessSettings:
             patterns = [getattr(pattern, "pattern", pattern) or "" for pattern in (message, module)]
             warnings.filterwarnings(action, patterns[0], category, patterns[1], line)
         torch.set_default_dtype(self._dtype)
-        torch.set_float32_matmul_precision(self._matmul_precision)
+        self._precision.apply()
         # The call imports torch's compiler, which takes seconds.
         if self._deterministic:
             torch.use_deterministic_algorithms(True, warn_only=self._warn_only)

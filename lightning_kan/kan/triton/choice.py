@@ -98,8 +98,11 @@ def _apart(device: torch.device, work: Callable[[], Result]) -> Result:
     """Run ``work`` in a new thread, free of the caller's autocast, inference mode, saved-tensor hooks and tracing."""
 
     def on_a_stream() -> Result:
+        if device.type != "cuda":
+            return work()
+        torch.cuda.set_device(device)  # A new thread begins on GPU 0, and would open a context there.
         # No stream of this priority is anyone else's, so none is being captured.
-        with torch.cuda.stream(torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None):
+        with torch.cuda.stream(torch.cuda.Stream(device, priority=-1)):
             return work()
 
     with _lock, ThreadPoolExecutor(1) as thread:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_kan._core.files import is_path
+from lightning_kan._core.precision import exact_products
 from lightning_kan._core.protocols import Task
 from lightning_kan.data.io import open_source
 from lightning_kan.matrix.blocks import Blocks
@@ -99,6 +100,7 @@ class Falkon(SupervisedSolver):
         examples = super()._open(given)
         return examples, None if self._own_centers is None else examples.preprocessing.transform(self._own_centers)
 
+    @exact_products()
     def _outputs(self, x: Tensor) -> Tensor:
         state, options = self.fitted, self.hparams
         function = Kernel(options["kernel"], self.sigma, options["nu"], options["degree"])

@@ -3,13 +3,23 @@
 import torch
 from torch import Tensor
 
-_MOST_STEPS, _NEIGHBOURS = 300, 3
+_MOST_STEPS, _NEIGHBOURS, _FEW_COORDINATES = 300, 3, 16
 
 
 def distances(left: Tensor, right: Tensor) -> Tensor:
     """Return the float64 distances between rows. Both must be centred, since many coordinates go by a product."""
-    mode = "donot_use_mm_for_euclid_dist" if left.shape[1] <= 16 else "use_mm_for_euclid_dist"
-    return torch.cdist(left.double(), right.double(), compute_mode=mode)
+    if left.shape[1] <= _FEW_COORDINATES:
+        return _by_differences(left.double(), right.double())
+    return torch.cdist(left.double(), right.double(), compute_mode="use_mm_for_euclid_dist")
+
+
+def _by_differences(left: Tensor, right: Tensor) -> Tensor:
+    """As `cdist` with no matrix product, which on a GPU would launch a block of threads for each pair."""
+    squares = left.new_zeros(len(left), len(right))
+    differences = torch.empty_like(squares)
+    for own, other in zip(left.T, right.T.contiguous(), strict=True):
+        squares.addcmul_(torch.sub(own[:, None], other, out=differences), differences)
+    return squares.sqrt_()
 
 
 def of_rows(own: Tensor, embedding: Tensor, wanted: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -17,7 +27,7 @@ def of_rows(own: Tensor, embedding: Tensor, wanted: Tensor, weights: Tensor | No
 
     `wanted` and `weights` are (m, n). A pair that coincides pulls in no direction.
     """
-    found = torch.cdist(own, embedding, compute_mode="donot_use_mm_for_euclid_dist")
+    found = _by_differences(own, embedding)
     errors = found - wanted
     weighted = errors if weights is None else errors * weights
     pulls = (weighted / found).masked_fill_(found == 0, 0)
