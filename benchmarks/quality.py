@@ -20,7 +20,7 @@ _EPOCHS = {GENERATED: 3, "houston_flights": 4, "give_me_credit": 5, "hiv": 20}
 _DDP_RATES = {  # About the best for ten workers.
     GENERATED: (0.008, 0.02, 0.05),
     "houston_flights": (0.018, 0.045, 0.11),
-    "give_me_credit": (0.012, 0.03, 0.08),
+    "give_me_credit": (0.03, 0.08, 0.2),
     "hiv": (0.25, 0.5, 1.0),
 }
 _summary = functools.cache(Fit.run)
