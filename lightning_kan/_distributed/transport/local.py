@@ -102,7 +102,7 @@ def call(door: socket.socket, count: int) -> list[LocalLink]:
         descriptors = []
         for _ in range(count):
             own, other = socket.socketpair()
-            descriptors += [theirs.enter_context(each).fileno() for each in (other, open_memory_file())]
+            descriptors += [theirs.enter_context(other).fileno(), theirs.enter_context(open_memory_file()).fileno()]
             links.append(LocalLink(own.detach(), os.dup(descriptors[-1])))
         with contextlib.suppress(ConnectionError):  # Nobody is there, which the links then show.
             socket.send_fds(door, [b"."], descriptors)
