@@ -39,7 +39,9 @@ def run_commands(script, *, quickly=True):
             assert not words or re.match(r"pip|MASTER_ADDR=|if", words[0]), f"nothing runs {line!r}"
         elif ONLY_PARSED.search(line) or "--help" in words:
             with pytest.raises(SystemExit, match=r"^0$"):
-                toys.program(command[1].removesuffix("'$RESUME'") + " --print_config")
+                toys.program(
+                    command[1].removesuffix("'$RESUME'") + (" --help" if words[1] == "join" else " --print_config")
+                )
         else:
             briefly = " --trainer.devices 1 --trainer.max_steps 4" if quickly and words[1] == "fit" else ""
             toys.program(command[1] + briefly)

@@ -10,7 +10,7 @@ import torch
 from sklearn.metrics import average_precision_score
 
 from lightning_kan import FastKAN, KANClassifier
-from lightning_kan._core.checkpoint import read_checkpoint, read_score
+from lightning_kan._core.checkpoint import our_entry, read_checkpoint, read_score
 from lightning_kan.strategies import KANDeepSpeedStrategy
 from tests import toys
 from tests.ranks import free_port
@@ -44,7 +44,9 @@ def fits(tmp_path_factory):
 def test_it_ends_with_the_weights_of_ddp(fits, name):
     ours, theirs = (read_checkpoint(fits / each / "last.ckpt") for each in (name, "ddp"))
     assert ours["global_step"] == theirs["global_step"] == 32
-    torch.testing.assert_close(ours["state_dict"], theirs["state_dict"], atol=2e-4, rtol=0)
+    # Only ddp keeps a moving average, which is its state dict. The weights that it trains are beside that.
+    expected, trained = our_entry(theirs)["unaveraged"], our_entry(ours).get("unaveraged", ours["state_dict"])
+    torch.testing.assert_close({name: trained[name] for name in expected}, expected, atol=2e-4, rtol=0)
     if name.startswith("lightnings"):
         assert "optimizer_states" not in ours
     else:
