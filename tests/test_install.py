@@ -106,7 +106,7 @@ def test_a_git_url_installs_the_same(project, environment, tmp_path):
     assert sources(tmp_path / "site/lightning_kan") == sources(project / "lightning_kan")
 
 
-def test_a_messy_csv_trains_on_two_workers_and_predicts(user, environment, tmp_path):
+def test_a_messy_csv_trains_on_two_workers_and_predicts(user, tmp_path):
     random = np.random.default_rng(0)
     amount, city = random.normal(2000, 500, 900), random.choice(["Köln", " Wien", "Zürich "], 900)
     left = amount + 400 * (city == "Köln") + random.normal(0, 100, 900) > 2700
@@ -119,7 +119,6 @@ def test_a_messy_csv_trains_on_two_workers_and_predicts(user, environment, tmp_p
     assert "Best validation AUPR" in user("lightning-kan", *fit.split())
     user("lightning-kan", "predict", "--ckpt_path", "run/best.ckpt", "--data.path", "new.csv")
     assert average_precision_score(left, pd.read_csv(tmp_path / "scores.csv").score) > 0.85
-    assert [*environment[0].glob(".cache/numba/**/*.nbc")], "the compiled kernels were not kept"
 
 
 def test_the_notebooks_code_runs(user):
@@ -129,9 +128,11 @@ def test_the_notebooks_code_runs(user):
 
 
 @pytest.mark.parametrize("name", ["cox", "falkon", "mds", "nmf", "pet", "recommenders"])
-def test_a_solvers_example_runs(name, user, tmp_path):
+def test_a_solvers_example_runs(name, user, environment, tmp_path):
     assert float(user("python", shutil.copy(ROOT / f"examples/solvers/{name}.py", tmp_path)).split()[-1]) > 0
     assert [*tmp_path.rglob("*.png")]
+    if name == "cox":
+        assert [*environment[0].glob(".cache/numba/**/*.nbc")], "the compiled kernels were not kept"
 
 
 @pytest.mark.parametrize(
