@@ -15,9 +15,9 @@ lint: .venv/dev.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The tests' processes outnumber the cores, so an idle OpenMP thread must sleep, not spin.
+# The tests' processes outnumber the cores, so an idle OpenMP thread must sleep, not spin. They share bytecode.
 test: .venv/dev.installed
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-install: .venv/dev.installed
 	$(BIN)/python -m pytest -m install tests/test_install.py

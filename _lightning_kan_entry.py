@@ -3,6 +3,7 @@
 It lies outside the package, since importing any part of that registers the strategies, and so imports Lightning.
 """
 
+import gc
 import runpy
 import sys
 from importlib.metadata import version
@@ -16,4 +17,5 @@ def main() -> None:
     else:
         from lightning_kan import cli
 
+        gc.freeze()  # Searching the imports for garbage would take a second, at the exit alone.
         cli.main()

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -6,6 +7,10 @@ import uuid
 import fsspec
 import pytest
 import torch
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would search all that the tests have imported.
 
 
 @pytest.fixture(autouse=True)

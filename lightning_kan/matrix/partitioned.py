@@ -10,10 +10,9 @@ from torch import Tensor
 from lightning_kan._core.partition import checked_counts, overlaps, parts, shifted, steps
 from lightning_kan.matrix import sparse
 from lightning_kan.matrix.communicator import Communicator
+from lightning_kan.matrix.sparse import BLOCK_VALUES
 
 Split = Literal["rows", "columns"]
-
-BLOCK_VALUES = 1 << 22
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_kan._core.partition import steps
 
-_SCATTERED_VALUES = 1 << 22
+BLOCK_VALUES = 1 << 22
 
 
 def is_sparse(matrix: Tensor) -> bool:
@@ -116,7 +116,7 @@ def scattered_product(matrix: Tensor, factor: Tensor) -> Tensor:
     """As `transposed_times`, a few megabytes at a time. On a GPU, torch's own would convert the whole matrix."""
     starts, columns, values = matrix.crow_indices(), matrix.col_indices(), matrix.values()
     out = factor.new_zeros(matrix.shape[1], factor.shape[1])
-    for part in steps(len(values), 1 + _SCATTERED_VALUES // max(factor.shape[1], 1)):
+    for part in steps(len(values), 1 + BLOCK_VALUES // max(factor.shape[1], 1)):
         places = torch.arange(part.start, part.stop, dtype=starts.dtype, device=starts.device)
         rows = torch.searchsorted(starts[1:], places, right=True)
         out.index_add_(0, columns[part], factor[rows].mul_(values[part, None]))

@@ -35,12 +35,11 @@ def with_default_strategy(options: dict[str, Any]) -> dict[str, Any]:
 
     On a Mac, the accelerator "auto" means the CPU: MPS is one device, and has neither our kernels nor float64.
     """
-    if options.get("accelerator", "auto") == "auto" and first_device("auto").type == "mps":
-        options = options | {"accelerator": "cpu"}
-    if options.get("strategy", "auto") != "auto":
-        return options
-    device = first_device(options.get("accelerator", "auto"))
-    return options | {"strategy": "kan_ps"} if device.type in ("cpu", "cuda") else options
+    kind = first_device(accelerator := options.get("accelerator", "auto")).type
+    if (accelerator, kind) == ("auto", "mps"):
+        options, kind = options | {"accelerator": "cpu"}, "cpu"
+    is_ours = options.get("strategy", "auto") == "auto" and kind in ("cpu", "cuda")
+    return options | {"strategy": "kan_ps"} if is_ours else options
 
 
 def with_progress(options: dict[str, Any]) -> dict[str, Any]:

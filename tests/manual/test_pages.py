@@ -13,6 +13,7 @@ import pytest
 from sklearn.cluster import KMeans
 from sklearn.metrics import average_precision_score
 
+from lightning_kan.cli.join import join_parser
 from tests import toys
 
 pytestmark = [pytest.mark.timeout(300), pytest.mark.filterwarnings("ignore::lightning_kan.solvers.ConvergenceWarning")]
@@ -21,7 +22,7 @@ as_a_user = pytest.mark.usefixtures("_in_a_users_folder")
 ROOT = Path(__file__).parents[2]
 README, PAGES = ROOT / "README.md", sorted(ROOT.glob("docs/**/*.md"))
 # These start processes of their own, or need a cluster. Here they are parsed, and the strategies' tests run their like.
-ONLY_PARSED = re.compile(r"^(torchrun|srun) |strategy ddp|deepspeed\.yaml|kan join |\.address ")
+ONLY_PARSED = re.compile(r"^(torchrun|srun) |strategy ddp|deepspeed\.yaml|\.address ")
 # tests/matrix/test_world.py runs the first under torchrun, and the second has a test below.
 RUN_APART = ("matrix.md", "adding-a-solver.md")
 
@@ -37,11 +38,11 @@ def run_commands(script, *, quickly=True):
             assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
         elif (command := re.search(r"\blightning[-_]kan (.*)", line)) is None:
             assert not words or re.match(r"pip|MASTER_ADDR=|if", words[0]), f"nothing runs {line!r}"
+        elif words[1] == "join":
+            assert join_parser().parse_args(words[2:]).address == words[2]
         elif ONLY_PARSED.search(line) or "--help" in words:
             with pytest.raises(SystemExit, match=r"^0$"):
-                toys.program(
-                    command[1].removesuffix("'$RESUME'") + (" --help" if words[1] == "join" else " --print_config")
-                )
+                toys.program(command[1].removesuffix("'$RESUME'") + " --print_config")
         else:
             briefly = " --trainer.devices 1 --trainer.max_steps 4" if quickly and words[1] == "fit" else ""
             toys.program(command[1] + briefly)

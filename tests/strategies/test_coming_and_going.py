@@ -78,7 +78,7 @@ def test_a_machine_joins_a_lone_kan_and_its_rate_follows(tmp_path, monkeypatch):
     assert [worker.rows > 0 and worker.lost is None for worker in workers] == [True] * 3
     assert sum(worker.rows for worker in workers) == 5 * 1700
     rates = toys.Diary(tmp_path).values("rate", 0)
-    assert rates[64] > 1.1 * rates[60]
+    assert rates[64] > 1.25 * rates[60]
     x, y = toys.rows(1000, seed=1)
     assert toys.average_precision_score(y, model.predict_proba(x)) > 0.85
 

@@ -47,6 +47,9 @@ def test_it_ends_with_the_weights_of_ddp(fits, name):
     # Only ddp keeps a moving average, which is its state dict. The weights that it trains are beside that.
     expected, trained = our_entry(theirs)["unaveraged"], our_entry(ours).get("unaveraged", ours["state_dict"])
     torch.testing.assert_close({name: trained[name] for name in expected}, expected, atol=2e-4, rtol=0)
+    fixed = [key for key in theirs["state_dict"].keys() - expected.keys() if not key.startswith("calibration.")]
+    torch.testing.assert_close(*({key: each["state_dict"][key] for key in fixed} for each in (ours, theirs)))
+    assert ours["state_dict"].keys() == theirs["state_dict"].keys()
     if name.startswith("lightnings"):
         assert "optimizer_states" not in ours
     else:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from lightning_kan._core.partition import steps
 from lightning_kan._distributed.exchange.rules import Rule, Vector, faded, is_stale
 
 _PIECE = 1 << 17  # Values. A piece and its temporaries stay in a core's cache.
@@ -44,10 +45,6 @@ class Merger(Protocol):
     def lose(self, member: int) -> None: ...
 
 
-def pieces(length: int, size: int = _PIECE) -> list[slice]:
-    return [slice(start, min(start + size, length)) for start in range(0, length, size)]
-
-
 def is_finite(vector: Vector) -> bool:
     with np.errstate(all="ignore"):
         # A sum is several times as fast, but may overflow.
@@ -59,7 +56,8 @@ class Averaging(Merger):
 
     def __init__(self, rule: type[Rule], weights: Vector, workers: int) -> None:
         self._shares_gradients = rule.shares_gradients
-        self._pieces = [(part, threading.Lock(), rule(weights[part].copy(), workers)) for part in pieces(len(weights))]
+        parts = steps(len(weights), _PIECE)
+        self._pieces = [(part, threading.Lock(), rule(weights[part].copy(), workers)) for part in parts]
 
     def merge(self, update: Update, room: Room) -> tuple[bool, list[Vector]]:
         weights, *gradients = update.vectors

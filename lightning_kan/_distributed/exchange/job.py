@@ -30,7 +30,7 @@ _MERGES_AT_ONCE = min(max(os.cpu_count() or 1, 2), 8)
 
 
 class _Turns(queue.SimpleQueue[None]):
-    """A semaphore that waits in C. The standard library's waits in Python, and costs a tenth of an exchange."""
+    """A semaphore that waits in C. The standard library's waits in Python, under the interpreter lock."""
 
     def __init__(self) -> None:
         for _ in range(_MERGES_AT_ONCE):

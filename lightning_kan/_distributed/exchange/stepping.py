@@ -19,7 +19,8 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_kan._distributed.exchange.averaging import Averaging, Merger, Room, Update, pieces
+from lightning_kan._core.partition import steps
+from lightning_kan._distributed.exchange.averaging import Averaging, Merger, Room, Update
 from lightning_kan._distributed.exchange.rules import RunningAverage, Vector
 
 _LONGEST_DELAY, _DELAY_MEMORY, _LOOK_AHEAD = 4.0, 0.95, 1.4
@@ -58,7 +59,7 @@ class _Batch:
     def __init__(self, like: Tensor, shapes: list[torch.Size]) -> None:
         self.total = torch.zeros_like(like)
         self.gradients = _cut(self.total, shapes)
-        self._pieces = [(part, threading.Lock(), self.total.numpy()[part]) for part in pieces(len(like), _PIECE)]
+        self._pieces = [(part, threading.Lock(), self.total.numpy()[part]) for part in steps(len(like), _PIECE)]
         self.count, self.adding, self.unused = 0, 0, set(range(len(shapes)))
 
     def add(self, vector: Vector) -> None:
@@ -107,9 +108,8 @@ class Stepping(Merger):
             (batch := self._batch).adding += 1
             batch.count += header["gradients"]
             batch.unused.intersection_update(header["unused"])
-            if (
-                header["gradients"] and header["progress"] >= self._progress
-            ):  # The learning rate is that of whoever has got furthest.
+            # The learning rate is that of whoever has got furthest.
+            if header["gradients"] and header["progress"] >= self._progress:
                 self._progress, self._settings = header["progress"], header["settings"]
             delay = min(self._steps - self._step_seen.get(update.member, self._steps), 2 * _LONGEST_DELAY)
             self._delay = _DELAY_MEMORY * self._delay + (1 - _DELAY_MEMORY) * delay

@@ -9,6 +9,7 @@ It takes a `Plan` as its argument, and then lines of JSON: `["start", layout, re
 
 import contextlib
 import ctypes
+import gc
 import importlib
 import json
 import logging
@@ -60,6 +61,7 @@ def main() -> None:
     importlib.import_module("lightning_kan._distributed.launch.payload")
     if plan.links > 1:  # It is no solver, so every process would import this on making an optimiser.
         importlib.import_module("torch._dynamo")
+    gc.freeze()  # Otherwise each fork would search the imports for garbage, and so copy their pages.
     sys.exit(Supervisor(plan).run())
 
 
