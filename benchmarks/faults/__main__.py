@@ -28,7 +28,7 @@ from lightning_kan import KANClassifier, solvers
 from lightning_kan._core.checkpoint import read_checkpoint
 from lightning_kan.runs.folder import SUMMARY
 
-_KAN_FAULTS = {"kill": 8, "freeze": 4, "SIGTERM": 1, "join": 1, "cut": 1}
+_KAN_FAULTS = {"kill": 8, "freeze": 4, "SIGTERM": 1, "join": 1, "cut": 3}
 _SOLVER_FAULTS = {"freeze": 2, "SIGTERM": 4, "cut": 2}
 _FAULTS_A_LAUNCH = 15
 _JOIN = ["lightning_kan", "join", f"{HOSTS[0]}:{PORT}", "--devices", 2, "--wait", 5]
@@ -95,6 +95,7 @@ def _launch_kan(trial: Trial, most: int, ending: str | None) -> None:
     chance, job = trial.chance, trial.start(0, "benchmarks.faults.jobs", "kan", trial.folder)
     wait_for(lambda: job.poll() is not None or len(trial.training()) == 4, "the fit to start")
     trial.strike("join")
+    wait_for(lambda: job.poll() is not None or trial.training((1,)), "the second machine to train")
     while job.poll() is None and trial.faults.total() < most - bool(ending):
         time.sleep(chance.uniform(0, 0.8))
         (fault,), workers = chance.choices([*_KAN_FAULTS], [*_KAN_FAULTS.values()]), trial.training()

@@ -22,7 +22,7 @@ from lightning_kan.matrix import RankLostError
 from lightning_kan.runs.run import Run
 from lightning_kan.strategies import ParameterServerStrategy, WorkerError
 
-ROWS, EPOCHS, TIMEOUT = 50_000, 150, 3.0
+ROWS, EPOCHS, TIMEOUT = 50_000, 250, 3.0
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
 
 
