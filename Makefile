@@ -29,6 +29,7 @@ bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.loading
+	$(BIN)/python -m benchmarks.feeding
 	$(BIN)/python -m benchmarks.reading
 	$(BIN)/python -m benchmarks.aupr
 	$(BIN)/python -m benchmarks.server

@@ -1,7 +1,8 @@
 """Times a training step on a GPU beside its peers, and prints Markdown tables: ``python -m benchmarks.gpu``.
 
 A step is the forward pass, the loss, the backward pass and AdamW on `[768, 64, 1]`, with the batches already on the
-device. Every round runs each contender in turn, and a time is the median over the rounds.
+device. Every round runs each contender in turn, and a time is the median over the rounds. The whole fits are of
+`KANClassifier()` in bf16, on float16 shards of 768 features, which take 16 GB in the temporary folder.
 """
 
 import argparse
@@ -9,13 +10,16 @@ import itertools
 import logging
 import statistics
 import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
-from typing import Any
+from pathlib import Path
+from unittest.mock import patch
 
 import lightning as L
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -24,6 +28,9 @@ from benchmarks.contenders import Problem, Work
 from benchmarks.report import Row, positive, print_table
 from benchmarks.solvers import on_device
 from lightning_kan import KANClassifier, TableDataModule
+from lightning_kan._core.quiet import BARE_TRAINER
+from lightning_kan.data import convert
+from lightning_kan.data import on_device as device_tables
 from lightning_kan.kan import GraphedStep
 from lightning_kan.kan.triton import ops
 
@@ -35,6 +42,7 @@ _CASES = {
     "TF32, 65,536": ("tf32", 65536),
     "bf16, 65,536": ("bf16", 65536),
 }
+_USUAL_CASES = ["bf16, 512", "TF32, 65,536", "bf16, 65,536"]
 _SECONDS_A_TIMING = 0.05
 _GRAPHED = ", CUDA graph"
 _OURS, _PLAIN, _COMPILED, _MLP = "ours", "plain", "`torch.compile`", "MLP"
@@ -83,7 +91,6 @@ def time_steps(precision: str, batch_size: int, rounds: int) -> dict[str, float]
     batches = list(zip(problem.x.cuda().split(batch_size), problem.y.cuda().split(batch_size), strict=True))
     models = {
         _OURS: lambda: problem.model("auto"),
-        f"{_OURS} under {_COMPILED}": lambda: problem.model("auto"),
         _PLAIN: lambda: problem.model("plain"),
         _COMPILED: lambda: problem.model("plain"),
         _MLP: lambda: mlp_like(problem.model("plain")),
@@ -105,8 +112,7 @@ def _ratios(case: str, seconds: dict[str, float]) -> list[Row]:
         shown = (f"{seconds[name] * 1e3:.3f} ms" for name in (ours, peer))
         return Row(f"{case}: {what}", *shown, seconds[peer] / seconds[ours], "x as fast")
 
-    # The fastest way to run ours stands for it.
-    ours = min((name for name in seconds if name.startswith(_OURS)), key=seconds.__getitem__)
+    ours = _OURS + _GRAPHED
     rows = [compare(f"against {peer}", ours, peer) for peer in (_PLAIN, _COMPILED, _COMPILED + _GRAPHED)]
     precision, batch_size = _CASES[case]
     if precision == "bf16" and batch_size > 512:
@@ -116,47 +122,54 @@ def _ratios(case: str, seconds: dict[str, float]) -> list[Row]:
 
 
 class _Stopwatch(L.Callback):
-    """Times each epoch."""
+    """Counts each epoch's rows per second."""
 
     def __init__(self) -> None:
-        self.seconds: list[float] = []
+        self.rates: list[float] = []
 
-    def on_train_epoch_start(self, *_: Any) -> None:
-        torch.cuda.synchronize()
+    def on_train_epoch_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        torch.get_device_module(module.device).synchronize()
         self._began = time.perf_counter()
 
-    def on_train_epoch_end(self, *_: Any) -> None:
-        torch.cuda.synchronize()
-        self.seconds.append(time.perf_counter() - self._began)
+    def on_train_epoch_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        torch.get_device_module(module.device).synchronize()
+        self.rates.append(len(trainer.train_dataloader.dataset.rows) / (time.perf_counter() - self._began))
 
 
-def trainer_rate(batch_size: int, graph: bool, rounds: int) -> float:
-    """Return the rows per second of `KANClassifier()` in bf16 from a table in host memory, after its first epoch."""
-    problem, stopwatch = Problem.random(_WIDTHS, 8192, batches=10), _Stopwatch()
-    table = TableDataModule(problem.x.numpy(), problem.y.squeeze(1).numpy(), batch_size=batch_size, val_fraction=0.2)
-    quiet = {
-        "logger": False,
-        "enable_progress_bar": False,
-        "enable_model_summary": False,
-        "enable_checkpointing": False,
-    }
+def write_shards(folder: Path, rows: int, device: str) -> Path:
+    """Return the shards of a table whose last column is a label."""
+    matrix = np.lib.format.open_memmap(folder / "table.npy", "w+", np.float16, (rows, _WIDTHS[0] + 1))
+    for start in range(0, rows, 1 << 16):
+        part = torch.randn(min(1 << 16, rows - start), matrix.shape[1], device=device)
+        part[:, -1] = part[:, -1] + part[:, 0] * part[:, 1] > 3
+        matrix[start : start + len(part)] = part.half().cpu().numpy()
+    matrix.flush()
+    convert(folder / "table.npy", folder / "shards", dtype="float16")
+    return folder / "shards"
+
+
+def trainer_rate(shards: Path, device: str, *, streamed: bool, rounds: int) -> float:
+    """Return the median rows per second of the epochs after the first."""
+    table, stopwatch = TableDataModule(shards, target=-1, val_fraction=0.01, device_batches=True), _Stopwatch()
     trainer = L.Trainer(
-        accelerator="cuda",
+        accelerator=device,
         devices=1,
         precision="bf16-mixed",
         max_epochs=1 + rounds,
         limit_val_batches=0,
         callbacks=[stopwatch],
-        **quiet,
+        **BARE_TRAINER,
     )
-    trainer.fit(KANClassifier(cuda_graph=graph), table)
-    return len(trainer.train_dataloader.dataset) / statistics.median(stopwatch.seconds[1:])
+    with patch.object(device_tables, "room_on", (lambda _: 0) if streamed else device_tables.room_on):
+        trainer.fit(KANClassifier(), table)
+    return statistics.median(stopwatch.rates[1:])
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--rounds", type=positive, default=5, help="rounds to take medians over (default: 5)")
-    parser.add_argument("--cases", nargs="*", choices=_CASES, default=list(_CASES), help="precision and batch size")
+    parser.add_argument("--cases", nargs="*", choices=_CASES, default=_USUAL_CASES, help="precision and batch size")
+    parser.add_argument("--rows", type=positive, default=5_000_000, help="of the whole fits' table")
     parser.add_argument("--no-trainer", action="store_true", help="leave out the whole fits")
     parser.add_argument("--no-solvers", action="store_true", help="leave out the solvers")
     options = parser.parse_args(argv)
@@ -178,10 +191,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not options.no_trainer:
         logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", module="lightning")
-        print("\n| Rows a second through `Trainer` | `cuda_graph=False` | `cuda_graph=True` |\n|---|--:|--:|")
-        for batch_size in (512, 8192):
-            rates = (f"{trainer_rate(batch_size, graph, options.rounds):,.0f}" for graph in (False, True))
-            print(f"| Batch {batch_size:,} | {' | '.join(rates)} |", flush=True)
+        print("\n| `KANClassifier()` through `Trainer` | Rows a second |\n|---|--:|")
+        with tempfile.TemporaryDirectory() as folder:
+            shards = write_shards(Path(folder), options.rows, "cuda")
+            for way, streamed in (("From device memory", False), ("Streamed from shards", True)):
+                rate = trainer_rate(shards, "cuda", streamed=streamed, rounds=options.rounds)
+                print(f"| {way} | {rate:,.0f} |", flush=True)
     if not options.no_solvers:
         print()
         print_table(on_device.compare("cuda", options.rounds))

@@ -30,6 +30,16 @@ def test_the_notebook_fits_twice_loads_and_predicts_in_a_real_kernel(tmp_path):
     assert recorded == predicted > 0.6
 
 
+def test_the_notebook_of_a_working_day_keeps_its_promises(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for cell in nbformat.read(ROOT / "examples/fraud.ipynb", as_version=4).cells:
+        exec(cell.source if cell.cell_type == "code" else "", names)
+    assert names["aupr"] > 5 * names["y_new"].mean()
+    assert 0.4 < names["precision"] < 0.85
+    assert names["importance"].index[0] in ("amount", "shop", "distance")
+
+
 @pytest.mark.parametrize(
     ("name", "least", "most"),
     [

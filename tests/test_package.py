@@ -18,7 +18,7 @@ LAYERS = (
     {"_distributed"},
     {"models", "solvers", "callbacks", "strategies"},
     {"runs", "export"},
-    {"cli"},
+    {"cli", "estimators"},
 )
 NEVER = {
     "kan": set().union(*LAYERS) - {"_native"},

@@ -11,6 +11,8 @@
 | `run` | `BestCheckpoint` | the run's id, which a resume keeps |
 | `slurm_job`, `slurm_restarts` | `BestCheckpoint` | under SLURM, the job's id and how often it had been requeued |
 | `val_aupr` or `val_rmse`, `val_loss` | `BestCheckpoint` | these weights' scores |
+| `sample_score` | `BestCheckpoint` | where that is exact, the score on the sample of rows that ranked the snapshots |
+| `curves` | classifiers | the validation rows' precision and recall at each threshold |
 """
 
 import itertools
@@ -32,7 +34,7 @@ from lightning_kan._core.files import AnyPath, PathName, as_path, local_copy, re
 
 KEY = "lightning_kan"
 FORMAT = 2
-BEST, LAST = "best.ckpt", "last.ckpt"
+BEST, LAST, REFIT = "best.ckpt", "last.ckpt", "refit.ckpt"
 
 
 class CheckpointError(ValueError):
@@ -49,11 +51,13 @@ class ScoredFile(NamedTuple):
     criterion: Criterion
     loss: float = 0.0
     """Settles a tie, for a module that has calibrated probabilities."""
+    sample_score: float | None = None
 
     @property
     def rank(self) -> tuple[float, float, int, bool]:
         """A key that sorts the best first. Of equal scores and losses, the earlier one wins."""
-        return -self.criterion.merit(self.score), self.loss, self.step, self.path.name != BEST
+        score = self.score if self.sample_score is None else self.sample_score
+        return -self.criterion.merit(score), self.loss, self.step, self.path.name != BEST
 
 
 def class_path(kind: type) -> str:
@@ -120,7 +124,9 @@ def _read(file: Path, path: PathName, checksums: bool) -> dict[str, Any]:
     except Exception as error:
         raise CheckpointError(f"'{path}' is not a checkpoint, or is truncated or damaged") from error
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
-        raise CheckpointError(f"'{path}' is not a Lightning checkpoint: it has no state_dict")
+        raise CheckpointError(
+            f"'{path}' is not a Lightning checkpoint: it has no state_dict. Weights alone go in warm_start"
+        )
     our_entry(checkpoint)
     return checkpoint
 
@@ -141,9 +147,8 @@ def score_in(checkpoint: dict[str, Any], path: AnyPath) -> ScoredFile | None:
     entry = our_entry(checkpoint)
     for criterion in CRITERIA:
         if (score := entry.get(f"val_{criterion.name}")) is not None:
-            return ScoredFile(
-                path, score, checkpoint["global_step"], entry["run"], criterion, entry.get("val_loss", 0.0)
-            )
+            rest = entry.get("val_loss", 0.0), entry.get("sample_score")
+            return ScoredFile(path, score, checkpoint["global_step"], entry["run"], criterion, *rest)
     return None
 
 

@@ -1,6 +1,7 @@
 """Drawing. Importing this loads matplotlib. Bare figures need no display, and leave a notebook's pyplot state alone."""
 
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -12,26 +13,28 @@ from torch import Tensor
 from lightning_kan._core.criteria import Criterion
 from lightning_kan._core.explanations import Curve
 from lightning_kan._core.files import AnyPath, replacing
+from lightning_kan._core.thresholds import operating_points
 from lightning_kan.metrics import average_precision
 
 _MOST_POINTS = 2000
 _MOST_LINES = 10
-_LONGEST_NAME = 28
+_LINE, _MOST_LINES_OF_A_NAME, _MOST_FEATURES = 34, 4, 20
+_MOST_CELLS = 1 << 21
 
 
 def precision_recall(models: Mapping[str, Tensor], labels: Tensor, title: str) -> Figure:
     """Draw each model's curve over the labelled cells, pooled over the labels if there are several."""
     pooled = labels.ndim == 2 and labels.shape[1] > 1
     figure, axes = one_plot(title + (", all labels pooled" if pooled else ""))
+    stride = 1 + labels.numel() // _MOST_CELLS if pooled else 1
+    models, labels = {name: scores[::stride] for name, scores in models.items()}, labels[::stride]
     known = ~labels.flatten().isnan()
     label = labels.flatten()[known].numpy()
     for name, scores in models.items():
         score = scores.flatten()[known].double().numpy()
-        levels = np.unique(score[label == 1])[::-1]
-        levels = levels[np.linspace(0, len(levels) - 1, min(len(levels), _MOST_POINTS)).round().astype(int)]
-        true, flagged = (len(part) - np.searchsorted(np.sort(part), levels) for part in (score[label == 1], score))
-        precision, legend = true / flagged, f"{name} AUPR {average_precision(score, label):.4f}".strip()
-        axes.step([0, *(true / true[-1])], [precision[0], *precision], where="pre", label=legend)
+        _, precision, recall = operating_points(score, label).T
+        legend = f"{name} AUPR {average_precision(score, label):.4f}".strip()
+        axes.step([0, *recall], [*precision[:1], *precision], where="pre", label=legend)
     axes.axhline(label.mean(), color="grey", linestyle="--", label=f"chance {label.mean():.4f}")
     axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1.005), ylim=(0, 1.02))
     axes.legend()
@@ -65,8 +68,9 @@ def progress(history: Sequence[tuple[float, int, float]], criterion: Criterion) 
 
 
 def importance(changes: Mapping[str, float], unit: str) -> Figure:
-    figure, axes = one_plot("Feature importance", height=1.4 + 0.22 * len(changes))
-    axes.barh(range(len(changes)), [*changes.values()], tick_label=[*map(shown, changes)])
+    names, sizes = [*map(shown, changes)][:_MOST_FEATURES], [*changes.values()][:_MOST_FEATURES]
+    figure, axes = one_plot("Feature importance", height=1.4 + (0.04 + 0.18 * _lines_in(names)) * len(names))
+    axes.barh(range(len(names)), sizes, tick_label=names)
     axes.invert_yaxis()
     axes.grid(axis="y", visible=False)
     axes.set_xlabel(f"mean change in the {unit} when the feature is shuffled")
@@ -76,19 +80,27 @@ def importance(changes: Mapping[str, float], unit: str) -> Figure:
 def curves(found: Sequence[Curve], output_names: list[str], response: str) -> Figure:
     across = min(3, len(found))
     down = math.ceil(len(found) / across)
-    figure = Figure(figsize=(1.5 + 3.5 * across, 0.6 + 3 * down), dpi=110, layout="constrained")
+    texts = [[*map(shown, curve.places)] for curve in found if isinstance(curve.places, list)]
+    height = max([3.0, *(0.9 + 0.17 * len(names) * _lines_in(names) for names in texts)])
+    figure = Figure(
+        figsize=(1.5 + (4.6 if texts else 3.8) * across, 0.6 + height * down), dpi=110, layout="constrained"
+    )
     figure.suptitle("Learned curves of the leading features")
-    names, first = [*map(shown, output_names[:_MOST_LINES])], None
+    # Of many classes, those that the features move most. All panels have the same scale.
+    outputs = np.sort(np.argsort(-sum(np.ptp(curve.means, 0) for curve in found), kind="stable")[:_MOST_LINES])
+    every = np.concatenate([curve.means[:, outputs] for curve in found])
+    margin = 0.08 * (np.ptp(every) or 1.0)
     for place, curve in enumerate(found):
-        axes = figure.add_subplot(down, across, place + 1, sharey=first)
-        first = first or axes
-        axes.set(xlabel=shown(curve.name), ylabel="" if place % across else response)
-        axes.grid(alpha=0.3)
+        (axes := figure.add_subplot(down, across, place + 1)).grid(alpha=0.3)
         axes.locator_params(nbins=5)
-        axes.tick_params(labelleft=not place % across)
-        _draw_curve(axes, curve)
-    if first is not None and len(names) > 1:
-        figure.legend(first.lines[: len(names)], names, loc="outside right center")
+        draw = _draw_categories if isinstance(curve.places, list) else _draw_numbers
+        draw(
+            axes, curve._replace(means=curve.means[:, outputs]), response, (every.min() - margin, every.max() + margin)
+        )
+        axes.set_title(shown(curve.name), fontsize="medium", y=1)
+    if len(outputs) > 1:
+        names = [shown(output_names[output]) for output in outputs]
+        figure.legend(figure.axes[0].lines[: len(names)], names, loc="outside right center")
     return figure
 
 
@@ -101,18 +113,45 @@ def save(figure: Figure, path: AnyPath) -> AnyPath:
     return path
 
 
-def _draw_curve(axes: Axes, curve: Curve) -> None:
-    means = curve.means[:, :_MOST_LINES]
-    if isinstance(curve.places, list):
-        axes.plot(means, "o")
-        axes.set_xticks(range(len(means)), map(shown, curve.places), rotation=40, ha="right", fontsize="small")
-        return
+def _draw_categories(axes: Axes, curve: Curve, response: str, limits: tuple[float, float]) -> None:
+    """They go down the side, where a name has a line to itself."""
+    axes.plot(curve.means, range(len(curve.places)), "o")
+    axes.set_yticks(range(len(curve.places)), map(shown, curve.places), fontsize="small")
+    axes.set(xlabel=response, xlim=limits, ylim=(len(curve.places) - 0.5, -0.5))
+
+
+def _draw_numbers(axes: Axes, curve: Curve, response: str, limits: tuple[float, float]) -> None:
+    axes.set(ylabel=response, ylim=limits)
+    means = curve.means
+    if curve.places.dtype.kind == "f":
+        _fit_axis(axes, curve)
     axes.plot(curve.places, means, marker="o" if len(means) <= 20 else "", markersize=3)
     # Ticks at the foot show where the rows lie.
     ticks = curve.values[(curve.values >= curve.places[0]) & (curve.values <= curve.places[-1])][:300]
     axes.plot(ticks, np.full(len(ticks), 0.02), "|", color="grey", alpha=0.3, transform=axes.get_xaxis_transform())
     if curve.places.dtype.kind == "M":
-        axes.xaxis.set_major_formatter(ConciseDateFormatter(AutoDateLocator()))
+        axes.xaxis.set_major_locator(locator := AutoDateLocator(minticks=2, maxticks=6))
+        axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+
+
+def _fit_axis(axes: Axes, curve: Curve) -> None:
+    """Use a logarithmic axis if on a linear one most rows would lie in a tenth of it."""
+    (low, high), (first, last) = np.quantile(curve.values, [0.05, 0.8]), curve.places[[0, -1]]
+    if high - low < (last - first) / 10 and len(sizes := abs(curve.values[curve.values != 0])):
+        unit = 10 ** np.floor(np.log10(np.quantile(sizes, 0.1)))
+        if first > 0 and last > 20 * first:
+            axes.set_xscale("log")
+        elif first <= 0 and max(-first, last) > 20 * unit:
+            axes.set_xscale("symlog", linthresh=unit, linscale=0.7)
+        else:
+            return
+        axes.xaxis.get_major_locator().set_params(numticks=6)  # type: ignore[call-arg]
+        axes.xaxis.set_major_formatter(lambda value, _: f"{value:,g}")
+        axes.minorticks_off()
+
+
+def _lines_in(names: list[str]) -> int:
+    return 1 + max((name.count("\n") for name in names), default=0)
 
 
 def one_plot(title: str, height: float = 4) -> tuple[Figure, Axes]:
@@ -125,5 +164,6 @@ def one_plot(title: str, height: float = 4) -> tuple[Figure, Axes]:
 
 def shown(name: str) -> str:
     """matplotlib reads text between dollars as mathematics, and leaves a leading underscore's line out of a legend."""
-    name = name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…"
+    if len(name) > _LINE:
+        name = textwrap.fill(name, _LINE, max_lines=_MOST_LINES_OF_A_NAME, placeholder="…")
     return (f" {name}" if name.startswith("_") else name).replace("$", r"\$")

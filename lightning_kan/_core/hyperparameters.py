@@ -9,7 +9,7 @@ import torch
 
 from lightning_kan._core.checkpoint import CheckpointError
 
-MACHINE_OPTIONS = frozenset({"memory", "memory_slack", "backend", "cuda_graph"})
+MACHINE_OPTIONS = frozenset({"memory", "memory_slack", "backend", "cuda_graph", "graph_steps"})
 """The options that describe where a fit runs, which a resume does not take from its checkpoint."""
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import sys
 from datetime import timedelta
 from typing import Any
 
@@ -32,6 +33,12 @@ def members_of(module: nn.Module) -> tuple[list[dict[str, Tensor | None]], dict[
 
 def has_gradient_hooks(weight: Tensor) -> bool:
     return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    every = sys.modules[torch.optim.Optimizer.__module__]
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return any((*own, every._global_optimizer_pre_hooks, every._global_optimizer_post_hooks))
 
 
 def is_in_a_transform() -> bool:

@@ -19,7 +19,7 @@ from lightning_kan._core.scaling import JobReport
 T = TypeVar("T")
 
 Task = Literal["classification", "regression"]
-Encoding = Literal["standard", "robust", "lookup"]
+Encoding = Literal["standard", "robust", "lookup", "raw"]
 """How a table's columns become `x`.
 
 | | For | Numbers | Categories | Dates |
@@ -27,8 +27,9 @@ Encoding = Literal["standard", "robust", "lookup"]
 | standard | any module | standardised | one-hot | a number |
 | robust | Falkon, the trees, `recipe="fastkan"` | standardised without outliers | one-hot | a number |
 | lookup | the `tabular` recipe | standardised without outliers | a code | a day and a time |
+| raw | a FastKAN that was trained elsewhere | as they are | refused | refused |
 
-The last two also take a column that is typed as text for text, and leave out rows of weight 0.
+The last three also take a column that is typed as text for text, and leave out rows of weight 0.
 """
 
 
@@ -59,11 +60,13 @@ class TableRequest:
     Attributes:
         task: None leaves the choice to the table.
         preprocessing: The module's own fitted `Preprocessing`, which the table must then use.
+        on_device: Whether it gains from large batches that are made on its GPU.
     """
 
     task: Task | None
     encoding: Encoding
     preprocessing: Any = None
+    on_device: bool = False
 
 
 class ReadsTables(Protocol):
@@ -85,6 +88,20 @@ class ReadsTables(Protocol):
     @abstractmethod
     def tie_breaking_loss(self, outputs: Tensor, y: Tensor) -> float:
         """Return the loss that chooses between snapshots with equal validation scores."""
+
+    @internal
+    @abstractmethod
+    def note_validation(self, outputs: Tensor, y: Tensor) -> None:
+        """Keep what `threshold` needs, from the validation rows as `one_against_rest` gives them."""
+
+    @internal
+    @abstractmethod
+    def validation_notes(self) -> dict[str, Any]:
+        """Return that, as entries for a checkpoint of the same weights."""
+
+    @internal
+    @abstractmethod
+    def take_validation_notes(self, entries: dict[str, Any]) -> None: ...
 
 
 class Calibrated(Protocol):

@@ -2,8 +2,10 @@
 
 import contextlib
 import logging
+import threading
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 # Each of these is sound advice elsewhere, so it is hidden only while the part that it is wrong about is in use.
 FEW_LOADER_WORKERS = r".*does not have many workers"
@@ -18,6 +20,15 @@ OWN_EARLY_STOPPING = r"Be aware that when using `ckpt_path`.*\[\"DefaultEarlySto
 _PARSER_DEPRECATIONS = r"(?s).*(instantiate_classes.* was deprecated|only one JsonargparseDeprecationWarning)"
 _SRUN = r"The `srun` command is available"
 _BANNERS = ("💡 Tip", "TPU available: False", "HPU available: False")
+_LIGHTNINGS_LOGGERS = [
+    f"lightning.{name}{part}" for name in ("pytorch", "fabric") for part in ("", ".utilities.rank_zero")
+]
+_silencing, _silencers, _undo_silence = threading.Lock(), list[None](), contextlib.ExitStack()
+
+BARE_TRAINER: dict[str, Any] = dict.fromkeys(
+    ("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False
+)
+"""The options of a Trainer that prints and writes nothing."""
 
 
 def hide_banners() -> None:
@@ -54,6 +65,34 @@ def for_a_run() -> Iterator[None]:
             yield
     finally:
         seeds.removeFilter(_is_a_warning)
+
+
+@contextlib.contextmanager
+def silent() -> Iterator[None]:
+    """Print nothing, until the last of any number of threads has left. Our own warnings become Python's."""
+    with _silencing:
+        if not _silencers:
+            _undo_silence.enter_context(for_a_run())
+            _undo_silence.enter_context(ignoring(r"GPU available but not used"))
+            for name in _LIGHTNINGS_LOGGERS:
+                _undo_silence.callback((log := logging.getLogger(name)).setLevel, log.level)
+                log.setLevel(max(log.level, logging.WARNING))
+            if not (ours := logging.getLogger("lightning_kan")).hasHandlers():
+                ours.addHandler(handler := _AsWarnings(logging.WARNING))
+                _undo_silence.callback(ours.removeHandler, handler)
+        _silencers.append(None)
+    try:
+        yield
+    finally:
+        with _silencing:
+            _silencers.pop()
+            if not _silencers:
+                _undo_silence.close()
+
+
+class _AsWarnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warnings.warn(record.getMessage(), stacklevel=1)
 
 
 def _is_no_banner(record: logging.LogRecord) -> bool:

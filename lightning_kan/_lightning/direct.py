@@ -7,6 +7,7 @@ network's step on one thread, and most of it on many. The weights come out the s
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from lightning.pytorch.callbacks import (
 )
 from lightning.pytorch.loops import _TrainingEpochLoop
 from lightning.pytorch.loops.fetchers import _DataFetcher
-from lightning.pytorch.plugins import Precision
+from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor
@@ -32,7 +33,7 @@ from torch.optim import Optimizer
 from lightning_kan._lightning.loops import extended
 from lightning_kan._lightning.trainer import async_worker, callbacks, datamodule, steps_between_logs
 
-WholeStep = Callable[[Any, Optimizer, Callable[[], None]], Tensor]
+WholeStep = Callable[[Any, Optimizer, Callable[[], None] | None], Tensor]
 """Takes a batch, the optimiser, and what to call between the gradients and its step. Returns the loss."""
 
 _BATCH_HOOKS = "on_train_batch_start", "on_train_batch_end"
@@ -52,17 +53,23 @@ class DirectEpochLoop(_TrainingEpochLoop):
         is_last = index + 1 >= trainer.num_training_batches or self.global_step + 1 == self.max_steps
         is_logged = every > 0 and (self._batches_that_stepped + 1) % every == 0
         if self.restarting or is_last or is_logged or trainer.should_stop or trainer.accumulate_grad_batches != 1:
+            vars(self)["catch_up"]()
             return super().advance(data_fetcher)
         self.val_loop.restarting = False
         batch, module = next(data_fetcher)[0], trainer.lightning_module
         batches.is_last_batch = data_fetcher.done
         batches.increment_ready()
+        batch = batch if module.device.type == "cpu" else trainer.strategy.batch_to_device(batch)
         loss = None if batch is None else self._step(batch, index)
         batches.increment_processed()
         self.update_lr_schedulers("step", update_plateau_schedulers=False)
         for callback in callbacks(trainer):
             callback.on_train_batch_end(trainer, module, None if loss is None else {"loss": loss}, batch, index)
         batches.increment_completed()
+
+    def run(self, data_fetcher: _DataFetcher) -> None:
+        super().run(data_fetcher)
+        vars(self)["catch_up"]()
 
     def _step(self, batch: Any, index: int) -> Tensor:
         trainer, (step, name), (optimizer,) = self.trainer, vars(self)["whole_step"], self.trainer.optimizers
@@ -72,25 +79,36 @@ class DirectEpochLoop(_TrainingEpochLoop):
         self.batch_progress.increment_started()
         counts, worker = self.automatic_optimization.optim_progress.optimizer, async_worker(trainer)
         counts.step.increment_ready()
-        loss: Tensor = step(batch, optimizer, lambda: None if worker is None else worker.before_step(optimizer, 1.0))
+        loss: Tensor = step(batch, optimizer, None if worker is None else partial(worker.before_step, optimizer, 1.0))
         counts.zero_grad.increment_by(1)
         counts.step.increment_completed()
         logged = trainer._logger_connector
-        logged._callback_metrics[name], logged._progress_bar_metrics[name] = loss, loss.item()
+        logged._callback_metrics[name] = loss
+        if loss.is_cpu:  # On a GPU this would be a wait.
+            logged._progress_bar_metrics[name] = loss.item()
         if (key := f"training_step.{name}") in self._results:  # Those two are refreshed from this.
             self._results.update_metrics(key, loss, 1)
         return loss
 
 
-def step_directly(trainer: Trainer, stock: type[LightningModule], step: WholeStep, name: str, stack: ExitStack) -> None:
-    """Until `stack` closes, use `step` in the place of the hooks of a `stock` module, if that changes nothing.
+def may_step_directly(trainer: Trainer, stock: type[LightningModule]) -> bool:
+    """Whether nothing would notice if a `stock` module took its own steps, in the precision of the Trainer."""
+    return _is_plain(trainer) and not _is_watched(trainer, stock)
 
-    `name` is that under which its `training_step` logs the loss.
+
+def autocast_type(trainer: Trainer) -> torch.dtype | None:
+    return torch.bfloat16 if trainer.precision == "bf16-mixed" else None
+
+
+def step_directly(trainer: Trainer, step: WholeStep, catch_up: Callable[[], None], name: str, stack: ExitStack) -> None:
+    """Until `stack` closes, use `step` in the place of the module's hooks.
+
+    `catch_up` finishes any steps that it has put off. `name` is that under which `training_step` logs the loss.
     """
-    if _is_plain(trainer) and not _is_watched(trainer, stock):
-        loop = stack.enter_context(extended(trainer.fit_loop, "epoch_loop", DirectEpochLoop))
-        vars(loop)["whole_step"] = step, name
-        stack.callback(vars(loop).pop, "whole_step")
+    loop = stack.enter_context(extended(trainer.fit_loop, "epoch_loop", DirectEpochLoop))
+    for key, value in (("whole_step", (step, name)), ("catch_up", catch_up)):
+        vars(loop)[key] = value
+        stack.callback(vars(loop).pop, key)
 
 
 def hook_that_may_change_weights(trainer: Trainer, stock: type[LightningModule]) -> str | None:
@@ -113,8 +131,7 @@ def _is_plain(trainer: Trainer) -> bool:
     is_ours = type(strategy).__module__ == "lightning_kan.strategies.parameter_server"
     return (
         (is_ours or type(strategy) is SingleDeviceStrategy)
-        and strategy.root_device.type == "cpu"
-        and type(trainer.precision_plugin) is Precision
+        and type(trainer.precision_plugin) is (Precision if autocast_type(trainer) is None else MixedPrecision)
         and isinstance(vars(trainer)["profiler"], PassThroughProfiler)
         and type(loop).advance is _TrainingEpochLoop.advance
         and len(trainer.optimizers) == len(trainer.lr_scheduler_configs) == 1

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 
 
@@ -18,6 +18,14 @@ def early_stopping_by_hand(callback: EarlyStopping) -> Iterator[Callable[[Traine
     check = callback._run_early_stopping_check
     with _patched(callback, "_run_early_stopping_check", lambda trainer: None):
         yield check
+
+
+@contextmanager
+def validation_end_by_hand(callback: Callback) -> Iterator[Callable[[Trainer, LightningModule], None]]:
+    """Keep Lightning's own validation from calling a callback's `on_validation_end`, and yield that."""
+    hook = callback.on_validation_end
+    with _patched(callback, "on_validation_end", lambda trainer, module: None):
+        yield hook
 
 
 def before_transfers(trainer: Trainer, prepare: Callable[[Any], Any]) -> AbstractContextManager[None]:

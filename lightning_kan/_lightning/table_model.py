@@ -1,7 +1,7 @@
 """The base class of the models of a table: the KANs, Falkon and BoostedTrees."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,9 @@ from lightning_kan._core.criteria import criterion_for, one_against_rest
 from lightning_kan._core.files import is_path
 from lightning_kan._core.modes import evaluating
 from lightning_kan._core.protocols import ReadsTables, Task, internal
+from lightning_kan._core.shapley import Explanation, shapley_values
+from lightning_kan._core.thresholds import Curves, curves_of, thresholds_for
+from lightning_kan._lightning import tracking
 from lightning_kan._lightning.module import BaseModule
 from lightning_kan._lightning.trainer import datamodule
 from lightning_kan.data import DataError, TableDataModule
@@ -33,6 +36,8 @@ class TableModel(BaseModule, ReadsTables):
     """
 
     task: Task | None
+    _curves: Curves | None = None
+    _step_of_curves: int | None = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -51,6 +56,11 @@ class TableModel(BaseModule, ReadsTables):
         """The targets or classes, in the order of the outputs, if the model was fitted to a table."""
         return None if self.preprocessing is None else self.preprocessing.output_names
 
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage == "fit":
+            self._curves = None
+
     def _bind_table(self, *, fitting: bool) -> TableDataModule | None:
         """Return the Trainer's table, if it has one, with its task and preprocessing settled for this model."""
         if self._trainer is None or not isinstance(table := datamodule(self.trainer), TableDataModule):
@@ -60,10 +70,13 @@ class TableModel(BaseModule, ReadsTables):
 
     def _store_preprocessing(self, checkpoint: dict[str, Any]) -> None:
         stamp(checkpoint, self, preprocessing=None if self.preprocessing is None else self.preprocessing.state_dict())
+        if not self._is_training or self._step_of_curves == self.global_step:
+            stamp(checkpoint, self, **self.validation_notes())
 
     def _restore_preprocessing(self, checkpoint: dict[str, Any]) -> None:
         state = our_entry(checkpoint)["preprocessing"]
         self.preprocessing = None if state is None else Preprocessing.from_state_dict(state)
+        self.take_validation_notes({} if self._is_training else our_entry(checkpoint))
         if self.preprocessing is not None:
             self.task = self.preprocessing.task
         self._bind_table(fitting=False)
@@ -83,16 +96,84 @@ class TableModel(BaseModule, ReadsTables):
         """Predict for `x` or `(x, y)`, in float64 so that confident probabilities do not round into ties."""
         return self.inverse_link(self(batch if isinstance(batch, Tensor) else batch[0]).cpu().double())
 
+    def _encoded(self, rows: Any) -> Iterable[Tensor]:
+        self._check_is_fitted()
+        fitted = self.preprocessing
+        return [_as_matrix(rows)] if fitted is None else fitted.transform_chunks(fitted.open(rows))
+
     @torch.no_grad()
     def _predict(self, rows: Any) -> Tensor:
-        self._check_is_fitted()
-        fitted, scores = self.preprocessing, RowBuffer()
-        chunks = [_as_matrix(rows)] if fitted is None else fitted.transform_chunks(fitted.open(rows))
+        chunks, scores = self._encoded(rows), RowBuffer()
         with evaluating(self):
             for x in chunks:
                 for part in x.split(_PREDICTION_ROWS) if x.shape[0] > _PREDICTION_ROWS else [x]:
                     scores.add(self.predict_step(part.to(self.device, self._input_dtype)))
         return scores.all().clone()
+
+    # Decisions and reasons.
+
+    def threshold(self, *, precision: float | None = None, recall: float | None = None) -> float | Tensor:
+        """Return the probability from which flagging gave the validation rows this precision, or this recall.
+
+        Of several that do, it is the one with the most of the other figure. Several labels or classes get one each.
+        Raises ValueError if none does, or if these weights were never validated.
+        """
+        self._check_is_fitted()
+        if self.task == "regression":
+            raise ValueError(f"this {type(self).__name__} predicts numbers, which have no precision or recall")
+        if self._curves is None:
+            raise ValueError("these weights have no validation curve: use a run's best.ckpt, or call trainer.validate")
+        found = thresholds_for(self._curves, self.output_names, precision, recall)
+        return found.item() if len(found) == 1 else found
+
+    def explain(self, rows: Any, background: Any = None, permutations: int = 1) -> Explanation:
+        """Return what each of the table's columns adds to each row's logit, or predicted number: its Shapley value.
+
+        Args:
+            rows: Whatever the model predicts for.
+            background: The rows to compare with, each of which costs as much time. By default up to 32 that are made up
+                from the training columns' quantiles.
+            permutations: Random orders of the columns for each of those. Up to six columns need none, and are exact.
+        """
+        if not (isinstance(permutations, int) and permutations >= 1):
+            raise ValueError(f"permutations must be a whole number, at least 1; got {permutations!r}")
+        others = None if background is None else torch.cat([*self._encoded(background)])
+        return self.explain_encoded(self._encoded(rows), others, permutations)
+
+    @internal
+    @torch.no_grad()
+    def explain_encoded(
+        self, chunks: Iterable[Tensor], background: Tensor | None = None, permutations: int = 1
+    ) -> Explanation:
+        fitted = self.preprocessing
+        if (background := background if background is not None or fitted is None else fitted.background_rows) is None:
+            raise ValueError("this model holds no background rows: give a few dozen training rows as background")
+        names = [f"x{i}" for i in range(background.shape[1])] if fitted is None else [x.column for x in fitted.features]
+        owners = torch.arange(len(names)) if fitted is None else torch.from_numpy(fitted.owners)
+
+        def model(x: Tensor) -> Tensor:
+            return self(x.to(self.device, self._input_dtype)).reshape(len(x), -1).cpu().double()
+
+        with evaluating(self):
+            background = background.cpu()
+            values = torch.cat([shapley_values(model, x.cpu(), background, owners, permutations) for x in chunks])
+            base = model(background).mean(0).repeat(len(values), 1)
+        return Explanation(values.squeeze(2).numpy(), base.squeeze(1).numpy(), names)
+
+    def note_validation(self, outputs: Tensor, y: Tensor) -> None:
+        if self.task == "classification" and len(y):
+            self._curves = curves_of(self.inverse_link(outputs.double()), y)
+            self._step_of_curves = self.global_step
+
+    def validation_notes(self) -> dict[str, Any]:
+        return {} if self._curves is None else {"curves": self._curves}
+
+    def take_validation_notes(self, entries: dict[str, Any]) -> None:
+        self._curves, self._step_of_curves = entries.get("curves"), self.global_step
+
+    @property
+    def _is_training(self) -> bool:
+        return self._fitting and not self.trainer.state.stopped
 
     # The blocking evaluation pass.
 
@@ -121,6 +202,8 @@ class TableModel(BaseModule, ReadsTables):
         self._evaluated.add(torch.stack([outputs.cpu().double(), y.reshape(outputs.shape).cpu().double()], dim=-1))
 
     def _measure(self, prefix: str, outputs: Tensor, y: Tensor) -> dict[str, float]:
+        if prefix == "val":
+            self.note_validation(outputs, y)
         return criterion_for(self.task).measure(prefix, outputs, y, self.output_names)
 
     def _log_evaluation(self, prefix: str, loader: Any) -> None:
@@ -135,7 +218,10 @@ class TableModel(BaseModule, ReadsTables):
         on_the_bar = f"{prefix}/{criterion_for(self.task).name}"
         for name, value in self._measure(prefix, rows[..., 0], rows[..., 1]).items():
             # Every rank holds the same value. Saying so stops Lightning from advising `sync_dist` under `ddp`.
-            self.log(name, value, prog_bar=name == on_the_bar, sync_dist=in_step, reduce_fx="max")
+            logger = False if tracking.needs_own_name(self.trainer, name) else None
+            self.log(name, value, prog_bar=name == on_the_bar, logger=logger, sync_dist=in_step, reduce_fx="max")
+            if logger is False:
+                tracking.record_scores(self.trainer, {name: value}, max(self.global_step - 1, 0))
 
 
 def _as_matrix(rows: Any) -> Tensor:

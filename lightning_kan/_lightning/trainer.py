@@ -71,6 +71,17 @@ def is_at_last_batch(trainer: Trainer) -> bool:
     return ends_last_epoch or is_stopping or trainer.global_step == trainer.max_steps
 
 
+@contextmanager
+def at_epoch(trainer: Trainer, epoch: int) -> Iterator[None]:
+    """Have `current_epoch` be an earlier one."""
+    progress = vars(trainer.fit_loop.epoch_progress.current)
+    present, progress["completed"] = progress["completed"], epoch
+    try:
+        yield
+    finally:
+        progress["completed"] = present
+
+
 def is_fast_dev_run(trainer: Trainer) -> bool:
     return bool(vars(trainer)["fast_dev_run"])
 

@@ -2,21 +2,18 @@
 
 import logging
 import time
-from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import astuple, dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
-from lightning.pytorch.utilities import rank_zero_warn
-from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_kan._core.criteria import BY_AUPR, BY_RMSE, Criterion, criterion_for
 from lightning_kan._core.hyperparameters import as_builtins
 from lightning_kan._core.protocols import (
     BackgroundScoring,
-    Calibrated,
     Pacing,
     ReadsTables,
     ShardedSolver,
@@ -24,13 +21,12 @@ from lightning_kan._core.protocols import (
     internal,
     task_of,
 )
-from lightning_kan._lightning import zero
+from lightning_kan._lightning import tracking, zero
 from lightning_kan._lightning.loops import skip_validation
 from lightning_kan._lightning.patches import before_strategy_setup
 from lightning_kan._lightning.trainer import (
     async_worker,
     callbacks_of,
-    datamodule,
     has_validation_data,
     ranks_keep_in_step,
     seconds_between_validations,
@@ -38,9 +34,15 @@ from lightning_kan._lightning.trainer import (
     validation_loaders,
 )
 from lightning_kan.callbacks.evaluator import Evaluator
+from lightning_kan.callbacks.judge import Judge
 from lightning_kan.callbacks.keeper import CheckpointKeeper
-from lightning_kan.callbacks.monitors import Monitors, other_validation_metric_is_monitored, refuse_stock_checkpoints
-from lightning_kan.callbacks.scoring import Scorer, steady_loader
+from lightning_kan.callbacks.monitors import (
+    Listeners,
+    Monitors,
+    other_validation_metric_is_monitored,
+    refuse_stock_checkpoints,
+)
+from lightning_kan.callbacks.scoring import Scorer, Scores, sampled, steady_loader
 from lightning_kan.callbacks.snapshot import Snapshot, take_snapshot
 
 log = logging.getLogger(__name__)
@@ -79,10 +81,22 @@ class BackgroundScore(Callback, BackgroundScoring):
 
     _criterion: ClassVar[Criterion]
 
-    def __init__(self, loader: Any = None, *, every_n_steps: int | None = None, max_waiting: int = 4) -> None:
-        for name, count in (("every_n_steps", every_n_steps), ("max_waiting", max_waiting)):
+    def __init__(
+        self,
+        loader: Any = None,
+        *,
+        every_n_steps: int | None = None,
+        max_waiting: int = 4,
+        scores: Scores | None = None,
+        max_rows: int | None = 1_000_000,
+    ) -> None:
+        for name, count in (("every_n_steps", every_n_steps), ("max_waiting", max_waiting), ("max_rows", max_rows)):
             if count is not None and count < 1:
                 raise ValueError(f"{name} must be at least 1; got {count}")
+        self._scores, self._max_rows = scores, as_builtins(max_rows)
+        self._holds_best = False
+        self._judge: Judge | None = None
+        self._listeners: Listeners | None = None
         self.loader = loader
         self.every_n_steps: int | None = as_builtins(every_n_steps)
         self.max_waiting: int = as_builtins(max_waiting)
@@ -100,7 +114,7 @@ class BackgroundScore(Callback, BackgroundScoring):
         self._began = self._due_at = 0.0
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_scorer": None, "_undo": ExitStack()}
+        return vars(self) | {"_scorer": None, "_judge": None, "_undo": ExitStack()}
 
     @property
     @internal
@@ -112,6 +126,31 @@ class BackgroundScore(Callback, BackgroundScoring):
     def snapshot_scorer(self) -> Scorer | None:
         """On rank 0, during and after a fit: the copy of the module that is scored."""
         return self._scorer
+
+    @internal
+    def make_scorer(self, trainer: Trainer) -> Scorer:
+        return Scorer(trainer, self._scores, classifies=self._criterion == BY_AUPR)
+
+    @internal
+    def ranking_loader(self, trainer: Trainer) -> Any:
+        """Return the rows on which snapshots are scored."""
+        loader = self._whole_loader(trainer)
+        return loader if (sample := sampled(loader, self._max_rows)) is None else sample
+
+    @internal
+    def hold_best(self) -> None:
+        """Keep the best snapshot in memory, for `load_best`."""
+        self._holds_best = True
+
+    @internal
+    def load_best(self, module: LightningModule) -> tuple[float, int]:
+        """After a fit, give a module the best weights, and return their score and step."""
+        if self._judge is None or (best := self._judge.best) is None:
+            raise ValueError(f"no snapshot had a validation {self._criterion.title}")
+        module.load_state_dict(best.snapshot.weights)
+        if implements(module, ReadsTables):
+            module.take_validation_notes(best.notes)
+        return best.score, best.snapshot.step
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
@@ -126,10 +165,6 @@ class BackgroundScore(Callback, BackgroundScoring):
         if self.loader is None and not has_validation_data(trainer):
             raise ValueError(f"{name} has nothing to score: give fit a validation loader, or give it its own")
         refuse_stock_checkpoints(trainer, self._criterion)
-        for owner in filter(None, (pl_module, datamodule(trainer))):
-            for hook in ("on_before_batch_transfer", "on_after_batch_transfer"):
-                if is_overridden(hook, owner):
-                    rank_zero_warn(f"{name} scores module(x) on the loader's batches and does not call `{hook}`")
         self._scorer, self._keepers = None, []
         if zero.is_sharded(trainer) and trainer.is_global_zero:
             self._undo.enter_context(before_strategy_setup(trainer, lambda: self._copy_module(trainer)))
@@ -142,14 +177,18 @@ class BackgroundScore(Callback, BackgroundScoring):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._monitors = None if solver_answers_monitors(trainer) else Monitors(trainer, self._criterion, self._undo)
+        self._listeners = Listeners(trainer, self._criterion, self._undo)
         self._scored_version, self._batches, self._began = None, 0, time.perf_counter()
         self._due_at = self._began
         if trainer.is_global_zero:
             if not zero.is_sharded(trainer):
                 self._copy_module(trainer)
-            self._evaluator = Evaluator(self._work(trainer), self.max_waiting)
+            assert self._scorer is not None
+            sample = sampled(loader := self._whole_loader(trainer), self._max_rows)
+            self._judge = Judge(self._scorer, self._criterion, self._keepers, loader, sample, self._holds_best)
+            self._evaluator = Evaluator(partial(_result_of, self._judge), self.max_waiting)
 
-    def _validation_loader(self, trainer: Trainer) -> Any:
+    def _whole_loader(self, trainer: Trainer) -> Any:
         return steady_loader(validation_loaders(trainer) if self.loader is None else self.loader)
 
     def on_train_batch_end(
@@ -195,9 +234,14 @@ class BackgroundScore(Callback, BackgroundScoring):
             self._evaluator.take()  # Raises if the thread failed after the results just delivered.
             if self._evaluator.skipped:
                 log.info("Training outran the scoring, so %d snapshots were skipped.", self._evaluator.skipped)
-        if implements(pl_module, Calibrated):  # The last snapshot was of the module's own final weights.
-            fitted = {} if self._scorer is None else self._scorer.calibration()
-            trainer.lightning_module.load_state_dict(trainer.strategy.broadcast(fitted), strict=False)
+        if implements(pl_module, ReadsTables):  # The last snapshot was of the module's own final weights.
+            last = ({}, {}) if self._scorer is None else (self._scorer.calibration(), self._scorer.notes())
+            calibration, notes = trainer.strategy.broadcast(last)
+            pl_module.take_validation_notes(notes)
+            if calibration:
+                trainer.lightning_module.load_state_dict(calibration, strict=False)
+        if self._judge is not None:
+            self._judge.finish()
         self._clean_up()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -207,31 +251,7 @@ class BackgroundScore(Callback, BackgroundScoring):
         self._clean_up()
 
     def _copy_module(self, trainer: Trainer) -> None:
-        self._scorer = Scorer(trainer)
-
-    def _work(self, trainer: Trainer) -> Callable[[Snapshot], Result]:
-        """Return the work of the background thread, which touches neither the trainer nor the live module."""
-        scorer, criterion = self._scorer, self._criterion
-        loader, keepers = self._validation_loader(trainer), self._keepers
-        assert scorer is not None
-
-        def score(snapshot: Snapshot) -> Result:
-            with scorer.beside_training(snapshot.ready):
-                rows = scorer.calibrated_rows(snapshot.weights, loader)
-                metrics = criterion.measure("val", *rows, scorer.names)
-                # Easy rows reach an AUPR of 1 within a few steps, long before the probabilities are any good.
-                loss = (
-                    module.tie_breaking_loss(*rows)
-                    if keepers and implements(module := scorer.module, ReadsTables)
-                    else 0.0
-                )
-                for keeper in keepers:
-                    assert snapshot.checkpoint is not None
-                    snapshot.checkpoint["state_dict"].update(scorer.calibration())
-                    keeper.keep(snapshot.checkpoint, criterion, metrics[criterion.monitor], loss)
-            return Result(snapshot.step, snapshot.epoch, snapshot.seconds, metrics)
-
-        return score
+        self._scorer = self.make_scorer(trainer)
 
     def _steps_between_snapshots(self, trainer: Trainer) -> int | None:
         if self.every_n_steps is not None or seconds_between_validations(trainer) is not None:
@@ -284,31 +304,39 @@ class BackgroundScore(Callback, BackgroundScoring):
             results = [Result(*news) for news in worker.take_news()]
         for result in results:
             self.results.append(result)
-            for logger in trainer.loggers if trainer.is_global_zero else ():
-                logger.log_metrics({**result.metrics, "epoch": result.epoch}, step=result.step)
-                logger.save()
+            tracking.record_scores(trainer, {**result.metrics, "epoch": result.epoch}, result.step, save=True)
             if self._monitors is not None:
                 self._monitors.deliver(result.metrics)
+            if self._listeners is not None:
+                self._listeners.deliver(result.metrics, result.epoch)
 
     def _clean_up(self) -> None:
         if self._evaluator is not None:
             self._evaluator.abandon(_SECONDS_TO_END_AFTER_AN_ERROR)
         self._undo.close()
-        self._evaluator = self._monitors = None
+        self._evaluator = self._monitors = self._listeners = None
+        self._judge = self._judge if self._holds_best else None
+
+
+def _result_of(judge: Judge, snapshot: Snapshot) -> Result:
+    return Result(snapshot.step, snapshot.epoch, snapshot.seconds, judge.score(snapshot))
 
 
 class BackgroundAUPR(BackgroundScore):
     """A callback that logs `val/aupr`, the area under the precision-recall curve, from a background thread.
 
     It scores `module(x)` on `(x, y)` batches. `y` is shaped (n) or (n, labels), like the scores, with NaN for no label;
-    or it holds the integer indices of three or more classes, whose logits are then shaped (n, classes). For several
-    labels or classes `val/aupr` is their mean, beside `val/aupr_micro` and `val/aupr/<name>`.
+    or it holds the integer indices of two or more classes, whose logits are then shaped (n, classes).
+    For several labels or classes `val/aupr` is their mean, beside `val/aupr_micro` and `val/aupr/<name>`.
 
     Args:
         loader: What to score. By default, the fit's validation loader.
         every_n_steps: Optimiser steps between snapshots. By default they follow the Trainer's `val_check_interval`
             and `check_val_every_n_epoch`, which is once an epoch. A solver has its own interval.
         max_waiting: Snapshots that may wait for the thread. When it falls further behind, the oldest is skipped.
+        scores: For any other batches or outputs: `scores(module, batch)` returns the batch's `(scores, labels)`. It
+            gets a copy of the module, and the batch on its device.
+        max_rows: With more rows, snapshots are scored on a fixed sample of so many, and `best.ckpt` in the end on all.
 
     Example:
         >>> import torch
@@ -334,6 +362,9 @@ class BackgroundRMSE(BackgroundScore):
         every_n_steps: Optimiser steps between snapshots. By default they follow the Trainer's `val_check_interval`
             and `check_val_every_n_epoch`, which is once an epoch. A solver has its own interval.
         max_waiting: Snapshots that may wait for the thread. When it falls further behind, the oldest is skipped.
+        scores: For any other batches or outputs: `scores(module, batch)` returns the batch's `(scores, labels)`. It
+            gets a copy of the module, and the batch on its device.
+        max_rows: With more rows, snapshots are scored on a fixed sample of so many, and `best.ckpt` in the end on all.
 
     Example:
         >>> import torch

@@ -72,7 +72,7 @@ class BestCheckpoint(Stamper, Checkpoint):
         min_score: A snapshot with a lower AUPR is not kept.
         save_last: Also keep the latest state, whatever its score, as `last.ckpt`. Ctrl-C, SIGTERM and SLURM's
             requeue signal write it too.
-        upload: Give the final `best.ckpt` to the Trainer's `WandbLogger`, if it has one, as an artifact.
+        upload: Give the final `best.ckpt` to the Trainer's W&B and MLflow loggers, as an artifact.
         every_n_seconds: The time between writes of `last.ckpt`, which a thread stores while training goes on. It is
             longer where a write takes longer, or where copying the state would take over a tenth of the fit.
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
@@ -16,7 +17,8 @@ from lightning_kan.callbacks.scoring import Scorer
 
 _MOST_VALUES = 1 << 21
 _ROWS_TO_DRAW_FROM, _ROWS_TO_SHUFFLE, _ROWS_IN_A_CURVE = 8192, 1024, 64
-_SHUFFLED, _SHOWN, _CURVES = 40, 20, 6
+_SHUFFLED, _CURVES = 40, 6
+_MOST_OUTPUTS = 1 << 16
 _POINTS, _CATEGORIES = 64, 12
 
 Model = Callable[[Tensor], Tensor]
@@ -24,16 +26,29 @@ Model = Callable[[Tensor], Tensor]
 
 class Effects(NamedTuple):
     importance: dict[str, float]
-    """Of the leading features, the largest first."""
+    """Of the features that were measured, the largest first."""
     unit: str
     curves: list[Curve]
     response: str
     output_names: list[str]
 
+    def tables(self) -> dict[str, pa.Table]:
+        """Return the importances, and the curves with a row for each point and a column for each output."""
+        means = np.concatenate([curve.means for curve in self.curves]).T
+        names = [self.response.replace(" ", "_")] if len(means) == 1 else [f"mean_{x}" for x in self.output_names]
+        points = {
+            "feature": [curve.name for curve in self.curves for _ in curve.places],
+            "value": [str(place) for curve in self.curves for place in curve.places],
+        }
+        return {
+            "importance": pa.table({"feature": [*self.importance], "importance": [*self.importance.values()]}),
+            "curves": pa.table(points | dict(zip(names, np.ascontiguousarray(means), strict=True))),
+        }
+
 
 def measure(scorer: Scorer, loader: Iterable[Any], *, probabilities: bool) -> Effects | None:
     """Return the features' effects, if `x` is a matrix of floats. With `probabilities`, the outputs are logits."""
-    if (rows := _some_rows(loader)) is None:
+    if scorer.scores is not None or (rows := _some_rows(scorer.batches(loader))) is None:
         return None
     x, y = rows
     fitted: Any = getattr(scorer.module, "preprocessing", None)
@@ -44,9 +59,11 @@ def measure(scorer: Scorer, loader: Iterable[Any], *, probabilities: bool) -> Ef
     )
 
     def model(x: Tensor) -> Tensor:
-        return scorer.outputs(x).reshape(len(x), -1).cpu().double()
+        found = scorer.outputs(x).reshape(len(x), -1).cpu().double()
+        return found.diff() if probabilities and (found.shape[1], y[0].numel()) == (2, 1) else found
 
-    few = x[:_ROWS_TO_SHUFFLE]
+    with torch.no_grad():  # With a thousand classes, a row costs many times as much.
+        few = x[: min(_ROWS_TO_SHUFFLE, max(_MOST_OUTPUTS // model(x[:2]).shape[1], 16))]
     candidates = _likely_to_matter(model, few, origins)
     with torch.no_grad():
         outputs = model(few)
@@ -57,10 +74,13 @@ def measure(scorer: Scorer, loader: Iterable[Any], *, probabilities: bool) -> Ef
         def predict(x: Tensor) -> Tensor:
             return model(x) if not probabilities else model(x).softmax(1) if exclusive else model(x).sigmoid()
 
-        curves = [_curve(predict, x, origin) for origin in leading[:_CURVES]]
+        curves = [
+            _curve(predict, x, few[: min(_ROWS_IN_A_CURVE, max(_MOST_OUTPUTS // 16 // outputs.shape[1], 8))], origin)
+            for origin in leading[:_CURVES]
+        ]
     names = scorer.names or [str(number) for number in range(outputs.shape[1])]
     unit, response = ("log-odds", "mean probability") if probabilities else ("prediction", "mean prediction")
-    return Effects({origin.name: changes[origin] for origin in leading[:_SHOWN]}, unit, curves, response, names)
+    return Effects({origin.name: changes[origin] for origin in leading}, unit, curves, response, names)
 
 
 def _some_rows(loader: Iterable[Any]) -> tuple[Tensor, Tensor] | None:
@@ -104,8 +124,8 @@ def _likely_to_matter(model: Model, x: Tensor, origins: list[Origin]) -> list[Or
     return looked_up + sorted(sloping, key=lambda origin: -float(sizes[origin]))[:_SHUFFLED]
 
 
-def _curve(predict: Model, x: Tensor, origin: Origin) -> Curve:
-    block, rows = x[:, origin.columns], x[:_ROWS_IN_A_CURVE]
+def _curve(predict: Model, x: Tensor, rows: Tensor, origin: Origin) -> Curve:
+    block = x[:, origin.columns]
     places: Any
     if origin.categories is not None:
         counts = block[:, 0].long().bincount() if origin.is_code else block.sum(0)

@@ -83,6 +83,14 @@ class CheckpointKeeper:
                 remove_file(beaten.path)
         self._write_last(checkpoint, precedence=1)
 
+    def correct_best(self, checkpoint: dict[str, Any], score: float) -> None:
+        """If this is the best file's checkpoint, write it again with its score on all rows."""
+        if self.kept and (best := self.kept[0]).step == checkpoint["global_step"] and best.sample_score is None:
+            checkpoint = _with_score(checkpoint, best.criterion, score, best.loss)
+            checkpoint[KEY]["sample_score"] = best.score
+            write_checkpoint(checkpoint, best.path)
+            self.kept[0] = best._replace(score=score, sample_score=best.score)
+
     def open_by_scores(self, resumed: PathName | None, step: int) -> None:
         """Take the folder over for a fit at `step`, and carry on from the scores that this run's files hold."""
         found = {path: read_score(path) for path in self._own_files()}

@@ -8,12 +8,12 @@ import sys
 from contextlib import ExitStack
 
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint, ProgressBar
 
 from lightning_kan._core.criteria import Criterion
-from lightning_kan._lightning.patches import early_stopping_by_hand
-from lightning_kan._lightning.trainer import monitored
+from lightning_kan._lightning.patches import early_stopping_by_hand, validation_end_by_hand
+from lightning_kan._lightning.trainer import at_epoch, callbacks, monitored
 
 
 def refuse_stock_checkpoints(trainer: Trainer, criterion: Criterion) -> None:
@@ -55,7 +55,7 @@ class Monitors:
     def deliver(self, metrics: dict[str, float]) -> None:
         trainer = self._trainer
         self._delivered += 1
-        trainer.callback_metrics.update({name: torch.tensor(x, dtype=torch.float64) for name, x in metrics.items()})
+        _show(trainer, metrics)
         trainer.progress_bar_metrics[self._monitor] = metrics[self._monitor]
         for config, frequency in self._plateaus:
             if config.monitor not in metrics:
@@ -64,3 +64,36 @@ class Monitors:
                 trainer.lightning_module.lr_scheduler_step(config.scheduler, trainer.callback_metrics[config.monitor])
         for check in self._checks:
             check(trainer)
+
+
+class Listeners:
+    """The other callbacks that have an `on_validation_end`, such as Optuna's. It is called once for each score.
+
+    Where Lightning validates too, only those that monitor the score are ours.
+    """
+
+    def __init__(self, trainer: Trainer, criterion: Criterion, stack: ExitStack) -> None:
+        self._trainer = trainer
+        self._hooks = [
+            stack.enter_context(validation_end_by_hand(callback))
+            for callback in callbacks(trainer)
+            if getattr(callback.on_validation_end, "__func__", None) is not Callback.on_validation_end
+            and not isinstance(callback, Checkpoint | EarlyStopping | ProgressBar)
+            and (not trainer.enable_validation or criterion.covers(_monitor_of(callback)))
+        ]
+
+    def deliver(self, metrics: dict[str, float], epoch: int) -> None:
+        """They see the epoch of the snapshot, under which they file its score."""
+        trainer = self._trainer
+        for hook in self._hooks:
+            _show(trainer, metrics)
+            with at_epoch(trainer, epoch):
+                hook(trainer, trainer.lightning_module)
+
+
+def _monitor_of(callback: Callback) -> str | None:
+    return name if isinstance(name := getattr(callback, "monitor", None), str) else None
+
+
+def _show(trainer: Trainer, metrics: dict[str, float]) -> None:
+    trainer.callback_metrics.update({name: torch.tensor(x, dtype=torch.float64) for name, x in metrics.items()})

@@ -11,6 +11,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_kan._core.buffers import count_rows
 from lightning_kan._core.scaling import JobReport, WorkerReport, shares_of_time, verdict
+from lightning_kan._lightning import tracking
 from lightning_kan._lightning.loops import time_fetches
 from lightning_kan._lightning.trainer import async_worker, callbacks, callbacks_of, ranks_keep_in_step
 from lightning_kan.callbacks.background import BackgroundScore
@@ -135,5 +136,5 @@ class ScalingReport(Callback):
                 figures = {"rows_per_second": worker.rows / worker.seconds["total"], "staleness": worker.staleness}
                 for name, value in (figures | shares_of_time(worker.seconds)).items():
                     metrics[f"worker{worker.rank}/{name}"] = value
-        for logger in trainer.loggers if metrics else ():
-            logger.log_metrics(metrics, step=trainer.global_step)
+        if metrics:
+            tracking.record_scores(trainer, metrics, trainer.global_step)

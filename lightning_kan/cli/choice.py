@@ -13,13 +13,14 @@ import yaml
 from lightning.pytorch import LightningDataModule, LightningModule
 
 from lightning_kan import solvers
-from lightning_kan._core.checkpoint import CheckpointError, class_path, find_best_checkpoint, our_entry, read_checkpoint
+from lightning_kan._core.checkpoint import CheckpointError, class_path, our_entry, read_checkpoint
 from lightning_kan._core.files import as_path, local_copy
 from lightning_kan.cli.parser import UsageError
 from lightning_kan.data import TableDataModule
+from lightning_kan.kan import FastKAN
 from lightning_kan.models import KANClassifier, KANRegressor
 from lightning_kan.runs.folder import RunFolder
-from lightning_kan.runs.warm_start import load_weights
+from lightning_kan.runs.warm_start import find_start, load_weights
 
 _PARSERS_OWN = ("help", "class_path", "dict_kwargs", "init_args")
 _SOLVERS = [kind for kind in vars(solvers).values() if isinstance(kind, type) and solvers.Solver in kind.__mro__[1:]]
@@ -68,7 +69,7 @@ def choose(arguments: list[str]) -> Choice:
         raise UsageError("--warm_start is for models trained by gradient; a solver resumes with --ckpt_path")
     path = resumed
     if path is None and given.get("warm_start") is not None:
-        path = find_best_checkpoint(str(given["warm_start"]))
+        path = None if isinstance(start := find_start(str(given["warm_start"])), FastKAN) else str(start)
     checkpoint = {} if path is None else read_checkpoint(path)
     stored = our_entry(checkpoint).get("class", "")
     if named is None:

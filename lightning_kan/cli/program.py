@@ -5,24 +5,28 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
+import torch
 from jsonargparse import Namespace
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
+from torch import Tensor
 
 from lightning_kan._core.checkpoint import CheckpointError, class_path, our_entry
 from lightning_kan._core.criteria import CRITERIA
 from lightning_kan._core.files import AnyPath
 from lightning_kan._core.hyperparameters import chosen_options, inherited_options
+from lightning_kan._core.table_files import open_scores, write_tables
+from lightning_kan._lightning.table_model import TableModel
 from lightning_kan._lightning.trainer import callbacks
 from lightning_kan.cli.choice import Choice
 from lightning_kan.cli.parser import Parser, UsageError, checked_output
-from lightning_kan.cli.scores_file import ScoresWriter, open_scores, write_tables
+from lightning_kan.cli.scores_file import ScoresWriter
 from lightning_kan.cli.usage import DESCRIPTIONS
 from lightning_kan.data import TableDataModule
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.models import KANClassifier
 from lightning_kan.runs.run import Run, SolverRun, with_default_strategy, with_progress
-from lightning_kan.runs.warm_start import load_weights
+from lightning_kan.runs.warm_start import load_weights, start_from
 from lightning_kan.solvers import Solver
 
 _PREDICTION_ROWS, _PREDICTION_VALUES = 4096, 1 << 21
@@ -69,11 +73,20 @@ class Program(LightningCLI):
                 "--warm_start",
                 type=str | None,
                 default=None,
-                help="A folder whose best checkpoint gives the first weights. The optimiser and epochs start afresh.",
+                help="The first weights: a folder's best checkpoint, a checkpoint, or a FastKAN's state dict.",
             )
+            again = "Fit again on all rows, for as many steps as were best, into refit.ckpt."
+            parser.add_argument("--refit", type=bool, default=False, help=again)
             parser.set_defaults(self._choice.resume_defaults)
         if command == "predict":
             parser.add_argument("--out", type=str, default="scores.csv", help="The CSV, Parquet or xlsx file to write.")
+            for name in ("precision", "recall"):
+                flags = f"Flag the rows from the threshold that gave the validation rows this {name}."
+                parser.add_argument(f"--{name}", type=float | None, default=None, help=flags)
+            parser.add_argument("--threshold", type=float | None, default=None, help="Flag the rows from this score.")
+            parser.add_argument(
+                "--reasons", type=int, default=0, help="How many leading columns to write for each row."
+            )
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         self.config = parser.parse_args(self._choice.arguments)
@@ -115,12 +128,16 @@ class Program(LightningCLI):
         options = {**self.config_init[self.subcommand]["trainer"], **kwargs}
         try:
             if self.subcommand == "fit":
+                if self._options["warm_start"] is not None and not self._checkpoint:
+                    start_from(self.model, self._options["warm_start"])
                 if isinstance(self.datamodule, TableDataModule):  # The task decides the callbacks.
                     if self._checkpoint:
                         _use_stored_preprocessing(self.datamodule, self._checkpoint)
                     self.datamodule.bind(self.model)
                 kind = SolverRun if isinstance(self.model, Solver) else Run
-                self._run = kind(self.model, self._options["out"], options, self._repeatable_config())
+                self._run = kind(
+                    self.model, self._options["out"], options, self._repeatable_config(), self._options["refit"]
+                )
                 return self._run.trainer
             # One process sees every row once and in order, whatever strategy trained the model.
             options |= {"strategy": "auto", "logger": options["logger"] or False, "enable_checkpointing": None}
@@ -168,11 +185,27 @@ class Program(LightningCLI):
         if datamodule.batch_size == self._subparsers["predict"].get_default("data.batch_size"):
             fitting = min(_PREDICTION_ROWS, _PREDICTION_VALUES // datamodule.preprocessing.width)
             datamodule.batch_size = max(datamodule.batch_size, fitting)
+        decisions = self._decisions(model)
         with open_scores(out) as write:
-            writer = ScoresWriter(write, datamodule.preprocessing.output_names, datamodule.row_ids())
+            writer = ScoresWriter(write, datamodule.preprocessing.output_names, datamodule.row_ids(), *decisions)
             callbacks(self.trainer).append(writer)
             self.trainer.predict(model, datamodule=datamodule, return_predictions=False)
         return writer.rows
+
+    def _decisions(self, model: LightningModule) -> tuple[Tensor | None, int]:
+        """Return the thresholds by which to flag rows, if any, and the number of reasons."""
+        asked = {name: x for name in ("precision", "recall", "threshold") if (x := self._options[name]) is not None}
+        if len(asked) > 1 or (reasons := self._options["reasons"]) < 0:
+            raise UsageError("give at most one of --precision, --recall and --threshold, and --reasons of 0 or more")
+        if (reasons or asked.keys() - {"threshold"}) and not isinstance(model, TableModel):
+            raise UsageError(
+                f"--precision, --recall and --reasons are for our models of a table, not {type(model).__name__}"
+            )
+        if not asked:
+            return None, reasons
+        levels = asked["threshold"] if "threshold" in asked else model.threshold(**asked)  # type: ignore[operator]
+        print("Flagging scores from", *(f"{x:.6g}" for x in torch.as_tensor(levels).reshape(-1).tolist()))
+        return torch.as_tensor(levels, dtype=torch.float64), reasons
 
     def _load(self, model: LightningModule, table: TableDataModule) -> None:
         """Load the weights and preprocessing. With `ckpt_path`, Lightning would also ask for the fit's callbacks."""
@@ -207,6 +240,8 @@ def _print_summary(summary: dict[str, Any]) -> None:
             if key in summary:
                 print(f"{title} {criterion.title}: {criterion.shown(summary[key])}")
     print(f"Checkpoint: {summary['best_checkpoint']}")
+    if "refit_checkpoint" in summary:
+        print(f"Refitted on all rows: {summary['refit_checkpoint']}")
 
 
 def _use_stored_preprocessing(table: TableDataModule, checkpoint: dict[str, Any]) -> None:
@@ -228,6 +263,8 @@ class SolverProgram(Program):
         self._assess(model, datamodule, "test")
 
     def _write_scores(self, model: Any, datamodule: Any, out: AnyPath) -> int:
+        if self._decisions(model)[0] is not None:
+            raise UsageError(f"--threshold is for the models of a table, not {type(model).__name__}")
         load_weights(model, self._checkpoint)
         return write_tables(out, model.predictions(datamodule))
 

@@ -1,8 +1,8 @@
 """`lightning-kan recommend`."""
 
+from lightning_kan._core.table_files import write_tables
 from lightning_kan.cli.choice import load_model
 from lightning_kan.cli.parser import UsageError, checked_output, parser_of
-from lightning_kan.cli.scores_file import write_tables
 from lightning_kan.data import InteractionsDataModule
 from lightning_kan.solvers.recommenders.base import Recommender
 

@@ -1,33 +1,38 @@
-"""The output of `lightning-kan predict`."""
+"""The columns that `lightning-kan predict` writes."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from lightning_kan._core.files import AnyPath, replacing
+from lightning_kan._core.table_files import Write
+from lightning_kan._lightning.table_model import TableModel
 
-Write = Callable[[pa.Table], None]
-
-_ROWS_AT_A_TIME, _CELLS_AT_A_TIME = 1 << 16, 1 << 20
-_ROWS_IN_A_SHEET = 1_048_576
-_FORMULA = r"^([\t\r]|[\s\pZ\v\x1c-\x1f\x85]*[-+=@])"
-_NUMBER = r"^ *[-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+_ROWS_AT_A_TIME = 1 << 16
 
 
 class ScoresWriter(Callback):
-    """A callback that writes scores as they come: any id, then `score`, or a column for each target or class."""
+    """A callback that writes scores as they come: any id, then `score`, or a column for each target or class.
 
-    def __init__(self, write: Write, target_names: list[str], ids: tuple[str, Iterator[str | None]] | None) -> None:
+    With `thresholds` (outputs), each score's flag follows. So do the `reasons` columns that moved a row's score most,
+    or for several outputs its highest score, and by how much.
+    """
+
+    def __init__(
+        self,
+        write: Write,
+        target_names: list[str],
+        ids: tuple[str, Iterator[str | None]] | None,
+        thresholds: Tensor | None = None,
+        reasons: int = 0,
+    ) -> None:
         self.rows = 0
-        self._write = write
+        self._write, self._ids, self._thresholds, self._reasons = write, ids, thresholds, reasons
         self._columns = ["score"] if len(target_names) == 1 else target_names
-        self._ids = ids
         self._waiting: list[pa.Table] = []
         self._written = 0
         if ids is not None and ids[0] in self._columns:
@@ -42,14 +47,21 @@ class ScoresWriter(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        scores = outputs.reshape(len(batch), -1)
+        scores = outputs.reshape(len(batch), -1).cpu().double()
         if scores.shape[1] != len(self._columns):
             raise ValueError(f"the model gave {scores.shape[1]} scores a row for {len(self._columns)} targets")
-        columns = dict(zip(self._columns, scores.cpu().double().T.contiguous().numpy(), strict=True))
+        columns: list[tuple[str, Any]] = [*zip(self._columns, scores.T.contiguous().numpy(), strict=True)]
         if self._ids is not None:
-            name, cells = self._ids
-            columns = {name: pa.array(islice(cells, len(scores)), pa.string()), **columns}
-        self._waiting.append(pa.table(columns))
+            columns.insert(0, (self._ids[0], pa.array(islice(self._ids[1], len(scores)), pa.string())))
+        if self._thresholds is not None:
+            names = ["flag"] if len(self._columns) == 1 else [f"flag_{name}" for name in self._columns]
+            columns += zip(names, (scores >= self._thresholds).T.char().contiguous().numpy(), strict=True)
+        if self._reasons:
+            assert isinstance(pl_module, TableModel)
+            columns += self._leading(pl_module, batch, scores.argmax(1).numpy())
+        if len(dict(columns)) < len(columns):
+            raise ValueError("the id column or a class has the name of a column of flags or reasons: rename it")
+        self._waiting.append(pa.table(dict(columns)))
         self.rows += len(scores)
         if self.rows - self._written >= _ROWS_AT_A_TIME:
             self._flush()
@@ -57,113 +69,14 @@ class ScoresWriter(Callback):
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._flush()
 
+    def _leading(self, model: TableModel, x: Tensor, outputs: np.ndarray) -> Iterator[tuple[str, Any]]:
+        found, rows = model.explain_encoded([x]), np.arange(len(x))
+        values = found.values.reshape(len(x), len(found.feature_names), -1)[rows, :, outputs]
+        for place, columns in enumerate(np.argsort(-abs(values), 1, kind="stable").T[: self._reasons], start=1):
+            yield f"reason_{place}", pa.array(found.feature_names).take(columns)
+            yield f"contribution_{place}", values[rows, columns]
+
     def _flush(self) -> None:
         if self._waiting:
             self._write(pa.concat_tables(self._waiting))
         self._waiting, self._written = [], self.rows
-
-
-def open_scores(path: AnyPath) -> AbstractContextManager[Write]:
-    """Yield what appends rows to a Parquet, xlsx or CSV file, by its suffix. The file appears only once it is whole."""
-    writers = {".csv": _csv, ".parquet": _parquet, ".pq": _parquet, ".xlsx": _workbook}
-    if path.suffix.lower() not in writers:
-        raise ValueError(f"'{path}' must end in .csv, .parquet or .xlsx")
-    return writers[path.suffix.lower()](path)
-
-
-def write_tables(path: AnyPath, tables: pa.Table | Iterable[pa.Table]) -> int:
-    """Write them as one file, and return its number of rows."""
-    rows = 0
-    with open_scores(path) as write:
-        for table in [tables] if isinstance(tables, pa.Table) else tables:
-            write(table)
-            rows += len(table)
-    return rows
-
-
-@contextmanager
-def _csv(path: AnyPath) -> Iterator[Write]:
-    with replacing(path) as file:
-
-        def write(table: pa.Table) -> None:
-            if file.tell() == 0:
-                file.write(_lines([pa.array([name]) for name in table.column_names]))
-            for batch in table.combine_chunks().to_batches(1 + _CELLS_AT_A_TIME // table.num_columns):
-                file.write(_lines(batch.columns))
-
-        yield write
-
-
-def _lines(columns: list[pa.Array]) -> pa.Buffer:
-    """Return rows as CSV. Arrow's own writer would quote all text or none."""
-    cells = [column.cast(pa.string()).fill_null("") for column in columns]
-    is_number = (pa.types.is_integer(column.type) or pa.types.is_floating(column.type) for column in columns)
-    texts, splits = [place for place, numeric in enumerate(is_number) if not numeric], pa.scalar(False)
-    for place in texts:
-        # Such a row's text is quoted, since a spreadsheet that splits at semicolons would find a formula within a cell.
-        splits = pc.or_(splits, pc.match_substring_regex(cells[place], r"[;\t\r]"))
-    for place in texts:
-        cell = _defused(cells[place])
-        quoted = pc.or_(splits, pc.match_substring_regex(cell, r'[,"\n]'))
-        cells[place] = _wrapped(pc.replace_substring(cell, '"', '""'), quoted, '"', '"')
-    rows = pc.binary_join_element_wise(*cells, ",")
-    rows = _wrapped(rows, pc.equal(rows, ""), '"', '"')  # A reader would skip an empty line.
-    lines = pa.ListArray.from_arrays([0, len(rows)], pc.binary_join_element_wise(rows, "\n", ""))
-    return pc.binary_join(lines, "")[0].as_buffer()
-
-
-def _defused(text: pa.Array) -> pa.Array:
-    """Put an apostrophe before what a spreadsheet would run as a formula, so that it stays text."""
-    runs = pc.and_not(pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _NUMBER))
-    return _wrapped(text, runs, "'", "")
-
-
-def _wrapped(text: pa.Array, chosen: pa.Array, before: str, after: str) -> pa.Array:
-    return pc.replace_with_mask(text, chosen, pc.binary_join_element_wise(before, text.filter(chosen), after, ""))
-
-
-@contextmanager
-def _parquet(path: AnyPath) -> Iterator[Write]:
-    import pyarrow.parquet as pq
-
-    with replacing(path) as file, ExitStack() as stack:
-        writers: list[Any] = []
-
-        def write(table: pa.Table) -> None:
-            if not writers:
-                writers.append(stack.enter_context(pq.ParquetWriter(file, table.schema)))
-            writers[0].write_table(table)
-
-        yield write
-
-
-@contextmanager
-def _workbook(path: AnyPath) -> Iterator[Write]:
-    from openpyxl import Workbook
-    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
-
-    book = Workbook(write_only=True)
-    sheet, rows = book.create_sheet("scores"), 0
-
-    def as_cell(value: Any) -> Any:
-        if not isinstance(value, str):
-            return value
-        if ILLEGAL_CHARACTERS_RE.search(value):
-            raise ValueError(f"a workbook cannot hold the control character in {value!r}: write CSV or Parquet")
-        cell = WriteOnlyCell(sheet, value)
-        cell.data_type = "s"
-        return cell
-
-    def write(table: pa.Table) -> None:
-        nonlocal rows
-        if rows + len(table) >= _ROWS_IN_A_SHEET:
-            raise ValueError(f"a sheet holds at most {_ROWS_IN_A_SHEET:,} rows: write CSV or Parquet")
-        if rows == 0:
-            sheet.append([*map(as_cell, table.column_names)])
-        for row in zip(*(column.to_pylist() for column in table.columns), strict=True):
-            sheet.append([*map(as_cell, row)])
-        rows += len(table)
-
-    yield write
-    with replacing(path) as file:
-        book.save(file)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, DistributedSampler, IterableDataset
 
+from lightning_kan._core.streams import uploaded
 from lightning_kan.data.encoding.sparse import EncodedSparse
+from lightning_kan.data.on_device import DeviceTable
 from lightning_kan.data.shards.encoding import EncodedShards
-from lightning_kan.data.shards.order import BlockOrder
+from lightning_kan.data.shards.order import BlockOrder, StratifiedOrder, block_for
 from lightning_kan.data.splits import folds_of
 
 Batch = Tensor | tuple[Tensor, ...]
@@ -28,21 +31,26 @@ class TableRows(Dataset[Batch]):
         rows: The int64 row numbers that belong to this set. With None, all do.
         weights: Its rows' weights (n), which make an item (x, y, weight).
         folded: Whether these are training rows that get their fold in the last column of x.
+        folds: Each of those rows' fold (n), where that is not left to chance.
     """
 
     def __init__(
         self,
-        x: Tensor | EncodedShards | EncodedSparse,
+        x: Tensor | EncodedShards | EncodedSparse | DeviceTable,
         y: Tensor | None = None,
         rows: Tensor | None = None,
         weights: Tensor | None = None,
         folded: bool = False,
+        folds: np.ndarray | None = None,
     ) -> None:
         self.x = x
         self.y = y
         self.rows = torch.arange(len(x)) if rows is None else rows
         self.weights = weights
-        self.folded = folded
+        self.folded, self.folds = folded, folds
+
+    def folds_at(self, places: np.ndarray) -> np.ndarray:
+        return folds_of(places) if self.folds is None else self.folds[places].astype(np.float32)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -57,12 +65,58 @@ class TableRows(Dataset[Batch]):
         rows = torch.from_numpy(self.rows.numpy()[places])
         parts = tuple(part.index_select(0, rows) for part in (self.x, self.y, self.weights) if part is not None)
         if self.folded:
-            parts[0].numpy()[:, -1] = folds_of(places)
+            parts[0].numpy()[:, -1] = self.folds_at(places)
         return parts[0] if self.y is None else parts
 
 
-class ShuffledBatches(Dataset[Batch]):
-    """Rows of shards as block-shuffled batches, indexed by (epoch, number).
+class NumberedBatches(Dataset[Batch]):
+    """Training rows as batches that are indexed by (epoch, number), so that no list of all the rows is ever drawn."""
+
+    def __init__(self, rows: TableRows, batch_size: int, seed: int) -> None:
+        self.rows, self._batch_size, self._seed = rows, batch_size, seed
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.rows) / self._batch_size)
+
+
+class StratifiedBatches(NumberedBatches):
+    """Batches that each have blocks of their own, from all over the table. A `DeviceTable` puts them on its device."""
+
+    def __init__(self, rows: TableRows, batch_size: int, seed: int) -> None:
+        super().__init__(rows, batch_size, seed)
+        stored = rows.x.x if isinstance(rows.x, DeviceTable) else rows.x
+        self._block = block_for(batch_size) if isinstance(stored, EncodedShards) else 1
+        self._order: tuple[int, StratifiedOrder] | None = None
+
+    def __getitem__(self, index: tuple[int, int]) -> Batch:
+        (epoch, number), (numbers, *others) = index, self._at_home
+        if self._order is None or self._order[0] != epoch:
+            seed = self._seed, epoch
+            self._order = epoch, StratifiedOrder(len(numbers), self._batch_size, self._block, seed, numbers.device)
+        rows = numbers.index_select(0, places := self._order[1].places(number))
+        x = self.rows.x.index_select(0, rows)
+        if self.rows.folded:
+            folds = (
+                torch.from_numpy(self.rows.folds_at(places.numpy()))
+                if places.is_cpu
+                else self._folds.index_select(0, places)
+            )
+            x[:, -1] = uploaded(folds, x.device)
+        return x, *(uploaded(part.index_select(0, rows), x.device) for part in others)
+
+    @cached_property
+    def _at_home(self) -> list[Tensor]:
+        """The rows' numbers, the labels and any weights, on the device that holds the table."""
+        home = self.rows.x.home if isinstance(self.rows.x, DeviceTable) else "cpu"
+        return [part.to(home) for part in (self.rows.rows, self.rows.y, self.rows.weights) if part is not None]
+
+    @cached_property
+    def _folds(self) -> Tensor:
+        return torch.from_numpy(self.rows.folds_at(np.arange(len(self.rows)))).to(self._at_home[0].device)
+
+
+class ShuffledBatches(NumberedBatches):
+    """Rows of shards as block-shuffled batches.
 
     Finding a batch's rows costs a third as much as reading them, so that is done for several batches at once, along
     with starting to read later ones from the disk.
@@ -70,17 +124,13 @@ class ShuffledBatches(Dataset[Batch]):
 
     def __init__(self, rows: TableRows, batch_size: int, seed: int) -> None:
         assert isinstance(rows.x, EncodedShards)
-        self.rows, self._x = rows, rows.x
-        self._batch_size = batch_size
-        self._seed = seed
+        super().__init__(rows, batch_size, seed)
+        self._x = rows.x
         self._order: tuple[int, BlockOrder] | None = None
         self._group: tuple[tuple[int, int], np.ndarray, list[tuple[Tensor, ...]]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_group": None}  # Its addresses mean nothing to another process.
-
-    def __len__(self) -> int:
-        return math.ceil(len(self.rows) / self._batch_size)
 
     def __getitem__(self, index: tuple[int, int]) -> Batch:
         epoch, (group, number) = index[0], divmod(index[1], _BATCHES_IN_A_GROUP)
@@ -103,14 +153,14 @@ class ShuffledBatches(Dataset[Batch]):
         chosen = rows[places := order.take(*span)]
         others = [part[torch.from_numpy(chosen)] for part in (self.rows.y, self.rows.weights) if part is not None]
         if self.rows.folded:
-            others.append(torch.from_numpy(folds_of(places)))
+            others.append(torch.from_numpy(self.rows.folds_at(places)))
         return records.addresses(chosen), [part.split(self._batch_size) for part in others]
 
 
 class BatchNumbers(DistributedSampler[Any]):
-    """The sampler of `ShuffledBatches`, in order. Lightning would reshuffle any other kind of sampler under `ddp`."""
+    """The sampler of `NumberedBatches`, in order. Lightning would reshuffle any other kind of sampler under `ddp`."""
 
-    def __init__(self, batches: ShuffledBatches, ranks: int, rank: int) -> None:
+    def __init__(self, batches: NumberedBatches, ranks: int, rank: int) -> None:
         super().__init__(batches, ranks, rank, shuffle=False)
 
     def __iter__(self) -> Iterator[tuple[int, int]]:

@@ -36,6 +36,10 @@ class Choices:
     csv: CsvOptions | None
     stream: bool | None
     merge_spellings: bool
+    group_column: str | int | None = None
+    time_column: str | int | None = None
+    all_rows: bool = False
+    """Whether the validation rows are trained on too."""
 
     def __post_init__(self) -> None:
         options = {name: value for name, value in vars(self).items() if np.isscalar(value) or name != "sample_weight"}
@@ -47,7 +51,9 @@ class Choices:
 
     def hints(self, fitted: Preprocessing | None) -> Hints:
         """What these options and the training table say about the file that is about to be read."""
-        asked = names_among([self.target, self.split_column, self.id_column, self.weight_column])
+        asked = names_among(
+            [self.target, self.split_column, self.id_column, self.weight_column, self.group_column, self.time_column]
+        )
         known = fitted.hints if fitted else Hints()
         return Hints([*known.names, *asked], known.fallback)
 

@@ -12,21 +12,36 @@ from torch import Tensor
 
 from lightning_kan._core.protocols import Encoding, Task
 from lightning_kan.data.columns import Choices, find_column, find_targets, labels_of_rows, read_weights, weightless_rows
+from lightning_kan.data.encoding.background import draw_background
+from lightning_kan.data.encoding.encoders import Numeric
 from lightning_kan.data.encoding.leakage import copies_of_labels, warn_of_leakage
 from lightning_kan.data.encoding.remarks import Merges, report_lost_labels
 from lightning_kan.data.encoding.sparse import EncodedSparse
 from lightning_kan.data.encoding.targets import BinaryTarget, NumericTarget, Target, fit_targets, infer_task
 from lightning_kan.data.errors import DataError, Refusals
+from lightning_kan.data.holdout import RowKeys, check_parts, cross_validation_parts, read_keys, with_held_rows
 from lightning_kan.data.io import Source, names_files, open_labels, open_source
 from lightning_kan.data.io.arrays import open_memory_labels
 from lightning_kan.data.io.cells import as_text
 from lightning_kan.data.io.shards import Column, StoredTable
 from lightning_kan.data.io.table import CsvOptions, Table
 from lightning_kan.data.preprocessing import Preprocessing
-from lightning_kan.data.shards.cache import cached_shards, is_large, storage_for
+from lightning_kan.data.shards.cache import cached_shards, is_large, shards_in_place, storage_for
 from lightning_kan.data.shards.convert import chosen_kinds
 from lightning_kan.data.shards.encoding import EncodedShards, with_missing_words
-from lightning_kan.data.splits import TEST, TRAIN, Split, SplitRecord, check_split, identify, read_parts, split_rows
+from lightning_kan.data.splits import (
+    TEST,
+    TRAIN,
+    VAL,
+    Split,
+    SplitRecord,
+    check_split,
+    identify,
+    read_parts,
+    split_rows,
+)
+
+_VALUES_SAMPLED = 1 << 19
 
 
 class Input:
@@ -46,6 +61,8 @@ class Input:
         self._weights: Table | None = None
         self._weightless: np.ndarray | None = None
         self._marks: tuple[str | None, np.ndarray | None] | None = None
+        self._keys: RowKeys | None = None
+        self._key_columns: tuple[str | None, str | None] | None = None
         self._identity: tuple[str, list[float]] | None = None
         self._split: tuple[SplitRecord, Split] | None = None
 
@@ -54,6 +71,9 @@ class Input:
         if self.is_encoded and not names_files(self._given):
             state |= {"_given": None, "_given_labels": None}
         return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_keys": RowKeys(), "_key_columns": (None, None)} | state)
 
     @property
     def is_encoded(self) -> bool:
@@ -85,11 +105,11 @@ class Input:
             merges=merges,
             refusals=refusals,
         )
-        excluded = {*ignored, column, id_column, weight_column}
+        excluded = {*ignored, column, id_column, weight_column, self._named_keys()[0]}
         if refusals:  # This raises, with any features that need a decision too.
             fit_features(np.arange(table.rows)[rows], excluded={*excluded, *map(table.find, names)})
         y = self._encode_labels(targets, labels, weighed, names)
-        split = split_rows(y, targets, self._parts_to_split(), choices.val_fraction, choices.seed)
+        split = self._split_rows(y, targets, choices.val_fraction, choices.seed)
         check_split(y, split, targets)
         if labels is not table:
             names = copies_of_labels(table, labels, names)
@@ -99,6 +119,8 @@ class Input:
         fitted.id_column, fitted.weight_column = id_column, weight_column
         self._x, self._y, self._identity, self.fitted = fitted.encoded(table), torch.from_numpy(y), None, fitted
         fitted.split = self.record()
+        rows = torch.from_numpy(split.train[:: 1 + len(split.train) * max(fitted.width, 1024) // _VALUES_SAMPLED])
+        fitted.background = draw_background(self._x.index_select(0, rows).numpy(), fitted.owners)
         if isinstance(targets[0], BinaryTarget):
             warn_of_leakage(self._sample(self._x), self._sample(self._y), fitted.feature_names)
         self._split, self._source, self._table = (fitted.split, split), None, None
@@ -111,17 +133,19 @@ class Input:
         self._choices = replace(self._choices, task=task)
         return task
 
-    def hold_out_test(self, fraction: float) -> None:
-        """Marks a stratified `fraction` of the training rows as test rows."""
+    def hold_out_test(self, share: float | tuple[int, int]) -> None:
+        """Marks test rows: a fraction of the training rows, or fold `number` of `count`."""
         labels, names = self._targets()
         (column, parts), choices = self.marks(), self._choices
         merges, task = Merges() if choices.merge_spellings else None, choices.task or "classification"
         targets = fit_targets(labels, names, slice(None), task, choices.positive_label, merges, refusals := Refusals())
         refusals.check()
         parts = np.full(labels.rows, TRAIN, np.int8) if parts is None else parts
-        candidates = np.where(parts == TRAIN, TRAIN, TEST)
-        held = split_rows(_encoded_labels(targets, labels, names), targets, candidates, fraction, choices.seed).val
-        parts[held] = TEST
+        y, keys = _encoded_labels(targets, labels, names), self.keys()
+        if isinstance(share, tuple):
+            parts = cross_validation_parts(y, targets, keys, *share, choices.seed)
+        else:
+            parts = with_held_rows(parts, TEST, y, targets, keys, share, choices.seed)
         self._marks, self._identity = (column, parts), None
 
     def marks(self) -> tuple[str | None, np.ndarray | None]:
@@ -132,6 +156,38 @@ class Input:
             column = self._split_column(table := self._open())
             self._marks = column, None if column is None else read_parts(table, column)
         return self._marks
+
+    def keys(self) -> RowKeys:
+        """Each row's group and time, where those are to be respected."""
+        if self._keys is None:
+            was_freed, names = self._table is None and self.is_encoded, self._named_keys()
+            self._keys = read_keys(self._open(), *names) if any(names) else RowKeys()
+            if was_freed:
+                self._source = self._table = None
+        return self._keys
+
+    def _named_keys(self) -> tuple[str | None, str | None]:
+        if self._key_columns is None:
+            self._key_columns = self._keys_in(self._open())
+        return self._key_columns
+
+    def _keys_in(self, table: Table) -> tuple[str | None, str | None]:
+        choices, known = self._choices, self.fitted.split if self.fitted else None
+        group = find_column(table, choices.group_column, known.group_column if known else None, "group_column")
+        return group, find_column(table, choices.time_column, known.time_column if known else None, "time_column")
+
+    def _split_rows(self, y: np.ndarray, targets: list[Target], fraction: float, seed: int) -> Split:
+        parts = self._parts_to_split()
+        if self._choices.all_rows and parts is not None:
+            return Split(np.flatnonzero((parts == TRAIN) | (parts == VAL)), np.empty(0, np.int64))
+        if not (keys := self.keys()).are_given:
+            return split_rows(y, targets, parts, fraction, seed)
+        if (marks := self.marks()[1]) is not None:
+            check_parts(marks, keys)
+        parts = np.full(len(y), TRAIN, np.int8) if parts is None else parts
+        if fraction and not (parts == VAL).any():
+            parts = with_held_rows(parts, VAL, y, targets, keys, fraction, seed)
+        return Split(np.flatnonzero(parts == TRAIN), np.flatnonzero((parts == VAL) & bool(fraction)))
 
     def features(self) -> Tensor | EncodedShards | EncodedSparse:
         if self._x is None:
@@ -144,6 +200,7 @@ class Input:
             labels, names = self._targets()
             weighed = self._weigh(labels, self._preprocessing.encoding)
             self._y = torch.from_numpy(self._encode_labels(self._preprocessing.targets, labels, weighed, names))
+            self._named_keys()
         x = self.features()
         self._source = self._table = None
         return x, self._y
@@ -164,7 +221,7 @@ class Input:
         assert self._y is not None
         (column, parts), choices, known = self.marks(), self._choices, self._preprocessing.split
         self._identity = self._identity or identify(self._sample(self.features()), self._y.numpy(), parts)
-        record = SplitRecord(column, choices.val_fraction, choices.seed, *self._identity)
+        record = SplitRecord(column, choices.val_fraction, choices.seed, *self._identity, *self._named_keys())
         same = known is not None and known.is_of_the_same_table_as(record)
         # Whether rows are held out at all follows from whether there is a validation table now.
         return known if known and same and bool(known.val_fraction) == bool(record.val_fraction) else record
@@ -172,7 +229,7 @@ class Input:
     def split_by(self, record: SplitRecord) -> Split:
         if self._split is None or self._split[0] != record:
             y = self.encoded()[1].numpy()
-            split = split_rows(y, self._preprocessing.targets, self._parts_to_split(), record.val_fraction, record.seed)
+            split = self._split_rows(y, self._preprocessing.targets, record.val_fraction, record.seed)
             self._split = record, split
         return self._split[1]
 
@@ -191,7 +248,7 @@ class Input:
             return None
         if source.converted or self._needs_converting:
             table = self._preprocessing.align(source.whole() if source.converted else next(source.chunks()))
-            chunks = source.chunks()
+            chunks: Iterator[Table] = source.chunks()
         else:  # The features come from the same reading.
             chunks = iter([table := self._open()])
         if (name := self._id_column(table)) is None:
@@ -227,12 +284,21 @@ class Input:
         source, stream = self._open_source(), self._choices.stream
         return bool(source.files) and (is_large(source, self._choices.max_categories) if stream is None else stream)
 
+    @property
+    def _wants_only_numbers(self) -> bool:
+        if self._csv is not None and self._csv.missing:
+            return False
+        if self.fitted is None:
+            return self._choices.text_columns in ((), [])
+        return all(isinstance(feature, Numeric) and feature.kind == "number" for feature in self.fitted.features)
+
     def _open(self) -> Table:
         if self._table is None:
             source = self._open_source()
             if self._needs_converting:
                 most, reuse = self._choices.max_categories, self.fitted is not None
-                source = open_source(cached_shards(source, self._storage, most, reuse=reuse))
+                lying = shards_in_place(source) if self._wants_only_numbers else None
+                source = open_source(lying or cached_shards(source, self._storage, most, reuse=reuse))
             table = with_missing_words(source.whole(), self._csv)
             self._table = self.fitted.align(table) if self.fitted else table
         return self._table
@@ -257,7 +323,8 @@ class Input:
         """The id column that the options or the fit name, or else the one that shards were converted with."""
         found = find_column(table, self._choices.id_column, self.fitted.id_column if self.fitted else None, "id_column")
         if found is None and isinstance(table, StoredTable):
-            return next((name for name in table.names if table.stored(name).kind == "id"), None)
+            keys = self._keys_in(table)
+            return next((name for name in table.names if table.stored(name).kind == "id" and name not in keys), None)
         return found
 
     def _weight_column(self, table: Table) -> str | None:
@@ -282,7 +349,9 @@ class Input:
             kinds[name] = Column(name, "number", offset=[0.0]) if regression else Column(name, "text")
         if marks := self._split_column(table):
             kinds[marks] = Column(marks, "text")
-        if key := self._id_column(table):
+        group, time = self._keys_in(table)
+        is_timed_alone = time in kinds and kinds[time].kind == "omitted"
+        for key in filter(None, (self._id_column(table), group, time if is_timed_alone else None)):
             kinds[key] = Column(key, "id")
         if weight := self._weight_column(table):
             kinds[weight] = Column(weight, "number", offset=[0.0])

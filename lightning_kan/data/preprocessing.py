@@ -14,6 +14,7 @@ from torch import Tensor
 from lightning_kan._core.explanations import Origin
 from lightning_kan._core.hyperparameters import as_builtins
 from lightning_kan._core.protocols import Encoding, Task
+from lightning_kan.data.encoding.background import read_background
 from lightning_kan.data.encoding.drift import DriftCheck, Profile
 from lightning_kan.data.encoding.encoders import Feature, Numeric, OneHot, Ordinal, Timestamp
 from lightning_kan.data.encoding.features import FeatureEncoder
@@ -48,9 +49,10 @@ class Preprocessing:
         csv: The options that it was read with, for where a later file is ambiguous.
         split: How the latest fit chose its validation rows.
         id_column, weight_column: The training table's columns of ids and of sample weights.
-        encoding: "standard", "robust" or "lookup", as the model that it was fitted for asks.
+        encoding: "standard", "robust", "lookup" or "raw", as the model that it was fitted for asks.
         standard: The encoders that any other module would get, where they differ from `features`.
         profiles: What each feature's training rows looked like, as JSON, by which to tell a table that has drifted.
+        background: The made-up rows against which scores are explained, as text.
 
     Example:
         >>> from lightning_kan import TableDataModule
@@ -70,6 +72,7 @@ class Preprocessing:
     encoding: Encoding = "standard"
     standard: list[Numeric | OneHot] | None = None
     profiles: str | None = field(default=None, compare=False, repr=False)
+    background: str | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def fit(
@@ -187,6 +190,17 @@ class Preprocessing:
         """The training table's column names and CSV options, as hints for reading another text file."""
         return Hints(self.columns if self.named else (), self.csv)
 
+    @cached_property
+    def owners(self) -> np.ndarray:
+        """The feature of each column of x. The fold, which is 0 in any row that is explained, goes with the last."""
+        sizes = [len(feature.names) for feature in self.features]
+        sizes[-1] += self._fold_columns
+        return np.repeat(np.arange(len(sizes)), sizes)
+
+    @property
+    def background_rows(self) -> Tensor | None:
+        return None if self.background is None else read_background(self.background, self.width)
+
     def origins(self) -> list[Origin]:
         """Each feature in the user's own terms, with its place in x. Each value of a vector counts as one."""
         found, start = [], 0
@@ -200,7 +214,7 @@ class Preprocessing:
         features: list[Feature] = [*(self.standard or self.features)]
         if any(isinstance(feature, Ordinal | Timestamp) for feature in features):
             return None
-        return replace(self, features=features, encoding="standard", standard=None, profiles=None)
+        return replace(self, features=features, encoding="standard", standard=None, profiles=None, background=None)
 
     def adopt(self, x: Tensor) -> Tensor:
         """Re-encodes x (n, width) if it is in the standard encoding, as from a data module with no model attached."""
@@ -215,7 +229,8 @@ class Preprocessing:
         return torch.from_numpy(recoded).to(x.device)
 
     def open(self, source: Any, csv: CsvOptions | None = None) -> Source:
-        return open_rows(source, self.options_for(csv), self.hints)
+        vectors = (each.column for each in self.features if isinstance(each, Numeric) and each.kind == "vector")
+        return open_rows(source, self.options_for(csv), self.hints, vectors)
 
     def options_for(self, csv: CsvOptions | None) -> CsvOptions | None:
         """The options with which to read another table: `csv`, with training's missing words unless it has its own."""
@@ -224,7 +239,7 @@ class Preprocessing:
         return replace(csv or CsvOptions(), missing=self.csv.missing)
 
     def transform(self, source: Any, csv: CsvOptions | None = None) -> Tensor:
-        """Encodes a file, a frame, an array or one record (a dict or Series) as float32 (n, width), in its row order.
+        """Encodes a file, a frame, an array, or records (dicts or a Series) as float32 (n, width), in its row order.
 
         Raises DataError for a missing column or an unreadable cell, and warns of columns that have drifted.
         """
@@ -346,6 +361,7 @@ class Preprocessing:
             "encoding": self.encoding,
             "standard": self.standard and _dump(self.standard),
             "profiles": self.profiles,
+            "background": self.background,
         }
 
     @classmethod
@@ -373,6 +389,7 @@ class Preprocessing:
             encoding=state.get("encoding", "standard"),
             standard=_load(state.get("standard") or []) or None,
             profiles=state.get("profiles"),
+            background=state.get("background"),
         )
 
 

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 _MOST_BINS, _ROWS_IN_A_BIN = 10, 50
 
 FOLDS = 8
-TRAIN, VAL, TEST = range(3)
+TRAIN, VAL, TEST, UNUSED = range(4)
 SPELLINGS = {
     **dict.fromkeys(("train", "training", "trn", "tr"), TRAIN),
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "development", "va"), VAL),
@@ -36,6 +36,8 @@ class SplitRecord:
     fingerprint: str
     sketch: list[float]
     """A few sums of features. They are not hashed, since shards round them in another way than memory does."""
+    group_column: str | None = None
+    time_column: str | None = None
 
     def is_of_the_same_table_as(self, other: "SplitRecord") -> bool:
         return self.fingerprint == other.fingerprint and np.allclose(self.sketch, other.sketch, rtol=0, atol=0.01)
@@ -71,14 +73,17 @@ def split_rows(y: np.ndarray, targets: list[Target], parts: np.ndarray | None, v
         return Split(train, np.empty(0, np.int64))
     if parts is not None and (parts == VAL).any():
         return Split(train, np.flatnonzero(parts == VAL))
-    strata = y if parts is None else y[train]
-    held = _hold_out(_quantile_bins(strata) if isinstance(targets[0], NumericTarget) else strata, val_fraction, seed)
+    held = hold_out(strata_of(y if parts is None else y[train], targets), val_fraction, seed)
     return Split(train[~held], train[held])
 
 
 def folds_of(places: np.ndarray) -> np.ndarray:
     """A fold from 1 to `FOLDS` for each of these places among the training rows. It follows no pattern in the table."""
     return (hashed(0, places) % FOLDS + 1).astype(np.float32)
+
+
+def strata_of(y: np.ndarray, targets: list[Target]) -> np.ndarray:
+    return _quantile_bins(y) if isinstance(targets[0], NumericTarget) else y
 
 
 def _quantile_bins(y: np.ndarray) -> np.ndarray:
@@ -89,7 +94,7 @@ def _quantile_bins(y: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(y), np.float32("nan"), classes.astype(np.float32))
 
 
-def _hold_out(y: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+def hold_out(y: np.ndarray, fraction: float, seed: int) -> np.ndarray:
     """A stratified mask (n) with `fraction` of each class of each label. The rarest class chooses first."""
     # NumPy promises RandomState's stream for all its versions, and a checkpoint must find the same rows years later.
     order = np.random.RandomState(seed).permutation(len(y))

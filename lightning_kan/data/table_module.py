@@ -1,17 +1,18 @@
 """The LightningDataModule for a table."""
 
+import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, get_args
+from typing import Any, Self, get_args
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningDataModule
+from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 from lightning_kan._core import quiet
 from lightning_kan._core.hyperparameters import as_builtins
@@ -25,11 +26,12 @@ from lightning_kan._core.protocols import (
     internal,
     task_of,
 )
-from lightning_kan.data.batches import Batch, BatchNumbers, ShuffledBatches, StreamedBatches, TableRows, collate
+from lightning_kan.data.batches import Batch, StreamedBatches, TableRows
+from lightning_kan.data.batching import USUAL_SIZE, Batching, loader_of
 from lightning_kan.data.columns import Choices, Labels, names_columns, plain_labels, plain_names
-from lightning_kan.data.encoding.sparse import EncodedSparse
 from lightning_kan.data.encoding.targets import NO_CLASS
 from lightning_kan.data.errors import DataError
+from lightning_kan.data.holdout import folds_by_keys
 from lightning_kan.data.inputs import Input
 from lightning_kan.data.io import names_files
 from lightning_kan.data.io.arrays import held_whole
@@ -53,7 +55,7 @@ class TableDataModule(LightningDataModule, SharedData):
         target: The column of labels, as a name, a position or a glob, or a list of those. From Python, also the
             labels themselves, shaped (n) or (n, labels). A fitted preprocessing supplies the default.
         split_column: A column that holds train, val or test. A fitted preprocessing supplies the default.
-        batch_size: The number of rows in a batch.
+        batch_size: The number of rows in a batch. With `device_batches`, a large table's default grows.
         task: "classification" or "regression". By default the model's own, or for a solver what the target holds.
         val_fraction: The share of the training rows to hold out, where no row is marked for validation.
         seed: Chooses those rows, and the order in which shards are read.
@@ -73,6 +75,12 @@ class TableDataModule(LightningDataModule, SharedData):
         stream: Whether to keep a file on disk, as shards in the cache folder. By default, one of over 512 MB is.
         merge_spellings: Whether categories and classes that differ only in case, padding or a number's form, such as
             1 and 1.0, are one. A fitted preprocessing keeps its own choice.
+        device_batches: Whether a fit's batches are shuffled and decoded on the device that trains, which keeps the
+            table if it fits. By default they are for our KANs on a GPU.
+        max_batch_size: The most to which the default `batch_size` then grows.
+        group_column: A column, such as a customer's id, none of whose groups may have rows in two parts of the split.
+            It is no feature.
+        time_column: A column of dates or numbers. The validation rows are then the latest.
 
     Example:
         >>> x = np.random.default_rng(0).normal(size=(200, 3))
@@ -105,12 +113,17 @@ class TableDataModule(LightningDataModule, SharedData):
         csv: CsvOptions | None = None,
         stream: bool | None = None,
         merge_spellings: bool = True,
+        device_batches: bool | None = None,
+        max_batch_size: int = 16384,
+        group_column: str | int | None = None,
+        time_column: str | int | None = None,
     ) -> None:
         super().__init__()
         path, val_path, test_path = map(plain_names, (path, val_path, test_path))
         target, sample_weight = plain_names(target, path), plain_names(sample_weight, path)
         for option, value, valid, wanted in (
             ("batch_size", batch_size, batch_size >= 1, "1 or more"),
+            ("max_batch_size", max_batch_size, max_batch_size >= USUAL_SIZE, f"{USUAL_SIZE} or more, or a batch_size"),
             ("task", task, task in (None, *get_args(Task)), "classification or regression"),
             ("val_fraction", val_fraction, 0 < val_fraction < 1, "a share between 0 and 1, such as 0.15"),
             ("seed", seed, 0 <= seed < 2**32, "a whole number from 0 to 2**32 - 1"),
@@ -127,6 +140,9 @@ class TableDataModule(LightningDataModule, SharedData):
             target, labels = None, target
         self.path, self.val_path, self.test_path = map(held_whole, (path, val_path, test_path))
         self.batch_size = as_builtins(batch_size)
+        self._device_batches, self._max_batch_size = device_batches, int(max_batch_size)
+        self._suits_a_device = False
+        self._batching = Batching()
         given = {"path": labels, "val_path": val_labels, "test_path": test_labels}
         self._labels = {option: plain_labels(its_labels) for option, its_labels in given.items()}
         self._choices = Choices(
@@ -144,6 +160,8 @@ class TableDataModule(LightningDataModule, SharedData):
             csv=csv,
             stream=stream,
             merge_spellings=merge_spellings,
+            group_column=group_column,
+            time_column=time_column,
         )
         self._preprocessing: Preprocessing | None = None
         self._encoding: Encoding = "standard"
@@ -151,7 +169,7 @@ class TableDataModule(LightningDataModule, SharedData):
         self._inputs: dict[str, Input] = {}
         self._training = False
         self._task = self._choices.task
-        self._test_fraction = 0.0
+        self._test_share: float | tuple[int, int] = 0.0
         self._undo = ExitStack()
 
     @property
@@ -176,11 +194,42 @@ class TableDataModule(LightningDataModule, SharedData):
         return parts is not None and bool((parts == TEST).any())
 
     @internal
+    def given_task(self) -> Task | None:
+        return self._task
+
+    @internal
     def hold_out_test(self, fraction: float) -> None:
-        """Make a seeded, stratified share of the training rows the test rows. Call it before anything is fitted."""
+        """Make a share of the training rows the test rows, as validation rows are chosen. Nothing may be fitted yet."""
         if self._preprocessing is not None or self.has_test_split:
             raise DataError("test rows can only be held out of a table that has none, before it is fitted")
-        self._test_fraction, self._inputs = fraction, {}
+        self._test_share, self._inputs = fraction, {}
+
+    @internal
+    def with_test_fold(self, number: int, count: int) -> Self:
+        """Return an unfitted copy whose test rows are fold `number` of `count`."""
+        if self.test_path is not None or self._choices.split_column is not None:
+            raise DataError("folds split the rows for themselves; leave out test_path and split_column")
+        (fold := self._unfitted())._test_share = number, count
+        return fold
+
+    @internal
+    def with_all_rows(self) -> Self:
+        """Return an unfitted copy that trains on the validation rows too, and so has none."""
+        if self.val_path is not None:
+            raise DataError("a refit cannot join val_path to the training rows; mark them in one table's split_column")
+        (whole := self._unfitted())._choices = replace(self._choices, val_fraction=0.0, all_rows=True)
+        return whole
+
+    def _unfitted(self) -> Self:
+        fresh: dict[str, Any] = {
+            "_preprocessing": None,
+            "_inputs": {},
+            "_undo": ExitStack(),
+            "_batching": Batching(),
+            "trainer": None,
+        }
+        vars(twin := object.__new__(type(self))).update(vars(self) | fresh)
+        return twin
 
     @internal
     def bind(self, module: object, *, fitting: bool = True) -> None:
@@ -196,6 +245,7 @@ class TableDataModule(LightningDataModule, SharedData):
         if request.preprocessing is not None:
             self.preprocessing = request.preprocessing
         self._encode_for(request.encoding)
+        self._suits_a_device = request.on_device
         task, present = request.task, self._choices.task if self._preprocessing is None else self._preprocessing.task
         if implements(module, ReadsTables):
             task = module.task = task or self._task or present or self._input().infer_task(self._encoding)
@@ -231,6 +281,17 @@ class TableDataModule(LightningDataModule, SharedData):
             self.bind(self.trainer.lightning_module, fitting=self._training)
             self._undo.close()
             self._undo.enter_context(quiet.ignoring(quiet.FEW_LOADER_WORKERS))
+            self._batching = Batching(self._device_for(self.trainer) if self._training else None)
+            self._undo.callback(self._batching.close)
+
+    def _device_for(self, trainer: Trainer) -> torch.device | None:
+        device = trainer.strategy.root_device
+        if (wanted := self._device_batches) is None:  # These hooks expect batches on the host.
+            hooks = itertools.product(
+                ("on_before_batch_transfer", "transfer_batch_to_device"), (self, trainer.lightning_module)
+            )
+            wanted = self._suits_a_device and device.type == "cuda" and not any(is_overridden(*each) for each in hooks)
+        return device if wanted else None
 
     def teardown(self, stage: str) -> None:
         self._undo.close()
@@ -241,12 +302,8 @@ class TableDataModule(LightningDataModule, SharedData):
     def train_dataloader(self) -> DataLoader[Batch]:
         """The training rows, shuffled."""
         rows = self.encoded_train_rows()
-        if isinstance(rows.x, Tensor | EncodedSparse):
-            return self._loader(rows, batch_size=self.batch_size, shuffle=True)
-        batches, trainer = ShuffledBatches(rows, self.batch_size, self._choices.seed), self.trainer
-        in_step = trainer is not None and torch.distributed.is_available() and torch.distributed.is_initialized()
-        ranks = (trainer.world_size, trainer.global_rank) if trainer is not None and in_step else (1, 0)
-        return self._loader(batches, batch_size=None, sampler=BatchNumbers(batches, *ranks))
+        sizes = self.batch_size, self._max_batch_size, self.preprocessing.width
+        return self._batching.training(self.trainer, rows, *sizes, self._choices.seed)
 
     @internal
     def encoded_train_rows(self) -> TableRows:
@@ -255,11 +312,13 @@ class TableDataModule(LightningDataModule, SharedData):
         table, train = self._fitted_input(), self._training_split().train
         rows = self._rows(table, train, table.weights(train))
         rows.folded = self.preprocessing.has_folds
+        if rows.folded and table.keys().are_given:
+            rows.folds = folds_by_keys(table.keys().of(train))
         return rows
 
     def val_dataloader(self) -> DataLoader[Batch]:
         """The validation rows. Outside a fit, all the rows of a new table that has no split column."""
-        return self._loader(self.encoded_val_rows(), batch_size=self.batch_size)
+        return self._batching.validation(self.trainer, self.encoded_val_rows(), self.batch_size)
 
     @internal
     def encoded_val_rows(self) -> TableRows:
@@ -285,7 +344,7 @@ class TableDataModule(LightningDataModule, SharedData):
 
     def test_dataloader(self) -> DataLoader[Batch]:
         """The test table, or the test rows, or every row where there is no split column."""
-        return self._loader(self.encoded_test_rows(), batch_size=self.batch_size)
+        return loader_of(self.trainer, self.encoded_test_rows(), batch_size=self.batch_size)
 
     @internal
     def encoded_test_rows(self) -> TableRows:
@@ -305,8 +364,8 @@ class TableDataModule(LightningDataModule, SharedData):
         """Every row, in input order, as x alone. With a fitted preprocessing it needs no target column."""
         table = self._fitted_input()
         if table.streams:
-            return self._loader(StreamedBatches(table.feature_chunks, self.batch_size), batch_size=None)
-        return self._loader(TableRows(table.features()), batch_size=self.batch_size)
+            return loader_of(self.trainer, StreamedBatches(table.feature_chunks, self.batch_size), batch_size=None)
+        return loader_of(self.trainer, TableRows(table.features()), batch_size=self.batch_size)
 
     @internal
     def raw_columns(self, option: str) -> tuple[Table, list[str]]:
@@ -319,13 +378,23 @@ class TableDataModule(LightningDataModule, SharedData):
         return self._fitted_input().ids()
 
     def state_dict(self) -> dict[str, Any]:
-        """The fitted preprocessing, if there is one yet."""
-        return {} if self._preprocessing is None else {"preprocessing": self._preprocessing.state_dict()}
+        """The fitted preprocessing, if there is one yet, and any order of batches that a resume must keep."""
+        state = {} if self._preprocessing is None else {"preprocessing": self._preprocessing.state_dict()}
+        return state | ({} if self._batching.stratified is None else {"stratified": [*self._batching.stratified]})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Installs the preprocessing that `state_dict` saved."""
         if "preprocessing" in state_dict:
             self.preprocessing = Preprocessing.from_state_dict(state_dict["preprocessing"])
+            self._batching.resume(state_dict.get("stratified"))
+
+    @internal
+    def resume_batches(self, checkpoint: dict[str, Any]) -> int | None:
+        """Take up a checkpoint's order of batches early. Return an epoch's number of them, if that has changed."""
+        earlier = self._batching.stratified
+        if state := checkpoint.get(type(self).__qualname__):
+            self._batching.resume(state.get("stratified"))
+        return None if self._batching.stratified == earlier else len(self.train_dataloader())
 
     def prepare_for_workers(self, module: object, checkpoint: dict[str, Any]) -> list[Tensor]:
         if is_overridden("prepare_data", self) or is_overridden("setup", self, TableDataModule):
@@ -339,21 +408,28 @@ class TableDataModule(LightningDataModule, SharedData):
 
     def __getstate__(self) -> dict[str, Any]:
         """Once a table is encoded, a copy carries the encoded tensors in place of the raw data."""
-        state = {**vars(self), "_labels": dict(self._labels), "_undo": ExitStack()}
+        state = {**vars(self), "_labels": dict(self._labels), "_undo": ExitStack(), "_batching": Batching()}
         for option, table in self._inputs.items():
             if table.is_encoded and not names_files(state[option]):
                 # For the other two, None would say that there is no such table.
                 state[option], state["_labels"][option] = None if option == "path" else (), None
         return state
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(
+            {"_device_batches": None, "_max_batch_size": USUAL_SIZE, "_batching": Batching(), "_test_share": 0.0}
+            | state
+        )
+
     def _input(self, option: str = "path") -> Input:
         if option not in self._inputs:
             choices = self._choices
             if option != "path":
                 choices = replace(choices, split_column=None, sample_weight=None, id_column=None)
+                choices = replace(choices, group_column=None, time_column=None)
             self._inputs[option] = Input(getattr(self, option), self._labels[option], choices, self._preprocessing)
-            if option == "path" and self._test_fraction:
-                self._inputs[option].hold_out_test(self._test_fraction)
+            if option == "path" and self._test_share:
+                self._inputs[option].hold_out_test(self._test_share)
         return self._inputs[option]
 
     def _fitted_input(self, option: str = "path") -> Input:
@@ -368,7 +444,7 @@ class TableDataModule(LightningDataModule, SharedData):
         if record != self.preprocessing.split:
             check_split(y, split, self.preprocessing.targets)
             self.preprocessing.split = record
-        if len(split.val) == 0 and self.val_path is None:
+        if len(split.val) == 0 and self.val_path is None and not self._choices.all_rows:
             check_validation(y[:0], self.preprocessing.targets)
         return split
 
@@ -376,7 +452,3 @@ class TableDataModule(LightningDataModule, SharedData):
         x, y = table.encoded()
         y = y.squeeze(1) if self.preprocessing.classes is None else y.squeeze(1).nan_to_num(NO_CLASS).long()
         return TableRows(x, y, None if rows is None else torch.from_numpy(rows), weights)
-
-    def _loader(self, dataset: Dataset[Any], **options: Any) -> DataLoader[Batch]:
-        on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
-        return DataLoader(dataset, collate_fn=collate, pin_memory=on_gpu, **options)

@@ -2,13 +2,14 @@
 
 import operator
 import os
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_kan.kan.cpu import ops as cpu_ops
 from lightning_kan.kan.operators import is_transformed
-from lightning_kan.kan.triton import choice, norm
+from lightning_kan.kan.triton import choice, compiled, norm
 from lightning_kan.kan.triton import ops as triton_ops
 
 NAMES = ("auto", "plain", "cpu", "triton")
@@ -24,13 +25,9 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
-def normalise(name: str, module: nn.LayerNorm, x: Tensor) -> Tensor:
-    """Return ``module(x)``, from a kernel where backend ``name`` has a faster one."""
-    if _goes_to_triton(name, x.device) and norm.suits(module, x) and not torch.jit.is_tracing():
-        parts = x, module.weight, module.bias
-        if _kernel_takes(*parts, on_triton=True) and choice.use_norm(x.device, x.shape[-1]):
-            return norm.layer_norm(*parts, module.eps)
-    return module(x)
+def can_fold(name: str, module: nn.LayerNorm, x: Tensor) -> bool:
+    """Whether :func:`run_kernel` may be given this LayerNorm of ``x`` to apply."""
+    return _goes_to_triton(name, x.device) and norm.suits(module, x)
 
 
 def run_kernel(
@@ -42,14 +39,19 @@ def run_kernel(
     spline_weight: Tensor,
     base_weight: Tensor | None,
     base_bias: Tensor | None,
+    folded: nn.LayerNorm | None = None,
 ) -> Tensor | None:
-    """Return :func:`lightning_kan.kan.plain.layer` with a SiLU from a kernel, or None if backend ``name`` has none."""
+    """Return :func:`lightning_kan.kan.plain.layer` with a SiLU from a kernel, or None if backend ``name`` has none.
+
+    ``z`` is still to go through a ``folded`` LayerNorm, and is then ``x`` itself.
+    """
     # An exported or traced graph has to run where this package is not installed.
     if name == "plain" or is_exporting() or grid.requires_grad:
         return None
     device = z.device
     on_triton = _goes_to_triton(name, device)
-    if not _kernel_takes(z, x, grid, spline_weight, base_weight, base_bias, on_triton=on_triton):
+    affine = () if folded is None else (folded.weight, folded.bias)
+    if not _kernel_takes(z, x, grid, spline_weight, base_weight, base_bias, *affine, on_triton=on_triton):
         return None
     if spline_weight.dim() != 2:  # A sharded model keeps an empty placeholder until the submodule itself is called.
         return None
@@ -60,20 +62,29 @@ def run_kernel(
     layer = rows, base_rows, grid, spacing, spline_weight, base_weight, base_bias
     dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else z.dtype
     if on_triton:
-        base = "none" if base_weight is None else "shared" if base_rows is None else "apart"
-        training = torch.is_grad_enabled() and (z.requires_grad or spline_weight.requires_grad)
-        # Under torch.compile, operator.index makes a constant of a size that is symbolic.
-        sizes = map(operator.index, (rows.shape[1], spline_weight.shape[0], grid.shape[0]))
-        if not choice.use_kernels(
-            name == "auto", device, dtype, choice.trial_rows(rows.shape[0]), *sizes, base, training
-        ):
+        arguments = layer if folded is None else (*layer, *affine, folded.eps)
+        if (y := _on_a_gpu(name == "auto", dtype, arguments, folded is not None)) is None:
             return None
-        y: Tensor = triton_ops.layer(*layer, dtype)
     elif name != "cpu" and spline_weight.numel() >= _MANY_WEIGHTS and rows.shape[0] < _FEW_ROWS:
         return None
     else:
         y = cpu_ops.layer(*layer).to(dtype)
     return y if is_matrix else y.view(*z.shape[:-1], y.shape[1])
+
+
+def _on_a_gpu(only_if_faster: bool, dtype: torch.dtype, layer: tuple[Any, ...], normed: bool) -> Tensor | None:
+    z, x, grid, _, spline_weight, base_weight, *_ = layer
+    if only_if_faster and torch.compiler.is_compiling():  # No trial can time what the compiler will make of plain.
+        return None
+    base = "none" if base_weight is None else "shared" if x is None else "apart"
+    training = torch.is_grad_enabled() and (z.requires_grad or spline_weight.requires_grad)
+    # Under torch.compile, operator.index makes a constant of a size that is symbolic.
+    sizes = map(operator.index, (z.shape[1], spline_weight.shape[0], grid.shape[0]))
+    shape = z.device, dtype, choice.trial_rows(z.shape[0]), *sizes, base, training, normed
+    way = choice.with_kernels if choice.use_kernels(only_if_faster, *shape) else choice.with_plain
+    if only_if_faster and training:
+        way = compiled.fastest(way, dtype, layer)
+    return None if way is choice.with_plain else way(dtype, *layer)
 
 
 def _goes_to_triton(name: str, device: torch.device) -> bool:

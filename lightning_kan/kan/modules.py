@@ -134,15 +134,21 @@ class FastKANLayer(nn.Module):
         if x.dim() == 0 or x.shape[-1] != self.input_dim:
             got = f"{x.shape[-1]} (shape {tuple(x.shape)})" if x.dim() else "a scalar"
             raise ValueError(f"this layer takes {self.input_dim} features in the last dimension, but got {got}")
-        z = backends.normalise(self.backend, self.layernorm, x) if use_layernorm and self.layernorm is not None else x
-        if self.backend != "plain" and self._has_stock_parts():
-            rbf = self.rbf
-            base = (self.base_linear.weight, self.base_linear.bias) if self.use_base_update else (None, None)
-            y = backends.run_kernel(self.backend, z, x, rbf.grid, rbf.denominator, self.spline_linear.weight, *base)
-            if y is not None:
-                return y
+        norm = self.layernorm if use_layernorm else None
+        has_kernel = self.backend != "plain" and self._has_stock_parts()
+        is_folded = has_kernel and norm is not None and backends.can_fold(self.backend, norm, x)
+        if is_folded and (y := self._by_kernel(x, x, norm)) is not None:
+            return y
+        z = x if norm is None else norm(x)
+        if has_kernel and not is_folded and (y := self._by_kernel(z, x, None)) is not None:
+            return y
         y = self.spline_linear(self.rbf(z).flatten(-2))
         return y + self.base_linear(self.base_activation(x)) if self.use_base_update else y
+
+    def _by_kernel(self, z: Tensor, x: Tensor, folded: nn.LayerNorm | None) -> Tensor | None:
+        rbf, spline = self.rbf, self.spline_linear.weight
+        base = (self.base_linear.weight, self.base_linear.bias) if self.use_base_update else (None, None)
+        return backends.run_kernel(self.backend, z, x, rbf.grid, rbf.denominator, spline, base[0], base[1], folded)
 
     def _has_stock_parts(self) -> bool:
         """Whether a kernel, which reads the submodules' weights and never calls them, would compute what they do."""

@@ -72,8 +72,7 @@ def register(
         z, x, grid, spline_weight, base_weight = ctx.saved_tensors
         needs = ctx.needs_input_grad
         arguments = (y_grad, z, x, grid, ctx.spacing, spline_weight, base_weight)
-        # Gradients are on within a backward pass only when it is to be differentiated in its turn.
-        if torch.is_grad_enabled() or is_transformed(y_grad):
+        if is_to_be_differentiated(y_grad):
             z_grad, x_grad, spline_grad, base_grad = plain.layer_backward(*cast(arguments, spline_weight.dtype))
         else:
             wanted = [needs[0], needs[1], needs[4] or needs[5]]
@@ -149,6 +148,36 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     if grid.requires_grad:
         raise ValueError("the kernels give no gradient for the grid; use lightning_kan.kan.plain.layer to train it")
     ctx.save_for_backward(z, x, grid, spline_weight, base_weight)
+
+
+def keep(ctx: Any, arguments: Sequence[Any]) -> None:
+    """Save a function's arguments for its backward pass, tensors or not."""
+    ctx.save_for_backward(*(each if torch.is_tensor(each) else None for each in arguments))
+    ctx.others = [None if torch.is_tensor(each) else each for each in arguments]
+
+
+def kept(ctx: Any) -> list[Any]:
+    return [other if tensor is None else tensor for tensor, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
+
+
+def gradients_of(
+    function: Callable[..., Tensor], arguments: Sequence[Any], needs: Sequence[bool], y_grad: Tensor
+) -> list[Tensor | None]:
+    """Run a plain function again, and return the gradients of the arguments that need one, differentiably."""
+    places = [place for place, needed in enumerate(needs) if needed]
+
+    def of_those(*wanted: Tensor) -> Tensor:
+        given = dict(zip(places, wanted, strict=True))
+        return function(*(given.get(place, each) for place, each in enumerate(arguments)))
+
+    y, pull_back = torch.func.vjp(of_those, *(arguments[place] for place in places))[:2]
+    found = dict(zip(places, pull_back(y_grad.to(y.dtype)), strict=True))
+    return [*map(found.get, range(len(arguments)))]
+
+
+def is_to_be_differentiated(y_grad: Tensor) -> bool:
+    """Gradients are on within a backward pass only when it is to be differentiated in its turn."""
+    return torch.is_grad_enabled() or is_transformed(y_grad)
 
 
 def is_transformed(tensor: Tensor) -> bool:

@@ -1,5 +1,7 @@
 """The FastKAN layer in stock PyTorch operations: the specification of every other backend."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -29,6 +31,11 @@ def layer(
     if base_weight is None:
         return y
     return y + F.linear(F.silu(z if x is None else x), base_weight, base_bias)
+
+
+def normed_layer(z: Tensor, x: None, *rest: Any) -> Tensor:
+    """Return :func:`layer` with a LayerNorm of ``z`` for the Gaussians. Its weight, bias and epsilon come last."""
+    return layer(F.layer_norm(z, z.shape[-1:], *rest[-3:]), z, *rest[:-3])
 
 
 def layer_backward(

@@ -36,7 +36,8 @@ class KANClassifier(KANModule, Calibrated):
         num_classes: How many classes the indices from a loader stand for, if a sample of its rows may lack some.
         optimizer: "soap" or "adamw". By default the "tabular" recipe uses SOAP, unless DeepSpeed splits its weights.
         backend: The kernel: "auto", "plain", "cpu" or "triton".
-        cuda_graph: On a GPU, replay the forward and backward pass as one CUDA graph.
+        cuda_graph: On a GPU, replay the forward and backward pass as a CUDA graph in steps that Lightning takes too.
+        graph_steps: How many whole steps one CUDA graph holds, where no hook watches them. 0 makes no such graph.
 
     Example:
         >>> import lightning, torch, lightning_kan
@@ -66,6 +67,7 @@ class KANClassifier(KANModule, Calibrated):
         optimizer: Literal["soap", "adamw"] | None = None,
         backend: str = "auto",
         cuda_graph: bool = False,
+        graph_steps: int | None = None,
     ) -> None:
         super().__init__()
         self.calibration: Calibration | None = None

@@ -73,6 +73,7 @@ class Derived:
         thresholds: `(number, value)`.
         tallied, pairs: The categories, and pairs of them, that get target statistics.
         outputs: The outputs that those are of.
+        ordered: Whether the folds follow each other in time, so that a row's statistics come from earlier ones.
     """
 
     features: int
@@ -87,6 +88,7 @@ class Derived:
     tallied: list[int] = field(default_factory=list)
     pairs: list[tuple[int, int]] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)
+    ordered: bool = False
 
     @classmethod
     def from_stored(cls, state: dict[str, Any]) -> Self:
@@ -238,7 +240,7 @@ class DerivedColumns(nn.Module):
         slots = self.slots(codes).index_select(1, self.fixed["tallied"])
         if self.training and "folds" in self.tables:
             kept = torch.rand(len(x), FOLDS, device=x.device) < FOLDS_KEPT
-            kept &= self.folds(x)[:, None] != self.fixed["folds"]
+            kept &= (torch.gt if self.derived.ordered else torch.ne)(self.folds(x)[:, None], self.fixed["folds"])
             by_fold = nn.functional.embedding(slots, self.tables["folds"].flatten(1)).view(len(x), -1, FOLDS)
             with torch.autocast(x.device.type, enabled=False):
                 sums = (by_fold @ kept[:, :, None].float()).view(*slots.shape, -1)

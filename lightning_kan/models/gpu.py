@@ -11,11 +11,13 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
+from lightning_kan._core.streams import uploaded
 from lightning_kan._lightning.patches import before_transfers
 from lightning_kan._lightning.trainer import datamodule, steps_between_logs
 from lightning_kan.kan import GraphedStep
+from lightning_kan.models.step import loss_and_gradients
 
-_BATCHES_AHEAD = 3
+_BATCHES_AHEAD = 8  # Two launches of several steps.
 
 
 def prefetching(trainer: Trainer, check: Callable[[Any], None]) -> AbstractContextManager[None]:
@@ -25,39 +27,18 @@ def prefetching(trainer: Trainer, check: Callable[[Any], None]) -> AbstractConte
     """
     owners = filter(None, (trainer.lightning_module, datamodule(trainer)))
     hooked = any(is_overridden("transfer_batch_to_device", owner) for owner in owners)
-    copier = _Copier(trainer.lightning_module.device)
+    device, steps = trainer.lightning_module.device, deque[torch.cuda.Event]()
 
     def prepare(batch: Any) -> Any:
         if trainer.training:
             check(batch)
-        return batch if hooked else copier.transfer(batch)
+        # A host that ran ahead without limit would fill the memory with batches.
+        steps.append(torch.cuda.current_stream(device).record_event())
+        if len(steps) > _BATCHES_AHEAD:
+            steps.popleft().synchronize()
+        return batch if hooked else apply_to_collection(batch, Tensor, uploaded, device)
 
     return before_transfers(trainer, prepare)
-
-
-class _Copier:
-    def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device)
-        self._steps: deque[torch.cuda.Event] = deque()
-
-    def transfer(self, batch: Any) -> Any:
-        training = torch.cuda.current_stream(self._stream.device)
-        # A host that ran ahead without limit would fill the memory with batches.
-        self._steps.append(training.record_event())
-        if len(self._steps) > _BATCHES_AHEAD:
-            self._steps.popleft().synchronize()
-
-        def copy(tensor: Tensor) -> Tensor:
-            if not tensor.is_cpu:
-                return tensor.to(training.device)
-            with torch.cuda.stream(self._stream):
-                copied = tensor.pin_memory().to(training.device, non_blocking=True)
-            copied.record_stream(training)
-            return copied
-
-        batch = apply_to_collection(batch, Tensor, copy)
-        training.wait_stream(self._stream)
-        return batch
 
 
 class LateLoss:
@@ -108,12 +89,7 @@ class GraphedLoss:
         return result
 
     def _loss_and_gradients(self, scale: Tensor, x: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
-        # Leaves of its own keep the capture apart from the hooks and streams of the real parameters.
-        leaves = {name: weight.detach().requires_grad_() for name, weight in self._trained.items()}
-        loss = self._loss(torch.func.functional_call(self._network, leaves, (x,)), *rest)
-        with torch.autocast(x.device.type, enabled=False):
-            gradients = torch.autograd.grad(loss * scale, [*leaves.values()])
-        return loss.detach(), torch.cat([gradient.flatten() for gradient in gradients])
+        return loss_and_gradients(self._network, self._loss, self._trained, scale, x, *rest)
 
 
 class _Precomputed(torch.autograd.Function):

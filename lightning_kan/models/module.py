@@ -10,17 +10,22 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities import AttributeDict, rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_kan._core.checkpoint import CheckpointError, our_entry, stamp
 from lightning_kan._core.criteria import criterion_for
-from lightning_kan._core.hyperparameters import refuse_other_options
+from lightning_kan._core.hyperparameters import chosen_options, refuse_other_options
 from lightning_kan._core.protocols import Calibrated, TableRequest, Task, TunedForWorkers, implements, internal
 from lightning_kan._lightning import zero
-from lightning_kan._lightning.direct import hook_that_may_change_weights, step_directly
+from lightning_kan._lightning.direct import (
+    autocast_type,
+    hook_that_may_change_weights,
+    may_step_directly,
+    step_directly,
+)
 from lightning_kan._lightning.patches import batches_unrounded
 from lightning_kan._lightning.table_model import TableModel
 from lightning_kan._lightning.trainer import (
@@ -33,13 +38,14 @@ from lightning_kan._lightning.trainer import (
     trains_in_child_processes,
 )
 from lightning_kan.data import DataError, TableDataModule
-from lightning_kan.models import fused, gpu
+from lightning_kan.models import fused, gpu, published
 from lightning_kan.models.defaults import MOST_EPOCHS, defaults_for
 from lightning_kan.models.derived import DerivedColumns
 from lightning_kan.models.objectives import Objective, by_member
 from lightning_kan.models.options import KANOptions
 from lightning_kan.models.plan import Plan
 from lightning_kan.models.planning import Draft, TrainingData, plan_from_sample
+from lightning_kan.models.replay import ReplayedStep, can_replay
 from lightning_kan.models.sampling import sample_rows
 from lightning_kan.models.schedule import DefaultEarlyStopping, Schedule, doublings_in
 from lightning_kan.models.soap import as_adamw
@@ -61,6 +67,8 @@ class KANModule(TableModel, TunedForWorkers):
     _shape_options: ClassVar[tuple[str, ...]] = ("hidden", "recipe", "members", "num_grids")
     """The options that a checkpoint's weights depend on."""
     _objective: Objective
+    _replayed: ReplayedStep | None = None
+    _used: dict[str, Any] = {}  # noqa: RUF012
 
     def __init__(self) -> None:
         super().__init__()
@@ -74,19 +82,32 @@ class KANModule(TableModel, TunedForWorkers):
 
     def _forget_training(self) -> None:
         self._step: TrainingStep | None = None
+        self._replayed = None
         self._late_loss: gpu.LateLoss | None = None
         self._unaveraged: dict[str, Tensor] | None = None
         """Where the state dict is a checkpoint's moving average, the weights from which a resume goes on."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_step": None, "_late_loss": None, "_prefetching": ExitStack()}
+        self._catch_up()
+        return (
+            super().__getstate__() | dict.fromkeys(("_step", "_replayed", "_late_loss")) | {"_prefetching": ExitStack()}
+        )
+
+    def _catch_up(self) -> None:
+        """Bring the weights up to date, for whoever is about to read them."""
+        if self._replayed is not None:
+            self._replayed.catch_up()
+
+    def state_dict(self, *arguments: Any, **keywords: Any) -> Any:
+        self._catch_up()
+        return super().state_dict(*arguments, **keywords)
 
     @property
     def _options(self) -> KANOptions:
         return KANOptions.of(self.hparams)
 
     def _check_is_fitted(self) -> None:
-        if self.network is None:
+        if self.network is None or self._plan is None:
             raise RuntimeError(f"this {type(self).__name__} has no weights yet: fit it, or use load_from_checkpoint")
 
     @property
@@ -110,6 +131,7 @@ class KANModule(TableModel, TunedForWorkers):
 
     def forward(self, x: Tensor) -> Tensor:
         """Map `x` (..., features), as the training loader gave it, to (...) for one output, or (..., outputs)."""
+        self._catch_up()
         rows = as_input(network := self._network, self._adopted(x.reshape(-1, x.shape[-1])))
         outputs = self._head(by_member(fused.outputs(network, rows)).mean(1))
         return outputs.reshape(x.shape[:-1] if outputs.shape[1] == 1 else (*x.shape[:-1], outputs.shape[1]))
@@ -124,13 +146,40 @@ class KANModule(TableModel, TunedForWorkers):
 
     def table_request(self, *, fitting: bool) -> TableRequest:
         if self.preprocessing is not None:
-            return TableRequest(self.task, self.preprocessing.encoding, self.preprocessing)
+            return TableRequest(self.task, self.preprocessing.encoding, self.preprocessing, on_device=True)
         if self._plan is not None:
             raise DataError(
                 "this model was trained on a loader's own tensors, which a TableDataModule would rescale: "
                 "give it a DataLoader, or call predict_proba or predict"
             )
-        return TableRequest(self.task, "lookup" if self._options.recipe == "tabular" else "robust")
+        if self.network is not None:
+            return TableRequest(self.task, "raw", on_device=True)
+        return TableRequest(self.task, "lookup" if self._options.recipe == "tabular" else "robust", on_device=True)
+
+    @internal
+    def start_from_network(self, network: nn.Module) -> None:
+        """Have the next fit go on from a FastKAN that was trained elsewhere, and take the options that it settles."""
+        settled = published.options_of(network)
+        for name, value in chosen_options(type(self), {name: self.hparams[name] for name in settled}).items():
+            if value != settled[name]:
+                raise ValueError(f"the given FastKAN has {name}={settled[name]!r}, but the model has {value!r}")
+        replace(self._options, **settled).check()
+        self.hparams.update(settled)
+        self.network, self._plan, self.preprocessing = network, None, None
+
+    @property
+    def hparams_initial(self) -> Any:
+        """What Lightning gives the loggers. An option that follows the data has the value that it took, if known."""
+        if self._plan is None:
+            return super().hparams_initial
+        if self._fitting:
+            settings, is_soap = self.trainer.optimizers[0].defaults, self._optimizer_options.uses_soap
+            self._used = {"learning_rate": settings.get("lr"), "weight_decay": settings.get("weight_decay")}
+            self._used |= {"hidden": self._plan.widths[1:-1], "members": self._plan.members}
+            self._used["optimizer"] = "soap" if is_soap else "adamw"
+            self._used["dropout"] = self.network.dropout.p if isinstance(self.network, TabularKAN) else 0.0
+        options = {**super().hparams_initial, **self.hparams, **self._used}
+        return AttributeDict({name: value for name, value in options.items() if value is not None})
 
     def configure_callbacks(self) -> list[Callback]:
         added = super().configure_callbacks()
@@ -143,6 +192,8 @@ class KANModule(TableModel, TunedForWorkers):
     def setup(self, stage: str) -> None:
         super().setup(stage)
         self._forget_training()
+        if stage == TrainerFn.FITTING and self._plan is None and self.network is not None:
+            self.start_from_network(self.network)
         trainer, table = self.trainer, self._bind_table(fitting=stage == TrainerFn.FITTING)
         if stage == TrainerFn.FITTING:
             self._check_it_can_be_trained()
@@ -189,7 +240,12 @@ class KANModule(TableModel, TunedForWorkers):
             draft = plan_from_sample(sample, self._data, self._options) if speaks and sample is not None else None
             draft = trainer.strategy.broadcast(draft, speaker)
             assert draft is not None
-            self._build(draft._replace(batches=self._batches))
+            plan, weights = (
+                (draft.plan, None) if self.network is None else published.taken_over(draft.plan, self.network)
+            )
+            self._build(draft._replace(plan=plan, batches=self._batches))
+            if weights is not None:
+                self._network.load_state_dict(weights)
         elif sample is not None:
             wanted = self._plan.widths[0], 1 if self._plan.kind == "classes" else self._plan.widths[-1]
             if (given := (self._adopted(sample.x).shape[1], sample.y.shape[1])) != wanted:
@@ -255,8 +311,8 @@ class KANModule(TableModel, TunedForWorkers):
             self.start_average()
         assert self._step is not None
         options = self._options
-        if {*self.parameters()} == {*self._network.parameters()}:
-            step_directly(trainer, KANModule, self._take_step, "train/loss", self._undo)
+        if {*self.parameters()} == {*self._network.parameters()} and may_step_directly(trainer, KANModule):
+            self._step_directly(self._step)
         if self.device.type == "cuda":
             self._late_loss = gpu.LateLoss(trainer)
             self._undo.callback(self._prefetching.close)
@@ -268,6 +324,14 @@ class KANModule(TableModel, TunedForWorkers):
                     self._network, self._objective.loss, getattr(trainer, "scaler", None)
                 )
 
+    def _step_directly(self, step: TrainingStep) -> None:
+        steps, kind, products = self._options.graph_steps, self.device.type, autocast_type(self.trainer)
+        if (kind == "cuda" if steps is None else steps > 0) and can_replay(self._network):
+            self._replayed = ReplayedStep(step, steps, products)
+            self._undo.callback(self._replayed.catch_up)
+        if self._replayed is not None or (kind, products) == ("cpu", None):
+            step_directly(self.trainer, self._take_step, self._catch_up, "train/loss", self._undo)
+
     def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
         batch = x, *_ = self._adopted_batch(batch)
         loss = (self._step or TrainingStep(self._network, self._objective)).loss(batch)
@@ -278,9 +342,9 @@ class KANModule(TableModel, TunedForWorkers):
             self._late_loss.add(loss)
         return loss
 
-    def _take_step(self, batch: Sequence[Tensor], optimizer: Optimizer, then: Callable[[], None]) -> Tensor:
+    def _take_step(self, batch: Sequence[Tensor], optimizer: Optimizer, then: Callable[[], None] | None) -> Tensor:
         assert self._step is not None
-        return self._step.take(self._adopted_batch(batch), optimizer, self._steps_of_the_job, then)
+        return (self._replayed or self._step).take(self._adopted_batch(batch), optimizer, self._steps_of_the_job, then)
 
     def _adopted_batch(self, batch: Sequence[Tensor]) -> tuple[Tensor, ...]:
         x, *rest = batch
@@ -303,6 +367,7 @@ class KANModule(TableModel, TunedForWorkers):
         self._show_average(True)
 
     def _show_average(self, average: bool) -> None:
+        self._catch_up()
         if self._step is not None and self._step.average is not None:
             self._step.average.show(average)
 
@@ -317,6 +382,10 @@ class KANModule(TableModel, TunedForWorkers):
             self._derived.load_tables(self._derived.stored_tables)
 
     # Validating.
+
+    def on_validation_model_zero_grad(self) -> None:
+        self._catch_up()
+        super().on_validation_model_zero_grad()
 
     def on_validation_epoch_start(self) -> None:
         self._show_average(True)
@@ -370,6 +439,8 @@ class KANModule(TableModel, TunedForWorkers):
             self._derived.load_tables(entry["tables"])
         self._step, self._unaveraged = None, entry.get("unaveraged")
         if self._fitting:
+            if (table := self._bind_table(fitting=True)) is not None:
+                self._batches = table.resume_batches(checkpoint) or self._batches
             self._set_budget(doublings_in(checkpoint), at_least=checkpoint.get("epoch", 0))
             zero.keep_layers_whole(self.trainer, self)
             if self.trainer.state.status == TrainerStatus.RUNNING:

@@ -28,6 +28,7 @@ class KANOptions:
     optimizer: str | None = None
     backend: str = "auto"
     cuda_graph: bool = False
+    graph_steps: int | None = None
 
     @classmethod
     def of(cls, hparams: Mapping[str, Any]) -> Self:
@@ -46,7 +47,7 @@ class KANOptions:
             raise ValueError(f"recipe must be 'tabular' or 'fastkan'; got {self.recipe!r}")
         if self.optimizer not in (None, "soap", "adamw"):
             raise ValueError(f"optimizer must be 'soap' or 'adamw'; got {self.optimizer!r}")
-        for name, least in (("members", 1), ("num_classes", 2)):
+        for name, least in (("members", 1), ("num_classes", 2), ("graph_steps", 0)):
             if (count := vars(self)[name]) is not None and not (isinstance(count, int) and count >= least):
                 raise ValueError(f"{name} must be a whole number, at least {least}; got {count!r}")
         for name, limit in (("learning_rate", math.inf), ("weight_decay", math.inf), ("dropout", 1)):

@@ -41,6 +41,7 @@ class Plan:
         learned_levels: The rows of its table of weights for the levels of categories.
         signal: The share of the targets' variance that a short trial fit explained in held-out rows.
         rows: How many training rows it was planned on.
+        layers: For a FastKAN that was trained elsewhere, its further arguments.
     """
 
     kind: Kind
@@ -54,6 +55,7 @@ class Plan:
     learned_levels: int = 0
     signal: float = 0.5
     rows: int = 65536
+    layers: dict[str, Any] | None = None
 
     def stored(self) -> dict[str, Any]:
         return asdict(self)

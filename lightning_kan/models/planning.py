@@ -52,7 +52,7 @@ class Draft(NamedTuple):
         """Return the network, with new weights. Without `buffers` it is ready only for a checkpoint's."""
         plan, grids, backend = self.plan, options.num_grids, options.backend
         if plan.columns is None:
-            return FastKAN(plan.widths, num_grids=grids, backend=backend).to(dtype)
+            return FastKAN(plan.widths, num_grids=grids, backend=backend, **plan.layers or {}).to(dtype)
         dropout = self.defaults.dropout if options.dropout is None else options.dropout
         network = TabularKAN(plan, num_grids=grids, dropout=dropout, backend=backend).to(dtype)
         network.load_state_dict(self.buffers, strict=False)

@@ -11,7 +11,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Sequential
 
 from lightning_kan._core.internals import copy_loader
 from lightning_kan.data import DataError
-from lightning_kan.data.batches import ShuffledBatches
+from lightning_kan.data.batches import NumberedBatches
 
 _MOST_ROWS, _FEWEST_ROWS, _MOST_VALUES = 65536, 1024, 1 << 22
 
@@ -52,7 +52,7 @@ def all_rows(loading: Loading) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Yield x, y (n, targets) and the weights (n) of an epoch, many batches at a time. The order is always the same."""
     with _fixed_random_state():
         batches = _shuffled(loading())
-        if isinstance(shards := getattr(batches, "dataset", None), ShuffledBatches):  # The loader has one rank's share.
+        if isinstance(shards := getattr(batches, "dataset", None), NumberedBatches):  # The loader has one rank's share.
             batches = (shards[0, number] for number in range(len(shards)))
         held, values = [], 0
         for batch in batches:

@@ -35,6 +35,7 @@ _CELLS_AT_A_TIME = 1 << 17
 def choose_derived(x: Tensor, y: np.ndarray, numeric: bool, fitted: Preprocessing | None) -> Derived:
     """Choose what to derive from shuffled x (n, features) and y (n, outputs): 0 and 1 or z-scores, NaN for none."""
     derived, zeros, units = _layout(x, fitted)
+    derived = replace(derived, ordered=bool(fitted and fitted.split and fitted.split.time_column))
     known = np.nan_to_num(y)
     outputs = np.sort(np.argsort(-known.var(0), kind="stable")[:_MOST_OUTPUTS])
     x, y = x[:_MOST_ROWS], y[:_MOST_ROWS, outputs]

@@ -5,8 +5,8 @@ their eigenvectors to be cheap.
 """
 
 import math
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,14 @@ _COVARIANCES_TO_A_BASIS, _COVARIANCE_DECAY = 10, 0.95
 State = dict[str, Any]
 Programs = dict[tuple[int, ...], Step]
 """By the addresses of their tensors."""
+
+
+class Turn(NamedTuple):
+    """What one step does: its numbers, whether it adds to the covariances, and whether the bases are then renewed."""
+
+    scalars: Scalars
+    measures: bool
+    renews: bool
 
 
 class SOAP(torch.optim.AdamW):
@@ -89,29 +97,48 @@ class SOAP(torch.optim.AdamW):
                 state[COVARIANCES[side]] = state["exp_avg"].new_zeros([weight.shape[side]] * 2)
         return state
 
+    # A step in three parts, of which `move` alone works on the device, and can be replayed as a CUDA graph.
+
+    def is_steady(self, weights: Collection[Tensor]) -> bool:
+        """Whether these are all its weights, at the same step and with their first bases, so that no state is added."""
+        own = [weight for weight in self.param_groups[0]["params"] if weight.requires_grad]
+        states = [self.state.get(weight, {}) for weight in weights]
+        counts = {state["step"].item() if state else 0 for state in states}
+        is_whole = len(self.param_groups) == len(counts) == 1 and [*map(id, own)] == [*map(id, weights)]
+        has_bases = (
+            BASES[side] in state for weight, state in zip(own, states, strict=False) for side in _sides(weight)
+        )
+        return is_whole and min(counts) >= _FIRST_BASIS and all(has_bases)
+
+    def count_step(self, weights: Sequence[Tensor]) -> Turn:
+        count_up_each(counters := [self.state[weight]["step"] for weight in weights])
+        return _turn(self.param_groups[0], int(counters[0]))
+
+    @torch.no_grad()
+    def move(self, weights: list[Tensor], gradients: list[Tensor], scalars: Scalars, measures: bool | Tensor) -> None:
+        """The scalars may be tensors."""
+        for weight, gradient in zip(weights, gradients, strict=True):
+            _step(weight, gradient.to(_state_type(weight)), self.state[weight], scalars, measures)
+
+    @torch.no_grad()
+    def renew_bases(self, weights: Sequence[Tensor]) -> None:
+        for weight in weights:
+            if sides := _sides(weight):
+                momentum = _out_of_bases((state := self.state[weight])["exp_avg"], state)
+                for side in sides:
+                    self._renew_basis(state, side)
+                state["exp_avg"].copy_(_into_bases(momentum, state))
+
     def _update(self, group: dict[str, Any], step: int, weights: list[Tensor], earlier: Programs) -> None:
-        states = [self.state[weight] for weight in weights]
-        (beta1, beta2), rate = group["betas"], float(group["lr"])
-        beta2 **= (batches := group.get("batches", 1.0))
-        correction = math.sqrt(1 - beta2**step)
-        scaled = group["eps"] * correction, -rate * correction / (1 - beta1**step), 1 - rate * group["weight_decay"]
-        scalars = Scalars(beta1, beta2, *scaled, _COVARIANCE_DECAY)
-        interval = _steps_between_bases(step) // (2 if batches > 1 else 1)
-        measures = step <= _FIRST_BASIS or step % (interval // _COVARIANCES_TO_A_BASIS) == 0
+        states, (scalars, measures, renews) = [self.state[weight] for weight in weights], _turn(group, step)
         gradients = [weight.grad for weight in weights if weight.grad is not None]
         if (program := self._program(weights, states, earlier)) is not None and all(map(is_ordinary, gradients)):
             program(gradients, scalars, measures=measures)
             torch.autograd.graph.increment_version(weights)
         else:
-            for weight, gradient, state in zip(weights, gradients, states, strict=True):
-                _step(weight, gradient.to(_state_type(weight)), state, scalars, measures=measures)
-        if step == _FIRST_BASIS or step % interval == 0:
-            for weight, state in zip(weights, states, strict=True):
-                if sides := _sides(weight):
-                    momentum = _out_of_bases(state["exp_avg"], state)
-                    for side in sides:
-                        self._renew_basis(state, side)
-                    state["exp_avg"].copy_(_into_bases(momentum, state))
+            self.move(weights, gradients, scalars, measures)
+        if renews:
+            self.renew_bases(weights)
 
     def _program(self, weights: list[Tensor], states: list[State], earlier: Programs) -> Step | None:
         """Return the native step, if these tensors have one. It lasts until one of them is replaced."""
@@ -160,15 +187,27 @@ def as_adamw(state_dict: dict[str, Any]) -> dict[str, Any]:
     return state_dict | {"state": {key: plain(each) if each.keys() & COVARIANCES else each for key, each in states}}
 
 
-def _step(weight: Tensor, gradient: Tensor, state: State, scalars: Scalars, *, measures: bool) -> None:
+def _turn(group: dict[str, Any], step: int) -> Turn:
+    (beta1, beta2), rate = group["betas"], float(group["lr"])
+    beta2 **= (batches := group.get("batches", 1.0))
+    correction = math.sqrt(1 - beta2**step)
+    scaled = group["eps"] * correction, -rate * correction / (1 - beta1**step), 1 - rate * group["weight_decay"]
+    interval = _steps_between_bases(step) // (2 if batches > 1 else 1)
+    measures = step <= _FIRST_BASIS or step % (interval // _COVARIANCES_TO_A_BASIS) == 0
+    return Turn(
+        Scalars(beta1, beta2, *scaled, _COVARIANCE_DECAY), measures, step == _FIRST_BASIS or not step % interval
+    )
+
+
+def _step(weight: Tensor, gradient: Tensor, state: State, scalars: Scalars, measures: bool | Tensor) -> None:
     rotated = _into_bases(gradient, state)
     state["exp_avg"].lerp_(rotated, 1 - scalars.beta1)
-    state["exp_avg_sq"].mul_(scalars.beta2).addcmul_(rotated, rotated, value=1 - scalars.beta2)
+    state["exp_avg_sq"].lerp_(rotated.square(), 1 - scalars.beta2)
     change = _out_of_bases(state["exp_avg"] / state["exp_avg_sq"].sqrt().add_(scalars.eps), state)
-    weight.mul_(scalars.kept).add_(change, alpha=scalars.rate)
-    for side in _sides(weight) if measures else ():
-        rows = gradient.T if side else gradient
-        state[COVARIANCES[side]].addmm_(rows, rows.T, beta=scalars.covariance_decay)
+    weight.mul_(scalars.kept).add_(change.mul_(scalars.rate))
+    for side in () if measures is False else _sides(weight):
+        rows, covariance = gradient.T if side else gradient, state[COVARIANCES[side]]
+        covariance.mul_(1 - measures * (1 - scalars.covariance_decay)).addmm_(rows * measures, rows.T)
 
 
 def _steps_between_bases(step: int) -> int:

@@ -90,6 +90,24 @@ class TrainingStep:
             self.average.update(number)
 
 
+def loss_and_gradients(
+    network: nn.Module,
+    loss: Callable[..., Tensor],
+    trained: dict[str, nn.Parameter],
+    scale: Tensor | float,
+    x: Tensor,
+    *rest: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Return `loss(network(x), *rest)`, and `scale` times its gradients as one vector. A CUDA graph can hold it."""
+    # Leaves of its own keep the capture apart from the hooks and streams of the real parameters.
+    leaves = {name: weight.detach().requires_grad_() for name, weight in trained.items()}
+    with torch.enable_grad():
+        scaled = (value := loss(torch.func.functional_call(network, leaves, (x,)), *rest)) * scale
+    with torch.autocast(x.device.type, enabled=False):
+        gradients = torch.autograd.grad(scaled, [*leaves.values()])
+    return value.detach(), torch.cat([gradient.flatten() for gradient in gradients])
+
+
 def as_input(network: nn.Module, x: Tensor) -> Tensor:
     """Return x in the weights' type, but in at least float32 if it may hold a code or a day, which would be rounded."""
     dtype = next(network.parameters()).dtype  # DeepSpeed changes that without telling the module.
@@ -141,17 +159,33 @@ class WeightAverage:
         if resumed is not None:
             module.load_state_dict(resumed, strict=False)
 
-    @torch.no_grad()
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [*self._others.values()]
+
     def update(self, step: float) -> None:
         """Take in the weights after `step`, counted from 0. They stand for any steps that were left out too."""
+        if share := self.count_step(step):
+            self.move(share)
+
+    def count_step(self, step: float) -> float:
+        """Return the share of the average that the weights after `step` are to take."""
         if step <= self._latest:
-            return
+            return 0.0
         # One step keeps step / (step + windows) of the average, and the product over several telescopes to this.
         kept = math.prod((self._latest + each) / (step + each) for each in range(1, _WINDOWS + 1))
         self._latest = step
+        return 1 - kept
+
+    @torch.no_grad()
+    def move(self, share: float | Tensor) -> None:
         trained = [name for name, weight in self._weights.items() if weight.requires_grad]
         averages, weights = ([held[name] for name in trained] for held in (self._others, self._weights))
-        lerp_each(averages, weights, 1 - kept)
+        if isinstance(share, Tensor):
+            for average, weight in zip(averages, weights, strict=True):
+                average.lerp_(weight, share.to(average.dtype))
+        else:
+            lerp_each(averages, weights, share)
 
     @torch.no_grad()
     def show(self, average: bool) -> None:
@@ -160,7 +194,7 @@ class WeightAverage:
             for name, weight in self._weights.items():
                 earlier = weight.clone()
                 weight.copy_(self._others[name])
-                self._others[name] = earlier
+                self._others[name].copy_(earlier)
         self._shown = average
 
     def store(self, state_dict: dict[str, Any]) -> dict[str, Tensor]:

@@ -15,7 +15,7 @@ import pyarrow as pa
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_kan._core.checkpoint import BEST, LAST, checkpoints_in, run_of
+from lightning_kan._core.checkpoint import BEST, LAST, REFIT, checkpoints_in, run_of
 from lightning_kan._core.files import AnyPath, PathName, as_path, reaching, remove_partial_files, replacing, set_aside
 from lightning_kan._lightning.slurm import requeue_files
 from lightning_kan.callbacks.plots import PLOTS
@@ -40,11 +40,13 @@ class RunFolder:
         """Set an earlier run aside, unless the fit resumes it, and write the config. The folder must be locked."""
         for folder in (self.path, *self._existing(PLOTS)):
             remove_partial_files(folder)
-        earlier = self._existing(CONFIG, SUMMARY, PLOTS) | {*(requeue_files(self.path) if ckpt_path is None else ())}
+        earlier = self._existing(CONFIG, SUMMARY, PLOTS, REFIT) | {
+            *(requeue_files(self.path) if ckpt_path is None else ())
+        }
         if ckpt_path is None or not self._has_checkpoints_of(as_path(ckpt_path)):
             earlier |= {*checkpoints_in(self.path)} | self._existing(METRICS) | self._results()
         elif self._existing(METRICS):  # Or else only the checkpoints were brought here.
-            earlier = set()
+            earlier = self._existing(REFIT)
         if moved_to := set_aside(self.path, [*earlier]):
             log.info("Moved an earlier run to %s.", moved_to)
         with replacing(self.path / CONFIG, text=True) as file:

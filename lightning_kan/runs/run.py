@@ -10,7 +10,16 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelSummary, ProgressBar
 from lightning.pytorch.loggers import Logger
 
-from lightning_kan._core.checkpoint import BEST, LAST, read_any_checkpoint, score_in, stamp
+from lightning_kan._core.checkpoint import (
+    BEST,
+    LAST,
+    REFIT,
+    our_entry,
+    read_any_checkpoint,
+    score_in,
+    stamp,
+    write_checkpoint,
+)
 from lightning_kan._core.criteria import BY_AUPR, criterion_for
 from lightning_kan._core.files import AnyPath, PathName, reaching
 from lightning_kan._core.protocols import ReadsTables, implements, task_of
@@ -21,10 +30,11 @@ from lightning_kan.callbacks.background import BackgroundScore
 from lightning_kan.callbacks.plots import PLOTS
 from lightning_kan.callbacks.progress import ModelSize, Progress
 from lightning_kan.callbacks.scoring import Scorer
-from lightning_kan.callbacks.snapshot import Stamper
+from lightning_kan.callbacks.snapshot import Stamper, capture_checkpoint
 from lightning_kan.data import TableDataModule
 from lightning_kan.runs.folder import METRICS, RunFolder, RunLogger
 from lightning_kan.runs.lock import locked
+from lightning_kan.runs.refit import Refit
 from lightning_kan.solvers import Solver
 
 C = TypeVar("C", bound=Callback)
@@ -53,15 +63,23 @@ def with_progress(options: dict[str, Any]) -> dict[str, Any]:
 class Run:
     """One fit of `model` into `folder`. Our callbacks are added to `trainer_options` unless they are there.
 
-    `config` is the text of `config.yaml`.
+    `config` is the text of `config.yaml`. With `refit`, a second fit on all rows follows, into `refit.ckpt`.
     """
 
-    def __init__(self, model: LightningModule, folder: PathName, trainer_options: dict[str, Any], config: str) -> None:
+    def __init__(
+        self,
+        model: LightningModule,
+        folder: PathName,
+        trainer_options: dict[str, Any],
+        config: str,
+        refit: bool = False,
+    ) -> None:
         self.model = model
         """After `fit`, on rank 0, it holds the best weights. Under DeepSpeed it is then a whole copy."""
         self.folder = RunFolder(folder)
         self._background: BackgroundScore | None = None
         options = with_progress(with_default_strategy(trainer_options))
+        self._refit = Refit(options) if refit else None
         (callbacks := options["callbacks"]).insert(0, _OpenFolder(self.folder, config))
         if options.get("enable_model_summary") is not False and model.example_input_array is None:
             _find_or_add(callbacks, ModelSummary, ModelSize)
@@ -84,6 +102,8 @@ class Run:
             ValueError: No snapshot had a score, as when the validation rows hold no positive.
         """
         trainer = self.trainer
+        if self._refit is not None:
+            self._refit.check(self.model, fit_arguments.get("datamodule"), trainer)
         writes = trainer.is_global_zero and not is_fast_dev_run(trainer)
         with locked(self.folder.path) if writes else nullcontext() as check_lock:
             start: Any = slurm.choose_checkpoint(trainer, self._best_path.with_name(LAST), ckpt_path)
@@ -101,12 +121,32 @@ class Run:
             summary = self.folder.summary() or summary
         summary |= self._assess_best()
         self.folder.write_summary(summary)
+        if self._refit is not None and "best_step" in summary:
+            self.folder.write_summary(summary := summary | self._fit_again(self._refit, summary["best_step"]))
         tracking.record_summary(self.trainer, {name: value for name, value in summary.items() if name != "per_worker"})
         if criterion and summary[f"best_val_{criterion.name}"] is None:
             raise ValueError(
                 f"no snapshot was kept as the best: see {criterion.monitor} in {self.folder.path / METRICS}"
             )
         return summary
+
+    def _fit_again(self, refit: Refit, steps: int) -> dict[str, Any]:
+        table, path = datamodule(self.trainer), self.folder.path / REFIT
+        assert isinstance(table, TableDataModule)
+        assert self._background is not None
+        bar = {"enable_progress_bar": self.trainer.progress_bar_callback is not None}
+        self.model = refit(self.model, table := table.with_all_rows(), steps, **with_progress(bar))
+        write_checkpoint(capture_checkpoint(refit.trainer) or {}, path)
+        scored = self._test_score(self._background.make_scorer(refit.trainer), table)
+        return {"refit_checkpoint": str(path)} | {f"refit_{name}": score for name, score in scored.items()}
+
+    def _test_score(self, scorer: Scorer, table: object) -> dict[str, float]:
+        assert self._background is not None
+        if not (isinstance(table, TableDataModule) and table.has_test_split):
+            return {}
+        criterion = self._background.score_criterion
+        metrics = criterion.measure("test", *scorer.rows(table.test_dataloader()), None)
+        return {f"test_{criterion.name}": metrics[f"test/{criterion.name}"]}
 
     @property
     def _best_path(self) -> AnyPath:
@@ -142,16 +182,16 @@ class Run:
         summary = {f"best_val_{criterion.name}": best.score, "best_step": best.step, "best_checkpoint": str(path)}
         weights, table = checkpoint["state_dict"], datamodule(self.trainer)
         if scorer is None and not zero.is_sharded(self.trainer):  # It trained in another process, or not at all.
-            scorer = Scorer(self.trainer)
+            scorer = self._background.make_scorer(self.trainer)
         if scorer is not None:
             scorer.module.load_state_dict(weights)
-            if isinstance(table, TableDataModule) and table.has_test_split:
-                metrics = criterion.measure("test", *scorer.rows(table.test_dataloader()), None)
-                summary[f"test_{criterion.name}"] = metrics[f"test/{criterion.name}"]
+            summary |= self._test_score(scorer, table)
         if not zero.is_sharded(self.trainer):
             self.model.load_state_dict(weights)
         elif scorer is not None:
             self.model = scorer.module
+        if implements(model := self.model, ReadsTables):
+            model.take_validation_notes(our_entry(checkpoint))
         return summary
 
 
@@ -170,6 +210,9 @@ class _OpenFolder(Stamper):
         if trainer.is_global_zero and not is_fast_dev_run(trainer):
             self._folder.open(self._config, trainer.ckpt_path)
             tracking.record_config(trainer, self._options)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        tracking.finalize_early(trainer)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if "data" in self._options:

@@ -21,6 +21,7 @@ from lightning_kan._core.hyperparameters import MACHINE_OPTIONS, as_builtins, re
 from lightning_kan._core.precision import exact_products
 from lightning_kan._core.protocols import JobStrategy, ShardedSolver, implements, internal
 from lightning_kan._core.sizes import parse_bytes
+from lightning_kan._lightning import tracking
 from lightning_kan._lightning.loops import SolverFitLoop, install_solver_loop
 from lightning_kan._lightning.module import BaseModule
 from lightning_kan._lightning.trainer import (
@@ -340,8 +341,8 @@ class Solver(BaseModule, ShardedSolver):
         shown = metrics if is_monitored else logged
         trainer.callback_metrics.update({name: torch.tensor(x, dtype=torch.float64) for name, x in shown.items()})
         trainer.progress_bar_metrics.update(itertools.islice(shown.items(), 2))
-        for logger in trainer.loggers if logged and trainer.is_global_zero else ():
-            logger.log_metrics(logged, step=trainer.global_step)
+        if logged:
+            tracking.record_scores(trainer, logged, trainer.global_step)
 
     def _stop_if_done(self, driver: Driver) -> None:
         self.trainer.should_stop |= driver.record.ended_well or (driver.done and not has_limit(self.trainer))

@@ -148,6 +148,8 @@ class SupervisedSolver(Solver, TableModel):
 def measure(examples: Examples, outputs: Tensor) -> tuple[dict[str, float], float]:
     """Return the validation figures of the outputs (n, outputs) for all validation rows, and their merit."""
     assert examples.val.y is not None
+    if not len(examples.val):
+        return {}, np.nan
     fitted, y = examples.preprocessing, examples.val.y[examples.val.rows]
     criterion = criterion_for(fitted.task)
     rows = one_against_rest(outputs.cpu().squeeze(1), y)

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from lightning_kan.data.io import table, text
-from lightning_kan.data.shards import convert
+from lightning_kan.data.shards import writing
 
 
 @pytest.fixture
@@ -11,7 +11,7 @@ def small_pieces(monkeypatch):
     """Make a few hundred rows fill several chunks and shards."""
     monkeypatch.setattr(table, "CHUNK_VALUES", 16 * 37)
     monkeypatch.setattr(text, "CHUNK_CHARACTERS", 3000)
-    monkeypatch.setattr(convert, "SHARD_BYTES", 5000)
+    monkeypatch.setattr(writing, "SHARD_BYTES", 5000)
 
 
 @pytest.fixture

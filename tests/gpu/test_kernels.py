@@ -1,12 +1,13 @@
 """The Triton kernels against `plain`. `tests/kan/test_triton.py` runs this file under the interpreter."""
 
 import copy
+import functools
 
 import pytest
 import torch
 
-from lightning_kan.kan import FastKAN, FastKANLayer, backends, plain
-from lightning_kan.kan.triton import choice, norm, ops, tiles
+from lightning_kan.kan import FastKAN, FastKANLayer, plain
+from lightning_kan.kan.triton import choice, compiled, norm, ops, tiles
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
@@ -90,21 +91,44 @@ def test_a_network_takes_any_leading_shape_and_equals_plain(device, shape):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(("inputs", "wanted"), [(3, True), (70, False), (1100, True)])
-def test_the_norm_of_many_rows_equals_torchs_to_the_second_derivative(device, inputs, wanted, monkeypatch):
+@pytest.mark.parametrize(("inputs", "wanted", "base"), [(3, True, True), (70, False, True), (130, True, False)])
+def test_a_norm_in_the_kernels_equals_plain_to_the_second_derivative(device, inputs, wanted, base, monkeypatch):
     monkeypatch.setattr(norm, "MANY_ROWS", 40)
-    module, x = (
-        torch.nn.LayerNorm(inputs).to(device),
-        (torch.randn(45, inputs, device=device) + 5).requires_grad_(wanted),
-    )
-    torch.nn.init.normal_(module.weight)
-    leaves, z_grad, results = [x] * wanted + [*module.parameters()], torch.randn_like(x), []
-    for z in (ours := backends.normalise("triton", module, x), module(x)):
-        results.append([z, *torch.autograd.grad(z, leaves, z_grad, retain_graph=True)])
-        first = torch.autograd.grad(z.square().sum(), module.weight, create_graph=True)[0]
+    model = FastKANLayer(inputs, 5, num_grids=3, use_base_update=base, backend="triton").to(device)
+    x = (torch.randn(70, inputs, device=device) + 5).requires_grad_(wanted)
+    for weight in model.layernorm.parameters():
+        torch.nn.init.normal_(weight)
+    leaves, y_grad, results, kinds = [x] * wanted + trained(model), torch.randn(70, 5, device=device), [], []
+    for model.backend in ("triton", "plain"):
+        results.append([y := model(x), *torch.autograd.grad(y, leaves, y_grad, retain_graph=True)])
+        first = torch.autograd.grad(y.square().sum(), model.layernorm.weight, create_graph=True)[0]
         results[-1] += torch.autograd.grad(first.sum(), leaves)
-    assert type(ours.grad_fn).__name__ == "_LayerNormBackward"
-    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+        kinds.append(type(y.grad_fn).__name__)
+    assert kinds[0] == "_NormedLayerBackward"
+    assert choice.distance(*results) < 1e-4
+
+
+@pytest.mark.parametrize("is_faster", [True, False])
+def test_the_compiled_layer_is_taken_where_it_is_faster_and_can_be_differentiated_twice(device, is_faster, monkeypatch):
+    monkeypatch.setattr(compiled, "FEWEST_BASIS_VALUES", 0)
+    monkeypatch.setattr(compiled, "winners", {})
+    monkeypatch.setattr(compiled, "_last_met", {})
+    times = iter([1, 2] if is_faster else [2, 1])
+    monkeypatch.setattr(choice, "seconds", lambda *_: next(times))
+    if device.type == "cpu":
+        monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    arguments = tuple(layer(device, 33, 3, 2, 8, "apart"))
+    ways = [compiled.fastest(choice.with_plain, torch.float32, arguments) for _ in range(3)]
+    assert [way is not choice.with_plain for way in ways] == [False, is_faster, is_faster]
+    leaves, results = [each for each in arguments if torch.is_tensor(each) and each.requires_grad], []
+    for way in (ways[2], choice.with_plain):
+        loss = way(torch.float32, *arguments).square().sum()
+        results.append(
+            [gradient for _ in range(2) for gradient in torch.autograd.grad(loss, leaves, retain_graph=True)]
+        )
+        first = torch.autograd.grad(way(torch.float32, *arguments).square().sum(), leaves[0], create_graph=True)[0]
+        results[-1] += torch.autograd.grad(first.sum(), leaves)
+    assert choice.distance(*results) < 1e-4
 
 
 def trained(model):
@@ -156,10 +180,10 @@ def test_a_faulty_kernel_gives_way_to_plain_with_one_warning(device, fault, monk
 
 def test_it_compiles_as_one_graph_for_any_batch(device):
     model = FastKAN([5, 4, 3], backend="auto" if device.type == "cuda" else "triton").to(device)
-    compiled = torch.compile(model, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager")
+    whole = torch.compile(model, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager")
     for rows in (9, 12, 13):
         x = torch.randn(rows, 5, device=device)
-        results = [(y := each(x), *torch.autograd.grad(y.sum(), trained(model))) for each in (compiled, model)]
+        results = [(y := each(x), *torch.autograd.grad(y.sum(), trained(model))) for each in (whole, model)]
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
@@ -173,7 +197,7 @@ def test_the_compiled_graph_holds_the_kernels(device):
 
 
 def test_the_basis_never_reaches_memory_and_the_bits_repeat(gpu):
-    model, x = FastKANLayer(768, 64, use_layernorm=False).to(gpu), torch.randn(32768, 768, device=gpu)
+    model, x = FastKANLayer(768, 64, use_layernorm=False, backend="triton").to(gpu), torch.randn(32768, 768, device=gpu)
     results = []
     for _ in range(3):
         torch.cuda.reset_peak_memory_stats()

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_kan import FastKAN, KANClassifier, KANRegressor, TableDataModule, fit
 from lightning_kan.callbacks import BackgroundAUPR, BackgroundRMSE, BestCheckpoint
-from lightning_kan.data import DataError
+from lightning_kan.data import DataError, convert, on_device
 from lightning_kan.kan import GraphedStep
 from lightning_kan.metrics import average_precision
 from lightning_kan.strategies import KANDeepSpeedStrategy, ParameterServerStrategy
@@ -98,11 +98,43 @@ def test_a_graph_trains_as_the_same_steps_do_one_by_one(options):
 
     for graph in (False, True):
         torch.manual_seed(0)
-        model = KANClassifier(cuda_graph=graph, backend="triton", dropout=0.0, learning_rate=0.003)
+        model = KANClassifier(cuda_graph=graph, graph_steps=0, backend="triton", dropout=0.0, learning_rate=0.003)
         trainer(max_epochs=1, callbacks=[Watch()], **options).fit(model, table())
         outputs.append(model.predict_proba(rows(100, seed=1)[0]))
     assert captured == [False, True]
     torch.testing.assert_close(*outputs, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+def test_replayed_steps_train_as_lightnings_do(steps, recwarn):
+    outputs, captured = [], []
+
+    class Watch(L.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            captured.append(module._replayed is not None and module._replayed.whole_steps.is_captured)
+
+    for graph_steps in (0, steps):
+        torch.manual_seed(0)
+        model = KANClassifier(graph_steps=graph_steps, dropout=0.0, learning_rate=0.003)
+        trainer(max_epochs=2, callbacks=[Watch()]).fit(model, table())
+        outputs.append(model.predict_proba(rows(100, seed=1)[0]))
+    assert (captured[1], captured[3]) == (False, True)
+    assert not [each for each in recwarn if "graph" in str(each.message)]
+    torch.testing.assert_close(*outputs, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize(("room", "way"), [(0, "is streamed to cuda"), (1 << 30, "is kept on cuda")])
+def test_it_learns_from_shards_that_the_gpu_decodes(tmp_path, monkeypatch, caplog, room, way):
+    monkeypatch.setattr(on_device, "room_on", lambda device: room)
+    caplog.set_level("INFO", "lightning_kan")
+    x, distance = rows(4000)
+    order = distance.argsort()
+    convert(torch.cat([x, (distance < 0.3)[:, None]], 1)[order].numpy(), tmp_path / "shards", dtype="float16")
+    trainer().fit(model := KANClassifier(), TableDataModule(tmp_path / "shards", target=-1, batch_size=128))
+    assert way in caplog.text
+    assert "could not decode" not in caplog.text
+    x, distance = rows(1000, seed=1)
+    assert average_precision(model.predict_proba(x), distance < 0.3) > 0.8
 
 
 def test_a_whole_step_with_its_optimiser_replays(gpu):
@@ -197,7 +229,7 @@ def test_a_run_fills_its_folder_and_resumes(tmp_path):
     fit(train, val, out=tmp_path, devices=1, max_epochs=3)
     model = fit(train, val, out=tmp_path, devices=1, max_epochs=6, ckpt_path=tmp_path / "last.ckpt")
     summary = json.loads((tmp_path / "summary.json").read_text())
-    assert (summary["rows_seen"], len(list((tmp_path / "plots").iterdir()))) == (9000, 4)
+    assert (summary["rows_seen"], len(list((tmp_path / "plots").glob("*.png")))) == (9000, 4)
     x, distance = rows(500, 1)
     assert average_precision(model.predict_proba(x), distance < 0.3) == pytest.approx(
         summary["best_val_aupr"], abs=1e-3

@@ -62,12 +62,13 @@ def _absent_device(capability):
         triton.runtime.driver.set_active(earlier)
 
 
-def compile_pass(capability, kernel, products, tile, *, inputs=768, outputs=64, dtype=torch.bfloat16):
+def compile_pass(capability, kernel, products, tile, *, inputs=768, outputs=64, dtype=torch.bfloat16, normed=False):
     """Return the compiled main kernel of a pass, after compiling its helpers too."""
     dtype = dtype if products == "half" else torch.float32
     z, y_grad = torch.empty(512, inputs), torch.empty(512, outputs, dtype=dtype)
     weights = torch.empty(outputs, inputs * 8), torch.empty(outputs, inputs)
-    layer = launch.Layer(z, z, torch.empty(8), 0.5, *weights, dtype)
+    norm = launch.Norm(torch.empty(2, 512), *torch.empty(2, inputs)) if normed else launch.Norm()
+    layer = launch.Layer(z, z, torch.empty(8), 0.5, *weights, dtype, norm)
     arguments = {
         "forward": [torch.empty(outputs)],
         "input_gradient": [y_grad, z, z],

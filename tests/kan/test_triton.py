@@ -28,16 +28,16 @@ def test_the_device_tests_of_the_kernels_pass_under_the_interpreter():
     assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 20
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize(("capability", "normed"), [(80, False), (90, True)])
 @pytest.mark.parametrize(
     ("kernel", "products", "tile"),
     CHOICES,
     ids=lambda value: "-".join(map(str, value)) if isinstance(value, tuple) else value,
 )
-def test_each_tile_compiles_within_the_limits(capability, kernel, products, tile):
+def test_each_tile_compiles_within_the_limits(capability, normed, kernel, products, tile):
     from tests.kan import offline
 
-    found = offline.resources(offline.compile_pass(capability, kernel, products, tile))
+    found = offline.resources(offline.compile_pass(capability, kernel, products, tile, normed=normed))
     assert found.spilled_bytes == 0
     assert found.shared_bytes <= SHARED_BYTES
     instructions = set(re.findall(r"^\s*(?:@\S+ )?([a-z]\S+)", found.ptx, re.M))

@@ -73,12 +73,15 @@ def test_the_readmes_commands_learn():
 
 @as_a_user
 def test_the_readmes_program_learns_with_no_remark():
-    ((_, program),) = blocks(README, "python")
-    command = [sys.executable, "-c", f"{program}scores.numpy().tofile('scores')"]
+    (_, estimator), (_, program) = blocks(README, "python")
+    given = "import pandas; X = pandas.read_csv('new.csv'); y = pandas.read_csv('table.csv').label; X_new = X\n"
+    keep = "probabilities[:, 1].tofile('estimated'); scores.numpy().tofile('scores')"
+    command = [sys.executable, "-c", given + estimator + program + keep]
     done = subprocess.run(command, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stderr
     assert not re.search(r"\.py:\d+:(?! The `srun`)|Tip|TPU", done.stderr), done.stderr
-    assert average_precision_score(pd.read_csv("table.csv").label, np.fromfile("scores")) > 0.8
+    for name in ("estimated", "scores"):
+        assert average_precision_score(pd.read_csv("table.csv").label, np.fromfile(name)) > 0.8
 
 
 @as_a_user

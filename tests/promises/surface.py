@@ -24,7 +24,7 @@ from tests import toys
 
 LISTING = Path(__file__).with_name("public_api.txt")
 MODULES = ("", ".callbacks", ".data", ".export", ".kan", ".matrix", ".metrics", ".models", ".solvers", ".solvers.pet")
-MODULES += (".strategies",)
+MODULES += (".strategies", ".estimators")
 COMMANDS = ("fit", "validate", "test", "predict", "compare", "convert", "export", "join", "plan", "recommend")
 # Users are handed these, and never make one. Only these members are theirs.
 HANDED_OUT = {

@@ -17,6 +17,7 @@ from lightning_kan.data.encoding.drift import Profile
 from lightning_kan.data.encoding.encoders import Feature, Numeric, OneHot, Ordinal, Timestamp
 from lightning_kan.data.encoding.outliers import moments, without_outliers
 from lightning_kan.data.encoding.remarks import Merges
+from lightning_kan.data.encoding.scaling import CLIP
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.io.cells import Cells, category
 from lightning_kan.data.io.parsing import parse_numbers
@@ -106,6 +107,8 @@ def fit_feature(
             raise
         numbers, refused = None, True
     are_dates = numbers is not None and numbers[0].kind == "date"
+    if encoding == "raw":
+        return _as_it_is(name, None if is_text or are_dates else numbers)
     if numbers is not None and not is_text:
         return Fitted(_fit_numbers(*numbers, encoding), numbers[0], Profile.of_numbers(numbers[1], are_dates=are_dates))
     cells, counts, words = columns.tally(name)
@@ -132,6 +135,17 @@ def fit_feature(
             *(name, len(rows), quoted(commonest, 3)),
         )
     return Fitted(one_hot, standard, Profile.of_categories(rows, one_hot.categories, are_dates=are_dates))
+
+
+def _as_it_is(name: str, numbers: tuple[Numeric, np.ndarray] | None) -> Fitted:
+    if numbers is None or numbers[0].gaps or not (abs(numbers[1]) <= CLIP).all():
+        raise DataError(
+            f"column {name!r} must hold a number within ±{CLIP:,.0f} in every row, since the given FastKAN takes the "
+            "columns as they are; prepare it as for that network's own training, or list it in ignore_columns"
+        )
+    standard, sample = numbers
+    feature = replace(standard, mean=[0.0] * standard.size, scale=[1.0] * standard.size)
+    return Fitted(feature, standard, Profile.of_numbers(sample, are_dates=False))
 
 
 def _fit_numbers(standard: Numeric, sample: np.ndarray, encoding: Encoding) -> Numeric | Timestamp:

@@ -3,7 +3,7 @@
 import sys
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -54,6 +54,30 @@ def is_record(source: Any) -> bool:
     return (
         not hasattr(kind, "columns") if hasattr(kind, "iloc") else isinstance(source, Mapping) and not is_sparse(source)
     )
+
+
+def as_columns(source: Any, vectors: Iterable[str]) -> pa.Table | None:
+    """Returns a list of records, or a mapping of columns, as a table. A key that a record lacks is an empty cell."""
+    if isinstance(source, list | tuple) and source and all(map(is_record, source)):
+        names = dict.fromkeys(name for record in source for name in record.keys())  # noqa: SIM118
+        source = {name: [record.get(name) for record in source] for name in names}
+    elif (
+        not (isinstance(source, Mapping) and is_record(source) and source)
+        or not all(
+            hasattr(cells, "__len__") and not isinstance(cells, str | bytes) and np.ndim(cells)
+            for cells in source.values()
+        )
+        or any(
+            np.ndim(source[name]) == 1 and np.asarray(source[name]).dtype != object
+            for name in vectors
+            if name in source
+        )
+    ):
+        return None
+    if len({*map(len, source.values())}) > 1:
+        raise DataError("the dict's columns differ in length; give each the same number of cells")
+    cells = (each if isinstance(each, list) or np.ndim(each) == 1 else [*each] for each in source.values())
+    return pa.table([*map(_as_column, cells)], [*map(str, source)])
 
 
 def open_record(record: Any, options: CsvOptions) -> Table:
@@ -138,6 +162,8 @@ class NumpyFile:
             )
         self.rows = next(iter(shapes.values()))[0]
         self.values_in_a_row = len(self.whole().names)
+        only = self._arrays.get("")
+        self.matrix = only if isinstance(only, np.memmap) and only.ndim == 2 else None
 
     @staticmethod
     def load(path: Path | IO[bytes], origin: str) -> dict[str, np.ndarray]:

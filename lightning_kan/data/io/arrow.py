@@ -62,7 +62,8 @@ class BatchFile:
     def __init__(self, file: File, kind: str) -> None:
         self._file, self._kind = file, kind
         with _reading(file.origin, kind):
-            count, batches = self._open()
+            count, batches, count_rows = self._open()
+            self.rows = count_rows()
             first = next(batches, None)
         # A stream does not say how many batches it has, and is taken to be compressed.
         self.size = 4 * file.size if count is None or first is None else max(count * first.nbytes, file.size)
@@ -77,19 +78,23 @@ class BatchFile:
             batch.validate(full=True)  # These formats have no checksums, and a damaged offset would crash the process.
             yield batch
 
-    def _open(self) -> tuple[int | None, Iterator[Any]]:
-        from pyarrow import feather, orc
+    def _open(self) -> tuple[int | None, Iterator[Any], Callable[[], int | None]]:
+        """Return the number of batches, the batches, and what counts the rows without reading them."""
+        from pyarrow import dataset, feather, orc
 
         source = _seekable(self._file)
         if self._kind == "ORC":
             stripes = orc.ORCFile(source)
-            return stripes.nstripes, map(stripes.read_stripe, range(stripes.nstripes))
+            return stripes.nstripes, map(stripes.read_stripe, range(stripes.nstripes)), lambda: stripes.nrows
         if self._file.head.startswith(b"FEA1"):
-            return 1, iter([feather.read_table(source)])
+            return 1, iter([table := feather.read_table(source)]), lambda: table.num_rows
         if not self._file.head.startswith(b"ARROW1"):
-            return None, iter(pa.ipc.open_stream(source))
+            return None, iter(pa.ipc.open_stream(source)), lambda: None
         reader = pa.ipc.open_file(source)
-        return reader.num_record_batches, map(reader.get_batch, range(reader.num_record_batches))
+        count = reader.num_record_batches
+        is_native = isinstance(source, pa.OSFile)  # Arrow's own threads must not be left holding a Python file.
+        count_rows = dataset.IpcFileFormat().make_fragment(source).count_rows if is_native else lambda: None
+        return count, map(reader.get_batch, range(count)), count_rows
 
 
 def read_json_lines(blocks: Callable[[], Iterator[str]], origin: str) -> Iterator[Table]:
@@ -163,15 +168,9 @@ class ParquetFile:
     """A Parquet file as a table. Every method raises DataError if it is truncated or damaged."""
 
     def __init__(self, file: File) -> None:
-        import pyarrow.parquet as pq
-
-        self._origin, remote = file.origin, not isinstance(file.path, Path)
+        self._given, self._origin = file, file.origin
         with _reading(self._origin, "Parquet"):
-            # Unless it reads through small buffers, Arrow holds a whole row group, which may be the whole file.
-            buffer = 1 << (20 if remote else 16)
-            self._file = pq.ParquetFile(
-                _seekable(file), page_checksum_verification=True, pre_buffer=False, buffer_size=buffer
-            )
+            self._file = self._open()
             self._names = self._file.schema_arrow.names
         metadata = self._file.metadata
         self.rows: int = metadata.num_rows
@@ -183,8 +182,33 @@ class ParquetFile:
         return Table(self._origin, self._names, self.rows, self._column)
 
     def chunks(self) -> Iterator[Table]:
+        return self._chunks_of(lambda: self._file, None)
+
+    def runs(self) -> Iterator[Iterator[Table]]:
+        """Yields the chunks in runs of whole row groups, each with a reader of its own."""
+        if self._given.compression or not self._given.path.is_file():  # Each reader would unpack it again.
+            yield self.chunks()
+            return
+        metadata, groups, rows = self._file.metadata, list[int](), 0
+        for group in range(metadata.num_row_groups):
+            groups, rows = [*groups, group], rows + metadata.row_group(group).num_rows
+            if rows >= rows_in_a_chunk(self.values_in_a_row) or group + 1 == metadata.num_row_groups:
+                # A long run is read mostly alone, so the cores must share its columns.
+                is_long = rows > 4 * rows_in_a_chunk(self.values_in_a_row) and isinstance(self._given.path, Path)
+                yield self._chunks_of(lambda: self._open(metadata), groups, threaded=is_long)
+                groups, rows = [], 0
+
+    def _open(self, metadata: Any = None) -> Any:
+        import pyarrow.parquet as pq
+
+        # Unless it reads through small buffers, Arrow holds a whole row group, which may be the whole file.
+        buffer = 1 << (16 if isinstance(self._given.path, Path) else 20)
+        options = {"page_checksum_verification": True, "pre_buffer": False, "buffer_size": buffer}
+        return pq.ParquetFile(_seekable(self._given), metadata=metadata, **options)
+
+    def _chunks_of(self, file: Callable[[], Any], groups: list[int] | None, threaded: bool = False) -> Iterator[Table]:
         with _reading(self._origin, "Parquet"):
-            for batch in self._file.iter_batches(rows_in_a_chunk(self.values_in_a_row), use_threads=False):
+            for batch in file().iter_batches(rows_in_a_chunk(self.values_in_a_row), groups, use_threads=threaded):
                 yield Table(self._origin, self._names, batch.num_rows, batch.column)
 
     def part(self, rows: slice, names: list[str] | None) -> Iterator[Table]:

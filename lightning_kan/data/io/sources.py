@@ -1,19 +1,22 @@
 """Chooses the reader for whatever a user gives, and joins the files of a folder, a glob or a list."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, starmap
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from lightning_kan._core.ahead import chained_ahead
 from lightning_kan._core.files import AnyPath, as_path, is_path
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.io.arrays import (
     NumpyFile,
     as_arrow,
+    as_columns,
     held_whole,
     is_record,
     open_memory,
@@ -46,6 +49,8 @@ class Source:
         converted: Whether those are shards.
         read_part: For a format that can skip the rest, what yields a run of rows with some or all of the columns.
         sparse: Its entries, if it is a sparse matrix. It then lists no files, so that it never becomes dense shards.
+        read_runs: For a format that threads can read side by side, what gives its chunks in such runs.
+        matrix: Its rows, if it is a file of one mapped matrix.
     """
 
     origin: str
@@ -57,6 +62,8 @@ class Source:
     converted: bool = False
     read_part: Callable[[slice, list[str] | None], Iterator[Table]] | None = None
     sparse: SparseRows | None = None
+    read_runs: Callable[[], Iterable[Iterable[Table]]] | None = None
+    matrix: np.ndarray | None = None
 
     def whole(self) -> Table:
         table = _joined(list(self.chunks())) if self.read_whole is None else self.read_whole()
@@ -64,10 +71,13 @@ class Source:
             raise self._empty()
         return table
 
-    def chunks(self) -> Iterator[Table]:
-        """Yields the rows in order, some tens of megabytes at a time. All chunks have the columns of the first."""
-        first = None
-        for chunk in self.read_chunks():
+    def chunks(self, threads: int = 1) -> Generator[Table, None, None]:
+        """Yields the rows in order, some tens of megabytes at a time. All chunks have the columns of the first.
+
+        Several `threads` read files ahead of need.
+        """
+        first, runs = None, self.read_runs or (lambda: [self.read_chunks()])
+        for chunk in chained_ahead(runs(), threads) if threads > 1 and self.files else self.read_chunks():
             if chunk.rows and (chunk.rows, chunk.origin) == (self.rows, self.origin):
                 yield chunk
                 return
@@ -121,18 +131,27 @@ def open_source(source: Any, options: CsvOptions | None = None, hints: Hints | N
             raise DataError(f"only some of the files of {origin} are sparse; give files of one kind")
         return _sparse_source(SparseRows.joined(sparse, origin), options)
 
-    def chunks() -> Iterator[Table]:
-        for file, partitions in found:  # Each is opened again, so that thousands of files are never open at once.
-            for chunk in _open_file(open_file(file), options, hints).read_chunks():
-                yield _with_partitions(chunk, partitions)
+    def run(file: AnyPath, partitions: dict[str, str | None]) -> Iterator[Table]:
+        # Each is opened again, so that thousands of files are never open at once.
+        for chunk in _open_file(open_file(file), options, hints).read_chunks():
+            yield _with_partitions(chunk, partitions)
+
+    def runs() -> Iterator[Iterator[Table]]:
+        return starmap(run, found)
 
     known = [rows for _, rows in sizes if rows is not None]
     rows = sum(known) if len(known) == len(files) else None
-    return Source(origin, chunks, size=sum(size for size, _ in sizes), rows=rows, files=files)
+    size = sum(size for size, _ in sizes)
+    return Source(origin, lambda: chain.from_iterable(runs()), size=size, rows=rows, files=files, read_runs=runs)
 
 
-def open_rows(source: Any, options: CsvOptions | None, hints: Hints) -> Source:
-    """Opens rows to predict for: what `open_source` does, or one record as a mapping or a pandas Series."""
+def open_rows(source: Any, options: CsvOptions | None, hints: Hints, vectors: Iterable[str] = ()) -> Source:
+    """Opens rows to predict for: what `open_source` does, a list of records, or a dict of columns, or one record.
+
+    A record is a mapping or a pandas Series. In the columns that hold `vectors`, a list of numbers is one cell.
+    """
+    if (columns := as_columns(source, vectors)) is not None:
+        return open_source(columns, options, hints)
     if not is_record(source):
         return open_source(source, options, hints)
     table = open_record(source, options or NO_OPTIONS)
@@ -174,15 +193,17 @@ def _open_file(file: File, options: CsvOptions, hints: Hints) -> Source:
         return Source(origin, lambda: read_workbook(file, options, hints), size=8 * file.size)
     if kind in ("Arrow", "ORC"):
         batches = BatchFile(file, kind)
-        return _with_options(Source(origin, batches.chunks, size=batches.size), options)
+        return _with_options(Source(origin, batches.chunks, size=batches.size, rows=batches.rows), options)
     if {"format.npy", "shape.npy", "data.npy"} <= set(file.members):
         with file.open() as stream:
             if (rows := read_sparse_npz(stream, origin)) is not None:
                 return _sparse_source(rows, options)
     typed = ParquetFile(file) if kind == "Parquet" else _open_numpy(file)
-    part = typed.part if isinstance(typed, ParquetFile) and options == NO_OPTIONS else None
-    size = 4 * typed.rows * typed.values_in_a_row
-    return _with_options(Source(origin, typed.chunks, typed.whole, size, typed.rows, read_part=part), options)
+    source = Source(origin, typed.chunks, typed.whole, 4 * typed.rows * typed.values_in_a_row, typed.rows)
+    if isinstance(typed, NumpyFile):
+        return _with_options(replace(source, matrix=typed.matrix), options)
+    part = typed.part if options == NO_OPTIONS else None
+    return _with_options(replace(source, read_part=part, read_runs=typed.runs), options)
 
 
 def _open_numpy(file: File) -> NumpyFile:
@@ -211,10 +232,15 @@ def _open_text(file: File, options: CsvOptions, hints: Hints) -> Source:
 
 def _with_options(source: Source, options: CsvOptions) -> Source:
     """Have the tables of a typed source carry the options, which say how their text cells write numbers and dates."""
-    whole = source.read_whole
+    whole, runs = source.read_whole, source.read_runs
+
+    def carrying(chunks: Iterable[Table]) -> Iterator[Table]:
+        return (replace(chunk, options=options) for chunk in chunks)
+
     return replace(
         source,
-        read_chunks=lambda: (replace(chunk, options=options) for chunk in source.read_chunks()),
+        read_chunks=lambda: carrying(source.read_chunks()),
+        read_runs=None if runs is None else lambda: map(carrying, runs()),
         read_whole=None if whole is None else lambda: replace(whole(), options=options),
     )
 

@@ -15,7 +15,9 @@ from lightning_kan.data.io.cache import cache_folder, digest, entry, held, ident
 from lightning_kan.data.io.cells import as_text
 from lightning_kan.data.io.shards import FORMAT, MANIFEST, Column, Manifest
 from lightning_kan.data.io.values import interpret
-from lightning_kan.data.shards.convert import Kinds, write_shards
+from lightning_kan.data.shards.convert import write_shards
+from lightning_kan.data.shards.in_place import UnsuitableError, describe, matrix_of
+from lightning_kan.data.shards.writing import Kinds
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +68,16 @@ def cached_shards(source: Source, choose: Kinds, max_categories: int, *, reuse: 
         write_shards(source, folder, "float32", lambda _: kinds, max_categories, make_room)
 
     return entry(f"{stem}-{digest(kinds, int(max_categories))}", MANIFEST, convert)
+
+
+def shards_in_place(source: Source) -> Path | None:
+    """Returns a folder that describes the source as shards with no copy of its rows, if it is an `.npy` that can be."""
+    if (matrix := matrix_of(source)) is None:
+        return None
+    name = f"{digest('in place', FORMAT)}-{digest(identity(source.files[0]))}"
+    with suppress(UnsuitableError):
+        return entry(name, MANIFEST, lambda folder: describe(source, matrix, folder))
+    return None
 
 
 def storage_for(feature: Feature) -> Column:

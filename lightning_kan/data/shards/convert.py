@@ -1,40 +1,28 @@
-"""Converts any table to shards, in two streaming passes."""
+"""Converts any table to a folder of shards, which can be read only once it is whole."""
 
 import os
 import re
 import shutil
 import uuid
-import zlib
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Literal
 
-import numpy as np
-import pyarrow as pa
 from filelock import FileLock
-from tqdm.auto import tqdm
 
 from lightning_kan._core.files import AnyPath, as_path
 from lightning_kan._core.hyperparameters import as_builtins
-from lightning_kan.data.errors import DataError, Refusals, after_rows
+from lightning_kan.data.errors import DataError
 from lightning_kan.data.io import Source, open_source
-from lightning_kan.data.io.arrays import copy_slab
-from lightning_kan.data.io.cells import as_text
-from lightning_kan.data.io.shards import MANIFEST, VERBATIM, Column, Manifest, shard_name
+from lightning_kan.data.io.shards import ASIDE, MANIFEST, VERBATIM, Column, Manifest, note_as_checked, shard_name
 from lightning_kan.data.io.table import Columns, CsvOptions, Table
-from lightning_kan.data.shards.survey import ColumnSurvey
+from lightning_kan.data.shards.one_pass import write_in_one_pass
+from lightning_kan.data.shards.two_passes import write_in_two_passes
+from lightning_kan.data.shards.writing import Create, Kinds
 
-SHARD_BYTES = 1 << 32
 _LOCK, _PARTIAL = ".lock", ".partial"
-_UNFINISHED = re.compile(rf"rows-\d+\.npy|{re.escape(VERBATIM)}")
-
-Kinds = Callable[[Table], Sequence[Column | None]]
-"""A function of the first chunk that gives what is known of each column: its kind, and its size and style."""
-_Create = Callable[[str], IO[bytes]]
-"""Opens the folder's file of this name for writing."""
+_UNFINISHED = re.compile(rf"rows-\d+\.npy|{re.escape(VERBATIM)}|{re.escape(ASIDE)}")
 
 
 def convert(
@@ -129,16 +117,19 @@ def write_shards(
     """
     partial = folder / _PARTIAL
     shutil.rmtree(partial, ignore_errors=True)  # Left by a conversion that was killed.
-    manifest, surveys = _survey(source, dtype, kinds, max_categories)
-    make_room(needed := manifest.rows * manifest.record.itemsize)
-    if needed > (free := shutil.disk_usage(folder).free):
-        raise DataError(
-            f"the shards need {needed / 1e9:.1f} GB, but {str(folder)!r} has {free / 1e9:.1f} GB free; "
-            "convert the table to another disk, or as float16"
-        )
-    try:
+
+    def prepare(manifest: Manifest) -> None:
+        shutil.rmtree(partial, ignore_errors=True)
+        make_room(needed := manifest.rows * (manifest.record.itemsize + manifest.of_aside().record.itemsize))
+        if needed > (free := shutil.disk_usage(folder).free):
+            raise DataError(
+                f"the shards need {needed / 1e9:.1f} GB, but {str(folder)!r} has {free / 1e9:.1f} GB free; "
+                "convert the table to another disk, or as float16"
+            )
         partial.mkdir(parents=True)
-        _write(source, lambda name: (partial / name).open("wb"), manifest, surveys)
+
+    try:
+        manifest = _write(source, lambda name: (partial / name).open("wb"), dtype, kinds, max_categories, prepare)
         (partial / MANIFEST).write_text(manifest.to_json(), encoding="utf-8")
         for path in partial.iterdir():
             with path.open("ab") as file:
@@ -149,6 +140,8 @@ def write_shards(
         raise OSError(error.errno, f"could not write {folder}: {error.strerror or error}") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+    for number, checksum in enumerate(manifest.checksums):
+        note_as_checked(folder / shard_name(number), checksum)
     return manifest.rows
 
 
@@ -166,16 +159,26 @@ def _upload_shards(source: Source, folder: AnyPath, dtype: str, kinds: Kinds) ->
         store.invalidate_cache()
         return {path.name for path in folder.iterdir()} if folder.is_dir() else set()
 
-    def create(name: str) -> IO[bytes]:
+    def check_claim() -> None:
         store.invalidate_cache()
         if not claim.exists():
             raise DataError(f"another conversion has taken over {str(folder)!r}; give each its own folder")
+
+    def create(name: str) -> IO[bytes]:
+        check_claim()
         # Alone in the folder, the Parquet file would be read as a table.
         return ((partial if name in (VERBATIM, MANIFEST) else folder) / name).open("wb")
 
-    def clear() -> None:
+    def clear_rows() -> None:
         for name in filter(_UNFINISHED.fullmatch, names()):
             (folder / name).unlink()
+
+    def prepare(manifest: Manifest) -> None:
+        check_claim()
+        clear_rows()
+
+    def clear() -> None:
+        clear_rows()
         store.rm(partial.path, recursive=True)
 
     try:
@@ -189,8 +192,7 @@ def _upload_shards(source: Source, folder: AnyPath, dtype: str, kinds: Kinds) ->
             each.mkdir(exist_ok=True)
         claim.write_bytes(b"")
         try:
-            manifest, surveys = _survey(source, dtype, kinds, 64)
-            _write(source, create, manifest, surveys)
+            manifest = _write(source, create, dtype, kinds, 64, prepare)
             with create(MANIFEST) as file:
                 file.write(manifest.to_json().encode())
             for name in [VERBATIM] * any(column.verbatim for column in manifest.columns) + [MANIFEST]:
@@ -208,110 +210,9 @@ def _upload_shards(source: Source, folder: AnyPath, dtype: str, kinds: Kinds) ->
     return manifest.rows
 
 
-def _progress(action: str, rows: int | None) -> Any:
-    return tqdm(desc=action, total=rows, unit=" rows", unit_scale=True)
-
-
-def _survey(source: Source, dtype: str, kinds: Kinds, max_categories: int) -> tuple[Manifest, list[ColumnSurvey]]:
-    surveys: list[ColumnSurvey] = []
-    rows, refusals, bar = 0, Refusals(), None
-    with ExitStack() as stack:
-        for chunk in source.chunks():
-            if rows == 0:
-                first, given = replace(chunk, read=lambda _: None), zip(chunk.names, kinds(chunk), strict=True)
-                surveys = [ColumnSurvey(name, dtype, max_categories, known) for name, known in given]
-            refusals.rows_before = rows
-            for name, survey in zip(chunk.names, surveys, strict=True):
-                try:
-                    if name not in refusals:
-                        survey.add(chunk)
-                except DataError as error:
-                    refusals.add(name, error)
-            rows += chunk.rows
-            if bar is not None:
-                bar.update(chunk.rows)
-            elif not refusals or rows > chunk.rows:  # A mistake in a small table gets its one line and no bar.
-                (bar := stack.enter_context(_progress("Reading", source.rows))).update(rows)
-    surveys, columns, taken = [survey.final for survey in surveys], [], Counter[str]()
-    for name, survey in zip(first.names, surveys, strict=True):
-        try:
-            columns += [] if name in refusals else [survey.column()]
-        except DataError as error:
-            refusals.add(name, error)
-    refusals.check()
-    for column in columns:
-        column.start = taken[column.part]
-        taken[column.part] += len(column.offset) + (column.kind == "text")
-    if taken.total() == 0:
-        raise DataError(f"{source.origin} has no columns left to store; ignore fewer")
-    manifest = Manifest(dtype, rows, 0, first.named, asdict(first.options), columns)
-    manifest.shard_rows = max(1, SHARD_BYTES // manifest.record.itemsize)
-    return manifest, surveys
-
-
-def _write(source: Source, create: _Create, manifest: Manifest, surveys: list[ColumnSurvey]) -> None:
-    import pyarrow.parquet as pq
-
-    kept = {str(position): column.name for position, column in enumerate(manifest.columns) if column.verbatim}
-    with ExitStack() as stack:
-        bar, shards = stack.enter_context(_progress("Writing", manifest.rows)), _ShardWriter(create, manifest, stack)
-        if kept:
-            schema = pa.schema(dict.fromkeys(kept, pa.large_string()))
-            file = stack.enter_context(create(VERBATIM))
-            verbatim = pq.ParquetWriter(file, schema, compression="zstd", write_page_checksum=True)
-            stack.enter_context(verbatim)
-        rows = 0
-        for chunk in source.chunks():
-            if (rows := rows + chunk.rows) > manifest.rows:
-                break
-            with after_rows(rows - chunk.rows):
-                shards.write(_records(chunk, manifest, surveys))
-                if kept:
-                    verbatim.write_table(pa.table({key: as_text(chunk.column(name)) for key, name in kept.items()}))
-            bar.update(chunk.rows)
-    if rows != manifest.rows:
-        raise DataError(f"{source.origin} changed while it was being converted; convert it again")
-    for column, survey in zip(manifest.columns, surveys, strict=True):
-        column.categories = list(survey.codes)
-
-
-def _records(chunk: Table, manifest: Manifest, surveys: list[ColumnSurvey]) -> np.ndarray:
-    records = np.zeros(chunk.rows, manifest.record)
-    by_column = np.zeros(records["values"].shape, manifest.dtype, order="F")
-    for column, survey in zip(manifest.columns, surveys, strict=True):
-        if column.kind == "text":
-            records["codes"][:, column.start] = survey.encode_text(chunk)
-        elif column.wide:
-            records["wide"][:, column.span] = survey.read(chunk)
-        elif column.offset:
-            values = survey.read(chunk)
-            if column.is_scaled:
-                values = values / np.array(column.scale) - np.divide(column.offset, column.scale)
-            by_column[:, column.span] = values
-    copy_slab(records["values"], by_column)
-    return records
-
-
-class _ShardWriter:
-    def __init__(self, create: _Create, manifest: Manifest, stack: ExitStack) -> None:
-        self._create, self._manifest = create, manifest
-        self._open = stack.enter_context(ExitStack())
-        self._file: IO[bytes]
-        self._rows = 0
-
-    def write(self, records: np.ndarray) -> None:
-        manifest = self._manifest
-        while len(records):
-            number, within = divmod(self._rows, manifest.shard_rows)
-            if within == 0:
-                self._open.close()
-                self._file = self._open.enter_context(self._create(shard_name(number)))
-                shape = (min(manifest.shard_rows, manifest.rows - self._rows),)
-                header = {"descr": np.lib.format.dtype_to_descr(records.dtype), "fortran_order": False, "shape": shape}
-                np.lib.format.write_array_header_1_0(self._file, header)
-                manifest.checksums.append(0)
-            part, records = np.split(records, [manifest.shard_rows - within])
-            data = part.view(np.uint8).data
-            self._file.write(data)
-            manifest.checksums[-1] = zlib.crc32(data, manifest.checksums[-1])
-            self._rows += len(part)
+def _write(
+    source: Source, create: Create, dtype: str, kinds: Kinds, max_categories: int, prepare: Callable[[Manifest], None]
+) -> Manifest:
+    """`prepare` is called before each attempt writes anything, and must clear what an earlier one left."""
+    arguments = source, create, dtype, kinds, max_categories, prepare
+    return write_in_one_pass(*arguments) or write_in_two_passes(*arguments)

@@ -5,12 +5,14 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 
+from lightning_kan._core.partition import steps
 from lightning_kan.data.encoding.categorical import Placed
 from lightning_kan.data.encoding.drift import DriftCheck, spread
 from lightning_kan.data.encoding.encoders import Feature, Numeric, OneHot, Ordinal, Timestamp
@@ -22,12 +24,14 @@ from lightning_kan.data.io.parsing import NO_VALUE
 from lightning_kan.data.io.shards import Column, Records, StoredTable
 from lightning_kan.data.io.table import CsvOptions, Table
 from lightning_kan.data.io.values import Reading, read_values
+from lightning_kan.data.shards.order import StratifiedOrder
 
 log = logging.getLogger(__name__)
 
 _LARGEST = float(np.finfo(np.float32).max)
 _ROWS_AT_A_TIME = 1 << 16
 _MOST_WIDE_VALUES = 1 << 22
+_MOST_ROWS_MEASURED = 1 << 20
 
 
 def _layout_of(records: Records) -> tuple[int, bool]:
@@ -106,20 +110,23 @@ def _add_run(runs: list[list[int]], value: int, column: int, length: int) -> Non
 
 
 class EncodedShards:
-    """A lazy view of the encoded table, float32 (n, width), which holds none of it and is light to pickle."""
+    """A lazy view of the encoded table, float32 (n, width), which holds none of it and is light to pickle.
+
+    `decoding.py` does the same arithmetic in torch, from these attributes.
+    """
 
     def __init__(self, table: StoredTable, features: Sequence[Feature], names: Sequence[str], width: int) -> None:
         self.records = table.store.records
         self.records.verify()
         self._layout = _layout_of(self.records)
         shifts, factors = np.zeros((2, self._layout[0]))
-        self._one_hots: list[tuple[int, np.ndarray]] = []
+        self.one_hots: list[tuple[int, np.ndarray]] = []
         """A place in `codes`, and the column that each code sets, or -1."""
-        self._lookups: list[tuple[int, slice, np.ndarray]] = []
+        self.lookups: list[tuple[int, slice, np.ndarray]] = []
         """For other features of text: a place in `codes`, the columns, and their values by code."""
-        self._uncompiled: list[tuple[Numeric | Timestamp, Column, slice]] = []
+        self.uncompiled: list[tuple[Numeric | Timestamp, Column, slice]] = []
         """The numbers that the kernel does not scale, and their columns."""
-        self._constants: list[tuple[slice, np.ndarray]] = []
+        self.constants: list[tuple[slice, np.ndarray]] = []
         """The columns of the features that are missing in every row, and their values."""
         runs: list[list[int]] = []
         gaps: list[tuple[int, int]] = []
@@ -128,7 +135,7 @@ class EncodedShards:
         for feature, name in zip(features, names, strict=True):
             column, at, end = table.stored(name), end, end + len(feature.names)
             if _is_all_gaps(feature, column):
-                self._constants.append((slice(at, end), _encode_gaps(feature, table, 1)[0]))
+                self.constants.append((slice(at, end), _encode_gaps(feature, table, 1)[0]))
                 continue
             try:
                 if column.kind == "text":
@@ -139,7 +146,7 @@ class EncodedShards:
                 refusals.add(column.name if column.kind == "text" else name, error)
                 continue
             if column.wide or isinstance(feature, Timestamp) or feature.tailed:
-                self._uncompiled.append((feature, column, slice(at, end)))
+                self.uncompiled.append((feature, column, slice(at, end)))
                 continue
             size = feature.size
             with np.errstate(over="ignore"):
@@ -148,11 +155,11 @@ class EncodedShards:
             _add_run(runs, column.start, at, size)
             gaps += [(column.start + value, at + size + place) for place, value in enumerate(feature.gaps)]
         refusals.check()
-        self._needs_zeros = bool(self._one_hots or self._uncompiled or end < width)
-        self._first_part = "values" if any(not column.wide for _, column, _ in self._uncompiled) else "codes"
+        self._needs_zeros = bool(self.one_hots or self.uncompiled or end < width)
+        self._first_part = "values" if any(not column.wide for _, column, _ in self.uncompiled) else "codes"
         shifts, factors = np.clip([shifts, factors], -_LARGEST, _LARGEST)
-        self._scaling = np.array([shifts, shifts - shifts.astype(np.float32), factors], np.float32)
-        self._runs, self._gaps = np.array(runs, np.int64).reshape(-1, 3), np.array(gaps, np.int64).reshape(-1, 2)
+        self.scaling = np.array([shifts, shifts - shifts.astype(np.float32), factors], np.float32)
+        self.runs, self.gaps = np.array(runs, np.int64).reshape(-1, 3), np.array(gaps, np.int64).reshape(-1, 2)
 
     def __len__(self) -> int:
         return self.records.rows
@@ -160,7 +167,15 @@ class EncodedShards:
     def index_select(self, dimension: int, rows: Tensor) -> Tensor:
         """Encodes these rows. The signature is that of `Tensor.index_select`."""
         assert dimension == 0
-        return self.at(self.records.addresses(rows.numpy()))
+        with self.records.fetching(rows.numpy()):
+            return self.at(self.records.addresses(rows.numpy()))
+
+    def copy_records(self, rows: np.ndarray, words: np.ndarray) -> None:
+        """Fills int32 `words` (n, a record's) with these rows as they are stored."""
+        from lightning_kan.data.shards import kernels
+
+        with self.records.fetching(rows):
+            kernels.copy_words(self.records.addresses(rows), words)
 
     def at(self, addresses: np.ndarray) -> Tensor:
         """Encodes the rows at these addresses, which come from `records.addresses`."""
@@ -168,30 +183,30 @@ class EncodedShards:
 
         width, half = self._layout
         x = (np.zeros if self._needs_zeros else np.empty)((len(addresses), self.width), np.float32)
-        kernels.encode_values(addresses, width, half, self._runs, self._scaling, self._gaps, CLIP, x)
-        if self._one_hots or self._lookups or self._uncompiled:
+        kernels.encode_values(addresses, width, half, self.runs, self.scaling, self.gaps, CLIP, x)
+        if self.one_hots or self.lookups or self.uncompiled:
             records = kernels.gather(addresses, self.records.dtype, self._first_part)
             codes = records["codes"] + 1
-            for feature, column, span in self._uncompiled:
+            for feature, column, span in self.uncompiled:
                 feature.encode_values(column.numbers(records), x[:, span])
-            for place, columns in self._one_hots:
+            for place, columns in self.one_hots:
                 chosen = columns[codes[:, place]]
                 known = np.flatnonzero(chosen >= 0)
                 x[known, chosen[known]] = 1
-            for place, span, values in self._lookups:
+            for place, span, values in self.lookups:
                 x[:, span] = values[codes[:, place]]
-        for span, values in self._constants:
+        for span, values in self.constants:
             x[:, span] = values
         return torch.from_numpy(x)
 
     def _add_text(self, feature: Feature, column: Column, at: int, table: Table) -> None:
         if isinstance(feature, OneHot):
             slots = feature.slots(feature.places([None, *column.categories], _words_of(column, table)))
-            self._one_hots.append((column.start, np.where(slots < 0, -1, slots + at)))
+            self.one_hots.append((column.start, np.where(slots < 0, -1, slots + at)))
             return
         if isinstance(feature, Ordinal):
             codes = feature.codes(feature.places([None, *column.categories], _words_of(column, table)))
-            self._lookups.append((column.start, slice(at, at + 1), codes[:, None]))
+            self.lookups.append((column.start, slice(at, at + 1), codes[:, None]))
             return
         cells = pa.array([None, *column.categories], pa.large_string())
         values = np.zeros((len(cells), len(feature.names)), np.float32)
@@ -199,7 +214,7 @@ class EncodedShards:
             feature.encode(_cells_as_table(column.name, cells, table), column.name, values)
         except DataError as error:
             raise DataError(f"column {column.name!r} of {table.origin} holds text, not {feature.kind}s") from error
-        self._lookups.append((column.start, slice(at, at + len(feature.names)), values))
+        self.lookups.append((column.start, slice(at, at + len(feature.names)), values))
 
 
 def sample_for(drift: DriftCheck, table: StoredTable, features: Sequence[Feature], names: Sequence[str]) -> None:
@@ -228,20 +243,24 @@ def sample_for(drift: DriftCheck, table: StoredTable, features: Sequence[Feature
 
 
 class StoredColumns:
-    """`TrainingColumns` for the training `rows` of shards, gathered in one pass.
+    """`TrainingColumns` for the training `rows` of shards.
 
-    Columns in a record's `wide` part are standardised on an even sample of four million of their values.
+    Columns in a record's `wide` part are standardised on an even sample of four million of their values. Beyond a
+    million rows all are standardised on a sample, and the manifest tells of gaps and rare values that it misses.
     """
 
     def __init__(self, table: StoredTable, rows: np.ndarray) -> None:
         from lightning_kan.data.shards import kernels
 
-        self._table, self._rows, records = table, rows, table.store.records
+        self._table, self._all_rows, records = table, rows, table.store.records
         records.verify()
         (width, half), wide = _layout_of(records), table.store.manifest.wide_values
-        texts = [column for column in table.store.manifest.columns if column.kind == "text"]
-        self._starts = np.cumsum([0, *(len(column.categories) + 1 for column in texts)])
-        self._moments, self._counts = np.zeros((4, width)), np.zeros(self._starts[-1], np.int64)
+        self._sample = kernels.gather(records.addresses(sample_of(rows)), records.dtype, "values")
+        is_summarised = all(column.radius for column in table.store.manifest.columns if column.offset)
+        if is_summarised and len(rows) > _MOST_ROWS_MEASURED:
+            rows = rows[np.sort(StratifiedOrder(len(rows), _MOST_ROWS_MEASURED // 4, 64, (0,)).places(0).numpy())]
+        self._rows = rows
+        self._moments = np.zeros((4, width))
         self._moments[0] = np.nan
         self._wide_gaps, kept = np.zeros(wide, np.int64), []
         step = min(_ROWS_AT_A_TIME, 1 + _MOST_WIDE_VALUES // max(wide, 1))
@@ -249,14 +268,32 @@ class StoredColumns:
         for start in range(0, len(rows), step):
             addresses = records.addresses(rows[start : start + step])
             kernels.add_moments(addresses, width, half, self._moments)
-            if texts:
-                kernels.add_counts(addresses, width, half, self._starts, self._counts)
             if wide:
                 values = kernels.gather(addresses, records.dtype, "wide")["wide"]
                 self._wide_gaps += np.isnan(values).sum(0)
                 kept.append(values[::stride].copy())
         self._wide = np.concatenate(kept) if kept else np.empty((0, 0))
-        self._sample = kernels.gather(records.addresses(sample_of(rows)), records.dtype, "values")
+
+    @cached_property
+    def _counts(self) -> list[np.ndarray]:
+        """For each text column, the training rows of each code from -1 on. It takes a pass over them all."""
+        from lightning_kan.data.shards import kernels
+
+        store, rows = self._table.store, self._all_rows
+        texts = [column for column in store.manifest.columns if column.kind == "text"]
+        starts = np.cumsum([0, *(len(column.categories) + 1 for column in texts)])
+        counts = np.zeros(starts[-1], np.int64)
+        for part in steps(len(rows), _ROWS_AT_A_TIME):
+            kernels.add_counts(store.records.addresses(rows[part]), *_layout_of(store.records), starts, counts)
+        return np.split(counts, starts[1:-1])
+
+    def _completed(self, feature: Numeric, column: Column) -> Numeric:
+        """Adds what a sample has missed. A value that never varied in it is scaled as if one of its rows had."""
+        if self._rows is self._all_rows:
+            return feature
+        rare = 2 / math.sqrt(len(self._rows))
+        scales = [scale or rare * radius for scale, radius in zip(feature.scale, column.radius, strict=True)]
+        return replace(feature, scale=scales, gaps=column.gaps)
 
     def is_text(self, name: str) -> bool:
         return self._table.stored(name).kind == "text"
@@ -271,21 +308,21 @@ class StoredColumns:
             reading = Reading(self._wide[:, column.span], column.kind, column.single, column.style)
             lacking = self._wide_gaps[column.span]
             gaps = np.flatnonzero((lacking > 0) & (lacking < len(self._rows))).tolist()
-            return replace(standardised(name, reading, slice(None)), gaps=gaps), column.numbers(self._sample)
+            feature = replace(standardised(name, reading, slice(None)), gaps=gaps)
+            return self._completed(feature, column), column.numbers(self._sample)
         first, count, total, squares = self._moments[:, column.span]
         step = total / np.maximum(count, 1)
         mean = np.where(count, column.offset + np.multiply(column.scale, first + step), 0)
         scale = np.multiply(column.scale, np.sqrt(np.maximum(squares / np.maximum(count, 1) - step**2, 0)))
         gaps = np.flatnonzero((count > 0) & (count < len(self._rows))).tolist()
         feature = Numeric(name, column.kind, mean.tolist(), scale.tolist(), gaps, column.single, column.style)
-        return feature, column.numbers(self._sample)
+        return self._completed(feature, column), column.numbers(self._sample)
 
     def tally(self, name: str) -> tuple[Sequence[object], np.ndarray, frozenset[str]]:
         column = self._table.stored(name)
         if column.kind != "text":
             raise _not_stored_as(name, column, "categories")
-        counts = self._counts[self._starts[column.start] : self._starts[column.start + 1]]
-        return [None, *column.categories], counts, _words_of(column, self._table)
+        return [None, *column.categories], self._counts[column.start], _words_of(column, self._table)
 
     def _text_as_numbers(self, name: str, column: Column) -> tuple[Numeric, np.ndarray] | None:
         if column.reads_as is None:

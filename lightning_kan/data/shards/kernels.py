@@ -18,7 +18,7 @@ _ROWS_AHEAD, _BYTES_BETWEEN_PREFETCHES = 2, 1024
 
 
 @intrinsic
-def _pointer(context: Any, address: Any) -> Any:
+def pointer(context: Any, address: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
 
@@ -38,22 +38,32 @@ def _prefetch(context: Any, address: Any) -> Any:
     return types.void(types.int64), lower
 
 
+@intrinsic
+def _copy_bytes(context: Any, target: Any, source: Any, count: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        to, start = (builder.inttoptr(each, context.get_value_type(types.voidptr)) for each in arguments[:2])
+        cgutils.raw_memcpy(builder, to, start, arguments[2], 1)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, types.int64), lower
+
+
 @compiled
-def _values(address: int, half: bool, scratch: np.ndarray) -> Any:
+def values_at(address: int, half: bool, scratch: np.ndarray) -> Any:
     if not half:
-        return numba.carray(_pointer(address), len(scratch), np.float32)
-    halves, bits = numba.carray(_pointer(address), len(scratch), np.uint16), scratch.view(np.uint32)
+        return numba.carray(pointer(address), len(scratch), np.float32)
+    halves, bits = numba.carray(pointer(address), len(scratch), np.uint16), scratch.view(np.uint32)
     for j in range(len(scratch)):
         bits[j] = (halves[j] & 0x8000) << 16 | (halves[j] & 0x7FFF) << 13
     for j in range(len(scratch)):
-        # The factor makes up the difference between the two exponents' biases. No infinity is ever stored.
-        scratch[j] = np.float32(np.nan) if halves[j] & 0x7C00 == 0x7C00 else scratch[j] * np.float32(2.0**112)
+        # The factor makes up the difference between the two exponents' biases. An infinity comes out as 65,536.
+        scratch[j] = np.float32(np.nan) if halves[j] & 0x7FFF > 0x7C00 else scratch[j] * np.float32(2.0**112)
     return scratch
 
 
 @compiled
 def _codes(address: int, width: int, half: bool, count: int) -> Any:
-    return numba.carray(_pointer(address + width * (2 if half else 4)), count, np.int32)
+    return numba.carray(pointer(address + width * (2 if half else 4)), count, np.int32)
 
 
 @compiled
@@ -62,7 +72,7 @@ def add_moments(addresses: np.ndarray, width: int, half: bool, moments: np.ndarr
     first, count, total, squares = moments[0], moments[1], moments[2], moments[3]
     scratch = np.empty(width, np.float32)
     for address in addresses:
-        values = _values(address, half, scratch)
+        values = values_at(address, half, scratch)
         for j in range(width):
             value = np.float64(values[j])
             first[j] = first[j] if first[j] == first[j] else value
@@ -101,7 +111,7 @@ def encode_values(
         # The processor cannot foresee the next row, and would wait for each of its pages in turn.
         for byte in range(0, width * (2 if half else 4), _BYTES_BETWEEN_PREFETCHES):
             _prefetch(addresses[min(i + _ROWS_AHEAD, len(addresses) - 1)] + byte)
-        values = _values(addresses[i], half, scratch)
+        values = values_at(addresses[i], half, scratch)
         for run in range(len(runs)):
             start, to, length = runs[run, 0], runs[run, 1], runs[run, 2]
             source, target = values[start:], x[i, to:]
@@ -119,14 +129,15 @@ def gather(addresses: np.ndarray, record: Any, first: str) -> np.ndarray:
     """Copies the records of dtype `record` at these addresses, with their fields from `first` on."""
     copied = np.empty(len(addresses), [(name, record[name]) for name in record.names[record.names.index(first) :]])
     words = copied.view(np.int32).reshape(len(addresses), copied.itemsize // 4)
-    _copy_words(addresses + record.fields[first][1], words)
+    copy_words(addresses + record.fields[first][1], words)
     return copied
 
 
 @compiled
-def _copy_words(addresses: np.ndarray, words: np.ndarray) -> None:
+def copy_words(addresses: np.ndarray, words: np.ndarray) -> None:
     """Fills each row of `words`, which are int32, from an address."""
-    for i in range(len(addresses)):
-        stored = numba.carray(_pointer(addresses[i]), words.shape[1], np.int32)
-        for j in range(len(stored)):
-            words[i, j] = stored[j]
+    size, first = 4 * words.shape[1], 0
+    for end in range(1, len(addresses) + 1):
+        if end == len(addresses) or addresses[end] != addresses[end - 1] + size:  # Neighbours are copied together.
+            _copy_bytes(np.int64(words.ctypes.data) + first * size, addresses[first], (end - first) * size)
+            first = end

@@ -1,8 +1,12 @@
-"""Block shuffling: an order of the rows that reads the disk in long runs, yet mixes a file that is sorted by label."""
+"""Block shuffling: orders of the rows that read the disk in runs, yet mix a file that is sorted by label."""
 
 import math
 
 import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_kan._core.streams import uploaded
 
 BLOCKS_IN_A_WINDOW = 1024
 _BLOCK_BYTES = 1 << 18
@@ -66,6 +70,44 @@ class BlockOrder:
             # The window before is kept, since a batch can span two.
             self._shuffled = {**dict(list(self._shuffled.items())[-1:]), window: shuffled}
         return self._shuffled[window]
+
+
+class StratifiedOrder:
+    """Deals `range(rows)` into batches of `size`, each of which can be found and read without any other.
+
+    The rows are cut into blocks of `block`, which must divide `size`, and those into as many stretches as a batch has
+    blocks. A batch takes one from every stretch, at random. The last may be short, and is as well mixed.
+    """
+
+    def __init__(
+        self, rows: int, size: int, block: int, seed: tuple[int, ...], device: torch.device | str = "cpu"
+    ) -> None:
+        self._rows, self._block, generator = rows, block, _generator(*seed)
+        stretches, blocks = size // block, rows // block
+        self._picks = generator.permutation(blocks // stretches)
+        self._shift = int(generator.randint(max(rows, 1), dtype=np.int64))  # So that blocks begin elsewhere each time.
+        edges = np.arange(stretches + 1, dtype=np.int64) * blocks // stretches
+        lengths = np.diff(edges)
+        table = np.stack([edges[:-1], lengths, generator.randint(lengths.clip(1), dtype=np.int64)])
+        parts = table, table[:, lengths > len(self._picks)], np.arange(block), np.arange(blocks * block, rows)
+        self._stretches, self._longer, self._within, self._left_over = (
+            uploaded(torch.from_numpy(part), torch.device(device)) for part in parts
+        )
+
+    def places(self, number: int) -> Tensor:
+        """The rows of a batch, as int64 on the device."""
+        is_whole = number < len(self._picks)
+        starts, lengths, turns = self._stretches if is_whole else self._longer
+        blocks = starts + (turns + int(self._picks[number] if is_whole else number)) % lengths
+        places = torch.add(self._within, blocks[:, None], alpha=self._block).flatten()
+        places = places if is_whole else torch.cat([places, self._left_over])
+        places = places + self._shift
+        return torch.where(places < self._rows, places, places - self._rows)
+
+
+def block_for(size: int) -> int:
+    """The rows to read at a time for a batch of `size`, which then comes from at least 128 places."""
+    return math.gcd(size, min(1 << max((size // 128).bit_length() - 1, 0), _LONGEST_BLOCK))
 
 
 def _generator(*seed: int) -> np.random.RandomState:

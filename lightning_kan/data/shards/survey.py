@@ -1,8 +1,9 @@
-"""The first of a conversion's two passes, which decides how each column will be stored."""
+"""Decides how each column of a conversion is stored."""
 
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,12 +17,49 @@ from lightning_kan.data.io.parsing import parse_dates, parse_numbers
 from lightning_kan.data.io.shards import Column
 from lightning_kan.data.io.table import Table
 from lightning_kan.data.io.values import interpret, read_values, stays_text, words_are_strays
+from lightning_kan.data.shards.writing import Kinds
 
 # Stored values reach at most this power of two, which leaves float16 28 more below it.
 _TOP_EXPONENT = 15
 # How many times their spread the values may reach before the bulk of them would be rounded in the subnormal range.
 _MOST_REACH = {"float16": 2.0**23, "float32": 2.0**80}
-_SAMPLE_ROWS = 1024
+SAMPLE_ROWS = 1024
+
+
+class Extent(NamedTuple):
+    """The lowest and the highest of each of a column's k values in all rows, and whether it has a gap."""
+
+    low: np.ndarray
+    high: np.ndarray
+    gaps: np.ndarray
+
+    @property
+    def is_extreme(self) -> bool:
+        """Batches are scaled in float32, whose range must hold each difference and each reciprocal of a deviation."""
+        reach = np.where(self.low <= self.high, np.fmax(abs(self.low), abs(self.high)), 0)
+        return bool(((reach > 1e25) | ((reach > 0) & (reach < 1e-25))).any())
+
+    def suits(self, column: Column, dtype: str, sample: np.ndarray | None = None) -> bool:
+        """Whether a layout that was chosen beforehand keeps the values. If it rounds, give a `sample` of `values`."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            ends = np.divide(np.array([self.low, self.high]) - column.offset, column.scale)[:, self.low <= self.high]
+        if not (abs(ends) <= min(float(np.finfo(dtype).max), 1e25)).all():
+            return False
+        if sample is None:
+            return not self.is_extreme
+        centre, spread = np.array([find_bulk(values) for values in sample[:, column.span].T]).T
+        is_near = abs(centre - column.offset) / 8 <= spread
+        is_sharp = np.multiply(column.scale, 2.0**_TOP_EXPONENT / _MOST_REACH[dtype]) <= spread
+        return bool(np.where(spread > 0, is_near & is_sharp, ~(self.low < self.high) | (centre == column.offset)).all())
+
+    def describe(self, column: Column) -> None:
+        column.radius = np.where(self.low < self.high, self.high / 2 - self.low / 2, 0).tolist()
+        column.gaps = np.flatnonzero(self.gaps & (self.low <= self.high)).tolist()
+
+
+def surveys_for(first: Table, kinds: Kinds, dtype: str, max_categories: int) -> list["ColumnSurvey"]:
+    given = zip(first.names, kinds(first), strict=True)
+    return [ColumnSurvey(name, dtype, max_categories, known) for name, known in given]
 
 
 class ColumnSurvey:
@@ -38,15 +76,16 @@ class ColumnSurvey:
             as_if_new = replace(known, start=0, scale=[], categories=[], wide=False)
             as_if_new.placeholders = {} if known.verbatim else dict(known.placeholders)
             self._column = replace(as_if_new, name=name, verbatim=known.kind == "id")
-        self._decided = known is not None
+        self._decided, self._was_empty = known is not None, self._column.empty
         self._dtype = dtype
         self._max_categories = max_categories
         self._counts: np.ndarray | None = None
         """How often each of `codes` occurs, in a column that only looked like text."""
-        self._exact = self._whole = True
+        self.is_exact = self.is_whole = True
         self._typings: set[tuple[bool, bool]] = set()
         """For the chunks that have cells, whether those are typed, and whether they are text."""
         self._low = self._high = np.full(1, np.nan)
+        self._gaps = np.zeros(1, bool)
         self._sample: np.ndarray | None = None
         self._stride, self._rows = 1, 0
         self._as_read: ColumnSurvey | None = None
@@ -56,6 +95,11 @@ class ColumnSurvey:
     def final(self) -> "ColumnSurvey":
         """The survey by which the column is stored."""
         return self._as_read if self._as_read is not None and len(self.codes) > errors.MAX_CATEGORIES else self
+
+    @property
+    def has_only_typed_numbers(self) -> bool:
+        """Whether more chunks of the same type could change nothing but the column's scaling."""
+        return self._column.kind in ("number", "vector") and self._decided and self._typings == {(True, False)}
 
     def add(self, chunk: Table) -> None:
         column, values = self._column, None
@@ -83,6 +127,7 @@ class ColumnSurvey:
                     self._counts = np.zeros(0, np.int64)
             elif np.isnan(reading.values).all():
                 self._add_placeholders(cells, reading.values)
+                self._gaps = self._gaps | True
                 return
             else:
                 values, column.kind, column.single, column.style = reading
@@ -128,16 +173,16 @@ class ColumnSurvey:
         column = self._column
         # Chunks that store a column as different types meet as untyped text, as they do in memory.
         column.typed = len(self._typings) == 1 and all(typed for typed, _ in self._typings)
-        column.empty |= not self._decided
+        column.empty = self._was_empty or not self._decided
         if self._counts is not None:
             self._refuse_numbers(self._counts)
         if not column.offset:
             return column
         offset, scale = np.zeros(len(column.offset)), np.ones(len(column.offset))
-        reach = np.fmax(abs(self._low), abs(self._high))
-        # Batches are scaled in float32, whose range must hold each difference and each reciprocal of a deviation.
-        self._exact &= not ((reach > 1e25) | ((reach > 0) & (reach < 1e-25))).any()
-        if not self._exact and self._sample is not None:
+        extent = Extent(*np.broadcast_arrays(self._low, self._high, self._gaps, offset)[:3])
+        extent.describe(column)
+        self.is_exact &= not extent.is_extreme
+        if not self.is_exact and self._sample is not None:
             centre, spread = np.array([find_bulk(values) for values in self._sample.T]).T
             # Centred, so that the stored digits go to what varies; but a column that starts near 0 keeps its sign.
             centre = np.where((self._low >= 0) & (self._low < centre / 100) & (centre / 8 <= spread), 0, centre)
@@ -148,7 +193,7 @@ class ColumnSurvey:
                 offset = centre
                 scale = np.ldexp(1.0, np.maximum(np.frexp(half_reach)[1] + 1 - _TOP_EXPONENT, -1000))
         column.offset, column.scale = offset.tolist(), scale.tolist()
-        column.verbatim |= column.kind == "date" or (column.kind == "number" and self._whole and not self._exact)
+        column.verbatim |= column.kind == "date" or (column.kind == "number" and self.is_whole and not self.is_exact)
         return column
 
     def _add_text(self, codes: np.ndarray) -> None:
@@ -176,12 +221,12 @@ class ColumnSurvey:
         earlier = [] if self._sample is None else [self._sample]
         self._sample = np.concatenate([*earlier, present[-self._rows % self._stride :: self._stride]])
         self._rows += len(present)
-        while len(self._sample) > _SAMPLE_ROWS:
+        while len(self._sample) > SAMPLE_ROWS:
             self._sample, self._stride = self._sample[::2].copy(), 2 * self._stride
-        gaps = np.isnan(values)
+        self._gaps = self._gaps | (gaps := np.isnan(values)).any(0)
         with np.errstate(over="ignore"):
-            self._exact = self._exact and bool(((values.astype(self._dtype) == values) | gaps).all())
-        self._whole = self._whole and bool(((values == values.round()) | gaps).all())
+            self.is_exact = self.is_exact and bool(((values.astype(self._dtype) == values) | gaps).all())
+        self.is_whole = self.is_whole and bool(((values == values.round()) | gaps).all())
 
 
 def _held(chunk: Table, name: str) -> Table:

@@ -4,7 +4,6 @@ The trial runs on numbers of its own, so it changes no random state and holds no
 """
 
 import contextlib
-import functools
 import statistics
 import threading
 import time
@@ -25,10 +24,14 @@ _ROWS_CHECKED = 257
 _MOST_BASIS_VALUES = 1 << 28  # Plain holds several copies of its basis, so beyond this it is not even tried.
 _TOLERANCES = {"ieee": 1e-4, "tf32": 1e-2, "half": 5e-2}
 _ROUNDS = 7
+_LAYER_ARGUMENTS = 7
 
 
 class Shape(NamedTuple):
-    """A problem to try. ``base`` is "none", "shared" (the SiLU takes ``z``) or "apart"; ``training`` adds backward."""
+    """A problem to try. ``base`` is "none", "shared" (the SiLU takes ``z``) or "apart"; ``training`` adds backward.
+
+    A ``normed`` one has its LayerNorm in the kernels.
+    """
 
     device: torch.device
     dtype: torch.dtype
@@ -38,6 +41,7 @@ class Shape(NamedTuple):
     grids: int
     base: str
     training: bool
+    normed: bool = False
 
 
 verdicts: dict[tuple[Any, ...], bool] = {}
@@ -55,6 +59,10 @@ def for_a_graph() -> Iterator[None]:
         _context.graphed = False
 
 
+def is_graphed() -> bool:
+    return getattr(_context, "graphed", False)
+
+
 def trial_rows(rows: int) -> int:
     """Round a batch size to that of a trial, by comparisons alone, so that ``torch.compile`` keeps it symbolic."""
     for size in _ROWS[:-1]:
@@ -66,35 +74,17 @@ def trial_rows(rows: int) -> int:
 @torch.compiler.assume_constant_result
 def use_kernels(only_if_faster: bool, *fields: Any) -> bool:
     """Whether to use the kernels for ``Shape(*fields)``. Ones that fail or disagree warn once, and are dropped."""
-    shape, graphed = Shape(*fields), getattr(_context, "graphed", False)
+    shape, graphed = Shape(*fields), is_graphed()
     timed = only_if_faster and not torch.are_deterministic_algorithms_enabled()
     key = shape, tiles.products(shape.dtype), timed, graphed
     if key not in verdicts and not ops.has_given_up():
         if shape.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return verdicts.get((*key[:-1], not graphed), False)
-        verdicts[key] = _apart(shape.device, lambda: _trial(shape, timed, graphed))
+        verdicts[key] = apart(shape.device, lambda: _trial(shape, timed, graphed))
     return not ops.has_given_up() and verdicts[key]
 
 
-@functools.cache
-def use_norm(device: torch.device, inputs: int) -> bool:
-    """Whether :func:`lightning_kan.kan.triton.norm.layer_norm` agrees with torch's for this width."""
-
-    def trial() -> None:
-        generator = torch.Generator(device).manual_seed(0)
-        x, z_grad, weight, bias = torch.rand(4, _ROWS_CHECKED, inputs, generator=generator, device=device).float()
-        leaves = x, weight, bias = [leaf.clone().requires_grad_() for leaf in (x, weight[0], bias[0])]
-        results = norm.layer_norm(x, weight, bias, 0.1), torch.nn.functional.layer_norm(x, [inputs], weight, bias, 0.1)
-        with torch.autograd.set_multithreading_enabled(False):
-            ours, theirs = ([z, *torch.autograd.grad(z, leaves, z_grad)] for z in results)
-        if not all(torch.allclose(*pair, rtol=1e-3, atol=1e-3) for pair in zip(ours, theirs, strict=True)):
-            ops.give_up(f"differ from plain PyTorch for a LayerNorm of {inputs} inputs")
-
-    _apart(device, trial)
-    return not ops.has_given_up()
-
-
-def _apart(device: torch.device, work: Callable[[], Result]) -> Result:
+def apart(device: torch.device, work: Callable[[], Result]) -> Result:
     """Run ``work`` in a new thread, free of the caller's autocast, inference mode, saved-tensor hooks and tracing."""
 
     def on_a_stream() -> Result:
@@ -115,30 +105,48 @@ def _trial(shape: Shape, timed: bool, graphed: bool) -> bool:
             return False
         if not (timed and shape.device.type == "cuda") or shape.rows * shape.inputs * shape.grids > _MOST_BASIS_VALUES:
             return True
-        ours, theirs = (_pass(shape, function) for function in (_with_kernels, _with_plain))
-        seconds = tiles.device_seconds if graphed else _seconds_with_launches
-        return seconds(ours) <= seconds(theirs)
+        ours, theirs = (_pass(shape, function) for function in (with_kernels, with_plain))
+        return seconds(ours, graphed) <= seconds(theirs, graphed)
     except torch.OutOfMemoryError:
         return True  # The kernels need far less memory than their trial.
 
 
 def _agrees(shape: Shape) -> bool:
-    ours, exact = _pass(shape, _with_kernels)(), _pass(shape._replace(dtype=torch.float64), _with_plain)()
-    errors = torch.stack([(a - b).norm() / b.norm() for a, b in zip(ours, exact, strict=True)])
-    if not (error := errors.max().item()) <= _TOLERANCES[tiles.products(shape.dtype)]:
+    ours, exact = _pass(shape, with_kernels)(), _pass(shape._replace(dtype=torch.float64), with_plain)()
+    if not (error := distance(ours, exact)) <= tolerance(shape.dtype):
         ops.give_up(f"differ from plain PyTorch by {error:.2g} for {shape.inputs} inputs and {shape.outputs} outputs")
     return not ops.has_given_up()
 
 
-def _with_kernels(dtype: torch.dtype, *layer: Any) -> Tensor:
-    return ops.layer(*layer, dtype)
+def distance(found: list[Tensor], expected: list[Tensor]) -> float:
+    """Return the largest relative error."""
+    pairs = ((a.double(), b.double()) for a, b in zip(found, expected, strict=True))
+    return torch.stack([(a - b).norm() / b.norm().clamp(min=1e-300) for a, b in pairs]).max().item()
 
 
-def _with_plain(dtype: torch.dtype, *layer: Any) -> Tensor:
+def tolerance(dtype: torch.dtype) -> float:
+    return _TOLERANCES[tiles.products(dtype)]
+
+
+def with_kernels(dtype: torch.dtype, *layer: Any) -> Tensor:
+    return ops.layer(*layer, dtype) if plain_function(layer) is plain.layer else norm.layer(dtype, *layer)
+
+
+def with_plain(dtype: torch.dtype, *layer: Any) -> Tensor:
     if dtype == torch.float64:
-        return plain.layer(*operators.cast(layer, dtype))
-    with torch.autocast(layer[0].device.type, dtype, enabled=dtype != torch.float32):
-        return plain.layer(*layer)
+        return plain_function(layer)(*operators.cast(layer, dtype))
+    return in_precision(plain_function(layer), dtype, *layer)
+
+
+def plain_function(layer: tuple[Any, ...]) -> Callable[..., Tensor]:
+    """Return the function of ``plain`` that takes these arguments."""
+    return plain.layer if len(layer) == _LAYER_ARGUMENTS else plain.normed_layer
+
+
+def in_precision(function: Callable[..., Tensor], dtype: torch.dtype, *layer: Any) -> Tensor:
+    is_half = dtype != torch.float32
+    with torch.autocast(layer[0].device.type, dtype if is_half else None, enabled=is_half, cache_enabled=False):
+        return function(*layer)
 
 
 def _pass(shape: Shape, function: Callable[..., Tensor]) -> Callable[[], list[Tensor]]:
@@ -153,11 +161,13 @@ def _pass(shape: Shape, function: Callable[..., Tensor]) -> Callable[[], list[Te
     x = normal(rows, inputs) if shape.base == "apart" else None
     base = [None, None] if shape.base == "none" else [normal(outputs, inputs) / inputs**0.5, normal(outputs)]
     grid, y_grad = torch.linspace(-2, 2, grids, device=shape.device, dtype=torch.float32), normal(rows, outputs)
-    leaves = [tensor.requires_grad_() for tensor in (z, x, spline, *base) if tensor is not None and shape.training]
+    affine = [1 + normal(inputs) / 4, normal(inputs) / 4] if shape.normed else []
+    tensors = z, x, spline, *base, *affine
+    leaves = [tensor.requires_grad_() for tensor in tensors if tensor is not None and shape.training]
     y_grad = (y_grad + 1).to(shape.dtype)  # With a mean of 0, a bias's gradient could cancel down to its rounding.
 
     def run() -> list[Tensor]:
-        y = function(shape.dtype, z, x, grid, 4 / max(grids - 1, 1), spline, *base)
+        y = function(shape.dtype, z, x, grid, 4 / max(grids - 1, 1), spline, *base, *affine, *[0.1] * shape.normed)
         # The caller may be in a backward pass itself, whose thread for this device would then be waiting for us.
         with torch.autograd.set_multithreading_enabled(False):
             return [y.detach(), *(torch.autograd.grad(y, leaves, y_grad) if leaves else ())]
@@ -165,11 +175,14 @@ def _pass(shape: Shape, function: Callable[..., Tensor]) -> Callable[[], list[Te
     return run
 
 
-def _seconds_with_launches(work: Callable[[], object]) -> float:
-    seconds = []
+def seconds(work: Callable[[], object], graphed: bool) -> float:
+    """Return the median time of some work, with that of launching it unless a graph is to do so."""
+    if graphed:
+        return tiles.device_seconds(work)
+    times = []
     for _ in range(_ROUNDS):
         began = time.perf_counter()
         work()
         torch.cuda.current_stream().synchronize()
-        seconds.append(time.perf_counter() - began)
-    return statistics.median(seconds)
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)

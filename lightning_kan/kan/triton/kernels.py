@@ -4,7 +4,8 @@ The weights are first packed into *slots*, shaped (grids + 1, padded outputs, pa
 and a last one for the SiLU, in the type of the products. One tile of inputs then serves every slot, and no load of a
 weight needs a mask. A sum that is split over programs goes through float32 *parts*, which are added in a fixed order.
 
-``x`` is None where it is ``z``. All sums are float32.
+``x`` is None where it is ``z``. With ``moments``, the Gaussians take ``z`` through a LayerNorm of weight ``gain`` and
+bias ``shift``, tile by tile. All sums are float32.
 """
 
 import triton
@@ -29,6 +30,36 @@ def _silu(x: tl.tensor) -> tl.tensor:
 def _tile(matrix: tl.tensor, row: tl.tensor, column: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """A tile of a row-major matrix, with zeros outside it. ``row`` and ``column`` broadcast to the tile's shape."""
     return tl.load(matrix + row.to(tl.int64) * columns + column, (row < rows) & (column < columns), other=0.0)
+
+
+@triton.jit
+def _standard_tile(
+    z: tl.tensor, moments: tl.tensor, row: tl.tensor, feature: tl.tensor, rows: tl.tensor, inputs: tl.tensor
+) -> tl.tensor:
+    """A tile of ``z``, in deviations from its rows' means. ``moments`` (2, rows) has those, and the factors."""
+    mean, factor = tl.load(moments + row, row < rows, other=0.0), tl.load(moments + rows + row, row < rows, other=0.0)
+    return (_tile(z, row, feature, rows, inputs).to(tl.float32) - mean) * factor
+
+
+@triton.jit
+def _input_tile(
+    z: tl.tensor,
+    moments: tl.tensor,
+    gain: tl.tensor,
+    shift: tl.tensor,
+    row: tl.tensor,
+    feature: tl.tensor,
+    rows: tl.tensor,
+    inputs: tl.tensor,
+) -> tl.tensor:
+    """A float32 tile of what the Gaussians take."""
+    if moments is None:
+        values = _tile(z, row, feature, rows, inputs).to(tl.float32)
+    else:
+        values = _standard_tile(z, moments, row, feature, rows, inputs)
+        values *= tl.load(gain + feature, feature < inputs, other=0.0).to(tl.float32)
+        values += tl.load(shift + feature, feature < inputs, other=0.0).to(tl.float32)
+    return values
 
 
 @triton.jit
@@ -58,6 +89,9 @@ def forward(
     y: tl.tensor,
     z: tl.tensor,
     x: tl.tensor,
+    moments: tl.tensor,
+    gain: tl.tensor,
+    shift: tl.tensor,
     grid: tl.tensor,
     slots: tl.tensor,
     bias: tl.tensor,
@@ -84,7 +118,7 @@ def forward(
     total = tl.zeros((ROWS, OUTPUTS), tl.float32)
     for start in range(part * part_size, tl.minimum((part + 1) * part_size, inputs), INPUTS):
         feature = tl.multiple_of(start, INPUTS) + tl.arange(0, INPUTS)
-        values = _tile(z, row, feature[None, :], rows, inputs).to(tl.float32)
+        values = _input_tile(z, moments, gain, shift, row, feature[None, :], rows, inputs)
         weights = slots + output.to(tl.int64) * padded_inputs + feature[:, None]
         for k in range(grids):
             basis = _gaussian((values - tl.load(grid + k).to(tl.float32)) * scale)
@@ -127,9 +161,13 @@ def _through_slot(
 def input_gradient(
     z_grad: tl.tensor,
     x_grad: tl.tensor,
+    parts: tl.tensor,
     y_grad: tl.tensor,
     z: tl.tensor,
     x: tl.tensor,
+    moments: tl.tensor,
+    gain: tl.tensor,
+    shift: tl.tensor,
     grid: tl.tensor,
     slots: tl.tensor,
     rows: tl.tensor,
@@ -146,7 +184,10 @@ def input_gradient(
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
-    """Write whichever of ``z_grad`` and ``x_grad`` is not None. ``BASE`` asks for the SiLU's share."""
+    """Write whichever of ``z_grad`` and ``x_grad`` is not None. ``BASE`` asks for the SiLU's share.
+
+    ``parts`` (tiles of rows, 2, inputs) takes those of the gradients of ``gain`` and ``shift``.
+    """
     across = tl.cdiv(inputs, INPUTS)
     row = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)[:, None]
     feature = tl.program_id(0) % across * INPUTS + tl.arange(0, INPUTS)[None, :]
@@ -154,9 +195,9 @@ def input_gradient(
     place, inside = row.to(tl.int64) * inputs + feature, (row < rows) & (feature < inputs)
     first = _tile(y_grad, row, output[None, :], rows, outputs)
     weights = slots + output[:, None].to(tl.int64) * padded_inputs + feature
-    values = _tile(z, row, feature, rows, inputs).to(tl.float32)
+    values = _input_tile(z, moments, gain, shift, row, feature, rows, inputs)
     total = tl.zeros((ROWS, INPUTS), tl.float32)
-    if z_grad is not None:
+    if z_grad is not None or parts is not None:
         scale, slot = inverse_spacing * _ROOT_LOG2_E, weights
         scaled = tl.clamp(values * scale, -_FAR, _FAR, tl.PropagateNan.ALL)
         for k in range(grids):
@@ -165,6 +206,11 @@ def input_gradient(
             total += basis_grad * (_gaussian(distance) * distance)
             slot += slot_size
         total *= -2 * inverse_spacing / _ROOT_LOG2_E
+    if parts is not None:
+        sums = parts + (tl.program_id(0) // across).to(tl.int64) * 2 * inputs + feature
+        tl.store(sums + inputs, tl.sum(total, 0, keep_dims=True), feature < inputs)
+        along = total * _standard_tile(z, moments, row, feature, rows, inputs)
+        tl.store(sums, tl.sum(along, 0, keep_dims=True), feature < inputs)
     if BASE:
         if x is not None:
             values = _tile(x, row, feature, rows, inputs).to(tl.float32)
@@ -186,6 +232,9 @@ def weight_gradient(
     y_grad: tl.tensor,
     z: tl.tensor,
     x: tl.tensor,
+    moments: tl.tensor,
+    gain: tl.tensor,
+    shift: tl.tensor,
     grid: tl.tensor,
     rows: tl.tensor,
     inputs: tl.tensor,
@@ -219,7 +268,7 @@ def weight_gradient(
         totals = tl.zeros((OUTPUTS, SLOTS * INPUTS), tl.float32)
         for start in range(begin, end, ROWS):
             row = start + tl.arange(0, ROWS)
-            scaled = _tile(z, row[:, None], feature, rows, inputs).to(tl.float32) * scale
+            scaled = _input_tile(z, moments, gain, shift, row[:, None], feature, rows, inputs) * scale
             basis = tl.reshape(_gaussian(scaled[:, None, :] - centres), (ROWS, SLOTS * INPUTS))
             gradient = _tile(y_grad, row[None, :], output, rows, outputs)
             totals = tl.dot(gradient, basis.to(kind), totals, input_precision=PRECISION)
@@ -263,23 +312,10 @@ def unpack(
         tl.store(base_grad + edge, total, (place < size) & (slot == grids))
 
 
-@triton.jit
-def _standardised(
-    x: tl.tensor, row: tl.tensor, feature: tl.tensor, rows: tl.tensor, inputs: tl.tensor, epsilon: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """Return a tile of whole rows with a mean of 0 and a variance of 1, and what each was multiplied by."""
-    values = _tile(x, row, feature, rows, inputs).to(tl.float32)
-    centred = tl.where(feature < inputs, values - tl.sum(values, 1, keep_dims=True) / inputs, 0.0)
-    factor = tl.rsqrt(tl.sum(centred * centred, 1, keep_dims=True) / inputs + epsilon)
-    return centred * factor, factor
-
-
 @triton.jit(do_not_specialize=["rows"])
-def layer_norm(
-    z: tl.tensor,
+def row_moments(
+    moments: tl.tensor,
     x: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
     rows: tl.tensor,
     inputs: tl.tensor,
     epsilon: tl.tensor,
@@ -287,40 +323,34 @@ def layer_norm(
     INPUTS: tl.constexpr,
 ) -> None:
     row, feature = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, INPUTS)[None, :]
-    unit, _ = _standardised(x, row, feature, rows, inputs, epsilon)
-    result = unit * tl.load(weight + feature, feature < inputs) + tl.load(bias + feature, feature < inputs)
-    tl.store(z + row.to(tl.int64) * inputs + feature, result, (row < rows) & (feature < inputs))
+    values = _tile(x, row, feature, rows, inputs).to(tl.float32)
+    mean = tl.sum(values, 1, keep_dims=True) / inputs
+    centred = tl.where(feature < inputs, values - mean, 0.0)
+    tl.store(moments + row, mean, row < rows)
+    tl.store(
+        moments + rows + row, tl.rsqrt(tl.sum(centred * centred, 1, keep_dims=True) / inputs + epsilon), row < rows
+    )
 
 
 @triton.jit(do_not_specialize=["rows"])
-def layer_norm_gradient(
-    x_grad: tl.tensor,
-    parts: tl.tensor,
+def through_norm(
     z_grad: tl.tensor,
+    x_grad: tl.tensor,
     x: tl.tensor,
-    weight: tl.tensor,
+    moments: tl.tensor,
+    gain: tl.tensor,
     rows: tl.tensor,
     inputs: tl.tensor,
-    part_size: tl.tensor,
-    epsilon: tl.tensor,
     ROWS: tl.constexpr,
     INPUTS: tl.constexpr,
 ) -> None:
-    """Write ``x_grad`` unless it is None, and ``parts`` (parts, 2, inputs) of the weight's and the bias's gradient."""
-    feature, begin = tl.arange(0, INPUTS)[None, :], tl.program_id(0) * part_size
-    gains = tl.load(weight + feature, feature < inputs, other=0.0).to(tl.float32)
-    weight_total, bias_total = tl.zeros((ROWS, INPUTS), tl.float32), tl.zeros((ROWS, INPUTS), tl.float32)
-    for start in range(begin, tl.minimum(begin + part_size, rows), ROWS):
-        row = start + tl.arange(0, ROWS)[:, None]
-        gradient = _tile(z_grad, row, feature, rows, inputs).to(tl.float32)
-        unit, factor = _standardised(x, row, feature, rows, inputs, epsilon)
-        weight_total += gradient * unit
-        bias_total += gradient
-        if x_grad is not None:
-            gradient *= gains
-            along = tl.sum(gradient, 1, keep_dims=True) + unit * tl.sum(gradient * unit, 1, keep_dims=True)
-            place = row.to(tl.int64) * inputs + feature
-            tl.store(x_grad + place, (gradient - along / inputs) * factor, (row < rows) & (feature < inputs))
-    parts += tl.program_id(0) * 2 * inputs + feature
-    tl.store(parts, tl.sum(weight_total, 0, keep_dims=True), feature < inputs)
-    tl.store(parts + inputs, tl.sum(bias_total, 0, keep_dims=True), feature < inputs)
+    """Turn ``z_grad`` into the gradient of ``x``, with the SiLU's ``x_grad`` added unless that is None."""
+    row, feature = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, INPUTS)[None, :]
+    gains = tl.load(gain + feature, feature < inputs, other=0.0).to(tl.float32)
+    gradient = _tile(z_grad, row, feature, rows, inputs) * gains
+    unit = _standard_tile(x, moments, row, feature, rows, inputs)
+    along = tl.sum(gradient, 1, keep_dims=True) + unit * tl.sum(gradient * unit, 1, keep_dims=True)
+    total = (gradient - along / inputs) * tl.load(moments + rows + row, row < rows, other=0.0)
+    if x_grad is not None:
+        total += _tile(x_grad, row, feature, rows, inputs)
+    tl.store(z_grad + row.to(tl.int64) * inputs + feature, total, (row < rows) & (feature < inputs))

@@ -21,6 +21,14 @@ _PROCESSORS_OF_AN_INTERPRETER = 2
 _LEAST_ROWS_IN_A_PART = 128
 
 
+class Norm(NamedTuple):
+    """A LayerNorm of ``z``: its rows' :func:`moments`, its weight and its bias."""
+
+    moments: Tensor | None = None
+    gain: Tensor | None = None
+    shift: Tensor | None = None
+
+
 class Layer(NamedTuple):
     """The arguments of :func:`lightning_kan.kan.plain.layer` but the bias, and the type of the products."""
 
@@ -31,6 +39,7 @@ class Layer(NamedTuple):
     spline_weight: Tensor
     base_weight: Tensor | None
     dtype: torch.dtype
+    norm: Norm = Norm()
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
@@ -50,7 +59,7 @@ def forward(layer: Layer, bias: Tensor | None) -> Tensor:
         shape, dtype = ((parts, rows, outputs), torch.float32) if parts > 1 else ((rows, outputs), layer.dtype)
         y = layer.z.new_empty(shape, dtype=dtype)
         kernels.forward[(*grid, parts)](
-            *(y, layer.z, layer.x, layer.grid, slots, bias, rows, inputs, outputs, grids),
+            *(y, layer.z, layer.x, *layer.norm, layer.grid, slots, bias, rows, inputs, outputs, grids),
             *(slots.stride(1), slots.stride(0), part_size, 1 / layer.spacing),
             BASE=layer.base_weight is not None,
             **_options(layer, tile),
@@ -60,20 +69,36 @@ def forward(layer: Layer, bias: Tensor | None) -> Tensor:
     return _tuned("forward", layer, run)
 
 
-def input_gradient(layer: Layer, y_grad: Tensor, z_grad: Tensor | None, x_grad: Tensor | None) -> None:
-    """Fill whichever of ``z_grad`` and ``x_grad`` is not None."""
+def input_gradient(layer: Layer, y_grad: Tensor, z_grad: Tensor | None, x_grad: Tensor | None) -> Tensor | None:
+    """Fill whichever of ``z_grad`` and ``x_grad`` is not None. Return the gradients (2, inputs) of any norm."""
     (rows, inputs, outputs, grids), slots = layer.sizes, _packed(layer)
 
-    def run(tile: Tile) -> None:
-        kernels.input_gradient[(_count(rows, tile.rows) * _count(inputs, tile.inputs),)](
-            *(z_grad, x_grad, y_grad, layer.z, layer.x, layer.grid, slots, rows, inputs, outputs, grids),
+    def run(tile: Tile) -> Tensor | None:
+        moments, down = layer.norm.moments, _count(rows, tile.rows)
+        parts = None if moments is None else moments.new_empty((down, 2, inputs))
+        kernels.input_gradient[(down * _count(inputs, tile.inputs),)](
+            *(z_grad, x_grad, parts, y_grad, layer.z, layer.x, *layer.norm, layer.grid, slots),
+            *(rows, inputs, outputs, grids),
             *(slots.stride(1), slots.stride(0), 1 / layer.spacing),
             BASE=layer.base_weight is not None and (layer.x is None or x_grad is not None),
             WIDE=outputs > tile.outputs,
             **_options(layer, tile),
         )
+        return None if parts is None else parts.sum(0)
 
-    _tuned("input_gradient", layer, run)
+    return _tuned("input_gradient", layer, run)
+
+
+def normed_input_gradient(layer: Layer, y_grad: Tensor, wanted: bool) -> tuple[Tensor | None, Tensor | None]:
+    """Return the gradient of a normed layer's input if it is ``wanted``, and those of the norm."""
+    if not wanted:  # As for a first layer, whose backward pass then writes nothing of the input's size.
+        return None, input_gradient(layer, y_grad, None, None)
+    x, tile = layer.z, _whole_rows(layer.z)
+    z_grad = torch.empty_like(x, dtype=torch.float32)
+    x_grad = None if layer.base_weight is None else torch.empty_like(z_grad)
+    sums = input_gradient(layer, y_grad, z_grad, x_grad)
+    kernels.through_norm[(_count(len(x), tile["ROWS"]),)](z_grad, x_grad, x, *layer.norm[:2], *x.shape, **tile)
+    return z_grad, sums
 
 
 def weight_gradient(layer: Layer, y_grad: Tensor, spline_grad: Tensor, base_grad: Tensor | None) -> None:
@@ -86,7 +111,20 @@ def weight_gradient(layer: Layer, y_grad: Tensor, spline_grad: Tensor, base_grad
         part_size = _part_size(rows, max(tile.rows, _LEAST_ROWS_IN_A_PART), wanted)
         parts = layer.z.new_empty((_count(rows, part_size), grids + 1, inputs, outputs), dtype=torch.float32)
         kernels.weight_gradient[(*grid, len(parts))](
-            *(parts, y_grad, layer.z, layer.x, layer.grid, rows, inputs, outputs, grids, part_size, 1 / layer.spacing),
+            *(
+                parts,
+                y_grad,
+                layer.z,
+                layer.x,
+                *layer.norm,
+                layer.grid,
+                rows,
+                inputs,
+                outputs,
+                grids,
+                part_size,
+                1 / layer.spacing,
+            ),
             BASE=base,
             SLOTS=tile.slots,
             **_options(layer, tile),
@@ -98,20 +136,11 @@ def weight_gradient(layer: Layer, y_grad: Tensor, spline_grad: Tensor, base_grad
     _tuned("weight_gradient", layer, run)
 
 
-def layer_norm(z: Tensor, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
-    """Fill and return ``z``, which is shaped like the matrix ``x``."""
-    tile = _whole_rows(x)
-    kernels.layer_norm[(_count(len(x), tile["ROWS"]),)](z, x, weight, bias, *x.shape, epsilon, **tile)
-    return z
-
-
-def layer_norm_gradient(x_grad: Tensor | None, z_grad: Tensor, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """Fill ``x_grad`` unless it is None, and return the weight's and the bias's gradient as (2, inputs)."""
-    tile = _whole_rows(x)
-    part_size = _part_size(len(x), tile["ROWS"], _parts_to_fill(x.device, 1))
-    parts = x.new_empty((_count(len(x), part_size), 2, x.shape[1]), dtype=torch.float32)
-    kernels.layer_norm_gradient[(len(parts),)](x_grad, parts, z_grad, x, weight, *x.shape, part_size, epsilon, **tile)
-    return parts.sum(0)
+def moments(x: Tensor, epsilon: float) -> Tensor:
+    """Return (2, rows): each row's mean, and the reciprocal of its deviation."""
+    found, tile = x.new_empty((2, len(x)), dtype=torch.float32), _whole_rows(x)
+    kernels.row_moments[(_count(len(x), tile["ROWS"]),)](found, x, *x.shape, epsilon, **tile)
+    return found
 
 
 def _whole_rows(x: Tensor) -> dict[str, int]:
@@ -132,7 +161,7 @@ def _packed(layer: Layer) -> Tensor:
 
 def _tuned(kernel: str, layer: Layer, run: Callable[[Tile], Result]) -> Result:
     (rows, inputs, outputs, grids), kind, device = layer.sizes, tiles.products(layer.dtype), layer.z.device
-    problem = kernel, kind, device, rows.bit_length() // 2, inputs, outputs, grids
+    problem = kernel, kind, device, rows.bit_length() // 2, inputs, outputs, grids, layer.norm.gain is None
     return run(tiles.fastest(problem, tiles.candidates(kernel, kind, inputs, outputs), run, device))
 
 

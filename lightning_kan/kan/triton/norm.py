@@ -1,12 +1,11 @@
-"""LayerNorm for many rows. torch's own would be over a third of a step."""
+"""A layer with its LayerNorm inside the kernels, so that the normalised rows never reach memory."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_kan.kan.operators import is_transformed
+from lightning_kan.kan import operators, plain
 from lightning_kan.kan.triton import ops
 
 MANY_ROWS = 8192
@@ -14,7 +13,7 @@ _WIDEST = 4096
 
 
 def suits(norm: nn.Module, x: Tensor) -> bool:
-    """Whether :func:`layer_norm` would compute what ``norm(x)`` does, and sooner."""
+    """Whether :func:`layer` would compute what ``norm(x)`` does. For few rows the module is called, with its hooks."""
     return (
         type(norm) is nn.LayerNorm
         and not torch.compiler.is_compiling()  # Inductor writes as good a one.
@@ -25,34 +24,46 @@ def suits(norm: nn.Module, x: Tensor) -> bool:
     )
 
 
-def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
-    """Normalise the last dimension. Under autocast the result is float32, as torch's is on a GPU."""
-    dtype = torch.float32 if torch.is_autocast_enabled(x.device.type) else x.dtype
-    rows = x.reshape(-1, x.shape[-1]).contiguous()
-    z: Tensor = _LayerNorm.apply(rows, weight.contiguous(), bias.contiguous(), epsilon, dtype)
-    return z.view(x.shape) if x.dim() != 2 else z
+def layer(dtype: torch.dtype, *arguments: Any) -> Tensor:
+    """Return :func:`lightning_kan.kan.plain.normed_layer` of a matrix, with products of type ``dtype``."""
+    y: Tensor = _NormedLayer.apply(dtype, *(each.contiguous() if torch.is_tensor(each) else each for each in arguments))
+    return y
 
 
-def _plain(x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
-    return nn.functional.layer_norm(x.float(), x.shape[1:], weight.float(), bias.float(), epsilon)
+def _plain(*arguments: Any) -> Tensor:
+    with torch.autocast(arguments[0].device.type, enabled=False):
+        return plain.normed_layer(*operators.cast(arguments, torch.float32))
 
 
-class _LayerNorm(torch.autograd.Function):
+class _NormedLayer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
-        ctx.save_for_backward(x, weight, bias)
-        ctx.epsilon = epsilon
-        z = ops.attempt(lambda launch: launch.layer_norm(torch.empty_like(x, dtype=dtype), x, weight, bias, epsilon), x)
-        return _plain(x, weight, bias, epsilon).to(dtype) if z is None else z
+    def forward(ctx: Any, dtype: torch.dtype, *arguments: Any) -> Tensor:
+        x, _, grid, spacing, spline, base, bias, gain, shift, epsilon = arguments
+
+        def run(launch: Any) -> tuple[Tensor, Tensor]:
+            norm = launch.Norm(moments := launch.moments(x, epsilon), gain, shift)
+            return launch.forward(launch.Layer(x, x, grid, spacing, spline, base, dtype, norm), bias), moments
+
+        y, ctx.moments = ops.attempt(run, x) or (_plain(*arguments).to(dtype), None)
+        operators.keep(ctx, arguments)
+        return y
 
     @staticmethod
-    def backward(ctx: Any, *z_grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, bias = ctx.saved_tensors
-        # Gradients are on within a backward pass only when it is to be differentiated in its turn.
-        if not (torch.is_grad_enabled() or is_transformed(z_grad[0])):
-            x_grad = torch.empty_like(x) if ctx.needs_input_grad[0] else None
-            arguments = x_grad, z_grad[0].contiguous(), x, weight, ctx.epsilon
-            if (sums := ops.attempt(lambda launch: launch.layer_norm_gradient(*arguments), x)) is not None:
-                return x_grad, sums[0], sums[1], None, None
-        pull_back = torch.func.vjp(functools.partial(_plain, epsilon=ctx.epsilon), x, weight, bias)[1]
-        return *pull_back(z_grad[0].float()), None, None
+    def backward(ctx: Any, *y_grads: Tensor) -> tuple[Tensor | None, ...]:
+        arguments, needs, y_grad = operators.kept(ctx), ctx.needs_input_grad[1:], y_grads[0].contiguous()
+        x, _, grid, spacing, spline, base, _, gain, shift, _ = arguments
+
+        def run(launch: Any) -> list[Tensor | None]:
+            layer = launch.Layer(x, x, grid, spacing, spline, base, y_grad.dtype, launch.Norm(ctx.moments, gain, shift))
+            found: list[Tensor | None] = [None] * len(arguments)
+            if needs[0] or needs[7] or needs[8]:
+                found[0], (found[7], found[8]) = launch.normed_input_gradient(layer, y_grad, needs[0])
+            if needs[4] or needs[5]:
+                found[4:6] = torch.empty_like(spline), None if base is None else torch.empty_like(base)
+                launch.weight_gradient(layer, y_grad, *found[4:6])
+            found[6] = y_grad.sum(0, dtype=spline.dtype) if needs[6] else None
+            return found
+
+        is_ordinary = ctx.moments is not None and not operators.is_to_be_differentiated(y_grad)
+        found = ops.attempt(run, x) if is_ordinary else None
+        return None, *(found or operators.gradients_of(_plain, arguments, needs, y_grad))

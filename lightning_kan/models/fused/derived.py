@@ -102,7 +102,7 @@ class _Derivation:
         slots, kept, sums = program.panel(1), program.panel(FOLDS), 1 + len(derived.outputs)
         if by_fold := self._module.training and "folds" in tables:
             draws = program.seed, program.random(FOLDS), START
-            program.add(_kept_folds, kept, PADDED_COUNT, self.panel, derived.features, *draws)
+            program.add(_kept_folds, kept, PADDED_COUNT, self.panel, derived.features, int(not derived.ordered), *draws)
         table, first = tables["folds" if by_fold else "totals"].contiguous(), sum(derived.all_levels)
         for place in range(len(derived.tallied) + len(derived.pairs)):
             if (pair := place - len(derived.tallied)) < 0:
@@ -218,7 +218,9 @@ def _pair(
 
 
 @Kernel
-def _kept_folds(kept: Floats, count: Int, x: Floats, features: Int, seed: Int, stream: Int, start: Int) -> None:
+def _kept_folds(
+    kept: Floats, count: Int, x: Floats, features: Int, later: Int, seed: Int, stream: Int, start: Int
+) -> None:
     for at in runs(count):
         bits, given = Variable(constant(0, INT64, LANES)), (x + (features - 1) * TILE)[at]
         for column in span(features):
@@ -226,7 +228,9 @@ def _kept_folds(kept: Floats, count: Int, x: Floats, features: Int, seed: Int, s
         own = _remainder(where(given > 0.0, whole(given) - 1, _remainder(bits.value, FOLD_HASH).to(INT32)), FOLDS)
         for fold in span(FOLDS):
             drawn = chance(FOLDS_KEPT, seed, stream + fold, Run(start + at.start).places)
-            (kept + fold * TILE)[at] = where(drawn & own.differs(fold), 1.0, 0.0)
+            (kept + fold * TILE)[at] = where(
+                drawn & own.differs(fold) & (own > (fold - later * FOLDS).to(INT32)), 1.0, 0.0
+            )
 
 
 def _statistics_from(*, folds: bool) -> Kernel:

@@ -5,8 +5,6 @@ their libraries' defaults, with up to 2,000 rounds, and stop after 100 with no g
 model for each of several targets.
 """
 
-import logging
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -19,8 +17,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 
 from lightning_kan._core import quiet
-from lightning_kan._core.checkpoint import read_checkpoint
-from lightning_kan.callbacks import BackgroundAUPR, BackgroundRMSE, BestCheckpoint
+from lightning_kan.callbacks import BackgroundAUPR, BackgroundRMSE
 from lightning_kan.data import TableDataModule
 from lightning_kan.models import KANClassifier, KANRegressor
 from lightning_kan.runs.comparison.parts import Part, Parts
@@ -48,12 +45,12 @@ def neural(build: Callable[[Parts], LightningModule]) -> Fit:
 
     def fit(table: TableDataModule, parts: Parts, seed: int, threads: int) -> Predict:
         scoring = BackgroundRMSE() if parts.fitted.task == "regression" else BackgroundAUPR()
-        with tempfile.TemporaryDirectory() as folder, isolate_rng(include_cuda=False), _on_threads(threads), _silent():
+        scoring.hold_best()
+        with isolate_rng(include_cuda=False), _on_threads(threads), quiet.silent():
             torch.default_generator.manual_seed(seed)
-            model, best = build(parts), BestCheckpoint(folder, save_last=False)
-            bare: dict[str, Any] = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-            Trainer(accelerator="cpu", devices=1, callbacks=[scoring, best], **bare).fit(model, table)
-            model.load_state_dict(read_checkpoint(best.best_model_path)["state_dict"])
+            options: dict[str, Any] = {"accelerator": "cpu", "devices": 1, "callbacks": [scoring]}
+            Trainer(**options | quiet.BARE_TRAINER).fit(model := build(parts), table)
+            scoring.load_best(model)
 
         rows = parts.test.rows()
         test = rows.x.index_select(0, rows.rows)
@@ -143,15 +140,3 @@ def _on_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(earlier)
-
-
-@contextmanager
-def _silent() -> Iterator[None]:
-    log = logging.getLogger("lightning.pytorch")
-    earlier = log.level
-    log.setLevel(logging.WARNING)
-    try:
-        with quiet.for_a_run():
-            yield
-    finally:
-        log.setLevel(earlier)

@@ -136,10 +136,15 @@ class CoxLasso(Solver):
         source, blocks = self._scores(data)
         return source.result_tables((block + self._centre for block in blocks), ["score"])
 
-    def concordance(self, data: SurvivalDataModule, part: str | None = None) -> float:
-        """Return Harrell's C on all rows of the data, or on those that it marks or holds out as "val" or "test"."""
+    def concordance(self, data: SurvivalDataModule | Any, part: str | Any = None) -> float:
+        """Return Harrell's C on all rows of the data, or on those that it marks or holds out as "val" or "test".
+
+        It also takes the `path` and `target` of a `SurvivalDataModule`, as `concordance(X, y)`.
+        """
         from lightning_kan.solvers.cox.likelihood import concordance
 
+        if not isinstance(data, SurvivalDataModule):
+            data, part = SurvivalDataModule(data, part), None
         cohort = data.read_cohort(hold_out=part == "val" and self.hparams["regularization"] == "auto", fitting=False)
         rows = cohort.parts == SPELLINGS[part] if part and cohort.parts.any() else np.ones(len(cohort.time), bool)
         if not rows.any():

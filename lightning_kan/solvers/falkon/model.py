@@ -93,6 +93,9 @@ class Falkon(SupervisedSolver):
     def sigma(self) -> float:
         return float(self.fitted["sigma"])
 
+    def findings(self) -> dict[str, float]:
+        return {"sigma": self.sigma}
+
     def _wanted_task(self) -> Task | None:
         return "classification" if self.hparams["loss"] == "logistic" else None
 

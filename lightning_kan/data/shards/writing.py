@@ -1,0 +1,118 @@
+"""Lays out a table's records, and writes them and the files beside them."""
+
+import zlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+from tqdm.auto import tqdm
+
+from lightning_kan.data.errors import DataError
+from lightning_kan.data.io import shards
+from lightning_kan.data.io.cells import as_text
+from lightning_kan.data.io.shards import ASIDE, VERBATIM, Column, Manifest, shard_name
+from lightning_kan.data.io.table import Table
+
+SHARD_BYTES = 1 << 32
+_MOST_ASIDE, _BYTES_TO_ONE_ASIDE = 8, 64
+
+Kinds = Callable[[Table], Sequence[Column | None]]
+"""A function of the first chunk that gives what is known of each column: its kind, and its size and style."""
+Create = Callable[[str], IO[bytes]]
+"""Opens the folder's file of this name for writing."""
+
+
+def progress(action: str, rows: int | None) -> Any:
+    return tqdm(desc=action, total=rows, unit=" rows", unit_scale=True)
+
+
+def laid_out(columns: list[Column], are_whole: Sequence[bool], first: Table, dtype: str, rows: int) -> Manifest:
+    """Gives each column its place in a record. `are_whole` tells those that hold no fractions, as labels do not."""
+    taken = Counter[str]()
+    for column in columns:
+        column.start = taken[column.part]
+        taken[column.part] += column.size
+    if taken.total() == 0:
+        raise DataError(f"{first.origin} has no columns left to store; ignore fewer")
+    manifest = Manifest(dtype, rows, 0, first.named, asdict(first.options), columns)
+    manifest.shard_rows = max(1, SHARD_BYTES // (size := manifest.record.itemsize))
+    if rows * size >= shards.LARGE_BYTES:
+        # The target is not known yet. It, a split and weights are most often among the first or the last columns.
+        single = [place for place, column in enumerate(columns) if column.size == 1]
+        single.sort(key=lambda place: (not are_whole[place], min(place + 0.5, len(columns) - 1 - place)))
+        manifest.aside = sorted(single[: min(_MOST_ASIDE, size // _BYTES_TO_ONE_ASIDE)])
+    return manifest
+
+
+class ArrayWriter:
+    """Writes records into `.npy` files of `file_rows` each, and keeps their checksums."""
+
+    def __init__(self, create: Callable[[int], IO[bytes]], rows: int, file_rows: int, stack: ExitStack) -> None:
+        self.checksums: list[int] = []
+        self._create, self._total, self._file_rows = create, rows, file_rows
+        self._open = stack.enter_context(ExitStack())
+        self._summing = stack.enter_context(ThreadPoolExecutor(1))
+        self._file: IO[bytes]
+        self._rows = 0
+
+    def write(self, records: np.ndarray) -> None:
+        while len(records):
+            number, within = divmod(self._rows, self._file_rows)
+            if within == 0:
+                self._open.close()
+                self._file = self._open.enter_context(self._create(number))
+                shape = (min(self._file_rows, self._total - self._rows),)
+                header = {"descr": np.lib.format.dtype_to_descr(records.dtype), "fortran_order": False, "shape": shape}
+                np.lib.format.write_array_header_1_0(self._file, header)
+                self.checksums.append(0)
+            part, records = np.split(records, [self._file_rows - within])
+            data = part.view(np.uint8).data
+            checksum = self._summing.submit(zlib.crc32, data, self.checksums[-1])
+            self._file.write(data)
+            self.checksums[-1] = checksum.result()
+            self._rows += len(part)
+
+
+class AsideWriter(ArrayWriter):
+    """Writes the second copy of the columns that a manifest sets aside, given whole records."""
+
+    def __init__(self, create: Create, manifest: Manifest, stack: ExitStack) -> None:
+        super().__init__(lambda _: create(ASIDE), manifest.rows, manifest.rows, stack)
+        self._columns, self._aside = [manifest.columns[place] for place in manifest.aside], manifest.of_aside()
+        manifest.aside_checksums = self.checksums
+
+    def write(self, records: np.ndarray) -> None:
+        if self._columns:
+            narrow = np.zeros(len(records), self._aside.record)
+            for column, moved in zip(self._columns, self._aside.columns, strict=True):
+                narrow[moved.part][:, moved.start] = records[column.part][:, column.start]
+            super().write(narrow)
+
+
+class ShardWriter:
+    """Writes all of a folder but its manifest, into which the checksums go. `stack` closes the files."""
+
+    def __init__(self, create: Create, manifest: Manifest, stack: ExitStack) -> None:
+        import pyarrow.parquet as pq
+
+        self._bar = stack.enter_context(progress("Writing", manifest.rows))
+        self._shards = ArrayWriter(lambda number: create(shard_name(number)), manifest.rows, manifest.shard_rows, stack)
+        self._aside, manifest.checksums = AsideWriter(create, manifest, stack), self._shards.checksums
+        self._kept = {str(place): column.name for place, column in enumerate(manifest.columns) if column.verbatim}
+        if self._kept:
+            schema = pa.schema(dict.fromkeys(self._kept, pa.large_string()))
+            file = stack.enter_context(create(VERBATIM))
+            self._verbatim = pq.ParquetWriter(file, schema, compression="zstd", write_page_checksum=True)
+            stack.enter_context(self._verbatim)
+
+    def write(self, chunk: Table, records: np.ndarray) -> None:
+        self._shards.write(records)
+        self._aside.write(records)
+        if self._kept:
+            self._verbatim.write_table(pa.table({key: as_text(chunk.column(name)) for key, name in self._kept.items()}))
+        self._bar.update(chunk.rows)
