@@ -175,3 +175,17 @@ def large(setting: Setting) -> Iterator[Row]:
         f"Falkon, {rows:,} x 28, memory=1GB ({len(solver.history)} steps, {solver.last_effort.seconds:.0f} s): its peak"
     )
     yield Row(what, f"{meter.growth / 1e6:.0f} MB", "", meter.growth / 1e9, "GB")
+
+
+def centres(setting: Setting) -> Iterator[Row]:
+    """What a fit with many centres adds to the larger rank, with no cache of the kernel. Float64 is the reference."""
+    rows, count = setting.scaled(20_000, 10_000)
+    data, runs = generated(max(rows, 200))(), {"one rank": (1, 32), "two ranks": (2, 32), "one, in float64": (1, 64)}
+    for name, (devices, precision) in runs.items():
+        dtype = torch.float32 if precision == 32 else torch.float64
+        budget = solvers.Falkon(count, memory="64GB").plan((max(rows, 200), 28), dtype=dtype, devices=devices).needs.least
+        options = {"strategy": "kan_ps", "devices": devices, "precision": precision, "max_steps": 10}
+        solver = fit(solvers.Falkon(count, memory=budget + 10**7), data, callbacks=[meter := Meter(generated(200)())], **options)
+        error = torch.cat([solver(x) - y for x, y in data.test_dataloader()]).square().mean().sqrt()
+        what = f"Falkon, {count:,} centres, {name} (test RMSE {error:.4f}): its peak"
+        yield Row(what, f"{meter.growth / 1e6:.0f} MB", "", meter.growth / count**2, "bytes for a pair of centres")

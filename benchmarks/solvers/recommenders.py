@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from threadpoolctl import threadpool_limits
 from benchmarks.report import Row
 from benchmarks.solvers import problems
 from benchmarks.solvers.timing import Setting, fit, race, resuming, side_by_side, speedup
+from lightning_kan import estimators
 from lightning_kan.data.ids import Ids
 from lightning_kan.solvers import ALS, BPR
 
@@ -123,3 +125,30 @@ def bpr(setting: Setting) -> Iterator[Row]:
     yield speedup(f"{what}, an epoch", statistics.median(ours), statistics.median(theirs), "implicit")
     grid = [{"learning_rate": rate, "regularization": ridge} for rate in (0.01, 0.05) for ridge in (0.002, 0.01)]
     yield from _recall(setting, BPR, grid)
+
+
+def serving(setting: Setting) -> Iterator[Row]:
+    """The ten best unseen items, from the same factors."""
+    from implicit.cpu.als import AlternatingLeastSquares
+
+    what, _, _, matrix = _problem(setting, ALS)
+    ours, peer = estimators.ALS(max_steps=2).fit(matrix), AlternatingLeastSquares(64, num_threads=setting.threads)
+    peer.user_factors, peer.item_factors, module = ours.user_factors, ours.item_factors, ours.module_
+    rows, everyone = [matrix[user] for user in range(min(2000, matrix.shape[0]))], np.arange(matrix.shape[0])
+    works = {
+        f"{len(rows):,} calls for one user": [
+            lambda: [module.recommend(user) for user in range(len(rows))],
+            lambda: [ours.recommend(*pair) for pair in enumerate(rows)],
+            lambda: [peer.recommend(*pair) for pair in enumerate(rows)],
+        ],
+        "all users": [module.recommend, *(partial(each.recommend, everyone, matrix) for each in (ours, peer))],
+    }
+    for name, (*own, theirs) in works.items():
+
+        def on_one_blas_thread(theirs: Any = theirs) -> None:
+            with threadpool_limits(1, "blas"):
+                theirs()
+
+        times = [seconds for seconds, _ in side_by_side(setting.rounds, *own, theirs, on_one_blas_thread)]
+        for way, seconds in zip(("the module", "the estimator"), times, strict=False):
+            yield speedup(f"{what}: {name}, {way}", seconds, min(times[2:]), "implicit")

@@ -1,4 +1,4 @@
-"""Falkon, timed from raw rows, and BoostedTrees, timed like its peer from preprocessed ones."""
+"""Falkon, timed from raw rows, and BoostedTrees, beside LightGBM alone."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -109,3 +109,32 @@ def trees(setting: Setting) -> Iterator[Row]:
     for rows in setting.scaled(500_000, 100_000):
         yield from compare(rows)
     yield from _on_magic(setting, BoostedTrees())
+
+
+def raw_trees(setting: Setting) -> Iterator[Row]:
+    """From the file to the stopped model. LightGBM gets a frame with native categories, and the same stopping rule."""
+    import lightgbm
+    import pandas as pd
+
+    def peer(path: Any, target: str) -> tuple[Any, Any]:
+        frame = pd.read_parquet(path)
+        y, parts = frame.pop(target), frame.pop("split")
+        for name in frame.select_dtypes(["datetime", "datetimetz"]):
+            frame[name] = (frame[name] - frame[name].min()).dt.total_seconds()
+        frame = frame.astype(dict.fromkeys(frame.select_dtypes(exclude=["number", "bool"]), "category"))
+        train, val = (lightgbm.Dataset(frame[parts == part], y[parts == part]) for part in ("train", "val"))
+        options = {"objective": "binary", "metric": "average_precision", "early_stopping_round": 100, "verbosity": -1}
+        booster = lightgbm.train(options | {"num_threads": setting.threads}, train, 2000, [val.set_reference(train)])
+        return booster, frame[parts == "test"]
+
+    for name in ("amazon_access", "hotel_bookings") if setting.data else ():
+        path, target = setting.data / f"tables/{name}.parquet", TARGETS[name]
+        (ours, (solver, data)), (theirs, (booster, test)) = side_by_side(
+            setting.rounds,
+            lambda path=path, target=target: (fit(BoostedTrees(), data := TableDataModule(path, target, "split")), data),
+            partial(peer, path, target),
+        )
+        yield speedup(f"BoostedTrees, {name}, {len(solver.history)} rounds", ours, theirs, "LightGBM")
+        x, y = _arrays(data.test_dataloader())
+        scores = [average_precision(found, y) for found in (solver(torch.from_numpy(x)), booster.predict(test))]
+        yield Row("its test AUPR", *(f"{score:.4f}" for score in scores), None, "")

@@ -19,7 +19,7 @@ from lightning_kan._core.scaling import JobReport
 T = TypeVar("T")
 
 Task = Literal["classification", "regression"]
-Encoding = Literal["standard", "robust", "lookup", "raw"]
+Encoding = Literal["standard", "robust", "lookup", "raw", "native"]
 """How a table's columns become `x`.
 
 | | For | Numbers | Categories | Dates |

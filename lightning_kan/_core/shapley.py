@@ -44,7 +44,9 @@ def shapley_values(model: Model, x: Tensor, background: Tensor, groups: Tensor, 
         if 2**count <= max(_ALWAYS_ENUMERATED, 2 * count * permutations):
             values += _enumerated(model, x, reference, groups, count)
             continue
-        differs = torch.zeros(len(x), count).index_add_(1, groups, (x != reference).float()) > 0
+        differs = (
+            torch.zeros(len(x), count).index_add_(1, groups, (~x.isclose(reference, 0, 0, equal_nan=True)).float()) > 0
+        )
         for order in (torch.randperm(count, generator=generator) for _ in range(permutations)):
             for way in (order, order.flip(0)):
                 values[:, way] += (

@@ -126,6 +126,7 @@ def _likely_to_matter(model: Model, x: Tensor, origins: list[Origin]) -> list[Or
 
 def _curve(predict: Model, x: Tensor, rows: Tensor, origin: Origin) -> Curve:
     block = x[:, origin.columns]
+    block = known if len(known := block[~block.isnan().any(1)]) else block.nan_to_num()  # Trees keep their gaps.
     places: Any
     if origin.categories is not None:
         counts = block[:, 0].long().bincount() if origin.is_code else block.sum(0)
@@ -133,7 +134,7 @@ def _curve(predict: Model, x: Tensor, rows: Tensor, origin: Origin) -> Curve:
             : min(_CATEGORIES, max(1, int(counts.count_nonzero())))
         ]
         settings = commonest[:, None] if origin.is_code else torch.eye(block.shape[1])[commonest]
-        places, values = [origin.categories[i] for i in commonest], np.empty(0)
+        places, values = [(origin.categories or ["(missing)"])[i] for i in commonest], np.empty(0)
     else:
         # Points follow both the rows and the range, so that neither a crowded stretch nor a sparse one is skipped.
         present = block if origin.gap is None or x[:, origin.gap].all() else block[x[:, origin.gap] == 0]

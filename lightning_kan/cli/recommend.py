@@ -12,6 +12,9 @@ def run_recommend(arguments: list[str]) -> None:
     parser.add_argument("--ckpt_path", type=str, required=True, help="A checkpoint, such as run/best.ckpt.")
     parser.add_argument("--users", type=str, nargs="+", help="The ids of some users. By default, all.")
     parser.add_argument("--similar_to", type=str, nargs="+", help="The ids of items, to write similar items instead.")
+    parser.add_argument("--similar_users", type=str, nargs="+", help="The ids of users, to write similar users.")
+    parser.add_argument("--exclude", type=str, nargs="+", help="Ids that nobody gets.")
+    parser.add_argument("--candidates", type=str, nargs="+", help="The only ids to rank.")
     parser.add_argument("--k", type=int, default=10, help="The items for each.")
     parser.add_argument("--filter_seen", type=bool, default=True, help="Whether to leave out what a user has seen.")
     parser.add_argument(
@@ -24,10 +27,16 @@ def run_recommend(arguments: list[str]) -> None:
     out = checked_output(options.out, options.ckpt_path, options.data.path)
     if options.similar_to and (options.users or options.data.path):
         raise UsageError("--similar_to asks about items, so leave --users and --data.path out")
+    if options.similar_users and (options.similar_to or options.users or options.data.path):
+        raise UsageError("--similar_users names its own users, so leave --similar_to, --users and --data.path out")
     model = load_model(options.ckpt_path, Recommender, "ALS or BPR")
+    limits = {"exclude": options.exclude, "candidates": options.candidates}
     if options.similar_to:
-        tables = model.similar_items(options.similar_to, options.k)
+        tables = model.similar_items(options.similar_to, options.k, **limits)
+    elif options.similar_users:
+        tables = model.similar_users(options.similar_users, options.k, **limits)
     else:
         data = options.data.path and InteractionsDataModule(**parser.instantiate(options).data)
-        tables = model.recommend_in_chunks(options.users, options.k, interactions=data, filter_seen=options.filter_seen)
+        limits |= {"interactions": data, "filter_seen": options.filter_seen}
+        tables = model.recommend_in_chunks(options.users, options.k, **limits)
     print(f"Wrote {write_tables(out, tables):,} rows to {out}")

@@ -1,5 +1,6 @@
 """The ids of users or items, which may be any whole numbers or text, and their row numbers."""
 
+import zlib
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
+from lightning_kan._core.partition import steps
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.io.cells import as_text
 
@@ -17,59 +19,87 @@ _WHOLE_NUMBER = r"^(0|-?[1-9]\d{0,18})$"
 _BINARY_TYPES = (pa.types.is_binary, pa.types.is_large_binary, pa.types.is_fixed_size_binary)
 
 
-class Ids:
-    """Sorted, distinct ids: int64, or UTF-8 bytes unless all are whole numbers. 7 and "7" are one id."""
+Keys = Any
+"""Ids as an int64 array, or else as Arrow's large strings."""
 
-    def __init__(self, keys: np.ndarray) -> None:
-        self._keys = keys
+
+class Ids:
+    """Sorted, distinct ids: int64, or text unless all are whole numbers. 7 and "7" are one id."""
+
+    def __init__(self, keys: Keys) -> None:
+        self._keys, self._are_numbers = keys, isinstance(keys, np.ndarray)
 
     @classmethod
     def from_tensor(cls, stored: Tensor) -> Self:
         array = stored.numpy()
-        return cls(array if array.ndim == 1 else array.view(f"S{array.shape[1]}")[:, 0])
+        if array.ndim == 2:  # Format 1 pads text to the longest.
+            return cls(pa.array(array.view(f"S{array.shape[1]}")[:, 0].tolist(), pa.large_string()))
+        if array.dtype == np.int64:
+            return cls(array)
+        both = pa.py_buffer(array)
+        return cls(pa.LargeStringArray.from_buffers(int(array[:8].view(np.int64)[0]) // 8 - 1, both, both))
 
     def to_tensor(self) -> Tensor:
-        keys = self._keys
-        return torch.from_numpy(keys if keys.dtype == np.int64 else keys.view(np.uint8).reshape(len(keys), -1))
+        """Text is bytes: the int64 place at which each id begins and the last one ends, and then the ids."""
+        if self._are_numbers:
+            return torch.from_numpy(self._keys)
+        starts, text = _buffers(self._keys)
+        places = starts - starts[0] + starts.nbytes
+        return torch.from_numpy(np.concatenate([places.view(np.uint8), text[starts[0] : starts[-1]]]))
+
+    def checksum(self) -> float:
+        """That of the ids as format 1 has them, so that its fits resume."""
+        if self._are_numbers:
+            return float(zlib.crc32(self._keys.data))
+        width, total = pc.max(pc.binary_length(self._keys)).as_py(), 0
+        for part in steps(len(self), 1 + (1 << 22) // width):
+            total = zlib.crc32(np.array(self._keys[part].cast(pa.large_binary()).to_pylist(), f"S{width}").data, total)
+        return float(total)
 
     def __len__(self) -> int:
         return len(self._keys)
 
     def find(self, column: pa.Array) -> np.ndarray:
         """Return the row of each id (n), or -1 for one that is not here as it is written, nor when it is merged."""
+        if len(column) == 1 and column.type == pa.int64():
+            return self._rows_of(column.to_numpy())
         keys, codes = distinct(column)
         rows = self._rows_of(keys)
-        if keys.dtype != np.int64 and len(lacking := np.flatnonzero(rows < 0)):
-            rows[lacking] = self._rows_of(_plainly_spelt(keys[lacking]))
+        if not isinstance(keys, np.ndarray) and len(lacking := np.flatnonzero(rows < 0)):
+            rows[lacking] = self._rows_of(_plainly_spelt(keys.take(lacking)))
         return rows[codes]
 
     def merged(self) -> "Ids":
         """Return these ids without padding, and whole numbers without a point."""
-        return self if self._keys.dtype == np.int64 else Ids(_merged([_plainly_spelt(self._keys)]))
+        return self if self._are_numbers else Ids(_merged([_plainly_spelt(self._keys)]))
 
-    def _rows_of(self, keys: np.ndarray) -> np.ndarray:
-        valid = np.ones(len(keys), bool)
-        if self._keys.dtype != np.int64:
-            keys = _as_bytes(keys)
-        elif keys.dtype != np.int64:
-            text = pa.array(keys.tolist(), pa.binary()).cast(pa.string())
-            numbers = _are_whole_numbers(text)
-            keys = pc.if_else(numbers, text, "0").cast(pa.int64()).to_numpy()
-            valid = numbers.to_numpy(zero_copy_only=False)
-        # Cut to the stored width, so that NumPy does not widen a copy of all the ids.
-        rows = np.minimum(np.searchsorted(self._keys, keys.astype(self._keys.dtype)), len(self) - 1)
+    def joined(self, other: "Ids") -> "Ids":
+        return Ids(_merged([self._keys, other._keys]))
+
+    def _rows_of(self, keys: Keys) -> np.ndarray:
+        if not self._are_numbers:
+            from lightning_kan.data.text_search import find_sorted
+
+            rows: np.ndarray = find_sorted(*_buffers(self._keys), *_buffers(_as_text(keys)))
+            return rows
+        valid: Any = True
+        if not isinstance(keys, np.ndarray):
+            numbers = _are_whole_numbers(keys)
+            keys, valid = pc.if_else(numbers, keys, "0").cast(pa.int64()).to_numpy(), np.asarray(numbers)
+        rows = np.minimum(self._keys.searchsorted(keys), len(self) - 1)
         return np.where(valid & (self._keys[rows] == keys), rows, -1)
 
     def take(self, rows: np.ndarray | slice) -> pa.Array:
-        keys = self._keys[rows]
-        return pa.array(keys) if keys.dtype == np.int64 else pa.array(keys.tolist(), pa.binary()).cast(pa.string())
+        if self._are_numbers:
+            return pa.array(self._keys[rows])
+        return (self._keys[rows] if isinstance(rows, slice) else self._keys.take(rows)).cast(pa.string())
 
 
 class IdCollector:
     """Gathers the ids of many chunks, in not much more memory than the distinct ones take."""
 
     def __init__(self) -> None:
-        self._held: list[np.ndarray] = []
+        self._held: list[Keys] = []
 
     def add(self, column: pa.Array) -> None:
         self._held.append(distinct(column)[0])
@@ -108,7 +138,7 @@ def check_present(column: pa.Array, name: str) -> pa.Array:
     return column
 
 
-def distinct(column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+def distinct(column: pa.Array) -> tuple[Keys, np.ndarray]:
     """Return the distinct keys of a column with no empty cell, and each row's index (n) among them."""
     encoded = (column.dictionary_decode() if pa.types.is_dictionary(column.type) else column).dictionary_encode()
     values, codes = encoded.dictionary, encoded.indices.to_numpy()
@@ -119,19 +149,14 @@ def distinct(column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return _as_keys(as_text(values)), codes
 
 
-def _plainly_spelt(keys: np.ndarray) -> np.ndarray:
-    text = pa.array(keys.tolist(), pa.large_binary()).cast(pa.large_string())
+def _plainly_spelt(text: pa.Array) -> Keys:
     # A column of whole numbers that once had a gap is written with points.
     return _as_keys(pc.replace_substring_regex(pc.utf8_trim_whitespace(text), r"^(0|-?[1-9]\d*)\.00?$", r"\1"))
 
 
-def _as_keys(text: pa.Array) -> np.ndarray:
-    keys: np.ndarray
-    if pc.all(_are_whole_numbers(text), min_count=0).as_py():
-        keys = text.cast(pa.int64()).to_numpy()
-    else:
-        keys = np.array(text.cast(pa.large_binary()).to_pylist(), np.bytes_)
-    return keys
+def _as_keys(text: pa.Array) -> Keys:
+    are_numbers = pc.all(_are_whole_numbers(text), min_count=0).as_py()
+    return text.cast(pa.int64()).to_numpy() if are_numbers else text.cast(pa.large_string())
 
 
 def _are_whole_numbers(text: pa.Array) -> pa.Array:
@@ -147,11 +172,21 @@ def _bytes_as_text(value: bytes) -> str:
         return value.hex()
 
 
-def _as_bytes(keys: np.ndarray) -> np.ndarray:
-    return keys.astype("S20") if keys.dtype == np.int64 else keys
+def _as_text(keys: Keys) -> pa.Array:
+    return pa.array(keys).cast(pa.large_string()) if isinstance(keys, np.ndarray) else keys
 
 
-def _merged(parts: list[np.ndarray]) -> np.ndarray:
-    mixed = any(part.dtype != np.int64 for part in parts)
-    keys = np.sort(np.concatenate([*map(_as_bytes, parts)] if mixed else parts))
+def _buffers(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Return where each string begins and the last one ends, and their bytes."""
+    _, starts, data = text.buffers()
+    found = np.frombuffer(starts, np.int64, len(text) + 1, 8 * text.offset), np.frombuffer(data or b"", np.uint8)
+    for array in found:
+        array.flags.writeable = False  # Numba would compile each combination apart.
+    return found
+
+
+def _merged(parts: list[Keys]) -> Keys:
+    if not all(isinstance(part, np.ndarray) for part in parts):
+        return pa.chunked_array([*map(_as_text, parts)]).unique().sort()
+    keys = np.sort(np.concatenate(parts))
     return keys[np.concatenate([[True], keys[1:] != keys[:-1]])[: len(keys)]]

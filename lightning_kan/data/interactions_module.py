@@ -52,6 +52,7 @@ class InteractionsDataModule(LightningDataModule):
         stream: Whether to keep the sorted interactions on disk, in `TMPDIR`. By default, if memory is short.
         csv: Settles what a text file leaves ambiguous.
         merge_spellings: Whether ids that differ only in padding, or as 1 and 1.0 do, are one. Case always counts.
+        dislikes: Whether a negative weight says that the user does not want the item, for `ALS`. Else it is refused.
 
     Example:
         >>> data = InteractionsDataModule(pa.table({"user": [1, 1, 2], "item": ["tea", "jam", "tea"]}))
@@ -71,11 +72,12 @@ class InteractionsDataModule(LightningDataModule):
         stream: bool | None = None,
         csv: CsvOptions | None = None,
         merge_spellings: bool = True,
+        dislikes: bool = False,
     ) -> None:
         super().__init__()
         if not 0 <= val_fraction < 1:
             raise DataError(f"val_fraction is {val_fraction}; give a share from 0 to below 1, such as 0.1")
-        self.path, self.csv, self.stream = path, csv, as_builtins(stream)
+        self.path, self.csv, self.stream, self.dislikes = path, csv, as_builtins(stream), bool(dislikes)
         self._columns = as_builtins({"user": user, "item": item, "weight": weight, "split_column": split_column})
         self.val_fraction, self.seed, self.merge_spellings = as_builtins((val_fraction, seed, merge_spellings))
 
@@ -101,6 +103,7 @@ class Interactions:
             self._source = open_source(data.path, data.csv, Hints(names_among(data._columns.values())))
         elif data._columns["split_column"] is not None:
             raise DataError("a sparse matrix has no split column; use val_fraction")
+        self.shape = None if self._matrix is None else self._matrix.shape
         self.origin = self._source.origin if self._matrix is None else self._matrix.origin
 
     @cached_property
@@ -130,7 +133,7 @@ class Interactions:
         rows = 0
         if (matrix := self._matrix) is not None:
             for users, items, values in matrix.entry_chunks():
-                weights = _as_weights(values, lambda k: matrix.place(users[k], items[k]))  # noqa: B023
+                weights = self._as_weights(values, lambda k: matrix.place(users[k], items[k]))  # noqa: B023
                 yield Chunk(pa.array(users), pa.array(items), weights, np.full(len(weights), TRAIN, np.int8))
             return
         for table in self._source.chunks():
@@ -141,7 +144,7 @@ class Interactions:
                 yield Chunk(*(part[start : start + ROWS_IN_A_CHUNK] for part in chunk))
 
     def numbered(self) -> Iterator[Chunk]:
-        """Yield the rows whose weight is above 0, with row numbers for ids, and the held-out pairs marked."""
+        """Yield the rows whose weight is not 0, with row numbers for ids, and the held-out pairs marked."""
         (user_ids, item_ids, _), data = self.ids, self._data
         for chunk in self.chunks():
             if self._matrix is None:
@@ -152,7 +155,8 @@ class Interactions:
             if data.val_fraction:
                 held = as_share(hashed(data.seed, users, items)) < data.val_fraction
                 parts = np.where(held & (parts == TRAIN), np.int8(VAL), parts)
-            kept = slice(None) if chunk.weights.all() else chunk.weights > 0
+            counts = (chunk.weights > 0) | ((chunk.weights < 0) & (parts == TRAIN))  # A dislike is no hit to score.
+            kept = slice(None) if counts.all() else counts
             yield Chunk(users[kept], items[kept], chunk.weights[kept], parts[kept])
 
     def _chunk(self, table: Table) -> Chunk:
@@ -166,15 +170,15 @@ class Interactions:
         weights, parts = np.ones(table.rows, np.float32), np.full(table.rows, TRAIN, np.int8)
         if "weight" in names:
             values = read_values(table, names["weight"], "number", None, 1)[:, 0]
-            weights = _as_weights(values, lambda row: f"data row {row + 1} of column {names['weight']!r}")
+            weights = self._as_weights(values, lambda row: f"data row {row + 1} of column {names['weight']!r}")
         if "split_column" in names:
             parts = read_parts(table, names["split_column"])
         return Chunk(users, items, weights, parts)
 
-
-def _as_weights(values: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
-    """Return the values in float32. Raises DataError, naming its `place`, for the first that is no weight."""
-    if (wrong := ~((values >= 0) & (values < 1e30))).any():
-        held = "empty" if np.isnan(value := values[wrong][0]) else f"{value:g}"
-        raise DataError(f"the weight is {held} in {place(int(wrong.argmax()))}; give one of 0 or more")
-    return values.astype(np.float32)
+    def _as_weights(self, values: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
+        """Return the values in float32. Raises DataError, naming its `place`, for the first that is no weight."""
+        if (wrong := ~(((values >= 0) | self._data.dislikes) & (abs(values) < 1e30))).any():
+            held = "empty" if np.isnan(value := values[wrong][0]) else f"{value:g}"
+            advice = "give one of 0 or more" + ", or set dislikes=True" * bool(-1e30 < value < 0)
+            raise DataError(f"the weight is {held} in {place(int(wrong.argmax()))}; {advice}")
+        return values.astype(np.float32)

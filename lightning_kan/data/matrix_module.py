@@ -18,8 +18,8 @@ class MatrixDataModule(LightningDataModule):
 
     Args:
         path: An npy, npz (dense or SciPy sparse), mtx or PLINK bed file, or any table that `TableDataModule` reads.
-            It may be at any fsspec URL. From Python, also an array, a tensor, a sparse matrix or a data frame. An empty
-            cell or NaN is missing.
+            It may be at any fsspec URL. From Python, also an array, a tensor, a sparse matrix, a data frame or a
+            `DistMatrix`. An empty cell or NaN is missing.
         weights: A matrix of weights, in any of those forms: of the entries for `NMF`, and of the pairs for `MDS`.
             Where a weight is 0 or False, the value plays no part.
         id_column: The column that names the rows. By default a first or last column of distinct words does.

@@ -16,7 +16,7 @@ from lightning_kan._core.hyperparameters import as_builtins
 from lightning_kan._core.protocols import Encoding, Task
 from lightning_kan.data.encoding.background import read_background
 from lightning_kan.data.encoding.drift import DriftCheck, Profile
-from lightning_kan.data.encoding.encoders import Feature, Numeric, OneHot, Ordinal, Timestamp
+from lightning_kan.data.encoding.encoders import Feature, Numeric, OneHot, Ordinal, Timestamp, type_of_x
 from lightning_kan.data.encoding.features import FeatureEncoder
 from lightning_kan.data.encoding.fitting import ColumnsInMemory, fit_feature
 from lightning_kan.data.encoding.remarks import Merges
@@ -49,7 +49,8 @@ class Preprocessing:
         csv: The options that it was read with, for where a later file is ambiguous.
         split: How the latest fit chose its validation rows.
         id_column, weight_column: The training table's columns of ids and of sample weights.
-        encoding: "standard", "robust", "lookup" or "raw", as the model that it was fitted for asks.
+        encoding: "standard", "robust", "lookup", "raw" or "native", as the model that it was fitted for asks. Under
+            the last, x is float64.
         standard: The encoders that any other module would get, where they differ from `features`.
         profiles: What each feature's training rows looked like, as JSON, by which to tell a table that has drifted.
         background: The made-up rows against which scores are explained, as text.
@@ -199,7 +200,9 @@ class Preprocessing:
 
     @property
     def background_rows(self) -> Tensor | None:
-        return None if self.background is None else read_background(self.background, self.width)
+        return (
+            None if self.background is None else read_background(self.background, self.width, type_of_x(self.features))
+        )
 
     def origins(self) -> list[Origin]:
         """Each feature in the user's own terms, with its place in x. Each value of a vector counts as one."""
@@ -212,13 +215,14 @@ class Preprocessing:
     def as_standard(self) -> Self | None:
         """The standard encoding of the same training rows, or None if that encoding would refuse them."""
         features: list[Feature] = [*(self.standard or self.features)]
-        if any(isinstance(feature, Ordinal | Timestamp) for feature in features):
+        if any(type(feature) not in (Numeric, OneHot) for feature in features):
             return None
         return replace(self, features=features, encoding="standard", standard=None, profiles=None, background=None)
 
     def adopt(self, x: Tensor) -> Tensor:
         """Re-encodes x (n, width) if it is in the standard encoding, as from a data module with no model attached."""
-        if self.standard is None or x.shape[1] == self.width or x.shape[1] != self._standard_width:
+        is_own = x.dtype == torch.float64 if self.encoding == "native" else x.shape[1] == self.width
+        if self.standard is None or is_own or x.shape[1] != self._standard_width:
             return x
         rows, ends = x.detach().cpu().float().numpy(), np.cumsum([len(feature.names) for feature in self.standard])
         cells = [

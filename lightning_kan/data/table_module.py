@@ -271,7 +271,7 @@ class TableDataModule(LightningDataModule, SharedData):
             return
         if not self._was_given_preprocessing:
             self._preprocessing, self._inputs = None, {}
-        elif fitted.encoding == "lookup":  # Its codes would be taken for numbers.
+        elif fitted.encoding in ("lookup", "native"):  # Its codes would be taken for numbers.
             self._preprocessing, self._inputs = fitted.as_standard(), {}
 
     def setup(self, stage: str) -> None:

@@ -145,6 +145,7 @@ class CoxLasso(Estimator):
 
     Args:
         regularization: This, and the options up to `memory`, are those of `lightning_kan.solvers.CoxLasso`.
+        strata, entry, impute: As for `SurvivalDataModule`. The first two are columns of a frame X.
         max_steps: This, and the rest, are as for `KANClassifier`.
 
     Attributes:
@@ -158,13 +159,18 @@ class CoxLasso(Estimator):
 
     def __init__(
         self,
-        regularization: float | Literal["auto"] | None = None,
+        regularization: float | Literal["auto", "cv"] | None = None,
         *,
         ties: Literal["breslow", "efron"] = "breslow",
         unpenalized: str | int | Sequence[str | int] = (),
         path_length: int = 30,
+        standardize: bool = False,
+        folds: int = 5,
         tolerance: float = 1e-4,
         memory: int | str | None = None,
+        strata: str | Sequence[str] = (),
+        entry: str | None = None,
+        impute: Literal["mean"] | None = None,
         max_steps: int | None = None,
         devices: int | list[int] | str = 1,
         accelerator: str = "auto",
@@ -175,6 +181,7 @@ class CoxLasso(Estimator):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = tags.target_tags.required = True
+        tags.input_tags.allow_nan = self.get_params()["impute"] is not None
         return tags
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -214,4 +221,5 @@ class CoxLasso(Estimator):
             y = check_array(y, ensure_2d=False, input_name="y")
             y = np.stack([y.ravel(), np.ones(len(y))], 1) if y.size == len(y) else y
         check_consistent_length(X, y)
+        options |= {name: self.get_params()[name] for name in ("strata", "entry", "impute")}
         return SurvivalDataModule(X, y, sample_weight=checked_weights(sample_weight, len(y)), **options)

@@ -2,14 +2,14 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_kan._core.criteria import criterion_for, one_against_rest
-from lightning_kan._core.protocols import TableRequest, Task
+from lightning_kan._core.protocols import Encoding, TableRequest, Task
 from lightning_kan._lightning.table_model import TableModel
 from lightning_kan.data import DataError, TableDataModule
 from lightning_kan.data.batches import TableRows
@@ -38,9 +38,10 @@ class Examples:
         return self.train.x.entries.nnz if isinstance(self.train.x, EncodedSparse) else None
 
     def features(self, rows: TableRows, which: slice | Tensor) -> Tensor:
-        """Return float32 (n, width). It is filled in pieces, as rows from shards are."""
+        """Return x (n, width). It is filled in pieces, as rows from shards are."""
         chosen = rows.rows[which]
-        out = torch.empty(len(chosen), self.preprocessing.width, dtype=torch.float32)
+        kind = torch.float64 if self.preprocessing.encoding == "native" else torch.float32
+        out = torch.empty(len(chosen), self.preprocessing.width, dtype=kind)
         for target, part in zip(out.split(step := 1 + (1 << 20) // out.shape[1]), chosen.split(step), strict=True):
             if len(part):
                 target.copy_(rows.x.index_select(0, part))
@@ -59,7 +60,11 @@ class Examples:
         y, weights = self.labels(self.train)
         sample = self.features(self.train, slice(0, None, 1 + len(y) // 256))
         places = torch.arange(1, len(y) + 1, dtype=torch.float64)[:, None]
-        return [*y.shape, float((places * weights * (1 + y.abs())).sum()), float(sample.double().abs().mean())]
+        return [
+            *y.shape,
+            float((places * weights * (1 + y.abs())).sum()),
+            float(sample.double().nan_to_num().abs().mean()),
+        ]
 
 
 class SupervisedSolver(Solver, TableModel):
@@ -70,6 +75,7 @@ class SupervisedSolver(Solver, TableModel):
     """
 
     data_class = TableDataModule
+    _encoding: ClassVar[Encoding] = "robust"
 
     def __init__(self) -> None:
         super().__init__()
@@ -85,7 +91,7 @@ class SupervisedSolver(Solver, TableModel):
 
     def table_request(self, *, fitting: bool) -> TableRequest:
         if fitting or self.preprocessing is None:  # A new fit starts afresh, with the table's own preprocessing.
-            return TableRequest(self._wanted_task(), "robust")
+            return TableRequest(self._wanted_task(), self._encoding)
         return TableRequest(self.preprocessing.task, self.preprocessing.encoding, self.preprocessing)
 
     def snapshot_interval(self) -> int:

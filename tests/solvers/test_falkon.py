@@ -118,7 +118,7 @@ def test_the_budget_decides_the_cache_and_not_the_answer(kernels):
 
 def test_half_a_million_centres_are_refused_with_a_count_that_fits():
     x = np.random.default_rng(0).normal(size=(600_000, 1))
-    with pytest.raises(MemoryPlanError, match=r"needs 6,0\d\d,\d\d\d,\d\d\d,\d\d\d bytes") as refusal:
+    with pytest.raises(MemoryPlanError, match=r"needs 1,0\d\d,\d\d\d,\d\d\d,\d\d\d bytes") as refusal:
         fit(Falkon(500_000, memory="8GB"), data(x, x[:, 0]))
     fitting = int(re.search(r"centers=(\d+)", str(refusal.value))[1])
     assert Falkon(fitting, memory="8GB").plan((600_000, 1)).peak <= 8e9
@@ -172,3 +172,27 @@ def test_a_subclass_of_the_table_chooses_the_validation_rows():
     solver = fit(Falkon(centers=30), data := Fewer(X, np.median(Y) < Y))
     x, y = next(iter(data.val_dataloader()))
     assert float(solver.trainer.callback_metrics["val/aupr"]) == pytest.approx(average_precision_score(y, solver(x)))
+
+
+@pytest.mark.parametrize("y", [table(1500)[1], table(1500)[1] > 0], ids=["numbers", "classes"])
+def test_float32_factors_split_over_ranks_give_the_fit_of_float64_ones(y):
+    rows = data(table(1500)[0], y)
+    exact = fit(Falkon(700, tolerance=0), rows, max_steps=60, precision=64)
+    for ranks in (1, 2):
+        assert stepped(Falkon(700), rows, 60, ranks).history[-1] == pytest.approx(exact.objective, rel=3e-3)
+
+
+def test_the_factors_take_about_4_bytes_for_a_pair_of_centres_and_half_on_each_of_two_ranks():
+    plans = (Falkon(25_000, memory="8GB").plan((30_000, 1), devices=ranks) for ranks in (1, 2))
+    one, two = (plan.needs.held["the preconditioner"] for plan in plans)
+    assert (one / 25_000**2, two / one) == pytest.approx((4.45, 0.55), abs=0.03)
+
+
+@pytest.mark.parametrize("sigma", [[0.5, 1, 2, 9], {"a": 0.5, "b": 1, "c": 2, "d": 9}])
+def test_each_feature_may_have_a_bandwidth(sigma):
+    solver = fit(
+        Falkon(300, regularization=1e-3, sigma=sigma, tolerance=1e-12), data(pd.DataFrame(X, columns=[*"abcd"]))
+    )
+    x, new = (solver.preprocessing.transform(rows).double().numpy() for rows in (X, NEW))
+    peer = KernelRidge(alpha=0.3, kernel="precomputed").fit((kernel := RBF([0.5, 1, 2, 9]))(x), Y - Y.mean())
+    np.testing.assert_allclose(solver.predict(NEW), peer.predict(kernel(new, x)) + Y.mean(), atol=2e-3)

@@ -140,3 +140,10 @@ def test_transform_pairs_each_row_with_its_weights_from_a_text_file(monkeypatch,
     monkeypatch.setattr("lightning_kan.data.io.text.CHUNK_CHARACTERS", 1500)
     found = solver.transform(MatrixDataModule(POINTS[:30], weights=tmp_path / "w.csv"))
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
+
+
+def test_a_dissimilarity_that_was_rounded_below_0_counts_as_0():
+    rows = np.random.default_rng(0).normal(size=(40, 12))
+    rows /= np.linalg.norm(rows, axis=1, keepdims=True)
+    np.fill_diagonal(apart := 1 - rows @ rows.T, -4e-16)
+    assert fit(MDS(precomputed=True), apart).objective == fit(MDS(precomputed=True), apart.clip(0)).objective

@@ -46,17 +46,14 @@ def test_falkon_makes_only_chunks_dense(monkeypatch, precision):
     torch.testing.assert_close(sparse.predict_proba(X), dense.predict_proba(DENSE), atol=1e-4, rtol=0)
 
 
-def test_trees_train_on_the_entries_and_take_preprocessed_rows(tmp_path):
+def test_trees_train_on_the_entries_as_lightgbm_does_on_their_dense_copy(tmp_path):
     import lightgbm
 
     fit(model := BoostedTrees(seed=0), X, 6, val_path=DENSE, val_labels=Y)
-    x, zeros = (model.preprocessing.transform(rows).double().numpy() for rows in (X, np.zeros((1, 8))))
-    booster = lightgbm.train({"objective": "binary", "verbosity": -1}, lightgbm.Dataset(x - zeros, Y), 6)
-    np.testing.assert_allclose(scores := model.predict_proba(X), booster.predict(x - zeros), rtol=1e-9)
+    booster = lightgbm.train({"objective": "binary", "verbosity": -1}, lightgbm.Dataset(DENSE, Y), 6)
+    np.testing.assert_allclose(scores := model.predict_proba(X), booster.predict(DENSE), rtol=1e-9)
     assert average_precision_score(Y, scores) > 0.99
 
     fit(BoostedTrees(seed=0), X, 3, val_path=X, val_labels=Y).save_checkpoint(tmp_path / "half.ckpt")
     fit(resumed := BoostedTrees(seed=0), X, 6, tmp_path / "half.ckpt", val_path=X, val_labels=Y)
     torch.testing.assert_close(resumed.predict_proba(DENSE), scores)
-    with pytest.raises(ValueError, match="linear_tree does not work with sparse features"):
-        fit(BoostedTrees(linear_tree=True), X, 1)

@@ -19,8 +19,12 @@ def draw_background(sample: np.ndarray, owners: np.ndarray) -> str:
     quantiles = ((np.arange(count) + 0.5) * len(sample) / count).astype(int)
     shuffled = quantiles[np.random.RandomState(0).rand(count, len(firsts)).argsort(0)]
     rows = np.take_along_axis(sample[:, firsts].argsort(0, kind="stable"), shuffled, 0)
-    return base64.b64encode(np.take_along_axis(sample, rows[:, owners], 0).astype("<f4").tobytes()).decode()
+    return base64.b64encode(
+        np.take_along_axis(sample, rows[:, owners], 0).astype(f"<f{sample.itemsize}").tobytes()
+    ).decode()
 
 
-def read_background(text: str, width: int) -> Tensor:
-    return torch.from_numpy(np.frombuffer(base64.b64decode(text), "<f4").astype(np.float32).reshape(-1, width))
+def read_background(text: str, width: int, kind: type[np.floating]) -> Tensor:
+    return torch.from_numpy(
+        np.frombuffer(base64.b64decode(text), np.dtype(kind).newbyteorder("<")).astype(kind).reshape(-1, width)
+    )

@@ -1,6 +1,7 @@
 """The fitted encoders, each of which turns one column of a table into columns of a model's input."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, ClassVar
@@ -253,4 +254,34 @@ class Ordinal(Categorical):
         return places.astype(np.float32) + 1
 
 
-Feature = Numeric | Timestamp | OneHot | Ordinal
+@dataclass(frozen=True)
+class NativeNumbers(Numeric):
+    """Leaves numbers as they are, and a gap as NaN, for trees. A date is its seconds since 1970."""
+
+    def encode_values(self, values: np.ndarray, out: np.ndarray) -> None:
+        out[:] = values.astype(np.float32) if self.single else values
+
+
+@dataclass(frozen=True)
+class NativeCodes(Ordinal):
+    """Numbers the categories from 0, for trees. A missing or unseen one is NaN."""
+
+    @property
+    def levels(self) -> list[str]:
+        """The category of each code."""
+        return self.categories[self.categories[:1] == [""] :]
+
+    def origins(self, start: int) -> list[Origin]:
+        return [Origin(self.column, slice(start, start + 1), self.levels, is_code=True)]
+
+    def codes(self, places: np.ndarray) -> np.ndarray:  # type: ignore[override]
+        codes = places - (self.categories[:1] == [""])
+        return np.where(codes < 0, np.nan, codes).astype(np.float32)
+
+
+Feature = Numeric | Timestamp | OneHot | Ordinal | NativeNumbers | NativeCodes
+
+
+def type_of_x(features: Sequence[Feature]) -> type[np.floating]:
+    """Numbers that are not scaled need float64."""
+    return np.float64 if isinstance(features[0], NativeNumbers | NativeCodes) else np.float32

@@ -6,7 +6,7 @@ from itertools import accumulate
 import numpy as np
 
 from lightning_kan.data.encoding.drift import DriftCheck
-from lightning_kan.data.encoding.encoders import Feature, Numeric, Ordinal
+from lightning_kan.data.encoding.encoders import Feature, Numeric, Ordinal, type_of_x
 from lightning_kan.data.encoding.scaling import TILE_VALUES, Scaling
 from lightning_kan.data.errors import DataError, Refusals
 from lightning_kan.data.io.cells import missing_words
@@ -22,13 +22,13 @@ class FeatureEncoder:
     """Turns a table into float32 (n, width). Columns of single numbers are scaled together, and others one by one."""
 
     def __init__(self, features: Sequence[Feature], width: int) -> None:
-        self._width = width
+        self._width, self._type = width, type_of_x(features)
         self._numbers: list[tuple[int, Numeric]] = []
         self._others: list[tuple[int, Feature, slice]] = []
         """Each feature after its place among all of them, and before its columns of x."""
         scalings, starts = [], [0, *accumulate(len(feature.names) for feature in features)]
         for place, feature in enumerate(features):
-            if not isinstance(feature, Numeric) or feature.kind == "vector":
+            if type(feature) is not Numeric or feature.kind == "vector":
                 self._others.append((place, feature, slice(*starts[place : place + 2])))
             elif feature.is_read:
                 self._numbers.append((place, feature))
@@ -37,7 +37,7 @@ class FeatureEncoder:
 
     def encode(self, table: Table, names: Sequence[str], refusals: Refusals, drift: DriftCheck | None) -> np.ndarray:
         """`names` are the table's own for the features. A column that cannot be read is added to `refusals`."""
-        x, errors = np.zeros((table.rows, self._width), np.float32), dict[int, DataError]()
+        x, errors = np.zeros((table.rows, self._width), self._type), dict[int, DataError]()
         rows = max(table.rows, 1)
         step = max(_FEWEST_TOGETHER, min(_USUALLY_TOGETHER, _MOST_VALUES_HELD // rows), TILE_VALUES // rows)
         for start in range(0, len(self._numbers), step):
@@ -60,7 +60,7 @@ class FeatureEncoder:
         left, columns, places = [], [], []
         words = missing_words(table.options.missing, True)
         for place, feature, span in self._others:
-            if isinstance(feature, Ordinal) and (cells := held_cells(table, names[place])) is not None:
+            if type(feature) is Ordinal and (cells := held_cells(table, names[place])) is not None:
                 columns.append(span.start)
                 places.append(feature.listed_places(cells, words))
             else:

@@ -14,7 +14,15 @@ import pyarrow as pa
 from lightning_kan._core.protocols import Encoding
 from lightning_kan.data.encoding.categorical import habits
 from lightning_kan.data.encoding.drift import Profile
-from lightning_kan.data.encoding.encoders import Feature, Numeric, OneHot, Ordinal, Timestamp
+from lightning_kan.data.encoding.encoders import (
+    Feature,
+    NativeCodes,
+    NativeNumbers,
+    Numeric,
+    OneHot,
+    Ordinal,
+    Timestamp,
+)
 from lightning_kan.data.encoding.outliers import moments, without_outliers
 from lightning_kan.data.encoding.remarks import Merges
 from lightning_kan.data.encoding.scaling import CLIP
@@ -125,8 +133,9 @@ def fit_feature(
     its_habits = habits(words, merges is None)
     one_hot = replace(_fit_one_hot(name, commonest, rows, max_categories), **its_habits)
     standard = None if refused else numbers[0] if numbers else one_hot
-    if encoding == "lookup":
-        ordinal = replace(_fit_ordinal(name, commonest, rows, dict(zip(cells, spellings, strict=True))), **its_habits)
+    if encoding in ("lookup", "native"):
+        kind = Ordinal if encoding == "lookup" else NativeCodes
+        ordinal = kind(name, *_vocabulary(commonest, rows, dict(zip(cells, spellings, strict=True))), **its_habits)
         return Fitted(ordinal, standard, Profile.of_categories(rows, None, are_dates=are_dates))
     if 2 * sum(rows[spelling] for spelling in one_hot.categories) < rows.total():
         log.warning(
@@ -151,6 +160,9 @@ def _as_it_is(name: str, numbers: tuple[Numeric, np.ndarray] | None) -> Fitted:
 def _fit_numbers(standard: Numeric, sample: np.ndarray, encoding: Encoding) -> Numeric | Timestamp:
     if encoding == "standard":
         return standard
+    if encoding == "native":
+        unscaled = [0.0] * standard.size, [1.0] * standard.size
+        return NativeNumbers(standard.column, standard.kind, *unscaled, [], standard.single, standard.style)
     if standard.kind == "date" and encoding == "lookup":
         present = np.sort(sample[~np.isnan(sample)])
         usual = float(present[len(present) // 2]) if len(present) else standard.mean[0]
@@ -171,7 +183,8 @@ def _fit_one_hot(name: str, commonest: list[str], rows: Counter[str], max_catego
     return OneHot(name, sorted(spelling for spelling in commonest[: max_categories - 1] if rows[spelling] > 1), True)
 
 
-def _fit_ordinal(name: str, commonest: list[str], rows: Counter[str], spelt: dict[object, str]) -> Ordinal:
+def _vocabulary(commonest: list[str], rows: Counter[str], spelt: dict[object, str]) -> tuple[str, float]:
+    """Returns an `Ordinal`'s vocabulary and novelty."""
     lone = sum(count == 1 for count in rows.values())
     if (novelty := lone / rows.total()) > 1 - _FEWEST_REPEATS:  # A row's own id, which no later row will have.
         commonest = commonest[: len(commonest) - lone]
@@ -181,7 +194,7 @@ def _fit_ordinal(name: str, commonest: list[str], rows: Counter[str], spelt: dic
         for cell, spelling in spelt.items()
         if isinstance(cell, str) and cell != spelling and spelling in places
     }
-    return Ordinal(name, json.dumps({"categories": [*places], "spellings": others}, sort_keys=True), novelty)
+    return json.dumps({"categories": [*places], "spellings": others}, sort_keys=True), novelty
 
 
 def _warn_if_meant_otherwise(reading: Numeric, commonest: list[str]) -> None:

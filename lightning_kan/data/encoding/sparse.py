@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_kan.data.encoding.drift import DriftCheck, spread
-from lightning_kan.data.encoding.encoders import Feature, Numeric, OneHot, Ordinal
+from lightning_kan.data.encoding.encoders import Feature, Numeric, OneHot, Ordinal, type_of_x
 from lightning_kan.data.encoding.fitting import sample_of
 from lightning_kan.data.encoding.outliers import moments
 from lightning_kan.data.errors import DataError, check_categories
@@ -71,7 +71,7 @@ class EncodedSparse:
         from scipy.sparse import csc_array
 
         _warn_of_a_shift(table, features)
-        self.background = np.zeros(width, np.float32)
+        self.background = np.zeros(width, type_of_x(features))
         rows: list[np.ndarray] = []
         values: list[np.ndarray] = []
         for feature, name in zip(features, names, strict=True):
@@ -93,14 +93,6 @@ class EncodedSparse:
         x = np.tile(self.background, (len(rows), 1))
         x[np.repeat(np.arange(len(rows)), np.diff(chosen.indptr)), chosen.indices] = chosen.data
         return torch.from_numpy(x)
-
-    def less_background(self, rows: Tensor) -> Any:
-        """These rows minus `background`, which leaves them sparse, as a float64 CSR matrix."""
-        from scipy.sparse import csr_matrix
-
-        chosen = csr_matrix(self.entries[rows.numpy()], dtype=np.float64)
-        chosen.data -= self.background[chosen.indices]
-        return chosen
 
 
 def sample_entries_for(drift: DriftCheck, table: Table, features: Sequence[Feature], names: Sequence[str]) -> None:
@@ -150,7 +142,7 @@ def _moments_with_zeros(values: np.ndarray, zeros: int) -> tuple[float, float]:
 
 def _encode(feature: Feature, cells: np.ndarray, table: Table, name: str) -> np.ndarray:
     """Some cells (n) of column `name` as float32 (n, len(feature.names))."""
-    out = np.zeros((len(cells), len(feature.names)), np.float32)
+    out = np.zeros((len(cells), len(feature.names)), type_of_x([feature]))
     if isinstance(feature, OneHot | Ordinal):
         feature.encode(Table(table.origin, [name], len(cells), lambda _: pa.array(cells)), name, out)
     elif not isinstance(feature, Numeric) or feature.kind != "number":

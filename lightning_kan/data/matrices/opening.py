@@ -17,27 +17,33 @@ from lightning_kan.data.io.arrays import as_array
 from lightning_kan.data.io.cache import cached_copy, read_bytes
 from lightning_kan.data.io.table import CsvOptions, Hints, names_among
 from lightning_kan.data.matrices.dense import ArraySource, BedSource, NpySource
+from lightning_kan.data.matrices.indicators import Levels
 from lightning_kan.data.matrices.market import BANNER, is_named_as_market, read_market
+from lightning_kan.data.matrices.shared import SharedSource, is_dist_matrix
 from lightning_kan.data.matrices.source import MatrixSource
 from lightning_kan.data.matrices.sparse import NpzSource, SparseSource
 from lightning_kan.data.matrices.tabular import COPIES, TableSource
 
 
 def open_matrix(
-    given: Any, csv: CsvOptions | None = None, aside: Mapping[str, Any] | None = None, only: list[str] | None = None
+    given: Any,
+    csv: CsvOptions | None = None,
+    aside: Mapping[str, Any] | None = None,
+    only: list[str] | None = None,
+    levels: Levels | None = None,
 ) -> MatrixSource:
     """Open an array, a tensor, a SciPy sparse matrix, a `.npy`, `.npz`, `.mtx` or `.bed` file, or any table.
 
-    `aside` and `only` are those of `TableSource`. Raises DataError for what cannot be read.
+    `aside`, `only` and `levels` are those of `TableSource`. Raises DataError for what cannot be read.
     """
     aside = {option: wanted for option, wanted in as_builtins(aside or {}).items() if not _is_nothing(wanted)}
     source = open_array(given)
     if source is not None and aside.keys() <= {COPIES}:
         return source
-    if isinstance(source, SparseSource | BedSource):
+    if isinstance(source, SparseSource | BedSource | SharedSource):
         raise DataError(f"{next(iter(aside))} names columns of a table, which {source.origin} is not; leave it out")
     hints = Hints(names_among([only, *aside.values()]))
-    return TableSource(open_source(given, csv, hints), aside, only)
+    return TableSource(open_source(given, csv, hints), aside, only, levels)
 
 
 def open_array(given: Any) -> MatrixSource | None:
@@ -52,6 +58,8 @@ def open_array(given: Any) -> MatrixSource | None:
             raise DataError(f"'{path}' is truncated, damaged or no plain matrix ({error}); save it again") from error
     if names_files(given):
         return None
+    if is_dist_matrix(given):
+        return SharedSource(given) if given.communicator.size > 1 else open_array(given.local)
     if isinstance(given, torch.Tensor) and given.layout != torch.strided:
         from scipy.sparse import coo_array
 

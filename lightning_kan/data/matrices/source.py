@@ -48,6 +48,10 @@ class MatrixSource:
         """The narrower of float32 and float64 that holds every value."""
         return torch.float32 if np.can_cast(self.dtype, np.float32) else torch.float64
 
+    def dealt(self, communicator: Any, axis: int | None) -> "MatrixSource":
+        """Return a source from which each rank can read its even share along `axis`, or with None all. Collective."""
+        return self
+
     def row_shares(self, ranks: int) -> list[slice]:
         """Return a run of rows for each rank, of about equal memory."""
         return parts(even_counts(self.shape[0], ranks))

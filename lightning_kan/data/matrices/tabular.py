@@ -13,6 +13,7 @@ from lightning_kan.data.io import Source
 from lightning_kan.data.io.cells import as_text
 from lightning_kan.data.io.table import ROW_INDEX, Table, rows_in_a_chunk
 from lightning_kan.data.io.values import Kind, interpret, read_values
+from lightning_kan.data.matrices.indicators import Levels, indicators, levels_in, names_of
 from lightning_kan.data.matrices.source import MatrixSource, Positions, assign
 
 log = logging.getLogger(__name__)
@@ -27,9 +28,12 @@ class TableSource(MatrixSource):
 
     With no `id_column` among them, a first or last column of distinct words, or a saved row index, names the rows.
     With `only`, columns that are not among those names are left out, whatever they hold.
+    Text is refused, unless there are `levels`. It then becomes indicators, by its levels there, or else by its own.
     """
 
-    def __init__(self, source: Source, aside: Mapping[str, Any], only: list[str] | None = None) -> None:
+    def __init__(
+        self, source: Source, aside: Mapping[str, Any], only: list[str] | None = None, levels: Levels | None = None
+    ) -> None:
         self._source = source
         chunks = source.chunks() if source.read_part is None else source.read_part(slice(0, 1024), None)
         first = self._first = next(chunks, None) or source.whole()
@@ -41,16 +45,24 @@ class TableSource(MatrixSource):
         """The columns that each option stands for."""
         taken = {name for names in self.chosen.values() for name in names}
         names = [name for name in first.names if name not in taken]
-        if ROW_NAMES not in self.chosen and names and (label := _row_labels(first, names)) is not None:
+        self.levels = {own: known for name, known in (levels or {}).items() if (own := first.find(name)) in names}
+        unknown = [name for name in names if name not in self.levels]
+        if ROW_NAMES not in self.chosen and names and (label := _row_labels(first, unknown)) is not None:
             log.info("column %r of %s is taken as the names of the rows", label, source.origin)
             self.chosen[ROW_NAMES] = [names.pop(names.index(label))]
         if only is not None and first.named:
             kept = {first.find(name) for name in only}
-            names = [name for name in names if name in kept] or names
-        kinds, refusals = [], Refusals()
+            names = [name for name in names if name in kept or name in self.levels] or names
+        kinds, refusals = list[tuple[Kind, np.dtype, int]](), Refusals()
+        self.shape = rows, len(names)
         for name in names:
             try:
-                kinds.append(_contents(first, name))
+                if levels is not None and only is None and name not in self.levels and is_text(first, name):
+                    self.levels[name] = levels_in(self.columns([name]), name)
+                if name in self.levels:
+                    kinds.append(("number", np.dtype(np.float32), max(len(self.levels[name]) - 1, 0)))
+                else:
+                    kinds.append(_contents(first, name))
             except DataError as error:
                 refusals.add(name, error)
         refusals.check()
@@ -70,8 +82,11 @@ class TableSource(MatrixSource):
         return self.names() if self._named else None
 
     def names(self) -> list[str]:
-        pairs = zip(self._names, self._widths, strict=True)
-        return [name if width == 1 else f"{name}[{index}]" for name, width in pairs for index in range(width)]
+        found = []
+        for name, width in zip(self._names, self._widths, strict=True):
+            numbered = [name] if width == 1 else [f"{name}[{index}]" for index in range(width)]
+            found += names_of(name, self.levels[name]) if name in self.levels else numbered
+        return found
 
     def columns(self, names: list[str]) -> Table:
         """Return some whole columns, as they are stored."""
@@ -108,9 +123,11 @@ class TableSource(MatrixSource):
     def _convert(self, chunk: Table, rows: slice, positions: np.ndarray, out: np.ndarray) -> None:
         values, held, owners = np.empty(0), -1, self._owners(positions).tolist()
         for place, (position, index) in enumerate(zip(positions.tolist(), owners, strict=True)):
-            if index != held:
-                values = read_values(chunk, self._names[index], self._kinds[index], None, self._widths[index])
-                held = index
+            if index != held and (name := self._names[index]) in self.levels:
+                values = indicators(chunk, name, self.levels[name])
+            elif index != held:
+                values = read_values(chunk, name, self._kinds[index], None, self._widths[index])
+            held = index
             assign(out[:, place], values[rows, position - self._starts[index]], self.origin)
 
     def _chunks(self, rows: slice, names: list[str]) -> Iterator[tuple[int, Table]]:
@@ -140,6 +157,12 @@ def _row_labels(table: Table, names: list[str]) -> str | None:
         if is_words and len(as_text(column).unique()) == len(column):
             return name
     return None
+
+
+def is_text(table: Table, name: str) -> bool:
+    kind = table.read(table.position(name)).type
+    is_number = pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind)
+    return not is_number and interpret(table, name, 0) is None
 
 
 def _contents(table: Table, name: str) -> tuple[Kind, np.dtype, int]:

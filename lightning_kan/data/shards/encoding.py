@@ -15,7 +15,7 @@ from torch import Tensor
 from lightning_kan._core.partition import steps
 from lightning_kan.data.encoding.categorical import Placed
 from lightning_kan.data.encoding.drift import DriftCheck, spread
-from lightning_kan.data.encoding.encoders import Feature, Numeric, OneHot, Ordinal, Timestamp
+from lightning_kan.data.encoding.encoders import Feature, Numeric, OneHot, Ordinal, Timestamp, type_of_x
 from lightning_kan.data.encoding.fitting import sample_of, standardised
 from lightning_kan.data.encoding.scaling import CLIP
 from lightning_kan.data.errors import DataError, Refusals, quoted
@@ -130,7 +130,7 @@ class EncodedShards:
         """The columns of the features that are missing in every row, and their values."""
         runs: list[list[int]] = []
         gaps: list[tuple[int, int]] = []
-        self.width, end = width, 0
+        self.width, self._type, end = width, type_of_x(features), 0
         refusals = Refusals()
         for feature, name in zip(features, names, strict=True):
             column, at, end = table.stored(name), end, end + len(feature.names)
@@ -145,7 +145,7 @@ class EncodedShards:
             except DataError as error:
                 refusals.add(column.name if column.kind == "text" else name, error)
                 continue
-            if column.wide or isinstance(feature, Timestamp) or feature.tailed:
+            if column.wide or type(feature) is not Numeric or feature.tailed:
                 self.uncompiled.append((feature, column, slice(at, end)))
                 continue
             size = feature.size
@@ -182,7 +182,7 @@ class EncodedShards:
         from lightning_kan.data.shards import kernels
 
         width, half = self._layout
-        x = (np.zeros if self._needs_zeros else np.empty)((len(addresses), self.width), np.float32)
+        x = (np.zeros if self._needs_zeros else np.empty)((len(addresses), self.width), self._type)
         kernels.encode_values(addresses, width, half, self.runs, self.scaling, self.gaps, CLIP, x)
         if self.one_hots or self.lookups or self.uncompiled:
             records = kernels.gather(addresses, self.records.dtype, self._first_part)
@@ -209,7 +209,7 @@ class EncodedShards:
             self.lookups.append((column.start, slice(at, at + 1), codes[:, None]))
             return
         cells = pa.array([None, *column.categories], pa.large_string())
-        values = np.zeros((len(cells), len(feature.names)), np.float32)
+        values = np.zeros((len(cells), len(feature.names)), self._type)
         try:
             feature.encode(_cells_as_table(column.name, cells, table), column.name, values)
         except DataError as error:

@@ -13,18 +13,38 @@ from lightning_kan.solvers.cox import kernels
 from lightning_kan.solvers.engine import Job
 
 
+def with_means_for_gaps(lines: Tensor, fitted: Tensor) -> Tensor:
+    """Return features (k, n) with each NaN replaced by its feature's mean over the `fitted` (n) rows that have one."""
+    values = sparse.stored(lines)
+    if not (gaps := values.isnan()).any():
+        return lines
+    counted = fitted.double()[:, None]
+    sums, lacking = (
+        sparse.times(sparse.with_values(lines, x.double()), counted)
+        for x in (values.nan_to_num(0, torch.inf, -torch.inf), gaps)
+    )
+    means = (sums / (counted.sum() - lacking).clamp(min=1)).to(values.dtype)
+    if sparse.is_sparse(lines):
+        means = means[sparse.entries(lines)[0], 0]
+    return sparse.with_values(lines, torch.where(gaps, means, values))
+
+
 class Features:
     """This rank's features, `part`, stored one to a row. The methods are collective.
 
     `means` and `spreads` are their means and standard deviations over the fitted rows.
     """
 
-    def __init__(self, source: MatrixSource, dtype: torch.dtype, fitted: np.ndarray, job: Job) -> None:
+    def __init__(
+        self, source: MatrixSource, dtype: torch.dtype, fitted: np.ndarray, job: Job, *, imputes: bool = False
+    ) -> None:
         self._job, communicator = job, job.communicator
         self._counts = even_counts(source.shape[1], communicator.size)
         self.part = parts(self._counts)[communicator.rank]
         with communicator.together():
             self._lines = sparse.as_matrix(source.read(self.part, 1, dtype)).to(communicator.device)
+            if imputes and dtype != torch.int8:
+                self._lines = with_means_for_gaps(self._lines, torch.from_numpy(fitted).to(communicator.device))
             self._fused = job.kernels and not sparse.is_sparse(self._lines)
             self.means, self.spreads = self._moments(fitted.astype(np.float64))
             if (wrong := ~np.isfinite(self.spreads)).any():
@@ -34,7 +54,7 @@ class Features:
                 held = "a missing value" if line[row].isnan() else f"{float(line[row]):g}"
                 raise DataError(
                     f"there is {held} in {source.place(row, self.part.start + column)}; give a finite number. "
-                    "Only dense int8 genotypes may be missing, and then count as their mean"
+                    "With impute='mean', and among dense int8 genotypes, a missing one counts as the mean"
                 )
 
     def products(self, vector: np.ndarray) -> np.ndarray:

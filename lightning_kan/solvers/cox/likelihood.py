@@ -1,7 +1,7 @@
 """Cox's (1972) partial likelihood with Breslow's (1974) or Efron's (1977) ties, in O(n), and Harrell's concordance.
 
-Rows come sorted by falling time, so that each risk set is a prefix. Sums are carried as logarithms, since risk scores
-can lie thousands apart.
+Rows come sorted by stratum and falling time, so that each risk set is a prefix of its stratum. Sums are carried as
+logarithms, since risk scores can lie thousands apart. Late entry has its own loop, in `late_entry.py`.
 """
 
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_kan._core.jit import compiled
+from lightning_kan.solvers.cox import late_entry
 
 
 class Evaluation(NamedTuple):
@@ -18,7 +19,7 @@ class Evaluation(NamedTuple):
         slopes: The loss's derivative by the row's score.
         shares: The row's share of the risk of all rows up to it.
         curvatures: With `m` the risk-weighted mean of `x` over the rows before it, Breslow's Hessian is the sum of
-            `curvature (x - m) (x - m)^T`. For Efron's it is close to that.
+            `curvature (x - m) (x - m)^T`. For Efron's it is close to that. A stratum's first row has a share of 1.
         log_hazards: The logarithm of the baseline's cumulative hazard at the row's time.
     """
 
@@ -32,15 +33,45 @@ class Evaluation(NamedTuple):
 class Likelihood:
     """Minus the log partial likelihood, over the total weight. Weights must be above 0."""
 
-    def __init__(self, time: np.ndarray, event: np.ndarray, weight: np.ndarray, efron: bool) -> None:
-        self._starts = np.flatnonzero(np.concatenate([[True], time[1:] != time[:-1], [True]]))
-        self._total = float(weight.sum())
+    def __init__(
+        self,
+        time: np.ndarray,
+        event: np.ndarray,
+        weight: np.ndarray,
+        efron: bool,
+        strata: np.ndarray | None = None,
+        entry: np.ndarray | None = None,
+    ) -> None:
+        is_new = np.zeros(len(time) - 1, bool) if strata is None else strata[1:] != strata[:-1]
+        self._starts = np.flatnonzero(np.concatenate([[True], is_new | (time[1:] != time[:-1]), [True]]))
+        self._firsts = self._starts.searchsorted(np.flatnonzero(np.concatenate([[True], is_new, [True]])))
+        """Where each stratum begins among the distinct times."""
+        self.total = float(weight.sum())
         self._event, self._weight, self._efron = event, weight, efron
+        self._ends = None if entry is None else late_entry.ends(time, entry, self._starts, self._firsts)
 
     def __call__(self, scores: np.ndarray) -> Evaluation:
         out = np.empty((4, len(scores)))
-        loss = _evaluate(scores, self._weight, self._event, self._starts, self._efron, self._total, out)
+        given = scores, self._weight, self._event, self._starts, self._firsts, self._efron, self.total, out
+        loss = _evaluate_strata(*given) if self._ends is None else late_entry.evaluate(*given, self._ends)
         return Evaluation(loss, *out)
+
+
+@compiled
+def _evaluate_strata(
+    scores: np.ndarray,
+    weight: np.ndarray,
+    event: np.ndarray,
+    starts: np.ndarray,
+    firsts: np.ndarray,
+    efron: bool,
+    total: float,
+    out: np.ndarray,
+) -> float:
+    loss = 0.0
+    for stratum in range(len(firsts) - 1):
+        loss += _evaluate(scores, weight, event, starts[firsts[stratum] : firsts[stratum + 1] + 1], efron, total, out)
+    return loss
 
 
 @compiled
@@ -93,15 +124,19 @@ def _evaluate(
     return loss / total
 
 
-def concordance(scores: np.ndarray, time: np.ndarray, event: np.ndarray, weight: np.ndarray) -> float:
+def concordance(
+    scores: np.ndarray, time: np.ndarray, event: np.ndarray, weight: np.ndarray, strata: np.ndarray | None = None
+) -> float:
     """Return the weighted share of comparable pairs in which the earlier event has the higher score, in O(n log n).
 
     Equal scores count half. An event is comparable with all later times, and with rows censored at its own.
-    With no comparable pair it is NaN.
+    Only rows of one stratum are compared. With no comparable pair it is NaN.
     """
-    order = np.lexsort((event, -time))
-    ranks = np.unique(scores, return_inverse=True)[1]
-    agreeing, comparable = _count_pairs(ranks[order], time[order], event[order], weight[order])
+    strata = np.zeros(len(time), np.int64) if strata is None else strata
+    order, agreeing, comparable = np.lexsort((event, -time, strata)), 0.0, 0.0
+    for rows in np.split(order, np.flatnonzero(np.diff(strata[order])) + 1):
+        own = _count_pairs(np.unique(scores[rows], return_inverse=True)[1], time[rows], event[rows], weight[rows])
+        agreeing, comparable = agreeing + own[0], comparable + own[1]
     return agreeing / comparable if comparable else float("nan")
 
 

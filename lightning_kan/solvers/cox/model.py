@@ -41,13 +41,16 @@ class CoxLasso(Solver):
 
     Args:
         regularization: Where the path ends. By default at a tenth of where it starts. "auto" goes on to a hundredth,
-            and keeps the penalty with the best concordance on held-out rows.
+            and keeps the penalty with the best concordance on held-out rows. "cv" takes the one with the least
+            cross-validated deviance, and then fits all rows.
         ties: How tied event times are counted.
         unpenalized: Features that are not penalised, as names, positions or globs.
         path_length: The number of penalties, which are evenly spaced in their logarithm.
         tolerance: By how much a slope may miss the optimality condition, as a share of the penalty.
         memory: The budget of each rank, in bytes or as "4GB". By default it is measured.
         memory_slack: The share of the measured free memory to use.
+        standardize: Whether to penalise each coefficient times its feature's deviation. `coef` keeps the input's units.
+        folds: For "cv".
 
     Example:
         >>> from lightning import Trainer
@@ -63,7 +66,7 @@ class CoxLasso(Solver):
 
     def __init__(
         self,
-        regularization: float | Literal["auto"] | None = None,
+        regularization: float | Literal["auto", "cv"] | None = None,
         *,
         ties: Literal["breslow", "efron"] = "breslow",
         unpenalized: str | int | Sequence[str | int] = (),
@@ -71,12 +74,15 @@ class CoxLasso(Solver):
         tolerance: float = 1e-4,
         memory: int | str | None = None,
         memory_slack: float = 0.9,
+        standardize: bool = False,
+        folds: int = 5,
     ) -> None:
         super().__init__()
-        if regularization not in (None, "auto"):
+        if regularization not in (None, "auto", "cv"):
             checks.amounts(self.hparams, "regularization")
         checks.choice(self.hparams, "ties", "breslow", "efron")
         checks.whole_numbers(self.hparams, "path_length")
+        checks.whole_numbers(self.hparams, "folds", least=2)
         given = self.hparams["unpenalized"]
         self.hparams["unpenalized"] = free = [] if given is None else given if isinstance(given, list) else [given]
         if not all(type(item) in (str, int) for item in free):
@@ -126,11 +132,30 @@ class CoxLasso(Solver):
 
     def survival(self, rows: Any, times: Any = None) -> tuple[Tensor, Tensor]:
         """Return the times (t), by default those of the fitted events, and each row's chance (n, t) to outlast them."""
-        known, log_hazards = self.fitted["chosen.times"], self.fitted["chosen.log_hazards"]
-        times = known if times is None else torch.as_tensor(times, dtype=torch.float64).reshape(-1)
-        log_hazards = torch.cat([log_hazards.new_tensor([-torch.inf]), log_hazards])
-        at = log_hazards[torch.searchsorted(known, times, right=True)]
-        return times, torch.exp(-torch.exp(torch.cat([*self._scores(self._open(rows))[1]]) + at))
+        data, known = self._open(rows), self.fitted["chosen.times"]
+        times = known.unique() if times is None else torch.as_tensor(times, dtype=torch.float64).reshape(-1)
+        scores = torch.cat([*self._scores(data)[1]])
+        strata, owners = self._strata_of(data, len(scores)), self.fitted.get("chosen.strata", torch.zeros_like(known))
+        logs = scores.expand(-1, len(times)).clone()
+        for stratum in strata.unique():
+            own = owners == stratum
+            log_hazards = torch.cat([known.new_tensor([-torch.inf]), self.fitted["chosen.log_hazards"][own]])
+            logs[strata == stratum] += log_hazards[torch.searchsorted(known[own], times, right=True)]
+        return times, logs.exp_().neg_().exp_()
+
+    def _strata_of(self, data: SurvivalDataModule, rows: int) -> Tensor:
+        if not (fitted := self._stored_json("strata")).get("columns"):
+            return torch.zeros(rows)
+        features = unpack_json(self.fitted["feature_names"])
+        only = features["columns"] if features["named"] else None
+        codes, names = data.read_strata(fitted["columns"], only, self._stored_json("levels"))
+        numbers = {name: number for number, name in enumerate(fitted["names"])}
+        if unknown := [name for name in names if name not in numbers]:
+            raise DataError(f"the fit had no stratum {unknown[0]}, so it has no baseline for that; leave its rows out")
+        return torch.tensor([numbers[name] for name in names])[codes]
+
+    def _stored_json(self, name: str) -> dict[str, Any]:
+        return unpack_json(self.fitted[name]) if name in self.fitted else {}
 
     def predictions(self, data: SurvivalDataModule) -> Iterator[pa.Table]:
         source, blocks = self._scores(data)
@@ -149,7 +174,9 @@ class CoxLasso(Solver):
         rows = cohort.parts == SPELLINGS[part] if part and cohort.parts.any() else np.ones(len(cohort.time), bool)
         if not rows.any():
             raise DataError(f"no row is marked as {part}; mark some, or leave the split out to score every row")
-        return concordance(self.predict(data).numpy()[rows], cohort.time[rows], cohort.event[rows], cohort.weight[rows])
+        strata = cohort.strata if cohort.stratum_columns else self._strata_of(data, len(rows)).numpy()
+        given = self.predict(data).numpy(), cohort.time, cohort.event, cohort.weight, strata
+        return concordance(*(each[rows] for each in given))
 
     def assess(self, data: SurvivalDataModule, part: str) -> dict[str, float]:
         return {"concordance": self.concordance(data, part)}
@@ -167,7 +194,10 @@ class CoxLasso(Solver):
         coef = {"feature": self.feature_names, "coef": self.coef.numpy()}
         if (alleles := unpack_json(self.fitted["alleles"])) is not None:
             coef["allele"] = alleles[0] + [None] * (len(self.feature_names) - len(alleles[0]))
-        return {"coef.csv": pa.table(coef), "path.csv": pa.table(figures)}
+        tables = {"coef.csv": pa.table(coef), "path.csv": pa.table(figures)}
+        if "cv" in self.fitted:
+            tables["cv.csv"] = pa.table([*self.fitted["cv"].numpy()], ["regularization", "deviance"])
+        return tables
 
     def pictures(self) -> dict[str, Any]:
         from lightning_kan.solvers import figures
@@ -194,12 +224,12 @@ class CoxLasso(Solver):
         means = self.fitted["chosen.means"].numpy()[used]
         count = int(np.searchsorted(positions, len(names)))
         wanted = [stored["covariates"][position - len(names)] for position in positions[count:]]
-        source, covariates = data.open_features(known, wanted)
+        fills_gaps = bool(self.fitted["fills_gaps"]) or data.impute is not None
+        source, covariates = data.open_features(known, wanted, self._stored_json("levels"), gaps=fills_gaps)
         columns = source.find_columns(known, len(names), positions[:count])
         assert columns is not None
         swapped = _swapped(unpack_json(self.fitted["alleles"]), source, positions[:count], columns)
-        fills_gaps = bool(self.fitted["fills_gaps"])
-        beside = values[count:] @ (covariates - means[count:, None])
+        beside = values[count:] @ np.nan_to_num(covariates - means[count:, None])
 
         def blocks() -> Iterator[Tensor]:
             first = 0

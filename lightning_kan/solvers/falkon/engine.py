@@ -19,9 +19,10 @@ from lightning_kan.data.batches import TableRows
 from lightning_kan.data.encoding.sparse import EncodedSparse
 from lightning_kan.data.io.table import rows_in_a_chunk
 from lightning_kan.matrix.planner import Needs
+from lightning_kan.solvers.by_column import spread_over_x
 from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State, number, relative_fall
 from lightning_kan.solvers.falkon.kernel_functions import Kernel, default_sigma
-from lightning_kan.solvers.falkon.preconditioner import Preconditioner
+from lightning_kan.solvers.falkon.preconditioner import Preconditioner, bytes_needed, storage
 from lightning_kan.solvers.falkon.products import KernelProducts, RowsOnDemand
 from lightning_kan.solvers.supervised import Examples, measure
 
@@ -43,6 +44,11 @@ class _Iterate:
     direction: Tensor
 
 
+def scaled(x: Tensor, bandwidths: Tensor | None) -> Tensor:
+    """Divide each column by its own bandwidth, if it has one. The kernel's sigma is then 1."""
+    return x if bandwidths is None else x / bandwidths.to(x.device)
+
+
 def as_outputs(values: Tensor, *, logistic: bool, task: str, classes: int) -> Tensor:
     """Turn fitted values into logits or numbers. Those of classes become, under a softmax, each one's share."""
     if task == "regression":
@@ -59,10 +65,11 @@ class FalkonEngine(Engine):
     def needs(size: Size, ranks: int, options: Options) -> Needs:
         centres, own = min(options["centers"], size.rows), -(-size.rows // ranks)
         dense = own if size.entries is None else min(own, rows_in_a_chunk(size.columns))
+        rounding = torch.float32 if size.itemsize == 4 else torch.float64
         held = {
             "the rows": dense * size.columns * size.itemsize + own * size.targets * 8 * 12,
-            "the centres": centres * (size.columns * 20 + 8 * 16 * size.targets + 8 * 5 * min(256, centres)),
-            "the preconditioner": 3 * 8 * centres**2,
+            "the centres": centres * (size.columns * 24 + 8 * 16 * size.targets),
+            "the preconditioner": bytes_needed(centres, ranks, storage(options, rounding)),
         }
         fused = size.on_host and size.itemsize == 4
         row, cache_row = 0 if fused else centres * 40, -(-centres // 32) * 32 * size.itemsize
@@ -81,6 +88,7 @@ class FalkonEngine(Engine):
         self._logistic = loss == "logistic"
         part = even_part(self.rows, communicator.size, communicator.rank)
         with communicator.together():
+            self._bandwidths = self._bandwidths_by_column()
             self._x = self._features(examples.train, part)
             y, weights = (each.to(communicator.device) for each in examples.labels(examples.train, part))
         if examples.classes:
@@ -96,10 +104,9 @@ class FalkonEngine(Engine):
     def start(self, state: State | None) -> None:
         options, device = self._job.options, self._communicator.device
         centres, sigma = self._first_centres() if state is None else (state["centers"], float(state["sigma"]))
-        self._centres = centres.to(device)
+        self._unscaled_centres, self._centres = centres, scaled(centres, self._bandwidths).to(device)
         self._function = Kernel(options["kernel"], sigma, options["nu"], options["degree"])
-        with self._communicator.together():
-            self._preconditioner = Preconditioner(self._function, self._centres, torch.finfo(self._dtype).eps)
+        self._preconditioner = Preconditioner(self._function, self._centres, self._dtype, options, self._communicator)
         self._products = self._products_with(self._x, self._plan.cached_rows)
         self._job.blocks.before_halving = self._products.drop_cache
         if state is None:
@@ -154,11 +161,12 @@ class FalkonEngine(Engine):
     def state(self) -> State:
         state: dict[str, Any] = vars(self._now) | {
             "alpha": self._preconditioner.coefficients(self._now.beta),
-            "centers": self._centres,
+            "centers": self._unscaled_centres,
             "offset": self._offset,
             "first_residual_size": self._first_size,
             "residual_size": self._size,
         }
+        state |= {} if self._bandwidths is None else {"bandwidths": self._bandwidths}
         figures = {"sigma": self._function.sigma, "objective": self._objective, "is_stale": self._is_stale}
         figures |= {"is_logistic": self._logistic, "is_double": self._dtype == torch.float64}
         return {name: value.cpu() for name, value in state.items()} | {name: number(x) for name, x in figures.items()}
@@ -166,23 +174,36 @@ class FalkonEngine(Engine):
     def _features(self, rows: TableRows, part: slice) -> Tensor | RowsOnDemand:
         # Not through `self`, which would then be freed only by the garbage collector.
         examples, device, dtype = self._examples, self._communicator.device, self._dtype
-        own = TableRows(rows.x, rows=rows.rows[part])
-        x = RowsOnDemand(len(own), lambda which: examples.features(own, which).to(device, dtype))
+        own, bandwidths = TableRows(rows.x, rows=rows.rows[part]), self._bandwidths
+        x = RowsOnDemand(len(own), lambda which: scaled(examples.features(own, which), bandwidths).to(device, dtype))
         return x if isinstance(rows.x, EncodedSparse) else x[:]
 
     def _products_with(self, x: Tensor | RowsOnDemand, cached_rows: int) -> KernelProducts:
         job = self._job
         return KernelProducts(self._function, x, self._centres, job.blocks, fused=job.kernels, cached_rows=cached_rows)
 
+    def _drawn_rows(self) -> Tensor:
+        return torch.from_numpy(np.argsort(rng.hashed(self._job.seed, np.arange(self.rows))))
+
+    def _default_sigma(self, order: Tensor) -> float:
+        sample = self._examples.features(self._examples.train, order[:_ROWS_FOR_SIGMA])
+        return default_sigma(self._job.options["kernel"], sample)
+
+    def _bandwidths_by_column(self) -> Tensor | None:
+        if not isinstance(given := self._job.options["sigma"], list | dict):
+            return None
+        usual = self._default_sigma(self._drawn_rows())
+        return torch.tensor(spread_over_x(self._examples.preprocessing, "sigma", given, usual), dtype=torch.float32)
+
     def _first_centres(self) -> tuple[Tensor, float]:
         """Return the centres and sigma: the user's own, or else from rows that the seed picks."""
-        options, examples = self._job.options, self._examples
-        order = torch.from_numpy(np.argsort(rng.hashed(self._job.seed, np.arange(self.rows))))
+        options, examples, order = self._job.options, self._examples, self._drawn_rows()
         centres = self._given_centres
         if centres is None:
             centres = examples.features(examples.train, order[: options["centers"]].sort().values)
-        sample = examples.features(examples.train, order[:_ROWS_FOR_SIGMA])
-        return centres, options["sigma"] or self._communicator.agree(default_sigma(options["kernel"], sample))
+        if self._bandwidths is not None:
+            return centres, 1.0
+        return centres, options["sigma"] or self._communicator.agree(self._default_sigma(order))
 
     def _objectives(self, values: Tensor, beta: Tensor) -> Tensor:
         if self._logistic:
@@ -198,11 +219,12 @@ class FalkonEngine(Engine):
         self._anchored, precondition = anchored, self._preconditioner
         own, at_centres = torch.full_like(anchored, 2), torch.full_like(self._now.anchor, 2)
         if self._logistic:
-            chances = ((each + self._offset).sigmoid() for each in (anchored, precondition.lower @ self._now.anchor))
+            chances = (
+                (each + self._offset).sigmoid() for each in (anchored, precondition.lower.times(self._now.anchor))
+            )
             own, at_centres = (each * (1 - each) for each in chances)
         self._curvatures = own * self._weights
-        with self._communicator.together():
-            self._job.blocks.whole(lambda: precondition.weigh(at_centres.mean(1), self._ridge))
+        precondition.weigh(at_centres.mean(1), self._ridge)
 
     def _set_up_newton_system(self) -> None:
         now, values = self._now, self._values

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 # The radial kernels, each with its default sigma as a share of the median distance between rows.
-_RADIAL = {"gaussian": 0.5**0.5, "laplacian": 1.0, "matern": 1.0}
-KERNELS = (*_RADIAL, "polynomial", "linear")
+RADIAL = {"gaussian": 0.5**0.5, "laplacian": 1.0, "matern": 1.0}
+KERNELS = (*RADIAL, "polynomial", "linear")
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Kernel:
 
     @property
     def is_radial(self) -> bool:
-        return self.kind in _RADIAL
+        return self.kind in RADIAL
 
     @property
     def smoothness(self) -> float:
@@ -47,7 +47,7 @@ class Kernel:
 def default_sigma(kind: str, rows: Tensor) -> float:
     """Return a bandwidth from some rows: by the median distance between them, or their typical length."""
     rows = rows.double()
-    if kind not in _RADIAL:
+    if kind not in RADIAL:
         return float(rows.square().sum(1).mean().sqrt()) or 1.0
     distances = torch.pdist(rows)
-    return float(distances[distances > 0].median()) * _RADIAL[kind] if distances.any() else 1.0
+    return float(distances[distances > 0].median()) * RADIAL[kind] if distances.any() else 1.0

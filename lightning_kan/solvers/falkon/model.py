@@ -12,7 +12,7 @@ from lightning_kan.data.io import open_source
 from lightning_kan.matrix.blocks import Blocks
 from lightning_kan.solvers import checks
 from lightning_kan.solvers.engine import Engine
-from lightning_kan.solvers.falkon.engine import FalkonEngine, as_outputs
+from lightning_kan.solvers.falkon.engine import FalkonEngine, as_outputs, scaled
 from lightning_kan.solvers.falkon.kernel_functions import KERNELS, Kernel
 from lightning_kan.solvers.falkon.products import KernelProducts
 from lightning_kan.solvers.supervised import SupervisedSolver
@@ -31,7 +31,8 @@ class Falkon(SupervisedSolver):
         regularization: The strength of the penalty.
         kernel: With `r = |x - c| / sigma`, "gaussian" is `exp(-r^2 / 2)` and "laplacian" `exp(-r)`. "polynomial" is
             `(1 + x.c / sigma^2)^degree`, and "linear" `x.c`.
-        sigma: The bandwidth. By default it comes from the median distance between rows.
+        sigma: The bandwidth. By default it comes from the median distance between rows. A list has one for each of the
+            table's feature columns, and a dict for those that it names.
         nu: The smoothness of the Matern kernel: 0.5, 1.5 or 2.5.
         degree: The degree of the polynomial kernel.
         loss: By default logistic for classes, and squared for numbers.
@@ -58,7 +59,7 @@ class Falkon(SupervisedSolver):
         *,
         regularization: float = 1e-6,
         kernel: Literal["gaussian", "laplacian", "matern", "polynomial", "linear"] = "gaussian",
-        sigma: float | None = None,
+        sigma: float | list[float] | dict[str, float] | None = None,
         nu: float = 1.5,
         degree: int = 3,
         loss: Literal["squared", "logistic"] | None = None,
@@ -75,7 +76,11 @@ class Falkon(SupervisedSolver):
         self._own_centers = own
         checks.whole_numbers(self.hparams, "centers", "degree")
         checks.amounts(self.hparams, "regularization")
-        checks.amounts(self.hparams, *["sigma"] * (sigma is not None), zero=False)
+        given = self.hparams["sigma"]
+        if kernel == "linear" and isinstance(given, list | dict):
+            raise ValueError("the linear kernel has no bandwidths: leave sigma out")
+        for each in given.values() if isinstance(given, dict) else given if isinstance(given, list) else [given]:
+            checks.amounts({"sigma": each}, *["sigma"] * (given is not None), zero=False)
         checks.choice(self.hparams, "kernel", *KERNELS)
         checks.choice(self.hparams, "nu", 0.5, 1.5, 2.5)
         checks.choice(self.hparams, "loss", None, "squared", "logistic")
@@ -90,11 +95,12 @@ class Falkon(SupervisedSolver):
         return self.fitted["centers"]
 
     @property
-    def sigma(self) -> float:
-        return float(self.fitted["sigma"])
+    def sigma(self) -> float | list[float]:
+        """The bandwidth, or that of each column of x."""
+        return self.fitted.get("bandwidths", self.fitted["sigma"]).tolist()
 
     def findings(self) -> dict[str, float]:
-        return {"sigma": self.sigma}
+        return {"sigma": sigma} if isinstance(sigma := self.sigma, float) else {}
 
     def _wanted_task(self) -> Task | None:
         return "classification" if self.hparams["loss"] == "logistic" else None
@@ -106,9 +112,10 @@ class Falkon(SupervisedSolver):
     @exact_products()
     def _outputs(self, x: Tensor) -> Tensor:
         state, options = self.fitted, self.hparams
-        function = Kernel(options["kernel"], self.sigma, options["nu"], options["degree"])
+        function = Kernel(options["kernel"], float(state["sigma"]), options["nu"], options["degree"])
         x = x.to(torch.float64 if state["is_double"] else torch.float32)
         centres, alpha, offset = (state[name].to(x.device) for name in ("centers", "alpha", "offset"))
+        x, centres = (scaled(each, state.get("bandwidths")) for each in (x, centres))
         if x.requires_grad and torch.is_grad_enabled():
             values = function(x, centres.to(x.dtype)).double() @ alpha
         else:

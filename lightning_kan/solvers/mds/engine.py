@@ -42,6 +42,8 @@ class MDSEngine(Engine):
                 inputs.check_square(source)
             self.rows = n = source.shape[0]
             weighing = data.open_weights((n, n), source)
+        source = source.dealt(communicator, None if from_points else 0)  # Every rank needs every point.
+        weighing = weighing and weighing.dealt(communicator, 0)
         dtype = job.float_type(data.dtype, source.float_type)
         job.make_plan(Size(*source.shape, itemsize=dtype.itemsize, weighted=weighing is not None, on_host=job.kernels))
         self._part = even_part(n, communicator.size, communicator.rank)

@@ -45,6 +45,8 @@ def read_pairs(
             checks.refuse_weights(weights, part.start, weighing)
         if not points:
             values = read(source) if weights is None else read(source).masked_fill(weights == 0, 0)
+            if not checks.extremes(values)[0] >= 0:
+                values = values.masked_fill((values < 0) & (values >= -_rounding(values, source)), 0)
             advice = "a dissimilarity must be finite, and 0 or more; leave an unknown one empty"
             has_gaps = checks.refuse_entries(values, part.start, source, advice, gaps=True)
     if values is not None and communicator.reduce_numbers([has_gaps])[0]:
@@ -59,6 +61,11 @@ def read_pairs(
     if given is not None:
         _check_diagonal(given, source)
     return given, weighed
+
+
+def _rounding(rows: Tensor, source: MatrixSource) -> Tensor:
+    """Return for each row (n, 1) how far below 0 a difference such as `1 - cosine` may have been rounded."""
+    return 16 * torch.finfo(source.float_type).eps * rows.nan_to_num(0, 0, 0).amax(1, keepdim=True).clamp(min=1)
 
 
 def row_weights(weights: DistMatrix, source: MatrixSource) -> Tensor:

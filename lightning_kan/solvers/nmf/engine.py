@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_kan.data import MatrixDataModule
+from lightning_kan.data.matrices.shared import SharedSource
 from lightning_kan.matrix import DistMatrix, sparse
 from lightning_kan.matrix.planner import Needs
 from lightning_kan.matrix.spill import collect
@@ -59,8 +60,11 @@ class NMFEngine(Engine):
         with communicator.together():
             source = data.open_matrix()
             weighing = data.open_weights(source.shape, source)
+        source, weighing = source.dealt(communicator, 0), weighing and weighing.dealt(communicator, 0)
         dtype = job.float_type(data.dtype, source.float_type)
-        part = source.row_shares(communicator.size)[communicator.rank]
+        part = (weighing if isinstance(weighing, SharedSource) else source).row_shares(communicator.size)[
+            communicator.rank
+        ]
         stored = source.entries if weighing is None or weighing.entries is not None else None
         size = Size(*source.shape, stored, dtype.itemsize, weighted=weighing is not None, on_host=job.kernels)
         job.make_plan(size)

@@ -44,7 +44,9 @@ class PETEngine(Engine):
         with communicator.together():
             counts, background, source = data.read_scan()
             self._shape = shape = _shape_of_image(job.options["size"], len(counts), source)
-        part, self._system = self._own_ring(len(counts)) if source is None else self._own_rows(source)
+        part, self._system = (
+            self._own_ring(len(counts)) if source is None else self._own_rows(source.dealt(communicator, 0))
+        )
         self._counts = torch.tensor(counts[part], device=communicator.device)
         self._background = torch.tensor(background[part], device=communicator.device)
         self._sensitivity, blind = self._sensitivities()

@@ -73,7 +73,7 @@ class ALSEngine(FactorEngine):
         self._objective = math.inf if state is None else float(state["objective"])
         self._length = 0.0 if state is None else float(state["squared_length"])
         self._steps = options["cg_steps"] if options["method"] == "cg" else None
-        self._constant = self.rows + options["confidence"] * self._total_weight
+        self._constant = self._liked + options["confidence"] * self._total_weight
 
     def step(self) -> Progress:
         ridge = self._job.options["regularization"]
@@ -156,4 +156,4 @@ class ALSEngine(FactorEngine):
         arrays = np.diff(lists.starts), columns, lists.weights
         counts, places, weights = (torch.from_numpy(each).to(self._communicator.device) for each in arrays)
         rows = torch.repeat_interleave(counts, output_size=len(places))
-        return rows, places.long(), self._job.options["confidence"] * weights
+        return rows, places.long(), plain.signed_extra(weights, self._job.options["confidence"])

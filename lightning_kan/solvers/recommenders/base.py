@@ -1,8 +1,10 @@
 """`Recommender`, the base of ALS and BPR: recommendations, similar items, new users and ranking metrics."""
 
+import copy
+import logging
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -13,14 +15,18 @@ from lightning_kan._core.partition import steps
 from lightning_kan._core.protocols import internal
 from lightning_kan.data import DataError, InteractionsDataModule
 from lightning_kan.data.errors import quoted
-from lightning_kan.data.ids import Ids, as_id_column, trimmed
+from lightning_kan.data.ids import Ids, as_id_column, distinct, trimmed
+from lightning_kan.data.interactions_module import Interactions
 from lightning_kan.data.splits import SPELLINGS
 from lightning_kan.solvers import checks
 from lightning_kan.solvers.module import Solver
 from lightning_kan.solvers.recommenders import ranking
 
 if TYPE_CHECKING:
+    from lightning_kan.solvers.recommenders.catalogue import Barred, Catalogue
     from lightning_kan.solvers.recommenders.lists import Lists
+
+log = logging.getLogger(__name__)
 
 _USERS_AT_A_TIME = 4096
 
@@ -40,6 +46,14 @@ class Recommender(Solver):
         checks.whole_numbers(self.hparams, "factors", "k", "patience")
         checks.amounts(self.hparams, "regularization")
         checks.choice(self.hparams, "storage", "float32", "float16")
+        self._catalogues: dict[str, Catalogue] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_catalogues": {}}
+
+    @abstractmethod
+    def _solve_items(self, lists: "Lists") -> Tensor:
+        """Return the factors of items with these users, who stay fixed."""
 
     @abstractmethod
     def _solve_users(self, lists: "Lists") -> Tensor:
@@ -63,47 +77,101 @@ class Recommender(Solver):
         return self._ids("item").take(slice(None))
 
     def recommend(
-        self, users: Any = None, k: int = 10, *, interactions: Any = None, filter_seen: bool = True
+        self,
+        users: Any = None,
+        k: int = 10,
+        *,
+        interactions: Any = None,
+        filter_seen: bool = True,
+        exclude: Any = None,
+        candidates: Any = None,
     ) -> pa.Table:
         """Return up to k rows of `user`, `rank`, `item` and `score` for each user: for those named, or for all.
 
         With `interactions`, the users are those in it. Their items there count as seen, and new users are folded in.
+        Nobody gets the items in `exclude`, and with `candidates` only those are ranked. An unknown user gets no rows,
+        and a warning; if all are unknown, it raises DataError.
         """
-        return pa.concat_tables(self.recommend_in_chunks(users, k, interactions=interactions, filter_seen=filter_seen))
+        options = {"filter_seen": filter_seen, "exclude": exclude, "candidates": candidates}
+        tables = [*self.recommend_in_chunks(users, k, interactions=interactions, **options)]
+        return tables[0] if len(tables) == 1 else pa.concat_tables(tables)
 
     @internal
     def recommend_in_chunks(
-        self, users: Any = None, k: int = 10, *, interactions: Any = None, filter_seen: bool = True
+        self,
+        users: Any = None,
+        k: int = 10,
+        *,
+        interactions: Any = None,
+        filter_seen: Any = True,
+        exclude: Any = None,
+        candidates: Any = None,
     ) -> Iterator[pa.Table]:
         """Yield the rows of `recommend`, for some users at a time."""
         checks.whole_numbers({"k": k}, "k")
-        ids, lists = (self._ids("user"), None) if interactions is None else self._lists(interactions)
+        known, items = self.catalogue("user"), self.catalogue("item")
+        ids, lists = (known.ids, None) if interactions is None else self._lists(interactions)
         chosen = np.arange(len(ids)) if users is None else _known(ids, users, "user")
+        limits = _limits(items.ids, exclude, candidates, "item")
         for part in steps(len(chosen), _USERS_AT_A_TIME) if len(chosen) else [slice(0, 0)]:
-            names = ids.take(rows := chosen[part])
-            fitted, barred = rows, [np.empty((2, 0), np.int64)]
+            rows = chosen[part]
+            fitted = rows if lists is None else self._fitted_rows(ids.take(rows))
+            factors, barred = known.vectors(fitted), self._barred(fitted, is_on=filter_seen)
             if lists is not None:
-                fitted = self._fitted_rows(names)
-                barred.append(_entries(np.stack([lists.starts[rows], lists.starts[rows + 1]], 1), lists.columns))
-            factors = self.user_factors[fitted].float()
-            if lists is not None and (new := fitted < 0).any():
-                factors[torch.from_numpy(new)] = self._solve_users(lists.of(rows[new]))
-            pairs = np.concatenate([*barred, self._seen(fitted)] if filter_seen else barred[:1], 1)
-            yield self._table("user", names, "item", *self._best(factors, pairs, k))
+                if (new := fitted < 0).any():
+                    factors[new] = self._solve_users(lists.of(rows[new])).numpy()
+                barred = _with_lists(barred, lists.of(rows), len(items.ids)) if filter_seen else barred
+            yield _table("user", ids, rows, "item", items.ids, *items.best(factors, k, barred, **limits))
 
-    def similar_items(self, items: Any, k: int = 10) -> pa.Table:
+    def similar_items(self, items: Any, k: int = 10, *, exclude: Any = None, candidates: Any = None) -> pa.Table:
         """Return up to k rows of `item`, `rank`, `similar` and `score`, the cosine of their factors, for each item."""
-        checks.whole_numbers({"k": k}, "k")
-        rows = _known(self._ids("item"), items, "item")
-        factors = torch.nn.functional.normalize(self.item_factors[rows].float(), eps=1e-30)
-        found = self._best(factors, np.stack([np.arange(len(rows)), rows]), k, cosine=True)
-        return self._table("item", self._ids("item").take(rows), "similar", *found)
+        return self._similar("item", items, k, exclude, candidates)
+
+    def similar_users(self, users: Any, k: int = 10, *, exclude: Any = None, candidates: Any = None) -> pa.Table:
+        """Return up to k rows of `user`, `rank`, `similar` and `score`, the cosine of their factors, for each user."""
+        return self._similar("user", users, k, exclude, candidates)
 
     def fold_in(self, interactions: Any) -> tuple[pa.Array, Tensor]:
         """Return the ids of the users in `interactions`, and factors from those alone. Unknown items are left out."""
         ids, lists = self._lists(interactions)
-        parts = [self._solve_users(lists.take(part)) for part in steps(len(ids), _USERS_AT_A_TIME)]
-        return ids.take(slice(None)), torch.cat(parts)
+        return ids.take(slice(None)), self.folded_in("user", lists)
+
+    def with_items(self, interactions: Any) -> Self:
+        """Return a copy that also serves the new items in `interactions`, folded in from their known users there.
+
+        The copy's checkpoint serves too, but does not resume.
+        """
+        (ids, lists), known, state = self._lists(interactions, side="item"), self.catalogue("item"), dict(self.fitted)
+        new = np.flatnonzero((known.ids.find(ids.take(slice(None))) < 0) & (np.diff(lists.starts) > 0))
+        if not len(new):
+            raise DataError("the interactions hold no new item that has a known user, so there is none to add")
+        names, lists = ids.take(new), lists.of(new)
+        joined = known.ids.joined(Ids(distinct(names)[0]))
+        old_rows, new_rows = joined.find(known.ids.take(slice(None))), joined.find(names)
+        factors = known.factors.new_empty(len(joined), known.factors.shape[1])
+        factors[old_rows], factors[new_rows] = known.factors, self.folded_in("item", lists).to(factors.dtype)
+        who, what = _entries(*self._barred(np.arange(users := len(self.user_factors))))
+        pairs = np.append(who, lists.columns), np.append(old_rows[what], new_rows[lists.entry_rows()])
+        spans, seen = _by_query(*pairs, users, len(joined))
+        state |= {"item_ids": joined.to_tensor(), "item_factors": factors, "seen_spans": torch.from_numpy(spans)}
+        (twin := copy.copy(self)).load_state_dict(
+            state | {"seen_items": torch.from_numpy(seen).to(state["seen_items"].dtype)}
+        )
+        return twin
+
+    @internal
+    def folded_in(self, side: str, lists: "Lists") -> Tensor:
+        solve = self._solve_users if side == "user" else self._solve_items
+        return torch.cat([solve(lists.take(part)) for part in steps(len(lists), _USERS_AT_A_TIME)])
+
+    @internal
+    def catalogue(self, side: str) -> "Catalogue":
+        state, held = self.fitted, self._catalogues.get(side)
+        if held is None or held.factors is not state[f"{side}_factors"] or self._driver is not None:
+            from lightning_kan.solvers.recommenders.catalogue import Catalogue
+
+            self._catalogues[side] = held = Catalogue(state[f"{side}_ids"], state[f"{side}_factors"])
+        return held
 
     def evaluate(self, interactions: Any, k: int = 10, *, part: str | None = None) -> dict[str, float]:
         """Return the mean `recall`, `map` and `ndcg` at k, on unfitted pairs of known users and items.
@@ -114,18 +182,19 @@ class Recommender(Solver):
         ids, lists = self._lists(interactions, part)
         fitted = self._fitted_rows(ids.take(slice(None)))
         rows = np.flatnonzero((fitted >= 0) & (np.diff(lists.starts) > 0))
-        seen, held, width = self._seen(fitted[rows]), lists.of(rows), len(self.item_factors)
-        pairs = np.setdiff1d(held.entry_rows() * width + held.columns, seen[0] * width + seen[1])
+        barred, held, width = self._barred(fitted[rows]), lists.of(rows), len(self.item_factors)
+        seen = _entries(*barred)
+        pairs = np.setdiff1d((held.entry_rows() * width + held.columns)[held.weights > 0], seen[0] * width + seen[1])
         if not len(pairs):
             raise DataError(
                 "there is no pair of a known user and a known item that the fit had not seen; hold some out"
             )
-        best = self._best(self.user_factors[fitted[rows]], seen, k)[1]
-        return ranking.quality(best.numpy(), *np.divmod(pairs, width))
+        best = self.catalogue("item").best(self.catalogue("user").vectors(fitted[rows]), k, barred)[0]
+        return ranking.quality(best, *np.divmod(pairs, width))
 
     def predictions(self, data: InteractionsDataModule) -> Iterator[pa.Table]:
         """Yield each pair's `user`, `item` and `score`, which is empty if the user or the item is unknown."""
-        for chunk in data.open_interactions().chunks():
+        for chunk in self._opened(data).chunks():
             users, items = self._ids("user").find(chunk.users), self._ids("item").find(chunk.items)
             scores = [
                 (self.user_factors[users[part]].float() * self.item_factors[items[part]].float()).sum(1)
@@ -160,54 +229,100 @@ class Recommender(Solver):
         return pictures
 
     def _ids(self, side: str) -> Ids:
-        return Ids.from_tensor(self.fitted[f"{side}_ids"])
+        return self.catalogue(side).ids
 
     def _fitted_rows(self, users: pa.Array) -> np.ndarray:
         """Return each user's row, or -1 for one of whom the fit saw no item."""
         spans = self.fitted["seen_spans"].numpy()[rows := self._ids("user").find(users)]
         return np.where(spans[:, 1] > spans[:, 0], rows, -1)
 
-    def _seen(self, users: np.ndarray) -> np.ndarray:
-        """Return the pairs (2, n) of a place in `users` and an item that the fit saw. A user of -1 has none."""
-        spans = self.fitted["seen_spans"].numpy()[users] * (users >= 0)[:, None]
-        return _entries(spans, self.fitted["seen_items"].numpy())
+    def _barred(self, users: np.ndarray, *, is_on: bool = True) -> "Barred":
+        """Return the items that the fit saw for each user. A user of -1 has none."""
+        from lightning_kan.solvers.recommenders.catalogue import Barred
 
-    def _best(self, factors: Tensor, barred: np.ndarray, k: int, *, cosine: bool = False) -> tuple[Tensor, Tensor]:
-        who, what = torch.from_numpy(barred[:, np.argsort(barred[0], kind="stable")]).contiguous()
-        items = self.item_factors
-        return ranking.best_items(factors, items, (who, what), min(k, len(items)), cosine=cosine)
+        spans = self.fitted["seen_spans"].numpy()[users]
+        spans[(users < 0) | (not is_on)] = 0
+        return Barred(spans, self.fitted["seen_items"].numpy())
 
-    def _table(self, subject: str, names: pa.Array, answer: str, scores: Tensor, items: Tensor) -> pa.Table:
-        who, place = np.nonzero(items.numpy() >= 0)
-        found, values = self._ids("item").take(items.numpy()[who, place]), scores.double().numpy()[who, place]
-        return pa.table({subject: names.take(who), "rank": place + 1, answer: found, "score": values})
+    def _similar(self, side: str, given: Any, k: int, exclude: Any, candidates: Any) -> pa.Table:
+        from lightning_kan.solvers.recommenders.catalogue import Barred
 
-    def _lists(self, interactions: Any, part: str | None = None) -> tuple[Ids, "Lists"]:
-        """Return the users in some interactions, and their lists of the fitted items."""
+        checks.whole_numbers({"k": k}, "k")
+        known = self.catalogue(side)
+        rows, limits = _known(known.ids, given, side), _limits(known.ids, exclude, candidates, side)
+        itself = Barred(np.arange(len(rows))[:, None] + [0, 1], rows)
+        found = known.best(known.vectors(rows), k, itself, cosine=True, **limits)
+        return _table(side, known.ids, rows, "similar", known.ids, *found)
+
+    def _opened(self, data: InteractionsDataModule) -> Interactions:
+        opened, shape = data.open_interactions(), (len(self.user_factors), len(self.item_factors))
+        if opened.shape == shape[::-1] != shape:
+            raise DataError(
+                f"{opened.origin} is shaped {opened.shape}, but the fit had {shape} users by items; transpose it"
+            )
+        return opened
+
+    def _lists(self, interactions: Any, part: str | None = None, side: str = "user") -> tuple[Ids, "Lists"]:
+        """Return the users in some interactions, and their lists of the fitted items; or the other way round."""
         from lightning_kan.solvers.recommenders.lists import sorted_lists
 
-        data: InteractionsDataModule = self._open(interactions)
-        opened = data.open_interactions()
-        (users, items, _), fitted = opened.ids, self._ids("item")
-        if not ((rows := fitted.find(items.take(slice(None)))) >= 0).any():
+        opened, own = self._opened(self._open(interactions)), int(side == "item")
+        other, (subjects, others) = ("item", "user")[own], opened.ids[:2][:: 1 - 2 * own]
+        if not ((rows := (fitted := self._ids(other)).find(others.take(slice(None)))) >= 0).any():
             some = quoted(fitted.take(slice(3)).to_pylist())
-            raise DataError(f"{opened.origin} has no item of the fit, such as {some}; use the same ids")
+            raise DataError(f"{opened.origin} has no {other} of the fit, such as {some}; use the same ids")
 
         def chunks() -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
             for chunk in opened.numbered():
-                known = (rows[chunk.items] >= 0) & (part is None or chunk.parts == SPELLINGS[part])
-                yield chunk.users[known], rows[chunk.items[known]], chunk.weights[known]
+                known = (rows[chunk[1 - own]] >= 0) & (part is None or chunk.parts == SPELLINGS[part])
+                yield chunk[own][known], rows[chunk[1 - own][known]], chunk.weights[known]
 
-        return users, sorted_lists(chunks, [(len(users), len(fitted))], 0, 1, on_disk=False)[0]
+        return subjects, sorted_lists(chunks, [(len(subjects), len(fitted))], 0, 1, on_disk=False)[0]
 
 
 def _known(ids: Ids, given: Any, what: str) -> np.ndarray:
+    """Return the rows of those ids that are known. Raises DataError if none is."""
     if (column := as_id_column(given)).null_count:
         raise DataError(f"one of the {what}s is None; give ids")
-    if ((rows := ids.find(column)) < 0).any():
-        advice = "give their interactions, from which they are folded in" if what == "user" else "check the ids"
-        raise DataError(f"the {what} {quoted(column.filter(rows < 0).to_pylist())} is not known; {advice}")
-    return rows
+    if (rows := ids.find(column)).min(initial=0) >= 0:
+        return rows
+    advice = "give their interactions, from which they are folded in"
+    complaint = f"the {what} {quoted(column.filter(rows < 0).to_pylist())} is not known"
+    if (rows < 0).all():
+        raise DataError(f"{complaint}; {advice}")
+    log.warning("%s, and is left out (%d in all); %s", complaint, np.count_nonzero(rows < 0), advice)
+    return rows[rows >= 0]
+
+
+def _limits(ids: Ids, exclude: Any, candidates: Any, what: str) -> dict[str, Any]:
+    excluded = None if exclude is None else np.unique(ids.find(as_id_column(exclude).drop_null()))
+    return {"excluded": excluded, "among": None if candidates is None else np.unique(_known(ids, candidates, what))}
+
+
+def _table(
+    subject: str, ids: Ids, rows: np.ndarray, answer: str, known: Ids, best: np.ndarray, scores: np.ndarray
+) -> pa.Table:
+    who, place = (best >= 0).nonzero()
+    columns = (
+        ids.take(rows[who]),
+        pa.array(place + 1),
+        known.take(best[who, place]),
+        pa.array(scores[who, place].astype(float)),
+    )
+    return pa.Table.from_arrays(columns, (subject, "rank", answer, "score"))
+
+
+def _with_lists(barred: "Barred", lists: "Lists", width: int) -> "Barred":
+    who, what = _entries(*barred)
+    return barred._make(
+        _by_query(np.append(who, lists.entry_rows()), np.append(what, lists.columns), len(lists), width)
+    )
+
+
+def _by_query(who: np.ndarray, what: np.ndarray, count: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """The inverse of `_entries`. Each span is sorted."""
+    who, what = np.divmod(np.unique(who * width + what), width)
+    return who.searchsorted(np.arange(count)[:, None] + [0, 1]), what
 
 
 def _entries(spans: np.ndarray, columns: np.ndarray) -> np.ndarray:

@@ -16,7 +16,6 @@ from lightning_kan.data.interactions_module import ROWS_IN_A_CHUNK
 from lightning_kan.data.splits import TRAIN, VAL
 from lightning_kan.matrix import Communicator, memory
 from lightning_kan.matrix.spill import collect
-from lightning_kan.solvers import signatures
 from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State
 from lightning_kan.solvers.recommenders import ranking
 from lightning_kan.solvers.recommenders.factors import Factors
@@ -132,14 +131,15 @@ class FactorEngine(Engine):
             width, dtype = job.options["factors"], getattr(torch, job.options["storage"])
             self._users, self._items = (Factors(count, width, dtype, communicator) for count in (users, items))
         own = self._lists[0]
-        sums = [len(own.columns), own.weights.sum(dtype=float), _signature(own, self._users.numbers)]
-        pairs, self._total_weight, mark = communicator.reduce_numbers(sums)
-        if not pairs:
+        liked = own.weights > 0
+        sums = [len(own.columns), own.weights.sum(dtype=float, where=liked), _signature(own, self._users.numbers)]
+        pairs, self._total_weight, mark, self._liked = communicator.reduce_numbers([*sums, np.count_nonzero(liked)])
+        if not self._liked:
             raise DataError(
                 f"{interactions.origin} has no interaction to fit; give training rows with a weight above 0"
             )
         self.rows, self.signature = int(pairs), [users, items, pairs, self._total_weight, mark]
-        self.signature += [signatures.of_names(ids.to_tensor()) for ids in self._ids]
+        self.signature += [ids.checksum() for ids in self._ids]
         self._seen: State | None = None
         self._validation = None if held is None else Validation.draw(own, held, communicator, job.seed)
 

@@ -82,9 +82,10 @@ def _sums_by_column(
                 for j in range(0, width, LANES):
                     prefetch(given + (coming + j))
                     products = fma(load(y + j), load(given + (place + j)), products)
-                product, extra = simd.total(products), confidence * weights[entry]
-                along_targets += product + extra * product
-                amount = extra * (product + base) + base
+                product, extra = simd.total(products), confidence * abs(weights[entry])
+                target = np.float32(1) + extra if weights[entry] > 0 else np.float32(0)
+                along_targets += target * product
+                amount = extra * product + base * target
                 for j in range(0, width, LANES):
                     prefetch(sums + (coming + j))
                     store(sums + (place + j), fma(load(y + j), amount, load(sums + (place + j))))
@@ -108,7 +109,7 @@ def _solve(
     factors, width, loss = x.shape[1], len(gram), 0.0
     held, extras = np.zeros((_HELD_ENTRIES + 4, width), np.float32), np.zeros(_HELD_ENTRIES + 4, np.float32)
     work, system = np.zeros((5, width), np.float32), np.zeros((width, width), np.float32)
-    factor = np.zeros((factors + 1, factors))
+    factor, aims = np.zeros((factors + 1, factors)), np.zeros(_HELD_ENTRIES, np.float32)
     rows, extra = at(held.ctypes.data), at(extras.ctypes.data)
     point, square = at(work.ctypes.data), at(gram.ctypes.data)
     target, residual, direction, bent = point + width, point + 2 * width, point + 3 * width, point + 4 * width
@@ -130,9 +131,11 @@ def _solve(
                     if step == 0 or stop - start > _HELD_ENTRIES:
                         gather(slots, first, count, own, fetched, held)
                         for k in range(count + 3):
-                            extras[k] = confidence * weights[first + k] if k < count else np.float32(0)
+                            extras[k] = confidence * abs(weights[first + k]) if k < count else np.float32(0)
                     if step == 0:
-                        _add_targets(target, rows, extra, count, width)
+                        for k in range(count):
+                            aims[k] = np.float32(1) + extras[k] if weights[first + k] > 0 else np.float32(0)
+                        _add_targets(target, rows, at(aims.ctypes.data), count, width)
                     if steps:
                         _add_products(bent, rows, extra, count, direction, width)
                     else:
@@ -147,7 +150,7 @@ def _solve(
             for j in range(factors):
                 x[row, j] = work[0, j]
     # Numba frees an array after its last use, and a pointer does not count as one.
-    held[0, 0] = extras[0] = work[0, 0] = system[0, 0] = 0
+    held[0, 0] = aims[0] = extras[0] = work[0, 0] = system[0, 0] = 0
     return loss
 
 
@@ -185,13 +188,11 @@ def _times_gram(out: Pointer, gram: Pointer, vector: Pointer, width: int) -> Non
 
 
 @kernel
-def _add_targets(out: Pointer, rows: Pointer, extra: Pointer, count: int, width: int) -> None:
-    one = np.float32(1)
+def _add_targets(out: Pointer, rows: Pointer, aims: Pointer, count: int, width: int) -> None:
     for k in range(0, count - 3, 4):
-        a, b, c, d = one + extra[k], one + extra[k + 1], one + extra[k + 2], one + extra[k + 3]
-        add_four(out, a, b, c, d, rows + k * width, width, width)
+        add_four(out, aims[k], aims[k + 1], aims[k + 2], aims[k + 3], rows + k * width, width, width)
     for k in range(count // 4 * 4, count):
-        add(out, one + extra[k], rows + k * width, width)
+        add(out, aims[k], rows + k * width, width)
 
 
 @kernel

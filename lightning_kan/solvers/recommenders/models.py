@@ -1,6 +1,6 @@
 """`ALS` and `BPR`: the LightningModules, and how each folds in new users."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from lightning_kan.solvers.recommenders import plain
 from lightning_kan.solvers.recommenders.base import Recommender
 
 if TYPE_CHECKING:
+    from lightning_kan.solvers.recommenders.catalogue import Catalogue
     from lightning_kan.solvers.recommenders.lists import Lists
 
 _EPOCHS_TO_FOLD_IN = 100
@@ -23,7 +24,8 @@ class ALS(Recommender):
     """Implicit-feedback matrix factorisation by alternating least squares (Hu, Koren and Volinsky, 2008).
 
     Over all pairs it minimises `c (p - x.y)^2`, plus `regularization` times the factors' sum of squares. A seen pair
-    has `p = 1` and `c = 1 + confidence * weight`, and any other `p = 0` and `c = 1`.
+    has `p = 1` and `c = 1 + confidence * weight`, and any other `p = 0` and `c = 1`. A dislike has `p = 0` and
+    `c = 1 + confidence * |weight|`.
     The result is `user_factors` (users, factors) and `item_factors` (items, factors).
 
     Args:
@@ -80,15 +82,19 @@ class ALS(Recommender):
         return ALSEngine
 
     def _solve_users(self, lists: "Lists") -> Tensor:
-        items, options = self.item_factors, self.hparams
-        gram = options["regularization"] * torch.eye(items.shape[1], dtype=torch.float64)
-        for block in items.split(1 << 14):
-            gram += block.double().T @ block.double()
+        return self._solve_against(self.catalogue("item"), lists)
+
+    def _solve_items(self, lists: "Lists") -> Tensor:
+        return self._solve_against(self.catalogue("user"), lists)
+
+    def _solve_against(self, other: "Catalogue", lists: "Lists") -> Tensor:
+        items, options = other.factors, self.hparams
+        gram = other.gram + options["regularization"] * torch.eye(items.shape[1], dtype=torch.float64)
         solved = []
         for part in steps(len(lists), max(1, (1 << 21) // len(gram) ** 2)):
             block = lists.take(part)
             owners, weights = torch.from_numpy(block.entry_rows()), torch.from_numpy(block.weights).double()
-            extra = options["confidence"] * weights
+            extra = plain.signed_extra(weights, options["confidence"])
             solved.append(plain.solve(len(block), gram, owners, items[block.columns].double(), extra)[0])
         return torch.cat(solved).float()
 
@@ -147,6 +153,33 @@ class BPR(Recommender):
 
         return BPREngine
 
+    def _open(self, given: Any) -> Any:
+        if (data := super()._open(given)).dislikes:
+            raise ValueError("BPR gives weights no part, so it would take a dislike as a like: use ALS")
+        return data
+
+    def _solve_items(self, lists: "Lists") -> Tensor:
+        """A new item is ranked against a random one for each of its users, and below as many that others have seen."""
+        users, items, options = self.user_factors, self.item_factors, self.hparams
+        found, history = torch.zeros(len(lists), items.shape[1]), torch.zeros(len(lists))
+        owners, theirs = torch.from_numpy(lists.entry_rows()), users[lists.columns].float()
+        places, spans = np.arange(len(owners)) - lists.starts[owners.numpy()], self.fitted["seen_spans"]
+        seen = self.fitted["seen_items"]
+        for epoch in range(_EPOCHS_TO_FOLD_IN):
+            draws = [rng.as_share(rng.hashed(kind, np.array([epoch]), places)) for kind in range(3)]
+            rivals, others = (draws[0] * len(items)).astype(int), (draws[1] * len(users)).astype(int)
+            first, end = spans[others].T
+            liked = seen[(first + (end - first) * torch.from_numpy(draws[2])).long().clamp(max=len(seen) - 1)].long()
+            own, strangers = found[owners], users[others].float()
+            up = torch.sigmoid((theirs * (items[rivals].float() - own)).sum(1, keepdim=True)) * theirs
+            down = torch.sigmoid((strangers * (own - items[liked].float())).sum(1, keepdim=True)) * strangers
+            # In a fit, each item is drawn as the unseen one about as often as the mean item is seen.
+            share = len(seen) / len(items) / torch.from_numpy(np.diff(lists.starts))[owners, None]
+            pulls = up - share * down - 2 * options["regularization"] * (1 + share) * own
+            descent = torch.zeros_like(found).index_add_(0, owners, pulls)
+            plain.adagrad_step(found, history, slice(None), descent, options["learning_rate"])
+        return found
+
     def _solve_users(self, lists: "Lists") -> Tensor:
         from lightning_kan.solvers.recommenders import indexing, kernels
         from lightning_kan.solvers.recommenders.bpr import unseen_items
@@ -158,8 +191,7 @@ class BPR(Recommender):
             # All users have the same draws, so that none depends on who else is folded in.
             unseen = unseen_items(lists, rng.hashed(0, np.full(len(lists), epoch)), len(items))
             slots, rows, _ = indexing.compact(np.concatenate([lists.columns, unseen]), len(items), 0, 1, True)
-            descent = kernels.bpr_gradients(users, items[rows].float(), lists.starts, slots, options["regularization"])[
-                0
-            ]
+            ridge = options["regularization"]
+            descent = kernels.bpr_gradients(users, items[rows].float(), lists.starts, slots, ridge)[0]
             plain.adagrad_step(users, history, slice(None), descent, options["learning_rate"])
         return users

@@ -1,8 +1,9 @@
 """The arithmetic of ALS and BPR for a batch of rows, in plain torch.
 
 In ALS (Hu, Koren and Volinsky, 2008) each row solves `A x = b`, with `A = gram + sum(extra y y^T)` and
-`b = sum((1 + extra) y)` over its entries' factors `y` and their confidence above 1, `extra`. Entries are sorted by
-`owners`, the row to which each belongs. The solvers return the new rows, and the float64 sum of `x.A.x - 2 b.x`.
+`b = sum((1 + extra) y)` over its entries' factors `y` and their confidence above 1, `extra`. A dislike, which is
+marked by the sign of its `extra`, adds nothing to `b`. Entries are sorted by `owners`, the row to which each belongs.
+The solvers return the new rows, and the float64 sum of `x.A.x - 2 b.x`.
 """
 
 from collections.abc import Callable
@@ -13,11 +14,20 @@ from torch import Tensor
 _SEGMENT = 32
 
 
+def signed_extra(weights: Tensor, confidence: float) -> Tensor:
+    return (confidence * weights.abs()).copysign_(torch.where(weights > 0, 1.0, -1.0))
+
+
+def _targets(extra: Tensor) -> Tensor:
+    return (1 + extra).masked_fill_(extra.signbit(), 0)
+
+
 def weighted_sums(owners: Tensor, factors: Tensor, extra: Tensor, vectors: Tensor, base: float) -> tuple[Tensor, float]:
     """Return `(A - gram) vector + base b` for each row, and the sum over the rows of `b . vector`."""
     products = (factors * vectors[owners]).sum(1)
-    sums = torch.zeros_like(vectors).index_add_(0, owners, (extra * (products + base) + base)[:, None] * factors)
-    return sums, float(((1 + extra) * products).sum(dtype=torch.float64)) if base else 0.0
+    amounts = extra.abs() * products + base * (targets := _targets(extra))
+    sums = torch.zeros_like(vectors).index_add_(0, owners, amounts[:, None] * factors)
+    return sums, float((targets * products).sum(dtype=torch.float64)) if base else 0.0
 
 
 def conjugate_gradients(
@@ -46,10 +56,10 @@ def solve(rows: int, gram: Tensor, owners: Tensor, factors: Tensor, extra: Tenso
     gaps = segments * _SEGMENT - counts
     places = torch.arange(len(owners), device=owners.device) + (gaps.cumsum(0) - gaps)[owners]
     padded = factors.new_zeros(int(segments.sum()) * _SEGMENT, len(gram))
-    padded = padded.index_put_((places,), factors * extra.sqrt()[:, None]).view(-1, _SEGMENT, len(gram))
+    padded = padded.index_put_((places,), factors * extra.abs().sqrt()[:, None]).view(-1, _SEGMENT, len(gram))
     systems = gram.double().repeat(rows, 1, 1)
     systems.index_add_(0, torch.repeat_interleave(segments), (padded.mT @ padded).double())
-    targets = factors.new_zeros(rows, len(gram)).index_add_(0, owners, (1 + extra)[:, None] * factors).double()
+    targets = factors.new_zeros(rows, len(gram)).index_add_(0, owners, _targets(extra)[:, None] * factors).double()
     # What float32 has rounded could otherwise leave a system indefinite.
     diagonals = systems.diagonal(dim1=1, dim2=2)
     diagonals += torch.finfo(factors.dtype).eps * diagonals.amax(1, keepdim=True) + 1e-30

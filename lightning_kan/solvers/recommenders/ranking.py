@@ -10,9 +10,7 @@ SCORES_AT_A_TIME = 1 << 21
 _ITEMS_AT_A_TIME = 1 << 14
 
 
-def best_items(
-    users: Tensor, items: Tensor, barred: tuple[Tensor, Tensor], k: int, *, cosine: bool = False
-) -> tuple[Tensor, Tensor]:
+def best_items(users: Tensor, items: Tensor, barred: tuple[Tensor, Tensor], k: int) -> tuple[Tensor, Tensor]:
     """Return the k best scores and their rows in `items`, both (users, k). Where there are too few, -inf and -1.
 
     `barred` holds the pairs to leave out, as rows of `users`, which must be sorted, and of `items`.
@@ -20,7 +18,7 @@ def best_items(
     scores = torch.full((len(users), k), -torch.inf, dtype=torch.float32, device=users.device)
     rows = torch.full((len(users), k), -1, device=users.device)
     for part in steps(len(items), _ITEMS_AT_A_TIME):
-        block = torch.nn.functional.normalize(items[part].float(), eps=1e-30) if cosine else items[part].float()
+        block = items[part].float()
         for some in steps(len(users), max(1, SCORES_AT_A_TIME // len(block))):
             found = users[some].float() @ block.T
             first, last = torch.searchsorted(barred[0], barred[0].new_tensor([some.start, some.stop])).tolist()

@@ -29,9 +29,9 @@ from lightning_kan.solvers.engine import (
     unpack_json,
 )
 from lightning_kan.solvers.supervised import Examples, measure
+from lightning_kan.solvers.trees import columns
 from lightning_kan.solvers.trees.library import lightgbm, rows_for_bins
 from lightning_kan.solvers.trees.network import Network
-from lightning_kan.solvers.trees.shifting import check_movable, shifted
 
 _NOT_LIGHTGBMS = ("tolerance", "memory", "memory_slack")
 _FOR_SEVERAL_RANKS = ("num_machines", "tree_learner")
@@ -63,11 +63,11 @@ class TreesEngine(Engine):
         given, own = parameters_in(options), -(-size.rows // ranks)
         bins, sampled = given.get("max_bin", 255), min(size.rows, given.get("bin_construct_sample_cnt", 200_000))
         in_a_row, all_bins = size.columns, size.columns * min(bins, size.rows)
-        if size.entries is not None:  # With its index and in float64, an entry takes as much as three dense values.
-            in_a_row, all_bins = -(-3 * size.entries // size.rows), min(all_bins, size.entries + 2 * size.columns)
+        if size.entries is not None:  # With its index, an entry takes about as much as two dense values.
+            in_a_row, all_bins = -(-2 * size.entries // size.rows), min(all_bins, size.entries + 2 * size.columns)
         held = {
             # LightGBM keeps them by column, and where that is faster by row as well.
-            "the rows and their bins": own * in_a_row * (4 + size.targets * (2 if bins < 256 else 4)),
+            "the rows and their bins": own * in_a_row * (8 + size.targets * (2 if bins < 256 else 4)),
             "the gradients and scores": own * size.targets * 64,
             "the sample for the bins": sampled * in_a_row * 17,
             "the histograms": size.targets * given["num_leaves"] * all_bins * 16,
@@ -79,10 +79,6 @@ class TreesEngine(Engine):
         self._communicator = communicator = job.communicator if self.rows >= job.communicator.size else Communicator()
         fitted = examples.preprocessing
         job.make_plan(Size(self.rows, fitted.width, examples.entries, targets=len(fitted.targets)))
-        self._background = examples.train.x.background if isinstance(examples.train.x, EncodedSparse) else None
-        """For sparse rows, what is subtracted from each before LightGBM sees it."""
-        if self._background is not None:
-            check_movable(job.options)
         self._samples = any(map(_SAMPLING.fullmatch, parameters_in(job.options)))
         self._parameters = self._parameters_for_lightgbm()
         self._network, self.signature = Network(communicator), examples.signature()
@@ -121,27 +117,23 @@ class TreesEngine(Engine):
         return self._training_loss() if self._boosters else None
 
     def state(self) -> State:
-        models = [self._text_of(booster) for booster in self._boosters] or self._models
+        models = [booster.model_to_string(num_iteration=-1) for booster in self._boosters] or self._models
         losses = {"loss": number(self._loss), "loss_round": number(self._loss_round)}
         return {"models": pack_json(models), "grown": torch.from_numpy(np.array(self._grown, np.int64))} | losses
 
-    def _text_of(self, booster: Any) -> str:
-        model: str = booster.model_to_string(num_iteration=-1)
-        return model if self._background is None else shifted(model, self._background)
-
     def _features(self, rows: TableRows, which: slice | Tensor) -> Any:
-        """Return some rows as LightGBM is given them: an array, or a CSR matrix if they and training's are sparse."""
-        if self._background is None:
-            return self._examples.features(rows, which).numpy()
-        if isinstance(rows.x, EncodedSparse):
-            return rows.x.less_background(rows.rows[which])
-        return self._examples.features(rows, which).double().numpy() - self._background
+        """Return some rows as LightGBM is given them: an array, or a CSR matrix if they are sparse."""
+        if isinstance(rows.x, EncodedSparse) and not rows.x.background.any():
+            from scipy.sparse import csr_matrix
+
+            return csr_matrix(rows.x.entries[rows.rows[which].numpy()])
+        return self._examples.features(rows, which).numpy()
 
     def _parameters_for_lightgbm(self) -> dict[str, Any]:
         job, classes, ranks = self._job, self._examples.classes, self._communicator.size
         is_regression = self._examples.preprocessing.task == "regression"
         usual = "regression" if is_regression else "multiclass" if classes else "binary"
-        given = parameters_in(job.options)
+        given = columns.for_columns_of_x(parameters_in(job.options), self._examples.preprocessing)
         for name in ("num_iterations", "early_stopping_round", "metric"):
             given.pop(name, None)
         parameters = {"objective": usual, "seed": job.seed, "num_threads": torch.get_num_threads(), "verbosity": -1}
@@ -161,34 +153,33 @@ class TreesEngine(Engine):
         """Return for each target this rank's training and validation `Dataset`, and the first's total weight."""
         lgb, examples, ranks, rank = lightgbm(), self._examples, self._communicator.size, self._communicator.rank
         alone = {name: value for name, value in self._parameters.items() if name not in _FOR_SEVERAL_RANKS}
-        names = _feature_names(examples.preprocessing.feature_names)
-        bins = self._common_bins(names, alone) if ranks > 1 else None
+        fitted = examples.preprocessing
+        about = {"feature_name": columns.feature_names(fitted), "categorical_feature": [*columns.categories(fitted)]}
+        bins = self._common_bins(about, alone) if ranks > 1 else None
         part = even_part(len(examples.train), ranks, rank)
         held = slice(None) if self._validates_alone else even_part(len(examples.val), ranks, rank)
         x, x_held = self._features(examples.train, part), self._features(examples.val, held)
-        columns = *examples.labels(examples.train, part), examples.labels(examples.val, held)[0]
+        labels = *examples.labels(examples.train, part), examples.labels(examples.val, held)[0]
         sets, masses = [], []
-        for y, weights, y_held in zip(*(each.T.numpy() for each in columns), strict=True):
+        for y, weights, y_held in zip(*(each.T.numpy() for each in labels), strict=True):
             weight = None if (weights == 1).all() else weights.copy()
-            train = lgb.Dataset(x, y.copy(), reference=bins, weight=weight, feature_name=names, params=alone)
-            sets.append((train, lgb.Dataset(x_held, y_held.copy(), reference=train, params=alone)))
+            train = lgb.Dataset(x, y.copy(), reference=bins, weight=weight, params=alone, **about)
+            sets.append((train, lgb.Dataset(x_held, y_held.copy(), reference=train, params=alone, **about)))
             masses.append(float(weights.sum()))
             if ranks > 1:  # An objective's complaint about one rank's labels must reach all.
                 with _as_value_error():
                     lgb.Booster(alone, lgb.Dataset(np.zeros((len(y), 1), np.float32), y.copy(), params=alone))
         return sets, masses
 
-    def _common_bins(self, names: list[str], parameters: dict[str, Any]) -> Any:
+    def _common_bins(self, about: dict[str, Any], parameters: dict[str, Any]) -> Any:
         """Return a `Dataset` with bins for all ranks. Were each to bin its own rows, the trees would depend on them."""
         rows = torch.from_numpy(rows_for_bins(self.rows, parameters))
         sample = self._features(self._examples.train, rows)
-        return lightgbm().Dataset(sample, np.zeros(len(rows)), feature_name=names, params=parameters).construct()
+        return lightgbm().Dataset(sample, np.zeros(len(rows)), params=parameters, **about).construct()
 
     def _first_round(self) -> None:
         lgb = lightgbm()
         for (train, held), model in zip(self._sets, self._models, strict=True):
-            if model is not None and self._background is not None:
-                model = shifted(model, -self._background)
             earlier = None if model is None else lgb.Booster(model_str=model)
             booster = lgb.train(self._parameters, train, 1, [held], init_model=earlier, keep_training_booster=True)
             self._boosters.append(booster)
@@ -220,9 +211,3 @@ def _as_value_error() -> Iterator[None]:
         yield
     except lightgbm().basic.LightGBMError as error:
         raise ValueError(f"LightGBM: {str(error).strip()}") from error
-
-
-def _feature_names(names: list[str]) -> list[str]:
-    """Return names that LightGBM takes: it refuses JSON's marks in a name, and a name that repeats."""
-    plain = [re.sub(r'[\s",:\[\]{}]', "_", name) or "_" for name in names]
-    return plain if len(set(plain)) == len(plain) else [f"{name}_{position}" for position, name in enumerate(plain)]

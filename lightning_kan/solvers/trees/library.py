@@ -54,6 +54,8 @@ def by_main_names(parameters: Mapping[str, Any]) -> dict[str, Any]:
     for given, value in parameters.items():
         if given == "class_weight":
             raise ValueError("class_weight is scikit-learn's: give scale_pos_weight, or the table's sample_weight")
+        if known.get(given) == "categorical_feature":
+            raise ValueError(f"{given!r} follows from the table: text is categorical, and so are its text_columns")
         if (name := known.get(given)) is None:
             usable = [alias for alias, main in known.items() if main not in _DECIDED_BY]
             hint = "".join(f"; did you mean {close!r}?" for close in difflib.get_close_matches(given, usable, 1, 0.8))

@@ -14,6 +14,7 @@ from lightning_kan.solvers import checks
 from lightning_kan.solvers.driver import Limits, Stopping
 from lightning_kan.solvers.engine import Engine, unpack_json
 from lightning_kan.solvers.supervised import SupervisedSolver
+from lightning_kan.solvers.trees import columns
 from lightning_kan.solvers.trees.engine import TreesEngine, as_outputs, parameters_in
 from lightning_kan.solvers.trees.library import by_main_names, lightgbm
 
@@ -35,7 +36,8 @@ class BoostedTrees(SupervisedSolver):
         memory: The budget of each rank, in bytes or as "4GB". By default it is measured.
         memory_slack: The share of the measured free memory to use.
         parameters: Any other parameter of LightGBM's, such as `objective`, `num_iterations`, `early_stopping_round` or
-            `device_type`. An unknown name is refused.
+            `device_type`. An unknown name is refused. Constraints and other options by column take the positions or
+            names of the table's feature columns, as in `monotone_constraints={"price": -1}`.
 
     Example:
         >>> from lightning import Trainer
@@ -48,6 +50,7 @@ class BoostedTrees(SupervisedSolver):
 
     budget = 2000
     _plans_on_host = True
+    _encoding = "native"
     _free_on_resume = SupervisedSolver._free_on_resume | {
         "num_iterations",
         "early_stopping_round",
@@ -112,19 +115,27 @@ class BoostedTrees(SupervisedSolver):
 
     @property
     def boosters(self) -> list[Any]:
-        """A `lightgbm.Booster` for each target, which predicts with `rounds` rounds. They take preprocessed rows."""
+        """A `lightgbm.Booster` for each target, which predicts with `rounds` rounds. They take x, or a frame."""
         stored = self.fitted["models"]
         if self._parsed is None or self._parsed[0] is not stored:
             self._parsed = stored, [lightgbm().Booster(model_str=model) for model in unpack_json(stored)]
+            assert self.preprocessing is not None
+            for booster in self._parsed[1]:
+                booster.pandas_categorical = [*columns.categories(self.preprocessing).values()]
         for booster, grown in zip(self._parsed[1], self.fitted["grown"][self.rounds - 1].tolist(), strict=True):
             booster.best_iteration = grown
         return self._parsed[1]
 
+    @property
+    def _input_dtype(self) -> torch.dtype:
+        is_native = self.preprocessing is not None and self.preprocessing.encoding == "native"
+        return torch.float64 if is_native else super()._input_dtype
+
     def _outputs(self, x: Tensor) -> Tensor:
         assert self.preprocessing is not None
         rows, count = x.detach().cpu().numpy(), len(self.preprocessing.output_names)
-        columns = [booster.predict(rows, num_threads=torch.get_num_threads()) for booster in self.boosters if len(rows)]
-        return as_outputs(np.column_stack(columns) if columns else np.empty((0, count)), self.preprocessing)
+        found = [booster.predict(rows, num_threads=torch.get_num_threads()) for booster in self.boosters if len(rows)]
+        return as_outputs(np.column_stack(found) if found else np.empty((0, count)), self.preprocessing)
 
     def findings(self) -> dict[str, float]:
         return {"rounds": self.rounds}
