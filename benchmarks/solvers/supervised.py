@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from benchmarks.accuracy import TARGETS
 from benchmarks.report import Row
 from benchmarks.solvers import problems
 from benchmarks.solvers.timing import Setting, fit, race, side_by_side, speedup
