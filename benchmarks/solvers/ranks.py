@@ -183,9 +183,13 @@ def centres(setting: Setting) -> Iterator[Row]:
     data, runs = generated(max(rows, 200))(), {"one rank": (1, 32), "two ranks": (2, 32), "one, in float64": (1, 64)}
     for name, (devices, precision) in runs.items():
         dtype = torch.float32 if precision == 32 else torch.float64
-        budget = solvers.Falkon(count, memory="64GB").plan((max(rows, 200), 28), dtype=dtype, devices=devices).needs.least
+        budget = (
+            solvers.Falkon(count, memory="64GB").plan((max(rows, 200), 28), dtype=dtype, devices=devices).needs.least
+        )
         options = {"strategy": "kan_ps", "devices": devices, "precision": precision, "max_steps": 10}
-        solver = fit(solvers.Falkon(count, memory=budget + 10**7), data, callbacks=[meter := Meter(generated(200)())], **options)
+        solver = fit(
+            solvers.Falkon(count, memory=budget + 10**7), data, callbacks=[meter := Meter(generated(200)())], **options
+        )
         error = torch.cat([solver(x) - y for x, y in data.test_dataloader()]).square().mean().sqrt()
         what = f"Falkon, {count:,} centres, {name} (test RMSE {error:.4f}): its peak"
         yield Row(what, f"{meter.growth / 1e6:.0f} MB", "", meter.growth / count**2, "bytes for a pair of centres")

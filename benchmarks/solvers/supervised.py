@@ -132,7 +132,10 @@ def raw_trees(setting: Setting) -> Iterator[Row]:
         path, target = setting.data / f"tables/{name}.parquet", TARGETS[name]
         (ours, (solver, data)), (theirs, (booster, test)) = side_by_side(
             setting.rounds,
-            lambda path=path, target=target: (fit(BoostedTrees(), data := TableDataModule(path, target, "split")), data),
+            lambda path=path, target=target: (
+                fit(BoostedTrees(), data := TableDataModule(path, target, "split")),
+                data,
+            ),
             partial(peer, path, target),
         )
         yield speedup(f"BoostedTrees, {name}, {len(solver.history)} rounds", ours, theirs, "LightGBM")
