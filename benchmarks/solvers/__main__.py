@@ -23,6 +23,7 @@ BENCHMARKS = {
     "serving": recommenders.serving,
     "als": recommenders.als,
     "bpr": recommenders.bpr,
+    "huge": ranks.huge,
     "large": ranks.large,
     **{f"ranks-{name}": ranks.comparison(name) for name in ranks.PROBLEMS},
 }

@@ -90,15 +90,18 @@ def write_checkpoint(checkpoint: dict[str, Any], path: AnyPath) -> None:
 def begin_checkpoint(checkpoint: dict[str, Any], path: AnyPath) -> Callable[[], None]:
     """Do the part of a write that reads the tensors. Return the rest, which waits for the disk or the upload."""
     with ExitStack() as stack:
-        file = stack.enter_context(replacing(path))
-        try:
-            torch.save(checkpoint, file)
-        except RuntimeError as error:
-            # torch answers a failed write by closing the archive, and the error from that hides the first.
-            if isinstance(error.__context__, OSError):
-                raise error.__context__ from None
-            raise
+        save_into(checkpoint, stack.enter_context(replacing(path)))
         return stack.pop_all().close
+
+
+def save_into(checkpoint: dict[str, Any], file: Any) -> None:
+    try:
+        torch.save(checkpoint, file)
+    except RuntimeError as error:
+        # torch answers a failed write by closing the archive, and the error from that hides the first.
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
 
 
 def read_checkpoint(path: PathName, *, checksums: bool = True) -> dict[str, Any]:

@@ -5,7 +5,7 @@ fails at construction, and `implements` finds it. Any other LightningModule is s
 """
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeGuard, TypeVar
@@ -155,6 +155,11 @@ class ShardedSolver(Protocol):
     @abstractmethod
     def communicator(self) -> Any:
         """The `Communicator` of the fit that is under way."""
+
+    @internal
+    @abstractmethod
+    def begin_checkpoints(self, capture: Callable[[], Any], paths: Sequence[Any]) -> Callable[[], None]:
+        """On every rank, start to write what `capture` returns on rank 0. Return the rest of the last write."""
 
     @internal
     @abstractmethod

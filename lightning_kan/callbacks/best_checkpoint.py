@@ -265,15 +265,17 @@ class BestCheckpoint(Stamper, Checkpoint):
             return None
         return None if callback_of(trainer, BackgroundScore) else module
 
-    def _write(self, trainer: Trainer, *, best: bool = False, last: bool = False) -> None:
-        if (checkpoint := capture_checkpoint(trainer)) is not None:
-            self._files.write(checkpoint, best=best, last=last)
+    def _begin(self, trainer: Trainer, *, best: bool = False, last: bool = False) -> Callable[[], None]:
+        """Start on the files of a solver that nobody scores. Its memory plan has no room for a copy of its state."""
+        solver = self._unscored_solver(trainer)
+        assert solver is not None
+        return solver.begin_checkpoints(lambda: capture_checkpoint(trainer), self._files.paths(best=best, last=last))
 
     def _write_result(self, trainer: Trainer, solver: ShardedSolver) -> None:
         best = self._files.folder / BEST
         with reaching(best, "read"):
             has_best = trainer.is_global_zero and solver.step_record.best_step is not None and best.exists()
-        self._write(trainer, best=not has_best, last=True)
+        self._begin(trainer, best=not solver.communicator.agree(has_best), last=True)()
         if trainer.is_global_zero:
             self._unscored_best = str(best)
             if self.upload:
@@ -285,7 +287,7 @@ class BestCheckpoint(Stamper, Checkpoint):
         own = fit.reasons(due=self.save_last and trainer.is_global_zero and fit.writer.is_due())
         reasons = vote.hold(Reasons() if is_at_last_batch(trainer) else own)
         if solver is not None and solver.step_record.best_step == solver.step_record.steps:
-            self._write(trainer, best=True)
+            self._begin(trainer, best=True)()
         if reasons.end_the_fit:
             fit.writer.wait()
             self._write_at_once(trainer)
@@ -308,8 +310,7 @@ class BestCheckpoint(Stamper, Checkpoint):
         """Take the state out of training's way, and on rank 0 return the rest of the write."""
         keeper = self._files
         if (background := callback_of(trainer, BackgroundScore)) is None:
-            # A solver's memory plan has no room for a copy.
-            return None if (checkpoint := capture_checkpoint(trainer)) is None else keeper.begin_last(checkpoint)
+            return self._begin(trainer, last=True)
         with nullcontext() if (worker := async_worker(trainer)) is None else worker.server_weights():
             snapshot = take_snapshot(trainer, 0.0, with_checkpoint=True)
         if snapshot is None:
@@ -324,10 +325,11 @@ class BestCheckpoint(Stamper, Checkpoint):
         return write
 
     def _write_at_once(self, trainer: Trainer) -> None:
-        if not self.save_last or (checkpoint := capture_checkpoint(trainer)) is None:
+        if not self.save_last:
             return
         if (background := callback_of(trainer, BackgroundScore)) is None:
-            self._files.write(checkpoint, last=True)
-        else:
+            self._begin(trainer, last=True)()
+        elif (checkpoint := capture_checkpoint(trainer)) is not None:
             self._files.keep_unscored(checkpoint, background.score_criterion, final=True)
-        log.warning("Interrupted: saved %s, from which ckpt_path resumes.", self._files.folder / LAST)
+        if trainer.is_global_zero:
+            log.warning("Interrupted: saved %s, from which ckpt_path resumes.", self._files.folder / LAST)

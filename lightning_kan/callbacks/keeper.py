@@ -3,7 +3,6 @@
 import logging
 import math
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from lightning_kan._core.checkpoint import (
     KEY,
     LAST,
     ScoredFile,
-    begin_checkpoint,
     checkpoints_in,
     read_any_checkpoint,
     read_score,
@@ -52,13 +50,8 @@ class CheckpointKeeper:
         self._top_k, self._min_score, self._save_last = top_k, min_score, save_last
         self._last_is_of = (-1, 0)
 
-    def write(self, checkpoint: dict[str, Any], *, best: bool = False, last: bool = False) -> None:
-        for name in [LAST] * (last and self._save_last) + [BEST] * best:
-            write_checkpoint(checkpoint, self.folder / name)
-
-    def begin_last(self, checkpoint: dict[str, Any]) -> Callable[[], None]:
-        """Start on the `last.ckpt` of a solver that nobody scores, and return the rest of the write."""
-        return begin_checkpoint(checkpoint, self.folder / LAST)
+    def paths(self, *, best: bool = False, last: bool = False) -> list[AnyPath]:
+        return [self.folder / name for name in [LAST] * (last and self._save_last) + [BEST] * best]
 
     def keep_unscored(self, checkpoint: dict[str, Any], criterion: Criterion, *, final: bool = False) -> None:
         """Write `last.ckpt` alone, in a fit that is scored. A score of the same step replaces it unless it is final."""
@@ -123,7 +116,8 @@ class CheckpointKeeper:
         """Scores come late and from another thread, so an earlier step must not replace a later one."""
         with _writing_last:
             if (moment := (checkpoint["global_step"], precedence)) >= self._last_is_of:
-                self.write(checkpoint, last=True)
+                for path in self.paths(last=True):
+                    write_checkpoint(checkpoint, path)
                 self._last_is_of = moment
 
     def _own_files(self) -> list[AnyPath]:

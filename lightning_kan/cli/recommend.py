@@ -17,6 +17,8 @@ def run_recommend(arguments: list[str]) -> None:
     parser.add_argument("--candidates", type=str, nargs="+", help="The only ids to rank.")
     parser.add_argument("--k", type=int, default=10, help="The items for each.")
     parser.add_argument("--filter_seen", type=bool, default=True, help="Whether to leave out what a user has seen.")
+    parser.add_argument("--devices", type=int, help="The GPUs to split the users among. By default, the CPU's cores.")
+    parser.add_argument("--share", type=int, nargs=2, default=[0, 1], help="A rank and the ranks, to serve a share.")
     parser.add_argument(
         "--out", type=str, default="recommendations.csv", help="The CSV, Parquet or xlsx file to write."
     )
@@ -37,6 +39,11 @@ def run_recommend(arguments: list[str]) -> None:
         tables = model.similar_users(options.similar_users, options.k, **limits)
     else:
         data = options.data.path and InteractionsDataModule(**parser.instantiate(options).data)
-        limits |= {"interactions": data, "filter_seen": options.filter_seen}
+        limits |= {
+            "interactions": data,
+            "filter_seen": options.filter_seen,
+            "devices": options.devices,
+            "share": tuple(options.share),
+        }
         tables = model.recommend_in_chunks(options.users, options.k, **limits)
     print(f"Wrote {write_tables(out, tables):,} rows to {out}")

@@ -16,6 +16,7 @@ from lightning_kan.data.io.cells import as_text
 
 # Only the one spelling of each number, so that 007 stays text and apart from 7.
 _WHOLE_NUMBER = r"^(0|-?[1-9]\d{0,18})$"
+_SORTED_FROM = 1 << 12  # So many are found sooner in their order, which spares the cache.
 _BINARY_TYPES = (pa.types.is_binary, pa.types.is_large_binary, pa.types.is_fixed_size_binary)
 
 
@@ -27,7 +28,7 @@ class Ids:
     """Sorted, distinct ids: int64, or text unless all are whole numbers. 7 and "7" are one id."""
 
     def __init__(self, keys: Keys) -> None:
-        self._keys, self._are_numbers = keys, isinstance(keys, np.ndarray)
+        self.keys, self.are_numbers = keys, isinstance(keys, np.ndarray)
 
     @classmethod
     def from_tensor(cls, stored: Tensor) -> Self:
@@ -41,68 +42,91 @@ class Ids:
 
     def to_tensor(self) -> Tensor:
         """Text is bytes: the int64 place at which each id begins and the last one ends, and then the ids."""
-        if self._are_numbers:
-            return torch.from_numpy(self._keys)
-        starts, text = _buffers(self._keys)
-        places = starts - starts[0] + starts.nbytes
-        return torch.from_numpy(np.concatenate([places.view(np.uint8), text[starts[0] : starts[-1]]]))
+        if self.are_numbers:
+            return torch.from_numpy(self.keys)
+        starts, text = self.text()
+        return torch.cat([torch.from_numpy(starts + starts.nbytes).view(torch.uint8), text])
 
-    def checksum(self) -> float:
-        """That of the ids as format 1 has them, so that its fits resume."""
-        if self._are_numbers:
-            return float(zlib.crc32(self._keys.data))
-        width, total = pc.max(pc.binary_length(self._keys)).as_py(), 0
+    def text(self) -> tuple[np.ndarray, Tensor]:
+        """Return the place at which each text id begins and the last one ends, and their bytes."""
+        starts, text = _buffers(self.keys)
+        return starts - starts[0], torch.tensor(text[starts[0] : starts[-1]])
+
+    def longest(self) -> int:
+        return 8 if self.are_numbers else pc.max(pc.binary_length(self.keys)).as_py() or 1
+
+    def checksum(self, total: int, width: int) -> int:
+        """Carry a checksum on over the ids as format 1 has them, padded to `width`, so that its fits resume."""
+        if self.are_numbers:
+            return zlib.crc32(self.keys.data, total)
         for part in steps(len(self), 1 + (1 << 22) // width):
-            total = zlib.crc32(np.array(self._keys[part].cast(pa.large_binary()).to_pylist(), f"S{width}").data, total)
-        return float(total)
+            total = zlib.crc32(np.array(self.keys[part].cast(pa.large_binary()).to_pylist(), f"S{width}").data, total)
+        return total
 
     def __len__(self) -> int:
-        return len(self._keys)
+        return len(self.keys)
 
     def find(self, column: pa.Array) -> np.ndarray:
         """Return the row of each id (n), or -1 for one that is not here as it is written, nor when it is merged."""
         if len(column) == 1 and column.type == pa.int64():
-            return self._rows_of(column.to_numpy())
+            return self.rows_of(column.to_numpy())
         keys, codes = distinct(column)
-        rows = self._rows_of(keys)
+        return self.find_keys(keys)[codes]
+
+    def find_keys(self, keys: Keys) -> np.ndarray:
+        rows = self.rows_of(keys)
         if not isinstance(keys, np.ndarray) and len(lacking := np.flatnonzero(rows < 0)):
-            rows[lacking] = self._rows_of(_plainly_spelt(keys.take(lacking)))
-        return rows[codes]
+            rows[lacking] = self.rows_of(_plainly_spelt(keys.take(lacking)))
+        return rows
 
     def merged(self) -> "Ids":
-        """Return these ids without padding, and whole numbers without a point."""
-        return self if self._are_numbers else Ids(_merged([_plainly_spelt(self._keys)]))
+        """Return these ids without padding, and whole numbers without a point: the same object, if none differs."""
+        if self.are_numbers or _as_text(plain := _plainly_spelt(self.keys)).equals(self.keys):
+            return self
+        return Ids(_merged([plain]))
 
-    def joined(self, other: "Ids") -> "Ids":
-        return Ids(_merged([self._keys, other._keys]))
+    def as_text(self) -> "Ids":
+        return Ids(_as_text(self.keys).sort()) if self.are_numbers else self
 
-    def _rows_of(self, keys: Keys) -> np.ndarray:
-        if not self._are_numbers:
+    def run(self, rows: slice) -> "Ids":
+        return Ids(self.keys[rows])
+
+    @staticmethod
+    def union(parts: "Iterable[Ids]") -> "Ids":
+        return Ids(_merged([part.keys for part in parts]))
+
+    def rows_of(self, keys: Keys) -> np.ndarray:
+        if not self.are_numbers:
             from lightning_kan.data.text_search import find_sorted
 
-            rows: np.ndarray = find_sorted(*_buffers(self._keys), *_buffers(_as_text(keys)))
+            rows: np.ndarray = find_sorted(*_buffers(self.keys), *_buffers(_as_text(keys)))
             return rows
         valid: Any = True
         if not isinstance(keys, np.ndarray):
             numbers = _are_whole_numbers(keys)
             keys, valid = pc.if_else(numbers, keys, "0").cast(pa.int64()).to_numpy(), np.asarray(numbers)
-        rows = np.minimum(self._keys.searchsorted(keys), len(self) - 1)
-        return np.where(valid & (self._keys[rows] == keys), rows, -1)
+        if len(keys) < _SORTED_FROM:
+            rows = self.keys.searchsorted(keys)
+        else:
+            rows, order = np.empty(len(keys), np.int64), keys.argsort()
+            rows[order] = self.keys.searchsorted(keys[order])
+        rows = np.minimum(rows, len(self) - 1)
+        return np.where(valid & (self.keys[rows] == keys), rows, -1)
 
     def take(self, rows: np.ndarray | slice) -> pa.Array:
-        if self._are_numbers:
-            return pa.array(self._keys[rows])
-        return (self._keys[rows] if isinstance(rows, slice) else self._keys.take(rows)).cast(pa.string())
+        if self.are_numbers:
+            return pa.array(self.keys[rows])
+        return (self.keys[rows] if isinstance(rows, slice) else self.keys.take(rows)).cast(pa.string())
 
 
 class IdCollector:
     """Gathers the ids of many chunks, in not much more memory than the distinct ones take."""
 
     def __init__(self) -> None:
-        self._held: list[Keys] = []
+        self._held: list[Keys] = [np.empty(0, np.int64)]
 
-    def add(self, column: pa.Array) -> None:
-        self._held.append(distinct(column)[0])
+    def add(self, keys: Keys) -> None:
+        self._held.append(keys)
         if sum(map(len, self._held)) > 2 * len(self._held[0]):
             self._held = [_merged(self._held)]
 

@@ -1,8 +1,6 @@
 """The LightningDataModule for what users did with items."""
 
-import logging
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,15 +11,13 @@ from lightning_kan._core.hyperparameters import as_builtins
 from lightning_kan._core.protocols import internal
 from lightning_kan._core.rng import as_share, hashed
 from lightning_kan.data.errors import DataError, after_rows
-from lightning_kan.data.ids import IdCollector, Ids, check_present
+from lightning_kan.data.ids import check_present
 from lightning_kan.data.io import open_source
 from lightning_kan.data.io.table import CsvOptions, Hints, Table, names_among
 from lightning_kan.data.io.values import read_values
 from lightning_kan.data.matrices.opening import open_array
 from lightning_kan.data.matrices.sparse import SparseSource
 from lightning_kan.data.splits import TRAIN, VAL, read_parts
-
-log = logging.getLogger(__name__)
 
 ROWS_IN_A_CHUNK = 1 << 19
 
@@ -36,7 +32,7 @@ class Chunk(NamedTuple):
 
 
 class InteractionsDataModule(LightningDataModule):
-    """Implicit feedback for `ALS` or `BPR`. It is read in chunks, of which each rank keeps its own users and items.
+    """Implicit feedback for `ALS` or `BPR`. Each rank reads a share, and keeps its own users' and items' pairs.
 
     The weights of a repeated pair are added up, and a pair whose weight is 0 counts as not seen.
 
@@ -106,58 +102,39 @@ class Interactions:
         self.shape = None if self._matrix is None else self._matrix.shape
         self.origin = self._source.origin if self._matrix is None else self._matrix.origin
 
-    @cached_property
-    def ids(self) -> tuple[Ids, Ids, int]:
-        """The users, the items, and the number of rows."""
-        if self._matrix is not None:
-            users, items = (Ids(np.arange(count)) for count in self._matrix.shape)
-            return users, items, self._matrix.entries or 0
-        met, rows = (IdCollector(), IdCollector()), 0
-        for chunk in self.chunks():
-            rows += len(chunk.weights)
-            met[0].add(chunk.users)
-            met[1].add(chunk.items)
-        written = {"user": met[0].ids(), "item": met[1].ids()}
-        kept = {side: ids.merged() if self._data.merge_spellings else ids for side, ids in written.items()}
-        if changed := [side for side in written if len(kept[side]) < len(written[side])]:
-            log.warning(
-                "%s has ids that differ only in padding or as 1 and 1.0 do, and are merged: %s; "
-                "merge_spellings=False keeps them apart",
-                self.origin,
-                " and ".join(f"{len(written[side]):,} {side} ids into {len(kept[side]):,}" for side in changed),
-            )
-        return kept["user"], kept["item"], rows
+    @property
+    def merges_spellings(self) -> bool:
+        return bool(self._data.merge_spellings)
 
-    def chunks(self) -> Iterator[Chunk]:
-        """Yield the rows in order, with their ids as Arrow columns."""
-        rows = 0
+    def chunks(self, rank: int = 0, ranks: int = 1) -> Iterator[Chunk]:
+        """Yield one rank's share of the rows, with their ids as Arrow columns."""
         if (matrix := self._matrix) is not None:
-            for users, items, values in matrix.entry_chunks():
+            for users, items, values in matrix.entry_chunks(rank, ranks):
                 weights = self._as_weights(values, lambda k: matrix.place(users[k], items[k]))  # noqa: B023
                 yield Chunk(pa.array(users), pa.array(items), weights, np.full(len(weights), TRAIN, np.int8))
             return
-        for table in self._source.chunks():
-            with after_rows(rows):
-                chunk = self._chunk(table)
-            rows += table.rows
-            for start in range(0, table.rows, ROWS_IN_A_CHUNK):
-                yield Chunk(*(part[start : start + ROWS_IN_A_CHUNK] for part in chunk))
+        rows = 0
+        try:
+            for table in self._source.share(rank, ranks):
+                with after_rows(rows):
+                    chunk = self._chunk(table)
+                rows += table.rows
+                for start in range(0, table.rows, ROWS_IN_A_CHUNK):
+                    yield Chunk(*(part[start : start + ROWS_IN_A_CHUNK] for part in chunk))
+        except DataError:
+            for _ in self.chunks() if ranks > 1 else ():  # Only a read from the start can name the row.
+                pass
+            raise
 
-    def numbered(self) -> Iterator[Chunk]:
-        """Yield the rows whose weight is not 0, with row numbers for ids, and the held-out pairs marked."""
-        (user_ids, item_ids, _), data = self.ids, self._data
-        for chunk in self.chunks():
-            if self._matrix is None:
-                users, items = user_ids.find(chunk.users), item_ids.find(chunk.items)
-            else:
-                users, items = chunk.users.to_numpy(), chunk.items.to_numpy()
-            parts = chunk.parts
-            if data.val_fraction:
-                held = as_share(hashed(data.seed, users, items)) < data.val_fraction
-                parts = np.where(held & (parts == TRAIN), np.int8(VAL), parts)
-            counts = (chunk.weights > 0) | ((chunk.weights < 0) & (parts == TRAIN))  # A dislike is no hit to score.
-            kept = slice(None) if counts.all() else counts
-            yield Chunk(users[kept], items[kept], chunk.weights[kept], parts[kept])
+    def marked(self, chunk: Chunk) -> Chunk:
+        """Given a chunk with numbers for ids, return the rows that count, with the held-out pairs marked."""
+        parts = chunk.parts
+        if self._data.val_fraction:
+            held = as_share(hashed(self._data.seed, chunk.users, chunk.items)) < self._data.val_fraction
+            parts = np.where(held & (parts == TRAIN), np.int8(VAL), parts)
+        counts = (chunk.weights > 0) | ((chunk.weights < 0) & (parts == TRAIN))  # A dislike is no hit to score.
+        kept = slice(None) if counts.all() else counts
+        return Chunk(chunk.users[kept], chunk.items[kept], chunk.weights[kept], parts[kept])
 
     def _chunk(self, table: Table) -> Chunk:
         asked = dict(self._data._columns)

@@ -223,6 +223,7 @@ class SurvivalDataModule(LightningDataModule):
         ):
             features = open_matrix(self.path, self.csv, aside | beside, only, levels)
             assert isinstance(features, TableSource)
+            assert not isinstance(self.labels, str)
             chosen = {option: features.chosen[option] for option in beside} | {"target": self.labels.column_names}
             read = features.columns([*dict.fromkeys(name for option in beside for name in chosen[option])])
             outcomes = labels_of_rows(open_labels(self.labels), read, None)

@@ -5,17 +5,21 @@ import math
 import os
 import time
 import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from lightning_kan._core.checkpoint import CheckpointError
+from lightning_kan._core.checkpoint import CheckpointError, begin_checkpoint
+from lightning_kan._core.files import AnyPath
 from lightning_kan._core.history import Record
 from lightning_kan._core.scaling import solver_verdict
 from lightning_kan.matrix import Communicator
+from lightning_kan.matrix.joint_file import begin_joint_checkpoint
 from lightning_kan.matrix.memory import return_freed_memory
+from lightning_kan.matrix.parts import Part, collected
 from lightning_kan.matrix.planner import Needs, Problem
 from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State
 
@@ -171,6 +175,33 @@ class Driver:
         if self._gathered is None:
             self._gathered = self.engine.state()
         return self._gathered | self.record.stored()
+
+    def begin_checkpoints(
+        self, capture: Callable[[], dict[str, Any] | None], paths: Sequence[AnyPath], *, jointly: bool
+    ) -> Callable[[], None]:
+        """Start to write the checkpoint that `capture` makes of `state` on rank 0. Return the rest of the last write.
+
+        If it is done `jointly`, the large tensors are left out of the state, and each rank writes its parts of them.
+        """
+        communicator = self.job.communicator
+        state = (self.engine.state_in_parts() if jointly and communicator.size > 1 else None) or {}
+        large = {name: each for name, each in state.items() if isinstance(each, Part) and each.is_large(communicator)}
+        if large:
+            self._gathered = collected({name: state[name] for name in state if name not in large}, communicator)
+        try:
+            checkpoint, small = capture(), self._gathered or {}
+        finally:
+            self._gathered = None if large else self._gathered
+
+        rest: Callable[[], None] = lambda: None  # noqa: E731
+        for path in paths:
+            rest()
+            if large:
+                rest, whole = begin_joint_checkpoint(checkpoint, large, path, communicator)
+                self._gathered = small | whole  # So the end of the fit need not gather them again.
+            elif checkpoint is not None:
+                rest = begin_checkpoint(checkpoint, path)
+        return rest
 
     def record_final_objective(self) -> None:
         if math.isnan(self.record.final) and (final := self.engine.final_objective()) is not None:

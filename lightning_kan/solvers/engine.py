@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lightning_kan.matrix import Communicator
 from lightning_kan.matrix.blocks import Blocks
+from lightning_kan.matrix.parts import Part
 from lightning_kan.matrix.planner import MemoryPlan, Needs, Problem, find_budget, plan_together
 
 State = dict[str, Tensor]
@@ -166,6 +167,10 @@ class Engine(ABC):
     @abstractmethod
     def state(self) -> State:
         """Return the state on the host, which is whole on rank 0. It may share memory with the live one."""
+
+    def state_in_parts(self) -> dict[str, Tensor | Part] | None:
+        """Return the state with this rank's `Part` in place of each tensor that may be too large to gather."""
+        return None
 
     def final_objective(self) -> float | None:
         """Return the objective of the result, where the last step's is not quite that."""

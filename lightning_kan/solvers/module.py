@@ -4,7 +4,7 @@ import itertools
 import math
 from abc import abstractmethod
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import pyarrow as pa
@@ -241,6 +241,18 @@ class Solver(BaseModule, ShardedSolver):
         refuse_other_options(type(self), fixed, checkpoint.get("hyper_parameters", {}))
         self._inherit_options(checkpoint)
         checkpoint.pop("loops", None)  # The record has the step, and whether steps are epochs may have changed.
+
+    @internal
+    def begin_checkpoints(self, capture: Callable[[], Any], paths: Sequence[Any]) -> Callable[[], None]:
+        assert self._driver is not None
+        # Other people's hooks may want to see every tensor.
+        hooks = [
+            self.state_dict,
+            self.on_save_checkpoint,
+            *(each.on_save_checkpoint for each in callbacks(self.trainer)),
+        ]
+        are_ours = all(hook.__module__.startswith(("lightning_kan.", "lightning.")) for hook in hooks)
+        return self._driver.begin_checkpoints(capture, paths, jointly=bool(self.communicator.agree(are_ours)))
 
     def _kind(self) -> str:
         """Return the name of the class that has the engine, so that its subclasses share its checkpoints."""

@@ -268,7 +268,7 @@ class ParameterServerStrategy(LaunchedStrategy, JobStrategy):
         with downloaded(self, checkpoint_path) as file:
             may_map = "://" not in str(file) and weights_only is not False
             if may_map and implements(self.lightning_module, ShardedSolver) and not self._own_launcher.evaluating:
-                return read_checkpoint(checkpoint_path)
+                return read_checkpoint(checkpoint_path, checksums=self.local_rank == 0)
             return super().load_checkpoint(file, weights_only)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:

@@ -16,6 +16,7 @@ from lightning_kan.data.encoding.encoders import OneHot
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.export import Standalone
 from tests import toys
+from tests.solvers.cases import read_pairs
 
 N = 120
 
@@ -131,9 +132,9 @@ def test_exact_spellings_reach_the_model_and_its_export(tmp_path):
 
 def test_merged_ids_are_counted_and_can_be_kept_apart(caplog):
     pairs = pa.table({"user": ["1", "1.0", "2"], "item": ["tea", " tea", "Tea"]})
-    users, items, _ = InteractionsDataModule(pairs).open_interactions().ids
+    (users, items), _ = read_pairs(InteractionsDataModule(pairs))
     assert (users.find(pairs["user"].chunk(0)).tolist(), len(items)) == ([0, 0, 1], 2)
-    users, items, _ = InteractionsDataModule(pairs, merge_spellings=False).open_interactions().ids
+    (users, items), _ = read_pairs(InteractionsDataModule(pairs, merge_spellings=False))
     assert (users.find(pairs["user"].chunk(0)).tolist(), len(items)) == ([0, 1, 2], 3)
     assert len(warned(caplog, "3 user ids into 2 and 3 item ids into 2; merge_spellings")) == 1
 

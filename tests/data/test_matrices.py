@@ -10,11 +10,12 @@ import torch
 from bed_reader import to_bed
 
 from lightning_kan.data import DataError, InteractionsDataModule, MatrixDataModule, ScanDataModule, SurvivalDataModule
-from lightning_kan.data.ids import IdCollector, Ids, as_id_column
+from lightning_kan.data.ids import IdCollector, Ids, as_id_column, distinct
 from lightning_kan.data.io import table
 from lightning_kan.data.matrices import open_matrix, sparse
 from lightning_kan.matrix import DistMatrix
 from tests.ranks import on_ranks
+from tests.solvers.cases import read_pairs
 
 X = (np.arange(77).reshape(11, 7) * 5 % 3).astype(float)
 FRAME = pd.DataFrame(X, columns=[*"abcdefg"], index=pd.Index([f"row {i}" for i in range(11)], name="name"))
@@ -112,7 +113,7 @@ def test_int8_takes_only_what_it_can_hold():
 def test_ids_of_any_kind_are_told_apart_and_found_again(chunks, expected):
     collector = IdCollector()
     for chunk in chunks:
-        collector.add(as_id_column(chunk))
+        collector.add(distinct(as_id_column(chunk))[0])
     ids = Ids.from_tensor(collector.ids().merged().to_tensor())
     assert ids.take(slice(None)).to_pylist() == expected
     assert ids.find(as_id_column([*map(str, expected), "0070000000000000000000000000"])).tolist() == [
@@ -132,7 +133,7 @@ def test_ids_of_any_kind_are_told_apart_and_found_again(chunks, expected):
 def test_bad_interactions_are_named(text, complaint, tmp_path):
     (tmp_path / "i.csv").write_text(text)
     with pytest.raises(DataError, match=complaint):
-        [*InteractionsDataModule(tmp_path / "i.csv").open_interactions().numbered()]
+        read_pairs(InteractionsDataModule(tmp_path / "i.csv"))
 
 
 def test_a_list_column_of_one_number_is_one_column():
@@ -175,7 +176,7 @@ def test_every_data_module_and_every_rank_takes_urls(remote, tmp_path):
     np.testing.assert_array_equal(scan[:2], [counts, counts])
     assert_reads_as_x(scan[2])
     assert_reads_as_x(SurvivalDataModule(f"{remote}/x.bed", (counts + 1.0, counts % 2)).read_cohort().features)
-    chunks = InteractionsDataModule(f"{remote}/csr.npz").open_interactions().numbered()
+    _, chunks = read_pairs(InteractionsDataModule(f"{remote}/csr.npz"))
     assert sum(chunk.weights.sum() for chunk in chunks) == X.sum()
 
 
@@ -251,6 +252,6 @@ def test_numpy_scalars_and_strings_are_options_like_any_other():
     data = MatrixDataModule(frame, id_column=np.int64(0), ignore_columns=np.array(["time", "event", "w"]))
     assert_reads_as_x(data.open_matrix())
     options = {"user": np.str_("name"), "item": np.int64(1), "val_fraction": np.float32(0.5), "seed": np.int64(1)}
-    (chunk,) = InteractionsDataModule(frame[:4], **options).open_interactions().numbered()
+    _, (chunk,) = read_pairs(InteractionsDataModule(frame[:4], **options))
     assert len(chunk.users) == 4
     assert ScanDataModule([1, 2, 3], background=np.float32(0.5)).read_scan()[1].tolist() == [0.5] * 3

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lightning_kan._core.sizes import parse_bytes
-from lightning_kan.matrix import MemoryPlanError, RankLostError, memory, spill
+from lightning_kan.matrix import MemoryPlanError, RankLostError, memory
 from lightning_kan.matrix.blocks import Blocks, is_out_of_memory
 from lightning_kan.matrix.planner import Needs, Problem, find_budget, make_plan, plan_together
 from tests.ranks import on_ranks, outcomes
@@ -105,16 +105,6 @@ def test_a_cache_goes_before_the_block_shrinks_and_one_row_is_the_end():
     with pytest.raises(MemoryPlanError, match="even for a block of one row"):
         blocks.run(10, work)
     assert tried == [4, 4, 2, 1]
-
-
-def test_a_large_result_is_gathered_on_disk(monkeypatch):
-    monkeypatch.setattr(spill, "_SPILLED_FROM_BYTES", 1)
-    monkeypatch.setattr(spill, "_PIECE_BYTES", 16)
-    whole = torch.arange(22.0).view(11, 2).half()
-    first, *others = on_ranks(3, lambda ranks: spill.collect(whole[ranks.rank :: 3], ranks, interleaved=True))
-    assert torch.equal(first, whole)
-    assert not first.untyped_storage().resizable()
-    assert [len(other) for other in others] == [0, 0]
 
 
 def test_a_rank_that_leaves_fails_the_others_collective():

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import lightning as L
@@ -14,6 +15,7 @@ from lightning_kan import TableDataModule, solvers
 from lightning_kan._core import rng
 from lightning_kan._core.history import Record
 from lightning_kan.data import InteractionsDataModule, MatrixDataModule, ScanDataModule, SurvivalDataModule
+from lightning_kan.matrix import Communicator
 from tests.ranks import on_ranks
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
@@ -194,3 +196,12 @@ def assert_same(case, first, second):
     np.testing.assert_allclose(first.history[-1], second.history[-1], rtol=case.closeness)
     ours, theirs = case.result(first), case.result(second)
     torch.testing.assert_close(ours, theirs, rtol=0, atol=10 * case.closeness * float(theirs.abs().max()))
+
+
+def read_pairs(data):
+    """Return the ids, and the numbered chunks, of some interactions."""
+    from lightning_kan.solvers.recommenders.dealing import Pairs
+
+    with ExitStack() as stack:
+        pairs = Pairs(data.open_interactions(), Communicator(), stack)
+        return [ids.own for ids in pairs.ids], [*pairs.chunks()]

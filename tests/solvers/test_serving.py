@@ -110,5 +110,24 @@ def test_a_dislike_is_a_confident_zero(method, kernels, ranks):
 
 
 def test_one_long_id_costs_only_its_own_bytes():
-    (collector := IdCollector()).add(pa.array([*map("user {}".format, range(1000)), "x" * 2000]))
+    (collector := IdCollector()).add(pa.array([*map("user {}".format, range(1000)), "x" * 2000], pa.large_string()))
     assert collector.ids().to_tensor().nbytes < 20_000
+
+
+@pytest.mark.parametrize(
+    "limits", [{}, {"exclude": [0, 5], "candidates": range(20)}, {"candidates": [1], "exclude": [1]}]
+)
+def test_devices_and_ranks_split_the_users_and_find_the_same(model, limits, monkeypatch):
+    monkeypatch.setattr("lightning_kan.solvers.recommenders.base._USERS_AT_A_TIME", 7)
+    whole = model.module_.recommend(k=12, **limits)
+    shares = [model.module_.recommend(k=12, devices=["cpu", "cpu"], share=(rank, 3), **limits) for rank in range(3)]
+    assert all(len(share) < max(1, len(whole) / 2) for share in shares)
+    assert pa.concat_tables(shares).drop("score") == whole.drop("score")
+    np.testing.assert_allclose(pa.concat_tables(shares)["score"], whole["score"], atol=1e-6)
+
+
+def test_devices_and_shares_that_are_not_there_are_refused(model):
+    with pytest.raises(ValueError, match="devices is 99, but this machine has"):
+        model.module_.recommend(devices=99)
+    with pytest.raises(ValueError, match=r"share is \(2, 2\)"):
+        model.module_.recommend(share=(2, 2))

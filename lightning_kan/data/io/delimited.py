@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import cycle
 
 import numpy as np
 import pyarrow as pa
@@ -14,9 +15,12 @@ from lightning_kan.data.io.table import CsvOptions, Hints, Table
 from lightning_kan.data.io.text import count_lines
 
 
-def read_delimited(blocks: Iterator[str], origin: str, options: CsvOptions, hints: Hints) -> Iterator[Table]:
+def read_delimited(
+    blocks: Iterator[str], origin: str, options: CsvOptions, hints: Hints, rank: int = 0, ranks: int = 1
+) -> Iterator[Table]:
     """The table in blocks of text, a chunk for each. Every column is text, and an empty cell is null.
 
+    Of several `ranks`, each parses the blocks that fall to it in turn.
     Raises DataError, with the line where there is one, for a file that is empty, truncated or ragged.
     """
     text, sample = "", list[str]()
@@ -25,8 +29,12 @@ def read_delimited(blocks: Iterator[str], origin: str, options: CsvOptions, hint
     layout = find_layout(sample, origin, options, hints)
     options, line, rows, last = replace(options, decimal=layout.decimal), layout.skipped_lines + 1, 0, None
     text = block = text[sum(map(len, sample[: layout.skipped_lines])) :]
+    turns = cycle(range(ranks))
     while text or (text := next(blocks, "")):
         lines = count_lines(text)
+        if next(turns) != rank:
+            line, rows, last, text, block = line + lines, rows + lines, None, "", ""
+            continue
         columns = _without_blank_rows(_columns(Dialect(text, layout.delimiter), lines, layout, origin, line))
         line, text, block = line + lines, "", ""
         if len(columns[0]):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import chain, starmap
+from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from lightning_kan._core.ahead import chained_ahead
 from lightning_kan._core.files import AnyPath, as_path, is_path
+from lightning_kan._core.partition import even_part
 from lightning_kan.data.errors import DataError, quoted
 from lightning_kan.data.io.arrays import (
     NumpyFile,
@@ -51,6 +52,7 @@ class Source:
         sparse: Its entries, if it is a sparse matrix. It then lists no files, so that it never becomes dense shards.
         read_runs: For a format that threads can read side by side, what gives its chunks in such runs.
         matrix: Its rows, if it is a file of one mapped matrix.
+        read_share: For text, what parses only every so-manyth chunk, given the first and the stride.
     """
 
     origin: str
@@ -64,6 +66,7 @@ class Source:
     sparse: SparseRows | None = None
     read_runs: Callable[[], Iterable[Iterable[Table]]] | None = None
     matrix: np.ndarray | None = None
+    read_share: Callable[[int, int], Iterable[Table]] | None = None
 
     def whole(self) -> Table:
         table = _joined(list(self.chunks())) if self.read_whole is None else self.read_whole()
@@ -76,18 +79,37 @@ class Source:
 
         Several `threads` read files ahead of need.
         """
-        first, runs = None, self.read_runs or (lambda: [self.read_chunks()])
-        for chunk in chained_ahead(runs(), threads) if threads > 1 and self.files else self.read_chunks():
+        runs, is_empty = self.read_runs or (lambda: [self.read_chunks()]), True
+        for chunk in self._alike(chained_ahead(runs(), threads) if threads > 1 and self.files else self.read_chunks()):
+            is_empty = False
+            yield chunk
+        if is_empty:
+            raise self._empty()
+
+    def share(self, rank: int, ranks: int) -> Iterator[Table]:
+        """Yields one of so many shares of the rows, and reads as little of the others as the format allows."""
+        if ranks == 1:
+            return self.chunks()
+        if self.read_part is not None and self.rows is not None:
+            rows = even_part(self.rows, ranks, rank)
+            return self.read_part(rows, None) if rows.stop > rows.start else iter(())
+        if self.read_share is not None:
+            return iter(self.read_share(rank, ranks))
+        if self.read_runs is None:
+            return islice(self.chunks(), rank, None, ranks)
+        own = chain.from_iterable(islice(self.read_runs(), rank, None, ranks))
+        return self._alike(own, next(self.chunks()) if rank else None)
+
+    def _alike(self, chunks: Iterable[Table], first: Table | None = None) -> Iterator[Table]:
+        for chunk in chunks:
             if chunk.rows and (chunk.rows, chunk.origin) == (self.rows, self.origin):
                 yield chunk
                 return
             if chunk.rows:
-                first = first or replace(chunk, read=lambda _: None)
+                first = replace(first or chunk, read=lambda _: None)
                 if {first.options.decimal, chunk.options.decimal} == {".", ","}:
                     raise DataError(f"{chunk.origin} and {first.origin} have different decimal marks; save them alike")
                 yield replace(_in_the_order_of(first, chunk), origin=self.origin)
-        if first is None:
-            raise self._empty()
 
     def _empty(self) -> DataError:
         return DataError(f"{self.origin} has no rows; give a table with data in it")
@@ -220,14 +242,14 @@ def _open_text(file: File, options: CsvOptions, hints: Hints) -> Source:
     if options.delimiter is None and is_libsvm(file.head):
         return _sparse_source(read_libsvm(in_blocks(text(), quotes=False), file.origin), options)
 
-    def chunks() -> Iterator[Table]:
+    def chunks(rank: int = 0, ranks: int = 1) -> Iterator[Table]:
         check_text(start := next(pieces := text(), ""), file)
         if re.match(r'(\s*+(```|//).*+)*+\s*\{\s*["}]', start):
             records = read_json_lines(lambda: in_blocks(text(), quotes=False), file.origin)
-            return (replace(chunk, options=options) for chunk in records)
-        return read_delimited(in_blocks(chain([start], pieces)), file.origin, options, hints)
+            return (replace(chunk, options=options) for chunk in islice(records, rank, None, ranks))
+        return read_delimited(in_blocks(chain([start], pieces)), file.origin, options, hints, rank, ranks)
 
-    return Source(file.origin, chunks, size=2 * file.size)
+    return Source(file.origin, chunks, size=2 * file.size, read_share=chunks)
 
 
 def _with_options(source: Source, options: CsvOptions) -> Source:

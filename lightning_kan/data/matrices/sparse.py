@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_kan._core.partition import even_part
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.io.table import CHUNK_VALUES
 from lightning_kan.data.matrices.source import MISSING_GENOTYPE, MatrixSource, numpy_type
@@ -45,9 +46,10 @@ class SparseSource(MatrixSource):
         for rows in [self.read(slice(0, self.shape[0]), 0)] if self._axis else self._lines(self._chunks()):
             yield _as_floats(rows if columns is None else rows[:, columns], np.dtype(np.float64))
 
-    def entry_chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Yield the rows, columns and values of all stored entries."""
-        for part, lines in zip(chunks := self._chunks(), self._lines(chunks), strict=True):
+    def entry_chunks(self, rank: int, ranks: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Yield the rows, columns and values of one rank's share of the stored entries."""
+        chunks = (chunks := self._chunks())[even_part(len(chunks), ranks, rank)]
+        for part, lines in zip(chunks, self._lines(chunks), strict=True):
             places = np.repeat(np.arange(part.start, part.stop), np.diff(lines.indptr)), lines.indices.astype(np.int64)
             yield places[self._axis], places[1 - self._axis], lines.data
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from lightning_kan.data import MatrixDataModule
 from lightning_kan.data.matrices.shared import SharedSource
 from lightning_kan.matrix import DistMatrix, sparse
+from lightning_kan.matrix.parts import Part
 from lightning_kan.matrix.planner import Needs
-from lightning_kan.matrix.spill import collect
 from lightning_kan.solvers import checks, signatures
 from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State, number, pack_json, relative_fall
 from lightning_kan.solvers.nmf import entries, updates
@@ -139,9 +139,9 @@ class NMFEngine(Engine):
     def state(self) -> State:
         now, unit = self._iterate, self._unit
         return {
-            "W": collect((now.left.T * unit).contiguous(), self._communicator),
+            "W": Part([(now.left.T * unit).contiguous()]).collected(self._communicator),
             "H": (now.right * unit).cpu(),
-            "W_behind": collect((now.left_behind.T * unit).contiguous(), self._communicator),
+            "W_behind": Part([(now.left_behind.T * unit).contiguous()]).collected(self._communicator),
             "H_ahead": (now.right_ahead * unit).cpu(),
             "scaled_objective": number(now.objective),
             "momentum": number(self._momentum),

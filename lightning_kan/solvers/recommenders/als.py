@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from lightning_kan.matrix.blocks import ALONE
+from lightning_kan.matrix.parts import Part
 from lightning_kan.matrix.planner import Needs
 from lightning_kan.solvers.engine import Options, Progress, Size, State, number, relative_fall
 from lightning_kan.solvers.recommenders import kernels, plain
@@ -95,8 +96,8 @@ class ALSEngine(FactorEngine):
         fall = relative_fall(before, self._objective, 1e-6 * self._constant)
         return self._progress(self._objective, max(drift, fall))
 
-    def state(self) -> State:
-        return super().state() | {"objective": number(self._objective), "squared_length": number(self._length)}
+    def state_in_parts(self) -> dict[str, Tensor | Part]:
+        return super().state_in_parts() | {"objective": number(self._objective), "squared_length": number(self._length)}
 
     def _solve(self, table: Factors, lists: Lists, other: Factors, gram: Tensor) -> float:
         communicator, job, loss = self._communicator, self._job, 0.0

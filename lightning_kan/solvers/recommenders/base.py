@@ -4,6 +4,9 @@ import copy
 import logging
 from abc import abstractmethod
 from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from itertools import cycle
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -11,16 +14,20 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from lightning_kan._core.partition import steps
+from lightning_kan._core.ahead import mapped_ahead
+from lightning_kan._core.partition import even_part, steps
 from lightning_kan._core.protocols import internal
 from lightning_kan.data import DataError, InteractionsDataModule
 from lightning_kan.data.errors import quoted
 from lightning_kan.data.ids import Ids, as_id_column, distinct, trimmed
 from lightning_kan.data.interactions_module import Interactions
 from lightning_kan.data.splits import SPELLINGS
+from lightning_kan.matrix import Communicator
+from lightning_kan.matrix.spill import Spool
 from lightning_kan.solvers import checks
 from lightning_kan.solvers.module import Solver
 from lightning_kan.solvers.recommenders import ranking
+from lightning_kan.solvers.recommenders.on_devices import searches_on
 
 if TYPE_CHECKING:
     from lightning_kan.solvers.recommenders.catalogue import Barred, Catalogue
@@ -29,6 +36,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _USERS_AT_A_TIME = 4096
+_OTHER = {"user": "item", "item": "user"}
 
 
 class Recommender(Solver):
@@ -85,15 +93,22 @@ class Recommender(Solver):
         filter_seen: bool = True,
         exclude: Any = None,
         candidates: Any = None,
+        devices: Any = None,
+        share: tuple[int, int] = (0, 1),
     ) -> pa.Table:
         """Return up to k rows of `user`, `rank`, `item` and `score` for each user: for those named, or for all.
 
         With `interactions`, the users are those in it. Their items there count as seen, and new users are folded in.
         Nobody gets the items in `exclude`, and with `candidates` only those are ranked. An unknown user gets no rows,
         and a warning; if all are unknown, it raises DataError.
+
+        `devices`, a number of GPUs or a list such as `["cuda:1"]`, split the users among them. By default the CPU's
+        threads do. With `share=(rank, ranks)`, only that rank's run of the users is served.
         """
         options = {"filter_seen": filter_seen, "exclude": exclude, "candidates": candidates}
-        tables = [*self.recommend_in_chunks(users, k, interactions=interactions, **options)]
+        tables = [
+            *self.recommend_in_chunks(users, k, interactions=interactions, devices=devices, share=share, **options)
+        ]
         return tables[0] if len(tables) == 1 else pa.concat_tables(tables)
 
     @internal
@@ -106,22 +121,31 @@ class Recommender(Solver):
         filter_seen: Any = True,
         exclude: Any = None,
         candidates: Any = None,
+        devices: Any = None,
+        share: tuple[int, int] = (0, 1),
     ) -> Iterator[pa.Table]:
         """Yield the rows of `recommend`, for some users at a time."""
         checks.whole_numbers({"k": k}, "k")
         known, items = self.catalogue("user"), self.catalogue("item")
         ids, lists = (known.ids, None) if interactions is None else self._lists(interactions)
         chosen = np.arange(len(ids)) if users is None else _known(ids, users, "user")
-        limits = _limits(items.ids, exclude, candidates, "item")
-        for part in steps(len(chosen), _USERS_AT_A_TIME) if len(chosen) else [slice(0, 0)]:
-            rows = chosen[part]
+        if not 0 <= share[0] < share[1]:
+            raise ValueError(f"share is {share}; give a rank and the number of ranks, such as (0, 2)")
+        chosen, limits = chosen[even_part(len(chosen), *share[::-1])], _limits(items.ids, exclude, candidates, "item")
+        searches = [partial(items.best, **limits)] if devices is None else searches_on(devices, items.factors, **limits)
+
+        def serve(turn: tuple[slice, Any]) -> pa.Table:
+            rows, search = chosen[turn[0]], turn[1]
             fitted = rows if lists is None else self._fitted_rows(ids.take(rows))
             factors, barred = known.vectors(fitted), self._barred(fitted, is_on=filter_seen)
             if lists is not None:
                 if (new := fitted < 0).any():
                     factors[new] = self._solve_users(lists.of(rows[new])).numpy()
                 barred = _with_lists(barred, lists.of(rows), len(items.ids)) if filter_seen else barred
-            yield _table("user", ids, rows, "item", items.ids, *items.best(factors, k, barred, **limits))
+            return _table("user", ids, rows, "item", items.ids, *search(factors, k, barred))
+
+        turns = zip(steps(len(chosen), _USERS_AT_A_TIME) if len(chosen) else [slice(0, 0)], cycle(searches))
+        yield from map(serve, turns) if len(searches) == 1 else mapped_ahead(serve, turns, len(searches))
 
     def similar_items(self, items: Any, k: int = 10, *, exclude: Any = None, candidates: Any = None) -> pa.Table:
         """Return up to k rows of `item`, `rank`, `similar` and `score`, the cosine of their factors, for each item."""
@@ -146,11 +170,11 @@ class Recommender(Solver):
         if not len(new):
             raise DataError("the interactions hold no new item that has a known user, so there is none to add")
         names, lists = ids.take(new), lists.of(new)
-        joined = known.ids.joined(Ids(distinct(names)[0]))
+        joined = Ids.union([known.ids, Ids(distinct(names)[0])])
         old_rows, new_rows = joined.find(known.ids.take(slice(None))), joined.find(names)
         factors = known.factors.new_empty(len(joined), known.factors.shape[1])
         factors[old_rows], factors[new_rows] = known.factors, self.folded_in("item", lists).to(factors.dtype)
-        who, what = _entries(*self._barred(np.arange(users := len(self.user_factors))))
+        who, what = ranking.entries(*self._barred(np.arange(users := len(self.user_factors))))
         pairs = np.append(who, lists.columns), np.append(old_rows[what], new_rows[lists.entry_rows()])
         spans, seen = _by_query(*pairs, users, len(joined))
         state |= {"item_ids": joined.to_tensor(), "item_factors": factors, "seen_spans": torch.from_numpy(spans)}
@@ -183,7 +207,7 @@ class Recommender(Solver):
         fitted = self._fitted_rows(ids.take(slice(None)))
         rows = np.flatnonzero((fitted >= 0) & (np.diff(lists.starts) > 0))
         barred, held, width = self._barred(fitted[rows]), lists.of(rows), len(self.item_factors)
-        seen = _entries(*barred)
+        seen = ranking.entries(*barred)
         pairs = np.setdiff1d((held.entry_rows() * width + held.columns)[held.weights > 0], seen[0] * width + seen[1])
         if not len(pairs):
             raise DataError(
@@ -264,20 +288,20 @@ class Recommender(Solver):
 
     def _lists(self, interactions: Any, part: str | None = None, side: str = "user") -> tuple[Ids, "Lists"]:
         """Return the users in some interactions, and their lists of the fitted items; or the other way round."""
-        from lightning_kan.solvers.recommenders.lists import sorted_lists
+        from lightning_kan.solvers.recommenders.dealing import Pairs
+        from lightning_kan.solvers.recommenders.lists import Triples, sorted_lists
 
-        opened, own = self._opened(self._open(interactions)), int(side == "item")
-        other, (subjects, others) = ("item", "user")[own], opened.ids[:2][:: 1 - 2 * own]
-        if not ((rows := (fitted := self._ids(other)).find(others.take(slice(None)))) >= 0).any():
-            some = quoted(fitted.take(slice(3)).to_pylist())
-            raise DataError(f"{opened.origin} has no {other} of the fit, such as {some}; use the same ids")
-
-        def chunks() -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-            for chunk in opened.numbered():
+        opened, own, other = self._opened(self._open(interactions)), int(side == "item"), _OTHER[side]
+        with ExitStack() as stack:
+            pairs, chosen = Pairs(opened, Communicator(), stack), Spool[Triples](stack)
+            subjects, others, fitted = pairs.ids[own].own, pairs.ids[1 - own].own, self._ids(other)
+            if not ((rows := fitted.find(others.take(slice(None)))) >= 0).any():
+                some = quoted(fitted.take(slice(3)).to_pylist())
+                raise DataError(f"{opened.origin} has no {other} of the fit, such as {some}; use the same ids")
+            for chunk in pairs.chunks():
                 known = (rows[chunk[1 - own]] >= 0) & (part is None or chunk.parts == SPELLINGS[part])
-                yield chunk[own][known], rows[chunk[1 - own][known]], chunk.weights[known]
-
-        return subjects, sorted_lists(chunks, [(len(subjects), len(fitted))], 0, 1, on_disk=False)[0]
+                chosen.add((chunk[own][known], rows[chunk[1 - own][known]], chunk.weights[known]))
+            return subjects, sorted_lists(chosen, len(subjects), len(fitted), on_disk=False)
 
 
 def _known(ids: Ids, given: Any, what: str) -> np.ndarray:
@@ -313,20 +337,13 @@ def _table(
 
 
 def _with_lists(barred: "Barred", lists: "Lists", width: int) -> "Barred":
-    who, what = _entries(*barred)
-    return barred._make(
-        _by_query(np.append(who, lists.entry_rows()), np.append(what, lists.columns), len(lists), width)
+    who, what = ranking.entries(*barred)
+    return type(barred)(
+        *_by_query(np.append(who, lists.entry_rows()), np.append(what, lists.columns), len(lists), width)
     )
 
 
 def _by_query(who: np.ndarray, what: np.ndarray, count: int, width: int) -> tuple[np.ndarray, np.ndarray]:
-    """The inverse of `_entries`. Each span is sorted."""
+    """The inverse of `ranking.entries`. Each span is sorted."""
     who, what = np.divmod(np.unique(who * width + what), width)
     return who.searchsorted(np.arange(count)[:, None] + [0, 1]), what
-
-
-def _entries(spans: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """Return the pairs (2, n) of a span's number and each column within it."""
-    counts = spans[:, 1] - spans[:, 0]
-    who = np.repeat(np.arange(len(spans)), counts)
-    return np.stack([who, columns[np.arange(len(who)) + (spans[:, 1] - counts.cumsum())[who]]])

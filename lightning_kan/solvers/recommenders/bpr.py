@@ -13,8 +13,8 @@ from torch import Tensor
 
 from lightning_kan._core import rng
 from lightning_kan._core.partition import shifted
+from lightning_kan.matrix.parts import Part, load_interleaved
 from lightning_kan.matrix.planner import Needs
-from lightning_kan.matrix.spill import collect
 from lightning_kan.solvers import threads
 from lightning_kan.solvers.engine import Options, Progress, Size, State
 from lightning_kan.solvers.recommenders import indexing, kernels, plain
@@ -59,7 +59,7 @@ class BPREngine(FactorEngine):
                 table.draw(self._job.seed + number, 0.3 / math.sqrt(table.own.shape[1]))
             else:
                 table.load(state[f"{name}_factors"])
-                self._histories[number][:] = state[f"{name}_history"][communicator.rank :: communicator.size]
+                load_interleaved(self._histories[number], state[f"{name}_history"], communicator)
 
     def step(self) -> Progress:
         communicator, epoch, users = self._communicator, len(self._losses), self._users.total
@@ -76,10 +76,10 @@ class BPREngine(FactorEngine):
             change = max(1e-300, (older - newer) / _WINDOW / scale)
         return self._progress(self._losses[-1], change)
 
-    def state(self) -> State:
-        user, item = (collect(history, self._communicator, interleaved=True) for history in self._histories)
+    def state_in_parts(self) -> dict[str, Tensor | Part]:
+        user, item = (Part([history], interleaved=True) for history in self._histories)
         losses = torch.tensor(self._losses, dtype=torch.float64)
-        return super().state() | {"user_history": user, "item_history": item, "losses": losses}
+        return super().state_in_parts() | {"user_history": user, "item_history": item, "losses": losses}
 
     def _round(self, users: slice, epoch: int) -> float:
         communicator, job, lists = self._communicator, self._job, self._lists[0].take(users)

@@ -1,12 +1,12 @@
 """The base of ALS's and BPR's engines: it splits the interactions and factors over the ranks, and validates."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-import pyarrow as pa
 import torch
 from torch import Tensor
 
@@ -15,15 +15,15 @@ from lightning_kan.data import DataError, InteractionsDataModule
 from lightning_kan.data.interactions_module import ROWS_IN_A_CHUNK
 from lightning_kan.data.splits import TRAIN, VAL
 from lightning_kan.matrix import Communicator, memory
-from lightning_kan.matrix.spill import collect
+from lightning_kan.matrix.parts import Part, collected
 from lightning_kan.solvers.engine import Engine, Job, Options, Progress, Size, State
 from lightning_kan.solvers.recommenders import ranking
+from lightning_kan.solvers.recommenders.dealing import Pairs
 from lightning_kan.solvers.recommenders.factors import Factors
-from lightning_kan.solvers.recommenders.lists import Lists, Triples, sorted_lists
+from lightning_kan.solvers.recommenders.lists import Lists
 
 log = logging.getLogger(__name__)
 
-_BYTES_KEPT_BETWEEN_PASSES = 128 << 20
 _MOST_USERS = 5000
 
 
@@ -36,19 +36,20 @@ def shared_needs(size: Size, ranks: int, options: Options) -> dict[str, int]:
     return {
         "the user factors": table_bytes(-(-size.rows // ranks), options),
         "the item factors": table_bytes(-(-size.columns // ranks), options),
-        "the ids and the starts of their lists": (size.rows + size.columns) * (8 * ranks + 16) // ranks * size.on_host,
+        "the ids and the starts of their lists": (size.rows + size.columns) * 24 // ranks * size.on_host,
         "a chunk of the table": min(size.entries or 0, ROWS_IN_A_CHUNK) * 100 * size.on_host,
     }
 
 
-def _signature(lists: Lists, users: range) -> float:
-    """Return a sum over the entries that changes with who has which item, and with what weight."""
-    numbers, total = np.arange(users.start, users.stop, users.step), 0.0
+def _sums(lists: Lists, users: range) -> list[float]:
+    """Return the likes' weight, a sum that changes with who has which item and with what weight, and the likes."""
+    numbers, totals = np.arange(users.start, users.stop, users.step), np.zeros(3)
     for rows in lists.pieces():
         block = lists.take(rows)
         shares = rng.as_share(rng.hashed(0, numbers[rows][block.entry_rows()], block.columns))
-        total += float((shares * block.weights).sum())
-    return total
+        liked = block.weights > 0
+        totals += block.weights.sum(dtype=float, where=liked), (shares * block.weights).sum(), liked.sum()
+    return [*map(float, totals)]
 
 
 @dataclass(frozen=True)
@@ -106,55 +107,49 @@ class FactorEngine(Engine):
             raise ValueError("ALS and BPR compute in float32: leave the Trainer's precision as it is")
         with communicator.together():
             interactions = data.open_interactions()
-            *self._ids, rows = interactions.ids
-        users, items = map(len, self._ids)
-        self._size = Size(users, items, rows, on_host=job.kernels)
-        plan = job.make_plan(self._size)
-        shapes = [(users, items), (items, users)][: 1 + self._needs_lists_by_item()]
-        room = plan.spare if job.kernels else memory.shared_bytes(torch.device("cpu")) / communicator.size
-        on_disk = 8 * len(shapes) * rows / communicator.size > 0.8 * room if data.stream is None else data.stream
+        with ExitStack() as stack:
+            read = Pairs(interactions, communicator, stack)
+            self._ids, (users, items) = read.ids, (ids.total for ids in read.ids)
+            self._size = Size(users, items, read.rows, on_host=job.kernels)
+            plan, sides = job.make_plan(self._size), range(1 + self._needs_lists_by_item())
+            room = plan.spare if job.kernels else memory.shared_bytes(torch.device("cpu")) / communicator.size
+            is_short = 8 * len(sides) * read.rows / communicator.size > 0.8 * room
+            wanted = [(TRAIN, side) for side in sides] + [(VAL, 0)] * data.has_split
+            self._lists = read.lists(wanted, on_disk=is_short if data.stream is None else data.stream)
+        held = self._lists.pop() if data.has_split else None
+        memory.return_freed_memory()
         with communicator.together():
-            kept = [*interactions.numbered()] if 21 * rows < min(_BYTES_KEPT_BETWEEN_PASSES, room / 2) else None
-
-            def lists_of(part: int, shapes: list[tuple[int, int]]) -> list[Lists]:
-                def chunks() -> Iterator[Triples]:
-                    for chunk in interactions.numbered() if kept is None else kept:
-                        chosen = chunk.parts == part
-                        yield chunk.users[chosen], chunk.items[chosen], chunk.weights[chosen]
-
-                return sorted_lists(chunks, shapes, communicator.rank, communicator.size, on_disk=on_disk)
-
-            self._lists = lists_of(TRAIN, shapes)
-            held = lists_of(VAL, shapes[:1])[0] if data.has_split else None
-            kept = None
-            pa.default_memory_pool().release_unused()
             width, dtype = job.options["factors"], getattr(torch, job.options["storage"])
             self._users, self._items = (Factors(count, width, dtype, communicator) for count in (users, items))
         own = self._lists[0]
-        liked = own.weights > 0
-        sums = [len(own.columns), own.weights.sum(dtype=float, where=liked), _signature(own, self._users.numbers)]
-        pairs, self._total_weight, mark, self._liked = communicator.reduce_numbers([*sums, np.count_nonzero(liked)])
+        sums = communicator.reduce_numbers([len(own.columns), *_sums(own, self._users.numbers)])
+        pairs, self._total_weight, mark, self._liked = sums
         if not self._liked:
             raise DataError(
                 f"{interactions.origin} has no interaction to fit; give training rows with a weight above 0"
             )
         self.rows, self.signature = int(pairs), [users, items, pairs, self._total_weight, mark]
         self.signature += [ids.checksum() for ids in self._ids]
-        self._seen: State | None = None
         self._validation = None if held is None else Validation.draw(own, held, communicator, job.seed)
 
     def _needs_lists_by_item(self) -> bool:
         return False
 
     def state(self) -> State:
-        if self._seen is None:
-            communicator, own = self._communicator, self._lists[0]
-            before = sum(communicator.gather_objects(len(own.columns))[: communicator.rank])
-            spans = torch.from_numpy(np.stack([own.starts[:-1], own.starts[1:]], 1) + before)
-            self._seen = {"seen_spans": collect(spans, communicator, interleaved=True)}
-            self._seen["seen_items"] = collect(torch.from_numpy(own.columns), communicator)
-        ids = {"user_ids": self._ids[0].to_tensor(), "item_ids": self._ids[1].to_tensor()}
-        return {"user_factors": self._users.collected(), "item_factors": self._items.collected()} | ids | self._seen
+        return collected(self.state_in_parts(), self._communicator)
+
+    def state_in_parts(self) -> dict[str, Tensor | Part]:
+        communicator, own = self._communicator, self._lists[0]
+        before = sum(communicator.gather_objects(len(own.columns))[: communicator.rank])
+        spans = torch.from_numpy(np.stack([own.starts[:-1], own.starts[1:]], 1)).add_(before)
+        return {
+            "user_factors": Part([self._users.own], interleaved=True),
+            "item_factors": Part([self._items.own], interleaved=True),
+            "user_ids": self._ids[0].part(),
+            "item_ids": self._ids[1].part(),
+            "seen_spans": Part([spans], interleaved=True),
+            "seen_items": Part([torch.from_numpy(own.columns)]),
+        }
 
     def _progress(self, objective: float, change: float) -> Progress:
         if self._validation is None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_kan._core import rng
 from lightning_kan._core.partition import even_counts, steps
 from lightning_kan.matrix import Communicator
-from lightning_kan.matrix.spill import collect
+from lightning_kan.matrix.parts import load_interleaved
 from lightning_kan.solvers.recommenders import indexing
 
 _VALUES_AT_A_TIME = 1 << 19
@@ -30,7 +30,7 @@ class Fetched(NamedTuple):
 
 
 class Factors:
-    """A table (total, width), of which this rank holds `own`. All but `pieces`, `draw` and `load` are collective."""
+    """A table (total, width), of which this rank holds `own`. All but `pieces` and `draw` are collective."""
 
     def __init__(self, total: int, width: int, dtype: torch.dtype, communicator: Communicator) -> None:
         self.total, self._communicator = total, communicator
@@ -45,11 +45,7 @@ class Factors:
             self.own[part] = (rng.draw(seed, self.numbers[part], range(self.own.shape[1])) - 0.5) * spread
 
     def load(self, whole: Tensor) -> None:
-        for part in self.pieces():
-            self.own[part] = whole[self._communicator.rank :: self._communicator.size][part]
-
-    def collected(self) -> Tensor:
-        return collect(self.own, self._communicator, interleaved=True)
+        load_interleaved(self.own, whole, self._communicator)
 
     def gram(self) -> Tensor:
         """Return the float64 sum over all ranks' rows of their outer products."""

@@ -9,10 +9,9 @@ _mixed = compiled(rng.mixed)
 
 
 @compiled
-def count_rows(rows: np.ndarray, rank: int, ranks: int, counts: np.ndarray) -> None:
+def count_rows(rows: np.ndarray, counts: np.ndarray) -> None:
     for row in rows:
-        if row % ranks == rank:
-            counts[row // ranks] += 1
+        counts[row] += 1
 
 
 @compiled
@@ -20,17 +19,14 @@ def place_entries(
     rows: np.ndarray,
     columns: np.ndarray,
     weights: np.ndarray,
-    rank: int,
-    ranks: int,
     cursors: np.ndarray,
     all_columns: np.ndarray,
     all_weights: np.ndarray,
 ) -> None:
     for entry in range(len(rows)):
-        if rows[entry] % ranks == rank:
-            place = cursors[rows[entry] // ranks]
-            all_columns[place], all_weights[place] = columns[entry], weights[entry]
-            cursors[rows[entry] // ranks] += 1
+        place = cursors[rows[entry]]
+        all_columns[place], all_weights[place] = columns[entry], weights[entry]
+        cursors[rows[entry]] += 1
 
 
 @compiled

@@ -1,7 +1,7 @@
 """Interactions sorted by user or by item, of which each rank holds its own rows, in host memory or on disk."""
 
 import bisect
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -58,24 +58,18 @@ class Lists:
         return [self.rows_at(cost) for cost in steps(self.cost, _ENTRIES_AT_A_TIME)]
 
 
-def sorted_lists(
-    chunks: Callable[[], Iterable[Triples]], shapes: list[tuple[int, int]], rank: int, ranks: int, *, on_disk: bool
-) -> list[Lists]:
-    """Read (users, items, weights) twice. Return this rank's lists by user, and with a second shape, by item."""
-    starts = [np.zeros(len(range(rank, rows, ranks)) + 1, np.int64) for rows, _ in shapes]
-    for chunk in chunks():
-        for side, own in enumerate(starts):
-            indexing.count_rows(chunk[side], rank, ranks, own[1:])
-    lists = []
-    for own, (_, columns) in zip(starts, shapes, strict=True):
-        types = torch.int32 if columns < 2**31 else torch.int64, torch.float32
-        arrays = [host_zeros([own.sum()], kind, on_disk=on_disk).numpy() for kind in types]
-        lists.append(Lists(np.cumsum(own, out=own), *arrays))
-    cursors = [own.copy() for own in starts]
-    for chunk in chunks():
-        for side, (to, cursor) in enumerate(zip(lists, cursors, strict=True)):
-            indexing.place_entries(chunk[side], chunk[1 - side], chunk[2], rank, ranks, cursor, to.columns, to.weights)
-    return [_merged(own_lists, columns) for own_lists, (_, columns) in zip(lists, shapes, strict=True)]
+def sorted_lists(chunks: Iterable[Triples], rows: int, columns: int, *, on_disk: bool) -> Lists:
+    """Return the lists of a matrix, whose (rows, columns, weights) are read twice."""
+    starts = np.zeros(rows + 1, np.int64)
+    for chunk in chunks:
+        indexing.count_rows(chunk[0], starts[1:])
+    types = torch.int32 if columns < 2**31 else torch.int64, torch.float32
+    arrays = [host_zeros([starts.sum()], kind, on_disk=on_disk).numpy() for kind in types]
+    lists = Lists(np.cumsum(starts, out=starts), *arrays)
+    cursors = starts.copy()
+    for chunk in chunks:
+        indexing.place_entries(*chunk, cursors, lists.columns, lists.weights)
+    return _merged(lists, columns)
 
 
 def _merged(lists: Lists, width: int) -> Lists:

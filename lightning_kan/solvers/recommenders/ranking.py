@@ -13,13 +13,14 @@ _ITEMS_AT_A_TIME = 1 << 14
 def best_items(users: Tensor, items: Tensor, barred: tuple[Tensor, Tensor], k: int) -> tuple[Tensor, Tensor]:
     """Return the k best scores and their rows in `items`, both (users, k). Where there are too few, -inf and -1.
 
-    `barred` holds the pairs to leave out, as rows of `users`, which must be sorted, and of `items`.
+    `barred` holds the pairs to leave out, as rows of `users`, which must be sorted, and of `items`. The items
+    may be on the host, and then pass through the users' device.
     """
     scores = torch.full((len(users), k), -torch.inf, dtype=torch.float32, device=users.device)
     rows = torch.full((len(users), k), -1, device=users.device)
     for part in steps(len(items), _ITEMS_AT_A_TIME):
-        block = items[part].float()
-        for some in steps(len(users), max(1, SCORES_AT_A_TIME // len(block))):
+        block = items[part].to(users.device).float()
+        for some in steps(len(users), max(1, SCORES_AT_A_TIME * (32 if users.is_cuda else 1) // len(block))):
             found = users[some].float() @ block.T
             first, last = torch.searchsorted(barred[0], barred[0].new_tensor([some.start, some.stop])).tolist()
             who, what = barred[0][first:last] - some.start, barred[1][first:last] - part.start
@@ -51,3 +52,10 @@ def quality(lists: np.ndarray, users: np.ndarray, items: np.ndarray) -> dict[str
         "map": float(np.mean((hits * hits.cumsum(1) / places).sum(1) / possible)),
         "ndcg": float(np.mean(hits @ discounts / discounts.cumsum()[possible - 1])),
     }
+
+
+def entries(spans: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Return the pairs (2, n) of a span's number and each column within it."""
+    counts = spans[:, 1] - spans[:, 0]
+    who = np.repeat(np.arange(len(spans)), counts)
+    return np.stack([who, columns[np.arange(len(who)) + (spans[:, 1] - counts.cumsum())[who]]])
