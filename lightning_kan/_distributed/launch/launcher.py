@@ -112,12 +112,14 @@ class Launcher:
 
     @contextmanager
     def _started(self, trainer: Trainer, fit_arguments: tuple[Any, ...]) -> Iterator[Links]:
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
+        placement, is_solver = self.placement, fits_a_solver(trainer)
+        # A solver's ranks wait anyway, and under torchrun the default group may hold its DistMatrix.
+        is_in_step = is_solver and placement.rendezvous is not None and not placement.children
+        if torch.distributed.is_available() and torch.distributed.is_initialized() and not is_in_step:
             raise RuntimeError(
                 "kan_ps cannot train while a default process group exists, because Lightning would make the workers "
                 "wait for each other on every batch. Call torch.distributed.destroy_process_group() first."
             )
-        placement, is_solver = self.placement, fits_a_solver(trainer)
         with ExitStack() as stack:
             stack.enter_context(_sharing_the_cores(placement))
             stack.enter_context(_with_variables(rank_variables(placement)))
