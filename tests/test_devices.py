@@ -30,6 +30,7 @@ def rounding(request):
     if request.param == "older":
         torch.set_float32_matmul_precision("medium")
     else:
+        torch.backends.cuda.matmul.fp32_precision = "none"  # An earlier test may have stopped it from inheriting.
         (torch.backends.cuda.matmul if request.param == "newer" else torch.backends).fp32_precision = "tf32"
     assert settings()[0] == "tf32"
     yield settings()

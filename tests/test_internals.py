@@ -68,6 +68,8 @@ def owners():
         module,
         torch.autograd.forward_ad,
         torch.nn.modules.module,
+        trainer.optimizers[0],
+        inspect.getmodule(torch.optim.Optimizer),
     ]
 
 
@@ -131,7 +133,7 @@ def test_what_is_meant_to_override_does(kind, names):
 
 
 PATCHED = {
-    "_run_early_stopping_check": (EarlyStopping, "trainer"),
+    "on_validation_end": (EarlyStopping, "trainer pl_module"),
     "batch_to_device": (DDPStrategy, "batch device dataloader_idx"),
     "convert_input": (L.pytorch.plugins.Precision, "data"),
     "register_signal_handlers": (type(toys.trainer()._signal_connector), ""),

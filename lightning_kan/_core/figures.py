@@ -37,7 +37,7 @@ def precision_recall(models: Mapping[str, Tensor], labels: Tensor, title: str) -
         axes.step([0, *recall], [*precision[:1], *precision], where="pre", label=legend)
     axes.axhline(label.mean(), color="grey", linestyle="--", label=f"chance {label.mean():.4f}")
     axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1.005), ylim=(0, 1.02))
-    axes.legend()
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
     return figure
 
 
@@ -73,7 +73,7 @@ def importance(changes: Mapping[str, float], unit: str) -> Figure:
     axes.barh(range(len(names)), sizes, tick_label=names)
     axes.invert_yaxis()
     axes.grid(axis="y", visible=False)
-    axes.set_xlabel(f"mean change in the {unit} when the feature is shuffled")
+    figure.supxlabel(f"mean change in the {unit} when the feature is shuffled", fontsize="medium")
     return figure
 
 
@@ -100,7 +100,8 @@ def curves(found: Sequence[Curve], output_names: list[str], response: str) -> Fi
         axes.set_title(shown(curve.name), fontsize="medium", y=1)
     if len(outputs) > 1:
         names = [shown(output_names[output]) for output in outputs]
-        figure.legend(figure.axes[0].lines[: len(names)], names, loc="outside right center")
+        title = f"{len(names)} of {len(output_names)}" if len(names) < len(output_names) else None
+        figure.legend(figure.axes[0].lines[: len(names)], names, loc="outside right center", title=title)
     return figure
 
 
@@ -146,7 +147,7 @@ def _fit_axis(axes: Axes, curve: Curve) -> None:
         else:
             return
         axes.xaxis.get_major_locator().set_params(numticks=6)  # type: ignore[call-arg]
-        axes.xaxis.set_major_formatter(lambda value, _: f"{value:,g}")
+        axes.xaxis.set_major_formatter(lambda value, _: f"{value:,.10g}" if abs(value) < 1e7 else f"{value:.0e}")
         axes.minorticks_off()
 
 
@@ -165,5 +166,6 @@ def one_plot(title: str, height: float = 4) -> tuple[Figure, Axes]:
 def shown(name: str) -> str:
     """matplotlib reads text between dollars as mathematics, and leaves a leading underscore's line out of a legend."""
     if len(name) > _LINE:
-        name = textwrap.fill(name, _LINE, max_lines=_MOST_LINES_OF_A_NAME, placeholder="…")
+        name = textwrap.fill(name.replace("_", "_ "), _LINE, max_lines=_MOST_LINES_OF_A_NAME, placeholder="…")
+        name = name.replace("_ ", "_")
     return (f" {name}" if name.startswith("_") else name).replace("$", r"\$")

@@ -74,7 +74,7 @@ def silent() -> Iterator[None]:
         if not _silencers:
             _undo_silence.enter_context(for_a_run())
             _undo_silence.enter_context(ignoring(r"GPU available but not used"))
-            for name in _LIGHTNINGS_LOGGERS:
+            for name in (*_LIGHTNINGS_LOGGERS, "lightning_kan"):
                 _undo_silence.callback((log := logging.getLogger(name)).setLevel, log.level)
                 log.setLevel(max(log.level, logging.WARNING))
             if not (ours := logging.getLogger("lightning_kan")).hasHandlers():

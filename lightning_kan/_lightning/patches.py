@@ -15,9 +15,12 @@ from lightning.pytorch.callbacks import EarlyStopping
 @contextmanager
 def early_stopping_by_hand(callback: EarlyStopping) -> Iterator[Callable[[Trainer], None]]:
     """Turn the callback's own checks off, and yield the function that runs one."""
-    check = callback._run_early_stopping_check
-    with _patched(callback, "_run_early_stopping_check", lambda trainer: None):
-        yield check
+    option, callback._check_on_train_epoch_end = callback._check_on_train_epoch_end, False
+    try:
+        with validation_end_by_hand(callback):
+            yield callback._run_early_stopping_check
+    finally:
+        callback._check_on_train_epoch_end = option
 
 
 @contextmanager

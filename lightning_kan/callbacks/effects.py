@@ -148,6 +148,9 @@ def _curve(predict: Model, x: Tensor, rows: Tensor, origin: Origin) -> Curve:
             origin.in_own_units(points),
             origin.in_own_units(seen),
         )
+        if values.dtype.kind == "f":  # A zero that was standardised comes back as a rounding error.
+            noise = 1e-6 * abs(values).mean()
+            places, values = (np.where(abs(each) < noise, 0.0, each) for each in (places, values))
     means = []
     for some in settings.split(max(1, _MOST_VALUES // rows.numel())):
         changed = rows.repeat(len(some), 1, 1)

@@ -38,8 +38,9 @@ class NMF(_Embedding):
     """Non-negative matrix factorisation of X (n, columns), in which NaN is a missing entry.
 
     Args:
-        n_components: The rank. The options up to `memory` are those of `lightning_kan.solvers.NMF`.
-        max_steps: This, and the rest, are as for `KANClassifier`.
+        n_components: The rank.
+        method, regularization, l1, tolerance, memory: As for `solvers.NMF`.
+        max_steps, devices, accelerator, random_state: As for `KANClassifier`.
 
     Attributes:
         components_: H, shaped (n_components, columns).
@@ -94,8 +95,9 @@ class MDS(_Embedding):
     """Metric multidimensional scaling, which can also place new points.
 
     Args:
-        n_components: The embedding's dimensions. The options up to `memory` are those of `lightning_kan.solvers.MDS`.
-        max_steps: This, and the rest, are as for `KANClassifier`.
+        n_components: The embedding's dimensions.
+        precomputed, tolerance, memory: As for `solvers.MDS`.
+        max_steps, devices, accelerator, random_state: As for `KANClassifier`.
 
     Attributes:
         embedding_, stress_: The fitted points (n, n_components), and the sum of their distances' squared errors.
@@ -144,9 +146,10 @@ class CoxLasso(Estimator):
     in an event.
 
     Args:
-        regularization: This, and the options up to `memory`, are those of `lightning_kan.solvers.CoxLasso`.
         strata, entry, impute: As for `SurvivalDataModule`. The first two are columns of a frame X.
-        max_steps: This, and the rest, are as for `KANClassifier`.
+        regularization, ties, unpenalized, path_length, standardize, folds, tolerance: As for `solvers.CoxLasso`.
+        memory: Likewise.
+        max_steps, devices, accelerator, random_state: As for `KANClassifier`.
 
     Attributes:
         coef_: The log hazard ratio of each of the module's `feature_names`.

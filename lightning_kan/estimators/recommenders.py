@@ -185,8 +185,8 @@ class ALS(_Recommender):
     """Implicit-feedback alternating least squares. A negative entry is a dislike.
 
     Args:
-        factors: This, and the options up to `memory`, are those of `lightning_kan.solvers.ALS`.
-        max_steps: This, and the rest, are as for `KANClassifier`.
+        factors, regularization, confidence, method, storage, tolerance, memory: As for `solvers.ALS`.
+        max_steps, devices, accelerator, random_state: As for `KANClassifier`.
 
     Example:
         >>> user_items = csr_array([[1, 1, 0, 0], [1, 0, 0, 0], [0, 0, 1, 1]])
@@ -220,8 +220,8 @@ class BPR(_Recommender):
     """Bayesian personalised ranking.
 
     Args:
-        factors: This, and the options up to `memory`, are those of `lightning_kan.solvers.BPR`.
-        max_steps: This, and the rest, are as for `KANClassifier`.
+        factors, regularization, learning_rate, storage, tolerance, memory: As for `solvers.BPR`.
+        max_steps, devices, accelerator, random_state: As for `KANClassifier`.
 
     Example:
         >>> user_items = csr_array([[1, 1, 0, 0], [1, 0, 0, 0], [0, 0, 1, 1]])

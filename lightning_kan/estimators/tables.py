@@ -44,9 +44,9 @@ class _KAN(TableEstimator):
 class KANClassifier(Classifier, _KAN):
     """A KAN for binary, multi-class and multi-label targets. It holds rows out, and keeps its best AUPR on them.
 
-    The options that are not listed are those of `lightning_kan.KANClassifier`, and follow the data where they are None.
-
     Args:
+        hidden, recipe, members, num_grids, learning_rate, weight_decay, dropout: As for `models.KANClassifier`.
+        class_weight, calibrate, optimizer: Likewise.
         pos_label: Of two classes, the positive one. By default 1, true or yes, and otherwise the rarer.
         val_fraction: The share of the rows to hold out. A table that would have under three holds none out.
         group_column, time_column: Columns of X by which to hold them out, as for `TableDataModule`.
@@ -115,7 +115,10 @@ class KANRegressor(Regressor, _KAN):
     """A KAN for one or several numbers. It holds rows out, and keeps its best RMSE on them.
 
     Args:
-        hidden: This, and the other options and attributes, are as for `KANClassifier`.
+        hidden, recipe, members, num_grids, learning_rate, weight_decay, dropout: As for `models.KANRegressor`.
+        optimizer: Likewise.
+        val_fraction, group_column, time_column, refit, batch_size, max_steps, devices: As for `KANClassifier`.
+        accelerator, random_state: Likewise.
 
     Example:
         >>> x = np.random.default_rng(0).normal(size=(400, 3))
@@ -159,8 +162,8 @@ class FalkonClassifier(Classifier, _Falkon):
     """Kernel logistic regression on Nystrom centres, fitted to all rows.
 
     Args:
-        centers: This, and the options up to `memory`, are those of `lightning_kan.solvers.Falkon`.
-        pos_label: This, and the rest, are as for `KANClassifier`.
+        centers, regularization, kernel, sigma, nu, degree, loss, tolerance, memory: As for `solvers.Falkon`.
+        pos_label, max_steps, devices, accelerator, random_state: As for `KANClassifier`.
 
     Example:
         >>> x = np.random.default_rng(0).normal(size=(200, 2))
@@ -193,7 +196,8 @@ class FalkonRegressor(Regressor, _Falkon):
     """Kernel ridge regression on Nystrom centres, fitted to all rows.
 
     Args:
-        centers: This, and the other options, are as for `FalkonClassifier`.
+        centers, regularization, kernel, sigma, nu, degree, tolerance, memory: As for `solvers.Falkon`.
+        max_steps, devices, accelerator, random_state: As for `KANClassifier`.
 
     Example:
         >>> x = np.linspace(0, 3, 200)[:, None]

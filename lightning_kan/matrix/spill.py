@@ -16,7 +16,7 @@ from lightning_kan._core.sizes import show_bytes
 
 T = TypeVar("T")
 
-_SPOOLED_BYTES = 16 << 20
+_SPOOLED_BYTES = 1 << 20
 
 
 @contextmanager
@@ -50,7 +50,7 @@ def host_zeros(shape: Sequence[int], dtype: torch.dtype, *, on_disk: bool) -> Te
 
 
 class Spool(Generic[T]):
-    """A list that is filled and then read in order, as often as needed. Past a few megabytes it moves to `TMPDIR`."""
+    """A list that is filled and then read in order, as often as needed. Past a megabyte it moves to `TMPDIR`."""
 
     def __init__(self, stack: ExitStack) -> None:
         self._file, self._count = stack.enter_context(tempfile.SpooledTemporaryFile(_SPOOLED_BYTES)), 0  # noqa: SIM115

@@ -173,7 +173,8 @@ class KANModule(TableModel, TunedForWorkers):
         if self._plan is None:
             return super().hparams_initial
         if self._fitting:
-            settings, is_soap = self.trainer.optimizers[0].defaults, self._optimizer_options.uses_soap
+            optimizer, is_soap = self.trainer.optimizers[0], self._optimizer_options.uses_soap
+            settings = getattr(optimizer, "optimizer", optimizer).defaults  # DeepSpeed wraps it.
             self._used = {"learning_rate": settings.get("lr"), "weight_decay": settings.get("weight_decay")}
             self._used |= {"hidden": self._plan.widths[1:-1], "members": self._plan.members}
             self._used["optimizer"] = "soap" if is_soap else "adamw"

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from lightning_kan._core.protocols import internal
 from lightning_kan.matrix import Communicator
 from lightning_kan.matrix.blocks import Blocks
 from lightning_kan.matrix.parts import Part
@@ -168,6 +169,7 @@ class Engine(ABC):
     def state(self) -> State:
         """Return the state on the host, which is whole on rank 0. It may share memory with the live one."""
 
+    @internal
     def state_in_parts(self) -> dict[str, Tensor | Part] | None:
         """Return the state with this rank's `Part` in place of each tensor that may be too large to gather."""
         return None

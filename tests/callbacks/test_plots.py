@@ -24,7 +24,7 @@ def test_the_curves_are_in_the_users_own_units_and_names(tmp_path):
     trainer.fit(KANClassifier([8]), TableDataModule(rows, "y", batch_size=128))
     written = {path.stem for path in (tmp_path / "plots").iterdir() if path.read_bytes().startswith(b"\x89PNG")}
     assert written == {"precision_recall", "aupr", "importance", "curves"}
-    found = effects.measure(scoring.snapshot_scorer, scoring._validation_loader(trainer), probabilities=True)
+    found = effects.measure(scoring.snapshot_scorer, scoring.ranking_loader(trainer), probabilities=True)
     assert list(found.importance) == ["price in $_$", "town", "day", "noise"]
     price, town, day, _ = found.curves
     assert np.unique(price.values, return_counts=True)[1].max() < 3  # No gap is drawn as the mean.

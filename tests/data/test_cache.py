@@ -5,7 +5,6 @@ import os
 import pickle
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from importlib import import_module
 
 import fsspec
 import numpy as np
@@ -19,11 +18,12 @@ from lightning_kan.data import DataError, TableDataModule, convert
 from lightning_kan.data.io import Source, open_source
 from lightning_kan.data.io.cache import cached_copy, digest, identity
 from lightning_kan.data.io.shards import Store
+from lightning_kan.data.shards import two_passes
 from lightning_kan.data.shards.cache import cached_shards
+from lightning_kan.data.shards.writing import ShardWriter
 from tests import toys
 
 pytestmark = [pytest.mark.usefixtures("small_pieces"), pytest.mark.timeout(120)]
-converting = import_module("lightning_kan.data.shards.convert")
 
 
 @pytest.fixture(autouse=True)
@@ -203,16 +203,15 @@ def test_a_damaged_copy_is_refused_and_then_fetched_again(remote, home):
 
 
 def test_a_remote_conversion_is_unreadable_until_whole_and_a_failure_leaves_nothing(remote, awkward, monkeypatch):
-    calls, left = [], {}
+    left = {}
 
-    def records(*arguments, usual=converting._records):
-        calls.append(None)
-        if len(calls) == 8:
+    def records(*arguments, usual=ShardWriter.write):
+        if "rows-00001.npy" in files(url):
             left.update(files(url))
             raise ConnectionError("the line is down")
         return usual(*arguments)
 
-    monkeypatch.setattr(converting, "_records", records)
+    monkeypatch.setattr(ShardWriter, "write", records)
     with pytest.raises(OSError, match=f"could not write {(url := f'{remote}/shards')}: the line is down"):
         convert(awkward, url, id_column="id")
     assert not files(url)
@@ -230,12 +229,12 @@ def test_a_remote_conversion_is_unreadable_until_whole_and_a_failure_leaves_noth
 
 
 def test_of_two_conversions_to_one_url_the_later_wins(remote, monkeypatch):
-    def survey(*arguments, usual=converting._survey):
-        monkeypatch.setattr(converting, "_survey", usual)
+    def survey(*arguments, usual=two_passes._survey):
+        monkeypatch.setattr(two_passes, "_survey", usual)
         convert(pd.DataFrame({"later": [1.5, 2.5]}), remote)
         return usual(*arguments)
 
-    monkeypatch.setattr(converting, "_survey", survey)
+    monkeypatch.setattr(two_passes, "_survey", survey)
     with pytest.raises(DataError, match="another conversion has taken over"):
         convert(np.ones((5, 3)), remote)
     assert open_source(remote).whole().column("later").to_pylist() == [1.5, 2.5]

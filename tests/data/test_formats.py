@@ -66,6 +66,7 @@ def in_format_2(state):
         for each in (one_hot, *state["targets"])
     )
     added = {"encoding": "standard", "standard": None, "profiles": None, "csv": CSV | {"missing": None}}
+    added |= {"background": None, "split": state["split"] | {"group_column": None, "time_column": None}}
     return state | {"format": 2, "features": [numeric, one_hot], "targets": [target], **added}
 
 
@@ -104,10 +105,13 @@ def test_the_other_targets_of_format_1_load(kind, fields, outputs):
 def test_shards_are_written_in_format_2_and_read_in_format_1(tmp_path):
     convert(TABLE, tmp_path / "new")
     columns = [
-        column | {"wide": False, "reads_as": None, "typed": True, "placeholders": {}, "empty": False}
-        for column in MANIFEST["columns"]
+        column
+        | {"wide": False, "reads_as": None, "typed": True, "placeholders": {}, "empty": False}
+        | {"gaps": [], "radius": radius}
+        for column, radius in zip(MANIFEST["columns"], ([1.0], [], [0.5]), strict=True)
     ]
     added = {"format": 2, "columns": columns, "csv": CSV | {"missing": None}}
+    added |= {"aside": [], "aside_checksums": [], "lies_in": None}
     assert json.loads((tmp_path / "new/shards.json").read_text()) == MANIFEST | added
     (old := tmp_path / "old").mkdir()
     (old / "shards.json").write_text(json.dumps(MANIFEST, sort_keys=True))

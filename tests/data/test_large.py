@@ -108,6 +108,7 @@ def test_a_fit_starts_from_the_summary_and_a_sample(monkeypatch):
     monkeypatch.setattr(encoding, "sample_of", lambda rows: rows[::100])
     monkeypatch.setattr(shards.Records, "addresses", lambda self, rows: touched.update(rows) or addresses(self, rows))
     monkeypatch.setattr(kernels, "add_counts", None)
+    monkeypatch.setattr("lightning_kan.data.inputs._VALUES_SAMPLED", 1 << 16)
     checked, crc = [], shards.zlib.crc32
     monkeypatch.setattr(shards.zlib, "crc32", lambda data, start: checked.append(len(data)) or crc(data, start))
     table = TableDataModule("shards", "label")

@@ -70,6 +70,7 @@ def test_a_run_is_resumed_used_and_set_aside(cli, s3, monkeypatch):
     assert [source for source, _ in downloads] == [f"{run.removeprefix('s3://')}/best.ckpt"]
     files = {"best.ckpt", "last.ckpt", "config.yaml", "metrics.csv", "summary.json"}
     files |= {f"plots/{name}.png" for name in ("precision_recall", "aupr", "importance", "curves")}
+    files |= {f"plots/{name}.csv" for name in ("precision_recall", "importance", "curves")}
     assert names(run) == files
 
     first = pd.read_csv(io.BytesIO(content(f"{run}/metrics.csv")))

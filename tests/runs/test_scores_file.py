@@ -5,7 +5,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from lightning_kan.cli.scores_file import open_scores
+from lightning_kan._core.table_files import open_scores
 
 IDS = ["=1+1", "+x", " @a", "-2+3", "\tb", "-5", "007", "a;=b", 'q,"r']
 TABLE = pa.table({"=id": IDS, "score": [number / 7 for number in range(9)]})

@@ -192,7 +192,6 @@ FRAME = pd.DataFrame({"a": X[:, 0], "t": TIME, "e": EVENT * 1})
         (FRAME, ["e", "t"], {}, "name the time first"),
         (FRAME.assign(e=EVENT + 1), ["t", "e"], {}, "'e' has 2 in data row"),
         (FRAME.assign(t=np.where(np.arange(80) == 4, np.nan, TIME)), ["t", "e"], {}, "'t' is empty in data row 5"),
-        (FRAME.assign(sex="f"), ["t", "e"], {}, "column 'sex' .* holds 'f', not numbers"),
         (FRAME.assign(a=np.nan), ["t", "e"], {}, r"missing value in row 0, column 0 \('a'\)"),
         (FRAME, ["t", "e"], {"unpenalized": "aa"}, "did you mean 'a'"),
     ],

@@ -39,6 +39,7 @@ def test_falkon_makes_only_chunks_dense(monkeypatch, precision):
     fit(dense := Falkon(20, seed=0), DENSE, 4, precision=precision)
     sizes, select = [], EncodedSparse.index_select
     monkeypatch.setattr(table, "CHUNK_VALUES", 16 * 70)
+    monkeypatch.setattr("lightning_kan.data.inputs._VALUES_SAMPLED", 1 << 16)
     monkeypatch.setattr(EncodedSparse, "index_select", lambda *args: sizes.append(len(args[2])) or select(*args))
     fit(sparse := Falkon(20, seed=0), X, 4, precision=precision)
     assert sizes.count(70) >= 7

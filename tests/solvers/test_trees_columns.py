@@ -87,5 +87,5 @@ def test_a_wrong_column_is_named(options, complaint):
 def test_rows_of_a_table_that_was_not_told_of_the_model_are_still_understood():
     numbers = TRAIN[["y", "big"]]
     solver = fit(BoostedTrees(num_iterations=5), TableDataModule(numbers, "y"))
-    standardised = TableDataModule(numbers, "y").preprocessing.transform(numbers)
+    standardised = TableDataModule(numbers, "y", task="regression").preprocessing.transform(numbers)
     np.testing.assert_allclose(solver(standardised), solver.predict(numbers))
