@@ -7,7 +7,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from benchmarks.report import hardware, positive, print_table
-from benchmarks.solvers import ranks, recommenders, statistical, supervised
+from benchmarks.solvers import huge, ranks, recommenders, statistical, supervised
 from benchmarks.solvers.timing import Setting, quietly
 
 BENCHMARKS = {
@@ -23,7 +23,7 @@ BENCHMARKS = {
     "serving": recommenders.serving,
     "als": recommenders.als,
     "bpr": recommenders.bpr,
-    "huge": ranks.huge,
+    "huge": huge.huge,
     "large": ranks.large,
     **{f"ranks-{name}": ranks.comparison(name) for name in ranks.PROBLEMS},
 }

@@ -2,13 +2,10 @@
 
 import ctypes
 import gc
-import multiprocessing
 import statistics
 import tempfile
 import time
-import uuid
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -22,20 +19,13 @@ from scipy.spatial.distance import cdist
 from benchmarks.report import Row
 from benchmarks.solvers import problems
 from benchmarks.solvers.supervised import generated
-from benchmarks.solvers.timing import Setting, fit, quietly
+from benchmarks.solvers.timing import Setting, fit, process_status, quietly
 from lightning_kan import solvers
-from lightning_kan.callbacks import BestCheckpoint
 from lightning_kan.data import InteractionsDataModule, MatrixDataModule, ScanDataModule, SurvivalDataModule
 from lightning_kan.matrix import Communicator
 from lightning_kan.solvers.pet import phantom, ring_system
 
-_STEPS, _HUGE_STEPS = 8, 15
-
-
-def _status(name: str) -> int:
-    return next(
-        1024 * int(line.split()[1]) for line in Path("/proc/self/status").read_text().splitlines() if name in line
-    )
+_STEPS = 8
 
 
 class Meter(Callback):
@@ -57,10 +47,10 @@ class Meter(Callback):
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
-        self._before = _status("VmRSS")
+        self._before = process_status("VmRSS")
 
     def on_train_start(self, *_: Any) -> None:
-        self.peak = _status("VmHWM")
+        self.peak = process_status("VmHWM")
         Path("/proc/self/clear_refs").write_text("5")
 
     def on_train_batch_end(self, *_: Any) -> None:
@@ -68,7 +58,7 @@ class Meter(Callback):
 
     def on_train_end(self, trainer: Trainer, solver: Any) -> None:
         self.seconds = (self._times[-1] - self._times[0]) / max(1, len(self._times) - 1)
-        self.peak = max(self.peak, stepping := _status("VmHWM"))
+        self.peak = max(self.peak, stepping := process_status("VmHWM"))
         growths = [self.peak - self._before, stepping - self._before]
         self.growth, self.growth_in_steps = solver.communicator.reduce_numbers(growths, "max")
 
@@ -197,40 +187,3 @@ def centres(setting: Setting) -> Iterator[Row]:
         error = torch.cat([solver(x) - y for x, y in data.test_dataloader()]).square().mean().sqrt()
         what = f"Falkon, {count:,} centres, {name} (test RMSE {error:.4f}): its peak"
         yield Row(what, f"{meter.growth / 1e6:.0f} MB", "", meter.growth / count**2, "bytes for a pair of centres")
-
-
-class Peak(Callback):
-    """The most that any rank's whole process has held, by the end of the fit."""
-
-    def on_fit_end(self, trainer: Trainer, solver: Any) -> None:
-        self.bytes = solver.communicator.reduce_numbers([_status("VmHWM")], "max")[0]
-
-
-def _to_checkpoint(path: Path, devices: int) -> tuple[float, float]:
-    torch.set_num_threads(1)
-    began, callbacks = (
-        time.perf_counter(),
-        [BestCheckpoint(path.parent / uuid.uuid4().hex, save_last=False), peak := Peak()],
-    )
-    options = {"strategy": "kan_ps", "devices": devices, "callbacks": callbacks, "enable_checkpointing": True}
-    with quietly():
-        fit(solvers.ALS(tolerance=0), path, max_steps=_HUGE_STEPS, **options)
-    seconds = time.perf_counter() - began
-    Path(callbacks[0].best_model_path).unlink()
-    return seconds, peak.bytes
-
-
-def huge(setting: Setting) -> Iterator[Row]:
-    """ALS with two large tables, from the file to the checkpoint. Each fit has a new process, and one thread a rank."""
-    users, items, count = setting.scaled(2_000_000, 2_000_000, 20_000_000)
-    found: dict[int, list[tuple[float, float]]] = {1: [], 2: []}
-    with tempfile.TemporaryDirectory() as folder:
-        pq.write_table(problems.interactions(users, items, count), path := Path(folder, "pairs.parquet"))
-        fit(solvers.ALS(), problems.interactions(100, 100, 500), max_steps=1)  # It compiles.
-        for devices in [1, 2] * setting.rounds:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                found[devices].append(process.submit(_to_checkpoint, path, devices).result())
-    (alone, its_peak), (two, peak) = np.median(found[1], 0), np.median(found[2], 0)
-    what = f"ALS, {users:,} x {items:,}, {count:,} pairs, {_HUGE_STEPS} steps, on two ranks"
-    yield Row(what, f"{two:.3g} s", f"{alone:.3g} s, one", two / alone, "of its time")
-    yield _memory("the larger rank's peak memory", peak, its_peak, "single rank's")

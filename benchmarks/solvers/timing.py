@@ -51,6 +51,12 @@ def quietly() -> Iterator[None]:
             logger.setLevel(level)
 
 
+def process_status(name: str) -> int:
+    return next(
+        1024 * int(line.split()[1]) for line in Path("/proc/self/status").read_text().splitlines() if name in line
+    )
+
+
 def fit(solver: Any, data: Any, **options: Any) -> Any:
     Trainer(**{"accelerator": "cpu", "devices": 1, **_QUIET, **options}).fit(solver, data)
     return solver

@@ -12,7 +12,7 @@ from lightning_kan._core.partition import steps
 from lightning_kan.matrix.communicator import Communicator
 from lightning_kan.matrix.spill import reserved_file
 
-_LARGE_BYTES, _PIECE_BYTES = 32 << 20, 4 << 20
+_LARGE_BYTES, _PIECE_BYTES = 4 << 20, 2 << 20
 
 
 class Part(NamedTuple):

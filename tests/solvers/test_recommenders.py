@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -62,16 +64,27 @@ def test_folding_in_a_known_user_equals_the_exact_solve():
 def test_fetching_only_the_rows_needed_gives_the_same_factors(monkeypatch, kernels, options):
     expected = stepped(made(ALS, **options), PAIRS, 4)
     monkeypatch.setattr(als, "SMALL_BYTES", 2000)
+    monkeypatch.setattr("os.readlink", lambda path: "a file of another machine")
     fetch, sizes = Factors.fetch, []
     monkeypatch.setattr(Factors, "fetch", lambda *a, **k: (sizes.append(len((got := fetch(*a, **k)).rows)), got)[1])
     assert_same(CASES["ALS"], stepped(made(ALS, **options), PAIRS, 4, 3, kernels=kernels), expected)
     assert 0 < max(sizes) < 60
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shares memory so")
+@pytest.mark.parametrize("storage", ["float32", "float16"])
+def test_the_ranks_of_one_machine_read_large_tables_where_they_lie(monkeypatch, storage):
+    expected, halfway = (stepped(made(ALS, storage=storage), PAIRS, steps) for steps in (4, 2))
+    monkeypatch.setattr(als, "SMALL_BYTES", 200)
+    monkeypatch.delattr(Factors, "fetch")
+    assert_same(CASES["ALS"], stepped(made(ALS, storage=storage), PAIRS, 2, 4, state=halfway.fitted), expected)
+
+
 @both
 def test_ranks_stay_in_step_when_one_runs_out_of_memory_between_collectives(kind, monkeypatch):
     expected, compact, failures = stepped(made(kind), PAIRS, 3), indexing.compact, []
     monkeypatch.setattr(als, "_is_small", lambda *_: False)
+    monkeypatch.setattr(Factors, "share", lambda _: None)
 
     def compact_or_fail(rows, total, rank, *rest):
         if rank == 2 and len(rows) > 35:

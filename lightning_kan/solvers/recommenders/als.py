@@ -1,8 +1,8 @@
 """Alternating least squares with both tables of factors split over the ranks.
 
-To solve for its own rows, a rank fetches the other table's rows that a block of them needs. A small table is shared
-whole instead. And where the items are few beside the users, an item's users are never fetched: each rank adds its own
-users' terms to every item's conjugate-gradient step.
+To solve for its own rows, a rank fetches the other table's rows that a block of them needs. A small table is copied
+whole instead, and the CPUs of one machine read a large one where it lies. Where the items are few beside the users, an
+item's users are never fetched: each rank adds its own users' terms to every item's conjugate-gradient step.
 """
 
 import logging
@@ -65,7 +65,10 @@ class ALSEngine(FactorEngine):
         return not _sums_items_across_ranks(self._size, self._communicator.size, self._job.options)
 
     def start(self, state: State | None) -> None:
-        options = self._job.options
+        options, ranks = self._job.options, self._communicator.size
+        for table in (self._users, self._items) if self._job.kernels and ranks > 1 and len(self._lists) == 2 else ():
+            if not _is_small(table.total, self._size, ranks, options):
+                table.share()
         if state is None:
             self._items.draw(self._job.seed, 0.1 / math.sqrt(options["factors"]))
         else:
@@ -102,17 +105,21 @@ class ALSEngine(FactorEngine):
     def _solve(self, table: Factors, lists: Lists, other: Factors, gram: Tensor) -> float:
         communicator, job, loss = self._communicator, self._job, 0.0
         is_here = communicator.size == 1 or _is_small(other.total, self._size, communicator.size, job.options)
-        whole = other.everywhere(other.own) if is_here else None
+        # The sum for `gram` has waited for every rank, so none is still writing to a shared table.
+        whole = other.everywhere(other.own) if is_here else other.shared
 
         def work(cost: slice) -> tuple[slice, Tensor, float]:
             block = lists.take(rows := lists.rows_at(cost))
             if whole is not None:
-                return rows, *self._solve_block(table.own[rows], gram, block, block.columns, whole, whole[:0])
+                slots = block.columns if is_here else other.shared_places(block.columns)
+                return rows, *self._solve_block(table.own[rows], gram, block, slots, whole, whole[:0])
             fetched = other.fetch(block.columns, own_too=not job.kernels)
             with communicator.together():
                 return rows, *self._solve_block(table.own[rows], gram, block, fetched.slots, other.own, fetched.rows)
 
-        for rows, solved, block_loss in job.blocks.map_together(ALONE if is_here else communicator, lists.cost, work):
+        for rows, solved, block_loss in job.blocks.map_together(
+            communicator if whole is None else ALONE, lists.cost, work
+        ):
             table.own[rows] = solved
             loss += block_loss
         return loss

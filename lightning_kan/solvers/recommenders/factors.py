@@ -10,6 +10,7 @@ from lightning_kan._core import rng
 from lightning_kan._core.partition import even_counts, steps
 from lightning_kan.matrix import Communicator
 from lightning_kan.matrix.parts import load_interleaved
+from lightning_kan.matrix.shared_memory import shared_zeros
 from lightning_kan.solvers.recommenders import indexing
 
 _VALUES_AT_A_TIME = 1 << 19
@@ -30,12 +31,28 @@ class Fetched(NamedTuple):
 
 
 class Factors:
-    """A table (total, width), of which this rank holds `own`. All but `pieces` and `draw` are collective."""
+    """A table (total, width), of which this rank holds `own`. A method that needs other ranks' rows is collective."""
 
     def __init__(self, total: int, width: int, dtype: torch.dtype, communicator: Communicator) -> None:
         self.total, self._communicator = total, communicator
         self.numbers = range(communicator.rank, total, communicator.size)
         self.own = torch.zeros(len(self.numbers), width, dtype=dtype, device=communicator.device)
+        self.shared: Tensor | None = None
+
+    def share(self) -> None:
+        """Before it is filled, move the table to memory that all ranks map, if they are CPUs of one machine."""
+        communicator, width = self._communicator, self.own.shape[1]
+        parts = shared_zeros(
+            (communicator.size, -(-self.total // communicator.size), width), self.own.dtype, communicator
+        )
+        if parts is not None:
+            self.own, self.shared = parts[communicator.rank, : len(self.own)], parts.flatten(0, 1)
+
+    def shared_places(self, rows: np.ndarray) -> np.ndarray:
+        """Return where these rows lie in `shared`."""
+        places, owners = np.divmod(rows, ranks := self._communicator.size)
+        found: np.ndarray = owners * np.int64(-(-self.total // ranks)) + places
+        return found
 
     def pieces(self) -> list[slice]:
         return [*steps(len(self.own), max(1, _VALUES_AT_A_TIME // self.own.shape[1]))]
