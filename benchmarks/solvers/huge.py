@@ -2,7 +2,6 @@
 
 import multiprocessing
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -25,22 +24,24 @@ STEPS = 15
 
 
 class Peak(Callback):
-    """The most that any rank's whole process has held, libraries included. It is looked at every second.
+    """The most that any rank's whole process has held, libraries included.
 
     `figures` has the proportional size, in which a page that two ranks map counts half for each, and the resident one.
+    The system keeps only the latter's peak, so the former's is that less what is shared after the first or last step.
     """
 
-    def setup(self, *_: Any, **__: Any) -> None:
-        self._most, self._ended = 0, threading.Event()
-        threading.Thread(target=self._watch, daemon=True).start()
-
-    def _watch(self) -> None:
-        while not self._ended.wait(1):
-            self._most = max(self._most, psutil.Process().memory_full_info().pss)
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if trainer.global_step == 1:
+            self._first = self._proportional()
 
     def on_fit_end(self, trainer: Trainer, solver: Any) -> None:
-        self._ended.set()
-        self.figures = solver.communicator.reduce_numbers([self._most, process_status("VmHWM")], "max")
+        own = [max(self._first, self._proportional()), process_status("VmHWM")]
+        self.figures = solver.communicator.reduce_numbers(own, "max")
+
+    @staticmethod
+    def _proportional() -> int:
+        now = psutil.Process().memory_full_info()
+        return process_status("VmHWM") - (now.rss - now.pss)
 
 
 def to_checkpoint(path: Path, devices: int) -> list[float]:

@@ -289,7 +289,8 @@ class SolverFitLoop(_FitLoop):
         self.epoch_progress.current.completed -= 1
         for kind in (EarlyStopping, ModelCheckpoint):
             for callback in callbacks_of(self.trainer, kind):
-                kind.on_validation_end(callback, self.trainer, self.trainer.lightning_module)  # type: ignore[arg-type]
+                if "on_validation_end" not in vars(callback):  # Else a background score's monitor has muted it.
+                    kind.on_validation_end(callback, self.trainer, self.trainer.lightning_module)  # type: ignore[arg-type]
         self.epoch_progress.current.completed += 1
 
     def count_step(self) -> None:

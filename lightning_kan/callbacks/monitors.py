@@ -15,6 +15,10 @@ from lightning_kan._core.criteria import Criterion
 from lightning_kan._lightning.patches import early_stopping_by_hand, validation_end_by_hand
 from lightning_kan._lightning.trainer import at_epoch, callbacks, monitored
 
+_WITHIN_VALIDATION = [
+    f"on_validation_{end}" for end in ("start", "epoch_start", "batch_start", "batch_end", "epoch_end")
+]
+
 
 def refuse_stock_checkpoints(trainer: Trainer, criterion: Criterion) -> None:
     for callback in trainer.checkpoint_callbacks:
@@ -69,7 +73,7 @@ class Monitors:
 class Listeners:
     """The other callbacks that have an `on_validation_end`, such as Optuna's. It is called once for each score.
 
-    Where Lightning validates too, only those that monitor the score are ours.
+    Where Lightning validates too, or a callback follows its batches, only those that monitor the score are ours.
     """
 
     def __init__(self, trainer: Trainer, criterion: Criterion, stack: ExitStack) -> None:
@@ -77,9 +81,10 @@ class Listeners:
         self._hooks = [
             stack.enter_context(validation_end_by_hand(callback))
             for callback in callbacks(trainer)
-            if getattr(callback.on_validation_end, "__func__", None) is not Callback.on_validation_end
+            if _has(callback, "on_validation_end")
             and not isinstance(callback, Checkpoint | EarlyStopping | ProgressBar)
-            and (not trainer.enable_validation or criterion.covers(_monitor_of(callback)))
+            if criterion.covers(_monitor_of(callback))
+            or not (trainer.enable_validation or any(_has(callback, hook) for hook in _WITHIN_VALIDATION))
         ]
 
     def deliver(self, metrics: dict[str, float], epoch: int) -> None:
@@ -89,6 +94,10 @@ class Listeners:
             _show(trainer, metrics)
             with at_epoch(trainer, epoch):
                 hook(trainer, trainer.lightning_module)
+
+
+def _has(callback: Callback, hook: str) -> bool:
+    return getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
 
 
 def _monitor_of(callback: Callback) -> str | None:

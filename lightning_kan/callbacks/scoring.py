@@ -93,9 +93,9 @@ class Scorer:
     @contextmanager
     def beside_training(self, ready: torch.cuda.Event | None) -> Iterator[None]:
         """On a GPU, work on a stream of its own from `ready` on, so that its waits are not for the training steps."""
-        if ready is not None:
-            ready.synchronize()
         with on_stream(self._stream):
+            if ready is not None:
+                ready.synchronize()
             yield
 
     def outputs(self, x: Any) -> Tensor:

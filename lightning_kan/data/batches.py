@@ -87,6 +87,8 @@ class StratifiedBatches(NumberedBatches):
         stored = rows.x.x if isinstance(rows.x, DeviceTable) else rows.x
         self._block = block_for(batch_size) if isinstance(stored, EncodedShards) else 1
         self._order: tuple[int, StratifiedOrder] | None = None
+        self._records = stored.records if isinstance(stored, EncodedShards) else None
+        self._last, self._reads_ahead = -1, False
 
     def __getitem__(self, index: tuple[int, int]) -> Batch:
         (epoch, number), (numbers, *others) = index, self._at_home
@@ -95,6 +97,10 @@ class StratifiedBatches(NumberedBatches):
             self._order = epoch, StratifiedOrder(len(numbers), self._batch_size, self._block, seed, numbers.device)
         rows = numbers.index_select(0, places := self._order[1].places(number))
         x = self.rows.x.index_select(0, rows)
+        coming, self._last = 2 * number - self._last, number  # Ranks that keep in step take every so-manyth batch.
+        if (records := self._records) and rows.is_cpu and number < coming < len(self):
+            is_wanted = self._reads_ahead or records.is_cold
+            self._reads_ahead = is_wanted and records.ask_for(numbers[self._order[1].places(coming)].numpy())
         if self.rows.folded:
             folds = (
                 torch.from_numpy(self.rows.folds_at(places.numpy()))

@@ -17,6 +17,7 @@ from lightning_kan.data.io.cells import as_text
 # Only the one spelling of each number, so that 007 stays text and apart from 7.
 _WHOLE_NUMBER = r"^(0|-?[1-9]\d{0,18})$"
 _SORTED_FROM = 1 << 12  # So many are found sooner in their order, which spares the cache.
+_INT64, _FLOAT64 = pa.int64(), pa.float64()
 _BINARY_TYPES = (pa.types.is_binary, pa.types.is_large_binary, pa.types.is_fixed_size_binary)
 
 
@@ -73,6 +74,11 @@ class Ids:
         keys, codes = distinct(column)
         return self.find_keys(keys)[codes]
 
+    def row_of(self, number: int) -> int:
+        """Return a whole number's row if the ids are numbers, and otherwise -1."""
+        row = int(self.keys.searchsorted(number)) if self.are_numbers and abs(number) < 2**63 else len(self)
+        return row if row < len(self) and self.keys[row] == number else -1
+
     def find_keys(self, keys: Keys) -> np.ndarray:
         rows = self.rows_of(keys)
         if not isinstance(keys, np.ndarray) and len(lacking := np.flatnonzero(rows < 0)):
@@ -115,8 +121,9 @@ class Ids:
 
     def take(self, rows: np.ndarray | slice) -> pa.Array:
         if self.are_numbers:
-            return pa.array(self.keys[rows])
-        return (self.keys[rows] if isinstance(rows, slice) else self.keys.take(rows)).cast(pa.string())
+            return as_arrow(self.keys[rows])
+        taken = pa.concat_arrays([self.keys[rows]]) if isinstance(rows, slice) else self.keys.take(rows)
+        return taken.cast(pa.string()) if taken.nbytes < 2**31 else taken
 
 
 class IdCollector:
@@ -132,6 +139,12 @@ class IdCollector:
 
     def ids(self) -> Ids:
         return Ids(_merged(self._held))
+
+
+def as_arrow(values: np.ndarray) -> pa.Array:
+    """Wrap int64 or float64 values, in half the time that `pa.array` takes over a few."""
+    kind = _INT64 if values.dtype.kind == "i" else _FLOAT64
+    return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(np.ascontiguousarray(values))])
 
 
 def as_id_column(given: Any) -> pa.Array:

@@ -19,7 +19,14 @@ from lightning_kan.data.encoding.remarks import Merges, report_lost_labels
 from lightning_kan.data.encoding.sparse import EncodedSparse
 from lightning_kan.data.encoding.targets import BinaryTarget, NumericTarget, Target, fit_targets, infer_task
 from lightning_kan.data.errors import DataError, Refusals
-from lightning_kan.data.holdout import RowKeys, check_parts, cross_validation_parts, read_keys, with_held_rows
+from lightning_kan.data.holdout import (
+    RowKeys,
+    check_apart,
+    check_parts,
+    cross_validation_parts,
+    read_keys,
+    with_held_rows,
+)
 from lightning_kan.data.io import Source, names_files, open_labels, open_source
 from lightning_kan.data.io.arrays import open_memory_labels
 from lightning_kan.data.io.cells import as_text
@@ -143,6 +150,8 @@ class Input:
         parts = np.full(labels.rows, TRAIN, np.int8) if parts is None else parts
         y, keys = _encoded_labels(targets, labels, names), self.keys()
         if isinstance(share, tuple):
+            if len(targets) == 1 and isinstance(targets[0], BinaryTarget):  # Each fold's rarer class may differ.
+                self._choices = replace(choices, positive_label=targets[0].positive)
             parts = cross_validation_parts(y, targets, keys, *share, choices.seed)
         else:
             parts = with_held_rows(parts, TEST, y, targets, keys, share, choices.seed)
@@ -161,10 +170,19 @@ class Input:
         """Each row's group and time, where those are to be respected."""
         if self._keys is None:
             was_freed, names = self._table is None and self.is_encoded, self._named_keys()
-            self._keys = read_keys(self._open(), *names) if any(names) else RowKeys()
+            self._keys = (
+                read_keys(self._open(), *names, merge=self._choices.merge_spellings) if any(names) else RowKeys()
+            )
             if was_freed:
                 self._source = self._table = None
         return self._keys
+
+    def check_apart_from(self, other: "Input") -> None:
+        """Raises DataError if another table's rows are not held out by this one's groups and times."""
+        if any(names := self._named_keys()):
+            table, parts = self._open(), self.marks()[1]
+            rows = np.arange(table.rows) if parts is None else np.flatnonzero(parts == TRAIN)
+            check_apart(table, rows, other._open(), *names, merge=self._choices.merge_spellings)
 
     def _named_keys(self) -> tuple[str | None, str | None]:
         if self._key_columns is None:
@@ -223,6 +241,11 @@ class Input:
         self._identity = self._identity or identify(self._sample(self.features()), self._y.numpy(), parts)
         record = SplitRecord(column, choices.val_fraction, choices.seed, *self._identity, *self._named_keys())
         same = known is not None and known.is_of_the_same_table_as(record)
+        if known and same and (known.group_column, known.time_column) != self._named_keys():
+            raise DataError(
+                "the model has trained on this table with another group_column or time_column, so the new validation "
+                "rows would not be unseen; fit a new model"
+            )
         # Whether rows are held out at all follows from whether there is a validation table now.
         return known if known and same and bool(known.val_fraction) == bool(record.val_fraction) else record
 

@@ -16,6 +16,7 @@ from lightning_kan.data.io import open_source
 from lightning_kan.data.io.table import CsvOptions, Hints, Table, names_among
 from lightning_kan.data.io.values import read_values
 from lightning_kan.data.matrices.opening import open_array
+from lightning_kan.data.matrices.shared import SharedSource
 from lightning_kan.data.matrices.sparse import SparseSource
 from lightning_kan.data.splits import TRAIN, VAL, read_parts
 
@@ -94,7 +95,7 @@ class Interactions:
     def __init__(self, data: InteractionsDataModule) -> None:
         self._data = data
         matrix = None if isinstance(data.path, np.ndarray | list) else open_array(data.path)
-        self._matrix = matrix if isinstance(matrix, SparseSource) else None
+        self._matrix = matrix if isinstance(matrix, SparseSource | SharedSource) else None
         if self._matrix is None:
             self._source = open_source(data.path, data.csv, Hints(names_among(data._columns.values())))
         elif data._columns["split_column"] is not None:

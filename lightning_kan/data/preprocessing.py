@@ -2,6 +2,7 @@
 
 import json
 import logging
+import warnings
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
@@ -221,8 +222,10 @@ class Preprocessing:
 
     def adopt(self, x: Tensor) -> Tensor:
         """Re-encodes x (n, width) if it is in the standard encoding, as from a data module with no model attached."""
-        is_own = x.dtype == torch.float64 if self.encoding == "native" else x.shape[1] == self.width
-        if self.standard is None or is_own or x.shape[1] != self._standard_width:
+        if self.standard is None or x.shape[1] != self._standard_width:
+            return x
+        may_be_either = self.encoding == "native" and x.dtype != torch.float64
+        if x.shape[1] == self.width and not (may_be_either and _look_standardised(x, self.standard)):
             return x
         rows, ends = x.detach().cpu().float().numpy(), np.cumsum([len(feature.names) for feature in self.standard])
         cells = [
@@ -410,3 +413,19 @@ def _dump(encoders: Sequence[Feature | Target]) -> list[dict[str, Any]]:
 
 def _load(states: list[dict[str, Any]]) -> list[Any]:
     return [_ENCODERS[state["type"]](**state["fields"]) for state in states]
+
+
+def _look_standardised(x: Tensor, features: Sequence[Numeric | OneHot]) -> bool:
+    """Tell standardised rows from raw ones of the same width, by which are likelier under Cauchy's law, and say so."""
+    moments = [(each.mean, each.scale) for each in features if isinstance(each, Numeric) and not each.gaps]
+    if len(moments) < len(features):
+        return True
+    mean, scale = (torch.from_numpy(np.concatenate(each)) for each in zip(*moments, strict=True))
+    rows, scale = x.detach().cpu().double(), torch.where(scale > 0, scale, 1)
+    found = bool((rows.square().log1p() - ((rows - mean) / scale).square().log1p() - scale.log()).nansum() <= 0)
+    warnings.warn(
+        f"these {x.dtype} rows look {'standardised' if found else 'raw'}, and are taken so. To leave no doubt, give "
+        "trees the table itself, or the float64 rows of `preprocessing.transform`",
+        stacklevel=2,
+    )
+    return found

@@ -51,6 +51,7 @@ class Cohort:
     stratum_names: list[str]
     stratum_columns: list[str]
     entry: np.ndarray | None
+    entry_columns: list[str]
 
 
 class SurvivalDataModule(LightningDataModule):
@@ -134,11 +135,16 @@ class SurvivalDataModule(LightningDataModule):
         self._id_column, self._ignored = id_column, ignore_columns
 
     @internal
-    def read_cohort(self, *, hold_out: bool = False, fitting: bool = True) -> Cohort:
-        """Read all but the features. With `hold_out` there will be validation rows. Raises DataError for a mistake."""
+    def read_cohort(
+        self, *, hold_out: bool = False, only: list[str] | None = None, known: Levels | None = None
+    ) -> Cohort:
+        """Read all but the features. With `hold_out` there will be validation rows. Raises DataError for a mistake.
+
+        After a fit, give its features' names as `only`, and its levels as `known`.
+        """
         if self._special["target"] is None:
             raise DataError("no target is given; name the columns of the time and the event, as in '[time,event]'")
-        features, table, chosen = self._open_with(self._special, levels={})
+        features, table, chosen = self._open_with(self._special, only, known or {})
         if len(chosen["target"]) != 2:
             raise DataError(f"target gives {quoted(chosen['target'])}; name two columns, the time and then the event")
         time, event = _numbers(table, chosen["target"][0]), _events(table, chosen["target"][1])
@@ -149,13 +155,13 @@ class SurvivalDataModule(LightningDataModule):
         if not (parts == VAL).any():
             usual = _USUAL_VAL_FRACTION if hold_out else 0.0
             _mark_validation(parts, event, usual if self.val_fraction is None else self.val_fraction, self.seed)
-        if fitting and not (event & (parts == TRAIN) & (weight > 0)).any():
+        if known is None and not (event & (parts == TRAIN) & (weight > 0)).any():
             raise DataError(
                 f"column {chosen['target'][1]!r} has no event among the rows to fit, so there is nothing to estimate; "
                 "mark events with 1 and censored rows with 0"
             )
         names = chosen.get("covariates", [])
-        levels = {name: levels_in(table, name) for name in names if is_text(table, name)}
+        levels = {name: (known or {}).get(name) or levels_in(table, name) for name in names if is_text(table, name)}
         covariates, names = _covariates(table, names, levels, gaps=self.impute is not None)
         covariates = covariates.reshape(len(names), len(time))
         levels |= features.levels if isinstance(features, TableSource) else {}
@@ -167,7 +173,20 @@ class SurvivalDataModule(LightningDataModule):
                 f"{time[late][0]:g}; correct it, or remove the row"
             )
         strata = _strata(table, columns, len(time))
-        return Cohort(features, time, event, weight, parts, covariates, names, levels, *strata, columns, entry)
+        return Cohort(
+            features,
+            time,
+            event,
+            weight,
+            parts,
+            covariates,
+            names,
+            levels,
+            *strata,
+            columns,
+            entry,
+            chosen.get("entry", []),
+        )
 
     @internal
     def read_strata(self, columns: list[str], only: list[str] | None, levels: Levels) -> tuple[np.ndarray, list[str]]:
@@ -189,14 +208,16 @@ class SurvivalDataModule(LightningDataModule):
 
     @internal
     def open_features(
-        self, only: list[str] | None, covariates: list[str], levels: Levels, *, gaps: bool
+        self, only: list[str] | None, covariates: list[str], levels: Levels, *, gaps: bool, aside: Sequence[str] = ()
     ) -> tuple[MatrixSource, np.ndarray]:
         """Open the features for prediction, and read the named covariates (k, n), from `labels` or else from `path`."""
         # Without names, the features are found by position, once the other columns are out of the way.
         special: dict[str, Any] = self._special if only is None and self.labels is None else {}
         owners = {coded: name for name, known in levels.items() for coded in names_of(name, known)}
         wanted = [*dict.fromkeys(owners.get(name, name) for name in covariates)]
-        features, table, chosen = self._open_with(special | {"covariates": wanted or None}, only, levels)
+        features, table, chosen = self._open_with(
+            special | {"covariates": wanted or None} | ({"strata": [*aside]} if aside else {}), only, levels
+        )
         if not wanted:
             return features, np.empty((0, features.shape[0]))
         own = replace(table, names=wanted, read=lambda k: table.column(chosen["covariates"][k]))

@@ -176,6 +176,10 @@ class TableDataModule(LightningDataModule, SharedData):
     def preprocessing(self) -> Preprocessing:
         """The fitted preprocessing. Reading it fits one on the training rows, unless one was set."""
         if self._preprocessing is None:
+            has_keys = (self._choices.group_column, self._choices.time_column) != (None, None)
+            for held in (self.val_path, self.test_path) if has_keys else ():
+                if held is not None:
+                    self._input().check_apart_from(Input(held, None, self._choices, None))
             self._preprocessing, self._was_given_preprocessing = self._input().fit(self._encoding), False
         return self._preprocessing
 

@@ -10,6 +10,7 @@ from sklearn.exceptions import NotFittedError
 from lightning_kan import solvers
 from lightning_kan.data import InteractionsDataModule
 from lightning_kan.estimators.base import Estimator
+from lightning_kan.solvers.recommenders.ranking import Barred
 
 if TYPE_CHECKING:
     from lightning_kan.solvers.recommenders.catalogue import Catalogue
@@ -54,8 +55,6 @@ class _Recommender(Estimator):
             recalculate_user: Whether to take the users' factors from `user_items`, so that they may be new.
             items: The only items to rank.
         """
-        from lightning_kan.solvers.recommenders.catalogue import Barred
-
         users, given = _as_ids(userid, "userid"), None
         if user_items is not None or recalculate_user:
             given = self._lines("item", user_items, len(users), "user_items")
@@ -168,8 +167,6 @@ class _Recommender(Estimator):
         *,
         cosine: bool,
     ) -> Ranked:
-        from lightning_kan.solvers.recommenders.catalogue import Barred
-
         known = self._catalogue(side)
         if count < 1:
             raise ValueError(f"N must be at least 1; got {count!r}")

@@ -9,6 +9,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from lightning_kan import models, solvers
 from lightning_kan.callbacks import BackgroundAUPR, BackgroundRMSE
+from lightning_kan.data.batching import USUAL_SIZE
 from lightning_kan.estimators.supervised import Classifier, Regressor, TableEstimator
 from lightning_kan.runs.refit import Refit
 
@@ -18,7 +19,7 @@ _FEWEST_VALIDATION_ROWS = 3
 class _KAN(TableEstimator):
     refit: bool
     val_fraction: float
-    batch_size: int
+    batch_size: int | None
     group_column: str | int | None
     time_column: str | int | None
 
@@ -26,7 +27,8 @@ class _KAN(TableEstimator):
         raise NotImplementedError
 
     def _fit(self, X: Any, seed: int, **table: Any) -> Any:
-        table |= {name: getattr(self, name) for name in ("val_fraction", "batch_size", "group_column", "time_column")}
+        table |= {name: getattr(self, name) for name in ("val_fraction", "group_column", "time_column")}
+        table |= {} if self.batch_size is None else {"batch_size": self.batch_size, "max_batch_size": USUAL_SIZE}
         data, y = self._data(X, seed, **table), table["target"]
         is_tiny = len(y) * self.val_fraction < _FEWEST_VALIDATION_ROWS
         if is_tiny or (self._task == "classification" and y.ndim == 1 and np.bincount(y)[1:].max() < 2):
@@ -51,7 +53,7 @@ class KANClassifier(Classifier, _KAN):
         val_fraction: The share of the rows to hold out. A table that would have under three holds none out.
         group_column, time_column: Columns of X by which to hold them out, as for `TableDataModule`.
         refit: Whether to fit again on all rows, for as many steps as were best.
-        batch_size: The rows of a step.
+        batch_size: The rows of a step. By default 512, or more for a large table on a GPU.
         max_steps: The most steps of each worker. By default they follow the data.
         devices, accelerator: As for a Trainer. Several devices train through `kan_ps`.
         random_state: Seeds the split and the training.
@@ -85,7 +87,7 @@ class KANClassifier(Classifier, _KAN):
         group_column: str | int | None = None,
         time_column: str | int | None = None,
         refit: bool = False,
-        batch_size: int = 512,
+        batch_size: int | None = None,
         max_steps: int | None = None,
         devices: int | list[int] | str = 1,
         accelerator: str = "auto",
@@ -141,7 +143,7 @@ class KANRegressor(Regressor, _KAN):
         group_column: str | int | None = None,
         time_column: str | int | None = None,
         refit: bool = False,
-        batch_size: int = 512,
+        batch_size: int | None = None,
         max_steps: int | None = None,
         devices: int | list[int] | str = 1,
         accelerator: str = "auto",

@@ -8,7 +8,6 @@ neither with `load_from_checkpoint` nor in place of an earlier file at one strok
 import functools
 import mmap
 import os
-import sys
 import uuid
 import zipfile
 import zlib
@@ -22,11 +21,9 @@ from torch import Tensor
 from lightning_kan._core.checkpoint import save_into
 from lightning_kan._core.files import AnyPath, replacing
 from lightning_kan.matrix.communicator import Communicator
-from lightning_kan.matrix.parts import Part, as_bytes, write_at
+from lightning_kan.matrix.parts import PRIVATE, Part, as_bytes, write_at
 
 _TAG_BYTES = 16
-# Without this flag Linux refuses a mapping that is larger than its memory. Python names it only from 3.13.
-_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 _POLYNOMIAL, _ONE = 0xEDB88320, 1 << 31  # CRC-32's, in which the highest bit is the lowest power.
 
 
@@ -47,7 +44,7 @@ def begin_joint_checkpoint(
         name, offsets = communicator.gather_objects(layout)[0] or ("", {})
         sums = communicator.gather_objects(_fill(name, offsets, parts, communicator))
         with communicator.together():
-            whole = {}
+            whole = {key: part.segments[0][:0].cpu() for key, part in parts.items()}
             if checkpoint is not None:
                 with open(name, "r+b") as filled:
                     _enter_checksums(filled, {offsets[key]: [p for own in sums for p in own[key]] for key in parts})
@@ -76,7 +73,7 @@ def _save_with_holes(
     tags, state = {uuid.uuid4().bytes: name for name in parts}, checkpoint["state_dict"].copy()
     for tag, name in tags.items():
         # Pages that are only read stay the system's one page of zeros, so this stand-in takes no memory.
-        zeros = mmap.mmap(-1, rows[name] * parts[name].row_bytes, mmap.MAP_PRIVATE | _NO_RESERVE)
+        zeros = mmap.mmap(-1, rows[name] * parts[name].row_bytes, PRIVATE)
         zeros[:_TAG_BYTES], like = tag, parts[name].segments[0]
         state[name] = torch.frombuffer(zeros, dtype=like.dtype).view(rows[name], *like.shape[1:])
     save_into(checkpoint | {"state_dict": state}, skipping := _Skipping(file, tags))

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, NamedTuple
 
@@ -12,6 +13,8 @@ from lightning_kan._core.partition import steps
 from lightning_kan.matrix.communicator import Communicator
 from lightning_kan.matrix.spill import reserved_file
 
+PRIVATE = mmap.MAP_PRIVATE | (0x4000 if sys.platform == "linux" else 0) if os.name == "posix" else 0
+"""With MAP_NORESERVE, which Python names only from 3.13. Linux would refuse a mapping larger than its memory."""
 _LARGE_BYTES, _PIECE_BYTES = 4 << 20, 2 << 20
 
 
@@ -47,7 +50,7 @@ class Part(NamedTuple):
 
     def mapped(self, file: IO[bytes], offset: int, rows: int) -> Tensor:
         """Return the whole, which lies in a file. It takes no memory until it is read, and changes are not stored."""
-        like, memory = self.segments[0], mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        like, memory = self.segments[0], mmap.mmap(file.fileno(), 0, PRIVATE)
         values = torch.frombuffer(memory, dtype=like.dtype, count=rows * like.shape[1:].numel(), offset=offset)
         return values.view(rows, *like.shape[1:])
 

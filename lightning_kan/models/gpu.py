@@ -12,6 +12,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from lightning_kan._core.streams import uploaded
+from lightning_kan._lightning import tracking
 from lightning_kan._lightning.patches import before_transfers
 from lightning_kan._lightning.trainer import datamodule, steps_between_logs
 from lightning_kan.kan import GraphedStep
@@ -61,9 +62,7 @@ class LateLoss:
             step, epoch, value, arrived = self._under_way.popleft()
             arrived.synchronize()
             self._trainer.progress_bar_metrics["train/loss"] = loss = float(value)
-            for logger in self._trainer.loggers:
-                logger.log_metrics({"train/loss": loss, "epoch": epoch}, step=step)
-                logger.save()
+            tracking.record_scores(self._trainer, {"train/loss": loss, "epoch": epoch}, step, save=True)
 
 
 class GraphedLoss:

@@ -121,3 +121,17 @@ def test_a_large_validation_set_ranks_on_a_sample_and_scores_the_best_on_all(tmp
     assert stored.score == best.best_model_score == pytest.approx(average_precision_score(y, model.predict_proba(x)))
     assert stored.sample_score == max(each.metrics["val/aupr"] for each in scoring.results) != stored.score
     assert (model.predict_proba(x) >= model.threshold(recall=1))[y == 1].all()
+
+
+def test_a_callback_that_follows_validations_batches_is_not_given_an_end_without_them():
+    class Gathering(L.Callback):
+        def on_validation_start(self, *_):
+            self.batches = []
+
+        def on_validation_end(self, *_):
+            self.batches.clear()
+
+    toys.trainer(max_epochs=2, callbacks=[scoring := BackgroundAUPR(), Gathering()]).fit(
+        toys.Logistic(), toys.loader(), toys.loader(seed=1)
+    )
+    assert scoring.results

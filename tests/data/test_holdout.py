@@ -97,3 +97,32 @@ def test_no_label_of_the_same_customer_or_of_a_later_row_reaches_a_rows_statisti
             found.append([derive(copies)[0], fused.outputs(model.network, copies)])
     torch.testing.assert_close(found[1], found[0])
     assert not any(map(torch.allclose, found[2], found[0]))
+
+
+@pytest.mark.parametrize("option", ["val_path", "test_path"])
+def test_a_table_of_held_out_rows_must_be_apart_too(frame, option):
+    with pytest.raises(DataError, match="groups with the training rows"):
+        TableDataModule(frame[:2000], "y", group_column="customer", **{option: frame[2000:]}).encoded_train_rows()
+    with pytest.raises(DataError, match="is earlier than a training row"):
+        TableDataModule(frame[:2000], "y", time_column="when", **{option: frame[2000:]}).encoded_train_rows()
+    late = frame.when >= "2024-10-01"
+    assert TableDataModule(frame[~late], "y", time_column="when", **{option: frame[late]}).preprocessing.width
+
+
+def test_a_trained_table_cannot_be_split_anew_by_group(frame):
+    grouped = TableDataModule(frame, "y", group_column="customer")
+    grouped.preprocessing = TableDataModule(frame, "y").preprocessing
+    with pytest.raises(DataError, match="another group_column"):
+        grouped.encoded_train_rows()
+
+
+def test_groups_that_differ_in_case_are_apart_on_request(frame):
+    frame = frame.assign(customer=["aB3", "Ab3"] * (N // 2), part=["train", "val"] * (N // 2))
+    assert len(parts(TableDataModule(frame, "y", "part", group_column="customer", merge_spellings=False))[1]) == N // 2
+
+
+def test_every_fold_has_the_same_positive_class(frame):
+    pets = np.where(np.arange(N) < 0.45 * N, "cat", "dog")
+    pets[::10] = np.where(pets[::10] == "cat", "dog", "cat")
+    table = TableDataModule(frame.assign(y=pets, when=np.arange(N))[["when", "a", "y"]], "y", time_column="when")
+    assert {table.with_test_fold(number, 9).preprocessing.targets[0].positive for number in (0, 8)} == {"cat"}

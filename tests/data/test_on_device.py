@@ -1,5 +1,6 @@
 """The batches that a GPU makes for itself. The code is plain torch, so here the device is the CPU."""
 
+import itertools
 import logging
 
 import numpy as np
@@ -10,6 +11,7 @@ from lightning.pytorch import Callback
 
 from lightning_kan import KANClassifier, TableDataModule, solvers
 from lightning_kan.data import convert, on_device
+from lightning_kan.data.batches import StratifiedBatches
 from lightning_kan.data.batching import size_for
 from lightning_kan.data.shards.decoding import Decoder
 from lightning_kan.data.shards.order import StratifiedOrder, block_for
@@ -132,3 +134,13 @@ def test_only_the_default_batch_size_grows(options, size):
     table = TableDataModule(*toys.rows(320_000), device_batches=True, **options)
     toys.trainer(max_steps=1, limit_val_batches=0, callbacks=[seen := Seen()]).fit(toys.Logistic(), table)
     assert len(seen.batches[0][0]) == size
+
+
+def test_while_the_disk_is_read_the_next_batch_is_asked_for_ahead(tmp_path, monkeypatch):
+    convert(np.random.default_rng(0).normal(size=(500, 3)), tmp_path / "shards")
+    rows, asked = TableDataModule(tmp_path / "shards", target=np.arange(500) % 2).encoded_train_rows(), []
+    monkeypatch.setattr(rows.x.records, "ask_for", lambda some: asked.append(some.tolist()) or True)
+    monkeypatch.setattr("lightning_kan.data.io.shards._blocks_read", itertools.count().__next__)
+    batches = StratifiedBatches(rows, 64, 0)
+    assert len(batches[0, 0][0]) == len(batches[0, 1][0]) == 64
+    assert asked[0] == asked[1] != asked[2]

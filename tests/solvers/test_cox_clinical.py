@@ -132,3 +132,20 @@ def test_the_estimator_takes_its_strata_from_the_frame():
 def test_a_row_that_enters_after_its_time_is_named():
     with pytest.raises(DataError, match="data row 1 enters at"):
         SurvivalDataModule(TABLE.assign(start=TABLE.time), OUTCOME, entry="start").read_cohort()
+
+
+def test_an_array_with_strata_and_entry_is_scored_as_it_was_given():
+    x, outcome = CODED[["age", "stage_II", "start"]].assign(site=CODED.site.map(ord)), (CODED.time, CODED.event)
+    named = fit(exact(), SurvivalDataModule(x, outcome, strata="site", entry="start"))
+    model = fit(exact(), data := SurvivalDataModule(x.to_numpy(), outcome, strata=3, entry=2))
+    for given in data, x.to_numpy(), x.to_numpy()[:, :2]:
+        np.testing.assert_allclose(model.predict(given), named.predict(x))
+    np.testing.assert_allclose(model.survival(x.to_numpy())[1], named.survival(x)[1])
+    assert model.concordance(data) == pytest.approx(named.concordance(x, outcome))
+
+
+def test_a_few_test_rows_are_read_by_the_fitted_levels():
+    model = fit(exact(), SurvivalDataModule(TABLE[["age", "stage", *OUTCOME]], OUTCOME))
+    few = TABLE[TABLE.event].drop_duplicates("stage")
+    expected = concordance_index_censored(few.event, few.time, model.predict(few).numpy())[0]
+    assert model.concordance(few, OUTCOME) == pytest.approx(expected)

@@ -18,7 +18,7 @@ from lightning_kan.data import DataError, InteractionsDataModule
 from lightning_kan.data.ids import Ids
 from lightning_kan.data.interactions_module import Interactions
 from lightning_kan.data.splits import TRAIN
-from lightning_kan.matrix import parts
+from lightning_kan.matrix import DistMatrix, parts
 from lightning_kan.solvers import ALS, BPR
 from lightning_kan.solvers.recommenders.dealing import Pairs
 from tests.ranks import on_ranks
@@ -70,7 +70,8 @@ def test_each_row_is_read_once_and_ends_with_the_ranks_that_hold_its_user_and_it
 
     monkeypatch.setattr(Interactions, "_as_weights", counting)
     results = dealt(InteractionsDataModule(matrix if form == "sparse" else saved(PAIRS, form, tmp_path)), 3)
-    assert sum(read.values()) == len(PAIRS) > 2 * max(read.values())
+    assert sum(read.values()) == len(PAIRS)
+    assert len(read) == 1 if form == "memory" else max(read.values()) < len(PAIRS) / 2
     for rank, (ids, lists, *_) in enumerate(results):
         assert len(ids[0].own) < 45
         for own, whole in zip(lists, (matrix.toarray(), matrix.T.toarray()), strict=True):
@@ -102,6 +103,18 @@ def test_a_fault_is_named_by_its_row_in_the_whole_table(form, tmp_path):
         dealt(InteractionsDataModule(saved(table, form, tmp_path)), 3)
 
 
+@pytest.mark.parametrize("split", ["rows", "columns"])
+def test_a_dist_matrix_gives_the_factors_of_the_whole(split):
+    matrix = csr_array((WEIGHTS.astype("f4"), (USERS, ITEMS)))
+
+    def work(ranks):
+        part = [slice(7), slice(7, None)][ranks.rank]
+        given = DistMatrix(matrix[part] if split == "rows" else matrix[:, part], split, ranks)
+        return (driver := ALS(4).make_driver(given, communicator=ranks)).step().objective, driver.engine.rows
+
+    assert on_ranks(2, work)[0] == (pytest.approx(ALS(4).make_driver(matrix).step().objective, rel=1e-4), len(PAIRS))
+
+
 def test_a_file_with_no_rows_is_refused(tmp_path):
     with pytest.raises(DataError, match="has no rows"):
         dealt(InteractionsDataModule(saved(PAIRS[:0], "parquet", tmp_path)), 2)
@@ -110,6 +123,9 @@ def test_a_file_with_no_rows_is_refused(tmp_path):
 class AllIsLarge(Callback):
     def on_fit_start(self, *_):
         self.usual, parts._LARGE_BYTES = parts._LARGE_BYTES, 16
+
+    def on_train_end(self, trainer, module):
+        assert module.item_factors.shape[1] == 4
 
     def teardown(self, *_, **__):
         parts._LARGE_BYTES = self.usual

@@ -10,7 +10,8 @@ from lightning_kan import estimators
 from lightning_kan.data import DataError, InteractionsDataModule
 from lightning_kan.data.ids import IdCollector
 from lightning_kan.solvers import ALS, BPR
-from lightning_kan.solvers.recommenders.catalogue import Barred, Catalogue
+from lightning_kan.solvers.recommenders.catalogue import Catalogue
+from lightning_kan.solvers.recommenders.ranking import Barred
 from tests.solvers.cases import fit, interactions, stepped
 
 pytestmark = pytest.mark.timeout(120)

@@ -8,6 +8,7 @@ import pytest
 from lightning_kan import TableDataModule
 from lightning_kan.data import convert
 from lightning_kan.solvers import BoostedTrees
+from lightning_kan.solvers.trees.columns import for_columns_of_x
 from tests.solvers.cases import fit, stepped
 
 pytestmark = pytest.mark.timeout(120)
@@ -88,4 +89,15 @@ def test_rows_of_a_table_that_was_not_told_of_the_model_are_still_understood():
     numbers = TRAIN[["y", "big"]]
     solver = fit(BoostedTrees(num_iterations=5), TableDataModule(numbers, "y"))
     standardised = TableDataModule(numbers, "y", task="regression").preprocessing.transform(numbers)
-    np.testing.assert_allclose(solver(standardised), solver.predict(numbers))
+    with pytest.warns(UserWarning, match="look standardised"):
+        np.testing.assert_allclose(solver(standardised), solver.predict(numbers))
+    small = numbers.assign(big=numbers.big - 2**40)
+    solver = fit(BoostedTrees(num_iterations=5), TableDataModule(small, "y"))
+    with pytest.warns(UserWarning, match="look raw"):
+        np.testing.assert_allclose(solver(solver.preprocessing.transform(small).float()), solver.predict(small))
+
+
+def test_a_released_checkpoints_constraints_keep_their_places_in_x():
+    fitted = TableDataModule(TRAIN, "y", task="regression").preprocessing
+    given = {"interaction_constraints": [[0, 1, 2], [fitted.width - 1]]}
+    assert for_columns_of_x(given, fitted) == given

@@ -206,7 +206,8 @@ class Records:
     reads the bytes that were checked, whatever becomes of the remote ones.
     """
 
-    _is_cold = False
+    is_cold = False
+    """Whether the last rows came from the disk."""
 
     def __init__(self, folder: AnyPath, manifest: Manifest, name: str | None = None) -> None:
         """`name` is that of the only file, where that is not a shard's own."""
@@ -248,11 +249,16 @@ class Records:
         The system would wait for each in turn, and read its neighbours too.
         """
         before = _blocks_read()
-        if self._is_cold and len(rows) and rows.min() >= 0 and rows.max() < self.rows:
-            breaks = np.flatnonzero(abs(np.diff(rows) - _NEAR_ROWS / 2) > _NEAR_ROWS / 2)
-            self.read_ahead(rows[np.append(0, breaks + 1)], rows[np.append(breaks, -1)])
+        if self.is_cold and len(rows) and rows.min() >= 0 and rows.max() < self.rows:
+            self.ask_for(rows)
         yield
-        self._is_cold = _blocks_read() > before
+        self.is_cold = _blocks_read() > before
+
+    def ask_for(self, rows: np.ndarray) -> bool:
+        """Has the system start on these scattered runs of rows. Returns whether any has to come from the disk."""
+        before, breaks = _blocks_read(), np.flatnonzero(abs(np.diff(rows) - _NEAR_ROWS / 2) > _NEAR_ROWS / 2)
+        self.read_ahead(rows[np.append(0, breaks + 1)], rows[np.append(breaks, -1)])
+        return _blocks_read() > before
 
     def read_ahead(self, firsts: np.ndarray, lasts: np.ndarray) -> None:
         """Asks the system to start reading these runs of rows from the disk, and returns at once."""

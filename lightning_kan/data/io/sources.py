@@ -95,6 +95,8 @@ class Source:
             return self.read_part(rows, None) if rows.stop > rows.start else iter(())
         if self.read_share is not None:
             return iter(self.read_share(rank, ranks))
+        if not (self.files or self.converted):  # A query, or a shuffled frame, may have another order on each rank.
+            return iter(()) if rank else self.chunks()
         if self.read_runs is None:
             return islice(self.chunks(), rank, None, ranks)
         own = chain.from_iterable(islice(self.read_runs(), rank, None, ranks))

@@ -288,11 +288,10 @@ class StoredColumns:
         return np.split(counts, starts[1:-1])
 
     def _completed(self, feature: Numeric, column: Column) -> Numeric:
-        """Adds what a sample has missed. A value that never varied in it is scaled as if one of its rows had."""
+        """Adds what a sample has missed. A value that never varied in it is scaled by how far any row strays."""
         if self._rows is self._all_rows:
             return feature
-        rare = 2 / math.sqrt(len(self._rows))
-        scales = [scale or rare * radius for scale, radius in zip(feature.scale, column.radius, strict=True)]
+        scales = [scale or radius for scale, radius in zip(feature.scale, column.radius, strict=True)]
         return replace(feature, scale=scales, gaps=column.gaps)
 
     def is_text(self, name: str) -> bool:

@@ -84,7 +84,9 @@ class CoxEngine(Engine):
             "alleles": pack_json(source.alleles()),
             "fills_gaps": torch.tensor(is_small or imputes),
             "levels": pack_json(cohort.levels),
-            "strata": pack_json({"columns": cohort.stratum_columns, "names": cohort.stratum_names}),
+            "strata": pack_json(
+                {"columns": cohort.stratum_columns, "names": cohort.stratum_names, "entry": cohort.entry_columns}
+            ),
         }
         self.rows, self.signature = len(fitted), self._signature()
 

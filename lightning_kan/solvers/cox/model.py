@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -170,7 +171,9 @@ class CoxLasso(Solver):
 
         if not isinstance(data, SurvivalDataModule):
             data, part = SurvivalDataModule(data, part), None
-        cohort = data.read_cohort(hold_out=part == "val" and self.hparams["regularization"] == "auto", fitting=False)
+        features, hold_out = unpack_json(self.fitted["feature_names"]), self.hparams["regularization"] == "auto"
+        only = features["columns"] if features["named"] else None
+        cohort = data.read_cohort(hold_out=hold_out and part == "val", only=only, known=self._stored_json("levels"))
         rows = cohort.parts == SPELLINGS[part] if part and cohort.parts.any() else np.ones(len(cohort.time), bool)
         if not rows.any():
             raise DataError(f"no row is marked as {part}; mark some, or leave the split out to score every row")
@@ -225,7 +228,11 @@ class CoxLasso(Solver):
         count = int(np.searchsorted(positions, len(names)))
         wanted = [stored["covariates"][position - len(names)] for position in positions[count:]]
         fills_gaps = bool(self.fitted["fills_gaps"]) or data.impute is not None
-        source, covariates = data.open_features(known, wanted, self._stored_json("levels"), gaps=fills_gaps)
+        opening = partial(data.open_features, known, wanted, self._stored_json("levels"), gaps=fills_gaps)
+        (source, covariates), strata = opening(), self._stored_json("strata")
+        aside = strata.get("columns", []) + strata.get("entry", [])
+        if known is None and aside and source.shape[1] == len(names) + len(aside):  # An array laid out as the fit's.
+            source, covariates = opening(aside=aside)
         columns = source.find_columns(known, len(names), positions[:count])
         assert columns is not None
         swapped = _swapped(unpack_json(self.fitted["alleles"]), source, positions[:count], columns)

@@ -19,7 +19,7 @@ from lightning_kan._core.partition import even_part, steps
 from lightning_kan._core.protocols import internal
 from lightning_kan.data import DataError, InteractionsDataModule
 from lightning_kan.data.errors import quoted
-from lightning_kan.data.ids import Ids, as_id_column, distinct, trimmed
+from lightning_kan.data.ids import Ids, as_arrow, as_id_column, distinct, trimmed
 from lightning_kan.data.interactions_module import Interactions
 from lightning_kan.data.splits import SPELLINGS
 from lightning_kan.matrix import Communicator
@@ -28,9 +28,10 @@ from lightning_kan.solvers import checks
 from lightning_kan.solvers.module import Solver
 from lightning_kan.solvers.recommenders import ranking
 from lightning_kan.solvers.recommenders.on_devices import searches_on
+from lightning_kan.solvers.recommenders.ranking import Barred
 
 if TYPE_CHECKING:
-    from lightning_kan.solvers.recommenders.catalogue import Barred, Catalogue
+    from lightning_kan.solvers.recommenders.catalogue import Catalogue
     from lightning_kan.solvers.recommenders.lists import Lists
 
 log = logging.getLogger(__name__)
@@ -131,7 +132,8 @@ class Recommender(Solver):
         chosen = np.arange(len(ids)) if users is None else _known(ids, users, "user")
         if not 0 <= share[0] < share[1]:
             raise ValueError(f"share is {share}; give a rank and the number of ranks, such as (0, 2)")
-        chosen, limits = chosen[even_part(len(chosen), *share[::-1])], _limits(items.ids, exclude, candidates, "item")
+        chosen = chosen if share[1] == 1 else chosen[even_part(len(chosen), *share[::-1])]
+        limits = _limits(items.ids, exclude, candidates, "item")
         searches = [partial(items.best, **limits)] if devices is None else searches_on(devices, items.factors, **limits)
 
         def serve(turn: tuple[slice, Any]) -> pa.Table:
@@ -260,17 +262,12 @@ class Recommender(Solver):
         spans = self.fitted["seen_spans"].numpy()[rows := self._ids("user").find(users)]
         return np.where(spans[:, 1] > spans[:, 0], rows, -1)
 
-    def _barred(self, users: np.ndarray, *, is_on: bool = True) -> "Barred":
+    def _barred(self, users: np.ndarray, *, is_on: bool = True) -> Barred:
         """Return the items that the fit saw for each user. A user of -1 has none."""
-        from lightning_kan.solvers.recommenders.catalogue import Barred
-
-        spans = self.fitted["seen_spans"].numpy()[users]
-        spans[(users < 0) | (not is_on)] = 0
+        spans = self.fitted["seen_spans"].numpy().take(users, 0) * (users[:, None] >= (0 if is_on else np.inf))
         return Barred(spans, self.fitted["seen_items"].numpy())
 
     def _similar(self, side: str, given: Any, k: int, exclude: Any, candidates: Any) -> pa.Table:
-        from lightning_kan.solvers.recommenders.catalogue import Barred
-
         checks.whole_numbers({"k": k}, "k")
         known = self.catalogue(side)
         rows, limits = _known(known.ids, given, side), _limits(known.ids, exclude, candidates, side)
@@ -306,6 +303,8 @@ class Recommender(Solver):
 
 def _known(ids: Ids, given: Any, what: str) -> np.ndarray:
     """Return the rows of those ids that are known. Raises DataError if none is."""
+    if type(given) is int and (row := ids.row_of(given)) >= 0:  # A service's usual call.
+        return np.array([row])
     if (column := as_id_column(given)).null_count:
         raise DataError(f"one of the {what}s is None; give ids")
     if (rows := ids.find(column)).min(initial=0) >= 0:
@@ -329,18 +328,16 @@ def _table(
     who, place = (best >= 0).nonzero()
     columns = (
         ids.take(rows[who]),
-        pa.array(place + 1),
+        as_arrow(place + 1),
         known.take(best[who, place]),
-        pa.array(scores[who, place].astype(float)),
+        as_arrow(scores[who, place].astype(float)),
     )
     return pa.Table.from_arrays(columns, (subject, "rank", answer, "score"))
 
 
-def _with_lists(barred: "Barred", lists: "Lists", width: int) -> "Barred":
+def _with_lists(barred: Barred, lists: "Lists", width: int) -> Barred:
     who, what = ranking.entries(*barred)
-    return type(barred)(
-        *_by_query(np.append(who, lists.entry_rows()), np.append(what, lists.columns), len(lists), width)
-    )
+    return Barred(*_by_query(np.append(who, lists.entry_rows()), np.append(what, lists.columns), len(lists), width))
 
 
 def _by_query(who: np.ndarray, what: np.ndarray, count: int, width: int) -> tuple[np.ndarray, np.ndarray]:

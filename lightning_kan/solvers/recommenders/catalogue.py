@@ -1,7 +1,6 @@
 """The fitted users or items, as they are served: their ids and factors, and a search for the best of them."""
 
 from functools import cached_property, partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,21 +10,28 @@ from lightning_kan._core.jit import compiled, vectorised
 from lightning_kan._core.partition import steps
 from lightning_kan.data.ids import Ids
 from lightning_kan.solvers import threads
+from lightning_kan.solvers.recommenders.ranking import Barred
 
 _ROWS_AT_A_TIME, _QUERIES_AT_A_TIME, _RUN = 4096, 256, 64
-
-
-class Barred(NamedTuple):
-    """What each query may not get: the sorted rows `rows[first:end]`, for its pair in `spans` (queries, 2)."""
-
-    spans: np.ndarray
-    rows: np.ndarray
+_MOST_SKETCHED_BYTES = 1 << 30
+_NONE = np.empty(0, np.int64)
 
 
 class Catalogue:
     def __init__(self, ids: Tensor, factors: Tensor) -> None:
         self.ids, self.factors = Ids.from_tensor(ids), factors
         self._array = factors.numpy()
+        self._is_worth_a_sketch = factors.dtype == torch.float32 and factors.nbytes <= _MOST_SKETCHED_BYTES
+
+    @cached_property
+    def _sketch(self) -> tuple[np.ndarray, np.ndarray]:
+        """The rows rounded to bytes, in runs (runs, width, `_RUN`), and each row's unit (runs, `_RUN`)."""
+        count, width = self.factors.shape
+        codes, units = torch.zeros(count + -count % _RUN, width, dtype=torch.int8), torch.zeros(count + -count % _RUN)
+        for part in steps(count, _ROWS_AT_A_TIME):
+            units[part] = self.factors[part].abs().amax(1).clamp_(1e-30) / 127
+            codes[part] = (self.factors[part] / units[part, None]).round_()
+        return codes.view(-1, _RUN, width).mT.contiguous().numpy(), units.view(-1, _RUN).numpy()
 
     @cached_property
     def gram(self) -> Tensor:
@@ -58,39 +64,80 @@ class Catalogue:
 
         The sorted `excluded` rows are for no query. With `among`, only those distinct rows are scored.
         """
-        count = len(self._array) if among is None else len(among)
-        rows, scores = np.full(shape := (len(queries), min(k, count)), -1), np.full(shape, -np.inf, np.float32)
         if cosine:
             queries = queries / np.linalg.norm(queries, axis=1, keepdims=True).clip(1e-30)
-        excluded, is_alone = np.empty(0, np.int64) if excluded is None else excluded, len(queries) == 1
-        for part in steps(count, _ROWS_AT_A_TIME * (64 if is_alone else 1)):
-            block = self.vectors(chosen := part if among is None else among[part])
+        excluded = _NONE if excluded is None else excluded
+        if len(queries) == 1 and among is None and not cosine and self._is_worth_a_sketch:
+            found: tuple[np.ndarray, np.ndarray]
+            found = _best_for_one(self._array, *self._sketch, queries[0], k, *barred, excluded)
+            return found
+        count = len(self._array) if among is None else len(among)
+        rows, scores = np.full(shape := (len(queries), min(k, count)), -1), np.full(shape, -np.inf, np.float32)
+        for part in steps(count, _ROWS_AT_A_TIME):
+            block = torch.from_numpy(self.vectors(chosen := part if among is None else among[part]))
             numbers = np.arange(part.start, part.stop) if among is None else among[part]
             for some in steps(len(queries), _QUERIES_AT_A_TIME):
-                if is_alone:  # A library's product costs more to call than this takes.
-                    found = _products(block, queries[0])
-                else:
-                    found = torch.mm(torch.from_numpy(queries[some]), torch.from_numpy(block).T).numpy()
+                products = torch.mm(torch.from_numpy(queries[some]), block.T).numpy()
                 if cosine:
-                    found *= self._inverse_lengths[chosen]
-                given = found, numbers, barred.spans[some], barred.rows, excluded, rows[some], scores[some]
-                threads.spread(2 * found.size * (not is_alone), partial(_keep_best, *given))
+                    products *= self._inverse_lengths[chosen]
+                given = products, numbers, barred.spans[some], barred.rows, excluded, rows[some], scores[some]
+                threads.spread(2 * products.size, partial(_keep_best, *given))
         order = np.lexsort((rows, -scores))
         every = np.arange(len(rows))[:, None]
         return rows[every, order], scores[every, order]
 
 
+@compiled
+def _best_for_one(
+    table: np.ndarray,
+    codes: np.ndarray,
+    units: np.ndarray,
+    query: np.ndarray,
+    k: int,
+    spans: np.ndarray,
+    barred: np.ndarray,
+    excluded: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """One query waits on memory, so it reads the sketch, and scores only the rows that its rounding cannot rule out."""
+    rows, scores = np.full((1, min(k, len(table))), -1), np.full((1, min(k, len(table))), -np.inf, np.float32)
+    found, numbers, bounds = np.empty((1, _RUN), np.float32), np.empty(_RUN, np.int64), np.empty(_RUN, np.float32)
+    slack = np.float32(0.51 * np.abs(query).sum())
+    for run in range(len(codes)):
+        if _bound(codes, units, run, query, slack, scores[0, 0], bounds):
+            for j in range(_RUN):
+                numbers[j] = row = run * _RUN + j
+                is_open = row < len(table) and bounds[j] > scores[0, 0]
+                found[0, j] = _product(table, row, query) if is_open else -np.inf
+            _keep_best(found, numbers, spans, barred, excluded, rows, scores, 0, 1)
+    order = rows[0].argsort()
+    order = order[np.argsort(-scores[0][order], kind="mergesort")]
+    return rows[:, order], scores[:, order]
+
+
 @vectorised
-def _products(block: np.ndarray, query: np.ndarray) -> np.ndarray:
-    out, last = np.empty((1, len(block)), np.float32), len(block) - 1
-    for row in range(0, len(block), 4):
-        second, third, fourth = min(row + 1, last), min(row + 2, last), min(row + 3, last)
-        a = b = c = d = np.float32(0)
-        for j in range(len(query)):
-            a, b = a + block[row, j] * query[j], b + block[second, j] * query[j]
-            c, d = c + block[third, j] * query[j], d + block[fourth, j] * query[j]
-        out[0, row], out[0, second], out[0, third], out[0, fourth] = a, b, c, d
-    return out
+def _bound(
+    codes: np.ndarray, units: np.ndarray, run: int, query: np.ndarray, slack: float, worst: float, out: np.ndarray
+) -> int:
+    """Fill `out` with the most that each row of a run can score, and return how many may beat `worst`."""
+    for j in range(_RUN):
+        out[j] = slack
+    for place in range(len(query)):
+        weight = query[place]
+        for j in range(_RUN):
+            out[j] += np.float32(codes[run, place, j]) * weight
+    better = 0
+    for j in range(_RUN):
+        out[j] *= units[run, j]
+        better += out[j] > worst
+    return better
+
+
+@vectorised
+def _product(table: np.ndarray, row: int, query: np.ndarray) -> np.float32:
+    total = np.float32(0)
+    for j in range(len(query)):
+        total += table[row, j] * query[j]
+    return total
 
 
 @compiled

@@ -36,7 +36,10 @@ class Factors:
     def __init__(self, total: int, width: int, dtype: torch.dtype, communicator: Communicator) -> None:
         self.total, self._communicator = total, communicator
         self.numbers = range(communicator.rank, total, communicator.size)
-        self.own = torch.zeros(len(self.numbers), width, dtype=dtype, device=communicator.device)
+        shape, device = (len(self.numbers), width), communicator.device
+        # NumPy's zeros take no time or memory until they are written, so `share` wastes neither.
+        on_host = torch.from_numpy(np.zeros(shape, f"f{dtype.itemsize}")) if device.type == "cpu" else None
+        self.own = torch.zeros(shape, dtype=dtype, device=device) if on_host is None else on_host
         self.shared: Tensor | None = None
 
     def share(self) -> None:

@@ -1,5 +1,7 @@
 """Top-k retrieval of items, and the ranking metrics: recall, MAP and NDCG."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -8,6 +10,13 @@ from lightning_kan._core.partition import steps
 
 SCORES_AT_A_TIME = 1 << 21
 _ITEMS_AT_A_TIME = 1 << 14
+
+
+class Barred(NamedTuple):
+    """What each query may not get: the sorted rows `rows[first:end]`, for its pair in `spans` (queries, 2)."""
+
+    spans: np.ndarray
+    rows: np.ndarray
 
 
 def best_items(users: Tensor, items: Tensor, barred: tuple[Tensor, Tensor], k: int) -> tuple[Tensor, Tensor]:

@@ -38,8 +38,7 @@ def for_columns_of_x(parameters: dict[str, Any], fitted: Preprocessing) -> dict[
     if isinstance(groups := parameters.get("interaction_constraints"), list):
         if not all(isinstance(group, list) for group in groups):
             raise ValueError("interaction_constraints must hold lists of columns, as in [['a', 'b'], ['c']]")
-        option = "interaction_constraints"
-        found[option] = [[place for column in group for place in places_of(fitted, option, column)] for group in groups]
+        found["interaction_constraints"] = [[at for each in group for at in _places(each, fitted)] for group in groups]
     return found
 
 
@@ -47,3 +46,9 @@ def _by_feature(given: Any, fitted: Preprocessing) -> Any:
     """Of a list that has a value for each column of the standard encoding, keep each feature's first."""
     starts = np.cumsum([0, *(len(feature.names) for feature in fitted.standard or ())])
     return [given[start] for start in starts[:-1]] if isinstance(given, list) and len(given) == starts[-1] else given
+
+
+def _places(column: Any, fitted: Preprocessing) -> list[int]:
+    """A fit from format 1 has no native columns, and its positions count those of x."""
+    is_of_x = isinstance(column, int) and fitted.encoding != "native"
+    return [column] if is_of_x else places_of(fitted, "interaction_constraints", column)
