@@ -23,6 +23,7 @@ STORED = Path(__file__).with_name("stored")
 STEPS = 4
 _TABLE = "--data.path table.csv --data.batch_size 8 --data.id_column id --data.val_fraction 0.3"
 _KAN = "--model.hidden [3] --model.num_grids 3"
+_CLINICAL = "--data.target [price,label] --data.strata kind --data.impute mean --data.ignore_columns [id,day,other]"
 _SHARDS = "--id_column id --ignore_columns [kind,other,price]"
 
 
@@ -49,6 +50,11 @@ FITS = {
     "CoxLasso": "--model CoxLasso --model.path_length 12 --data.path survival.csv --data.target [time,event]",
     "ALS": "--model ALS --model.factors 2 --model.regularization 0.1 --data.path pairs.csv --data.val_fraction 0.2",
     "BPR": "--model BPR --model.factors 2 --model.storage float16 --data.path pairs.csv",
+    "by-group": f"{_KAN} --model.members 1 {_target('label')} --data.group_column count",
+    "raw-trees": f"--model BoostedTrees --model.num_leaves 3 --model.min_data_in_leaf 2 {_target('label')}",
+    "bandwidths": f"--model Falkon --model.centers 8 --model.sigma [1,2,3,4,5] {_target('price')}",
+    "strata": f"--model CoxLasso --model.path_length 12 --data.path table.csv {_CLINICAL}",
+    "text-ids": "--model ALS --model.factors 2 --model.regularization 0.1 --data.path pairs.csv",
 }
 
 
