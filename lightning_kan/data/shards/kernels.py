@@ -15,6 +15,7 @@ from numba.extending import intrinsic
 from lightning_kan._core.jit import compiled
 
 _ROWS_AHEAD, _BYTES_BETWEEN_PREFETCHES = 2, 1024
+_STRETCHES, _BYTES_AHEAD = 8, 256
 
 
 @intrinsic
@@ -46,6 +47,42 @@ def _copy_bytes(context: Any, target: Any, source: Any, count: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(types.int64, types.int64, types.int64), lower
+
+
+@intrinsic
+def _stream_line(context: Any, target: Any, source: Any) -> Any:
+    """Copies 64 bytes to an aligned address, past the cache, which would first read what is about to be replaced."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        to, start = (builder.inttoptr(each, ir.VectorType(ir.IntType(64), 8).as_pointer()) for each in arguments)
+        store = builder.store(builder.load(start, align=1), to, align=64)
+        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64), lower
+
+
+@intrinsic
+def _fence(context: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.fence("seq_cst")
+        return context.get_dummy_value()
+
+    return types.void(), lower
+
+
+@compiled
+def _stream_bytes(target: int, source: int, count: int) -> None:
+    """Several stretches at once keep more reads under way."""
+    head = min(count, -target % 64)
+    _copy_bytes(target, source, head)
+    stretch = (count - head) // (64 * _STRETCHES) * 64
+    for start in range(head, head + stretch, 64):
+        for k in range(_STRETCHES):
+            _prefetch(source + start + k * stretch + _BYTES_AHEAD)
+            _stream_line(target + start + k * stretch, source + start + k * stretch)
+    done = head + _STRETCHES * stretch
+    _copy_bytes(target + done, source + done, count - done)
 
 
 @compiled
@@ -139,5 +176,6 @@ def copy_words(addresses: np.ndarray, words: np.ndarray) -> None:
     size, first = 4 * words.shape[1], 0
     for end in range(1, len(addresses) + 1):
         if end == len(addresses) or addresses[end] != addresses[end - 1] + size:  # Neighbours are copied together.
-            _copy_bytes(np.int64(words.ctypes.data) + first * size, addresses[first], (end - first) * size)
+            _stream_bytes(np.int64(words.ctypes.data) + first * size, addresses[first], (end - first) * size)
             first = end
+    _fence()
