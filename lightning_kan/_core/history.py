@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, fields
+from itertools import filterfalse
 from typing import Any, Self
 
 import numpy as np
@@ -47,8 +48,8 @@ class Record:
     @property
     def best_step(self) -> int | None:
         """The first step, counted from 1, with the best validation score."""
-        scores = np.array(self.scores)
-        return None if np.isnan(scores).all() else int(np.nanargmax(scores)) + 1
+        best = max(filterfalse(math.isnan, self.scores), default=None)
+        return None if best is None else self.scores.index(best) + 1
 
     def is_calm(self, steps: int, tolerance: float) -> bool:
         changes = [change for change in self.changes[-20 * steps :] if not math.isnan(change)][-steps:]

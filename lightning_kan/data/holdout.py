@@ -131,14 +131,19 @@ def cross_validation_parts(
 
 
 def folds_by_keys(keys: RowKeys) -> np.ndarray:
-    """Each training row's fold for target statistics, from 1. A group is in one, and times put them in order."""
+    """Each training row's fold for target statistics, from 1. A group is in one, and times put them in order.
+
+    With both, a row reads the folds before its own, but is counted in that of its group's last row. `FOLDS` times the
+    distance to that one is added.
+    """
     if (times := keys.times) is None:
         assert keys.groups is not None
         return (hashed(0, keys.groups) % FOLDS + 1).astype(np.uint8)
-    if keys.groups is not None:  # By its last row, so that no row of an earlier fold is later than the group's end.
-        np.maximum.at(lasts := np.full(keys.groups.max() + 1, -np.inf), keys.groups, times)
-        times = lasts[keys.groups]
-    return (np.sort(times).searchsorted(times) * FOLDS // len(times) + 1).astype(np.uint8)
+    folds = np.sort(times).searchsorted(times) * FOLDS // len(times)
+    if keys.groups is not None:
+        np.maximum.at(lasts := np.zeros(keys.groups.max() + 1, folds.dtype), keys.groups, folds)
+        folds += FOLDS * (lasts[keys.groups] - folds)
+    return (folds + 1).astype(np.uint8)
 
 
 def _units(keys: RowKeys, y: np.ndarray, targets: list[Target]) -> tuple[np.ndarray, np.ndarray]:

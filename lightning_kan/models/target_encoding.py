@@ -101,7 +101,8 @@ def _sums_by_fold(columns: DerivedColumns, chunks: Chunks) -> Tensor:
     slots = int(levels.sum()) + len(columns.tables.get("keys", ()))
     sums = torch.zeros(1 + len(derived.outputs), slots * FOLDS, dtype=torch.float64)
     for x, targets, weights in chunks():
-        places = columns.slots(columns.read(x)[1]) * FOLDS + columns.folds(x)[:, None]
+        later = (x[:, -1].long() - 1).clamp(min=0) // FOLDS * derived.ordered  # See `folds_by_keys`.
+        places = columns.slots(columns.read(x)[1]) * FOLDS + (columns.folds(x) + later).clamp(max=FOLDS - 1)[:, None]
         for total, values in zip(sums, (weights, *(targets[:, derived.outputs].T * weights)), strict=True):
             total.index_add_(0, places.flatten(), values.double()[:, None].expand(places.shape).flatten())
     folds = sums.float().view(len(sums), slots, FOLDS).transpose(0, 1).contiguous()

@@ -12,6 +12,7 @@ from lightning_kan.models.target_encoding import recount_tables
 from tests import toys
 
 N = 3000
+BY_GROUP, BY_TIME = {"group_column": "customer"}, {"time_column": "when"}
 
 
 @pytest.fixture
@@ -77,14 +78,16 @@ def test_folds_test_each_row_once_and_respect_the_keys(frame, keys):
     assert len(tested) == len({*tested}) == pytest.approx(N * (0.75 if "time_column" in keys else 1), abs=15)
 
 
-@pytest.mark.parametrize("keys", [{"group_column": "customer"}, {"time_column": "when"}], ids=str)
+@pytest.mark.parametrize("keys", [BY_GROUP, BY_TIME, BY_GROUP | BY_TIME], ids=str)
 def test_no_label_of_the_same_customer_or_of_a_later_row_reaches_a_rows_statistics(frame, keys):
     model, table = KANClassifier([4], dropout=0.0), TableDataModule(frame.assign(y=frame.a > 1), "y", **keys)
     toys.trainer(max_steps=1).fit(model, table)
     rows, derive = table.encoded_train_rows(), model.train().network.derive
     (x, _), train = rows.__getitems__(range(len(rows))), frame.iloc[rows.rows.numpy()].reset_index()
     one = train.sort_values("when").iloc[len(train) // 2]
-    forbidden = train.customer == one.customer if "group_column" in keys else train.when >= one.when
+    forbidden = ((train.customer == one.customer) & ("group_column" in keys)) | (
+        (train.when >= one.when) & ("time_column" in keys)
+    )
     found = []
     for changed in (forbidden & False, forbidden, ~forbidden):
         flipped = rows.rows[changed.to_numpy().copy()]

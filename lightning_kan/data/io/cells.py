@@ -24,6 +24,8 @@ def merged(value: object) -> str:
     """The canonical spelling of a value, the same from a typed file and from a CSV. Empty for a null or NaN."""
     if value is None or value != value:
         return ""
+    if type(value) is str and value.isascii() and value.isdigit():  # A column of ids has thousands of these.
+        return value
     text = fold(value.decode(errors="replace") if isinstance(value, bytes) else str(value))
     if _WHOLE_WITH_EXPONENT.fullmatch(text) and float(text).is_integer():
         return str(int(float(text)))
