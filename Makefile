@@ -16,7 +16,7 @@ lint: .venv/dev.installed
 	$(BIN)/mypy
 
 # The tests' processes outnumber the cores, so an idle OpenMP thread must sleep, not spin. They share bytecode.
-test: .venv/dev.installed
+test: .venv/dev.installed .venv/apart.installed
 	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-install: .venv/dev.installed
@@ -58,4 +58,9 @@ $(BIN)/python:
 
 .venv/dev.installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+# Where torchmetrics can find transformers, every process imports it. Only the test that needs it looks here.
+.venv/apart.installed: | $(BIN)/python
+	$(INSTALL) --upgrade --no-compile --target .venv/apart transformers
 	touch $@

@@ -1,5 +1,8 @@
 """The callbacks with other people's modules, batches and callbacks."""
 
+import os
+import sys
+
 import lightning as L
 import optuna
 import pytest
@@ -38,6 +41,7 @@ class Bert(L.LightningModule):
 
 
 def test_a_hugging_face_classifier_is_scored_under_kan_ps(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, os.path.join(sys.prefix, "apart")])  # Where `make test` puts it.
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     tokens = torch.randint(12, (300, 4))
     labels = (tokens == 0).any(1).long()
