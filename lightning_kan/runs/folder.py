@@ -51,6 +51,9 @@ class RunFolder:
             log.info("Moved an earlier run to %s.", moved_to)
         with replacing(self.path / CONFIG, text=True) as file:
             file.write(config)
+        if not self._existing(METRICS):  # A resume knows its own folder by this, even if no row was ever logged.
+            with replacing(self.path / METRICS, text=True) as file:
+                csv.writer(file).writerow(["step", "epoch"])
 
     def is_home_of(self, checkpoint: AnyPath) -> bool:
         """Tell whether this is the folder of the run that wrote a file, so that a resume carries on in it."""
@@ -115,8 +118,8 @@ def _json_value(value: Any) -> Any:
 class RunLogger(Logger):
     """A logger that appends each row to `metrics.csv` at once. Lightning's would erase the file when a run resumes.
 
-    An object store cannot append. There the file is kept in memory, and is uploaded at the first row, then once a
-    minute, and when the fit ends, however it ends.
+    An object store cannot append. There the file is kept in memory, and is uploaded once a minute, and when the fit
+    ends, however it ends.
     """
 
     def __init__(self, folder: AnyPath) -> None:
@@ -125,7 +128,7 @@ class RunLogger(Logger):
         self._columns: list[str] = []
         self._remote_text: io.StringIO | None = None
         self._has_unsent_rows = False
-        self._upload_at = 0.0
+        self._upload_at = time.monotonic() + _SECONDS_BETWEEN_UPLOADS
 
     @property
     def name(self) -> str:

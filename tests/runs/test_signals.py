@@ -114,6 +114,19 @@ def test_a_requeued_program_goes_on_and_a_new_job_in_its_folder_starts_afresh(cl
     assert not [*Path("run").glob("hpc_*"), *Path("run").glob("earlier-2")]
 
 
+def test_a_fit_that_was_ended_before_it_logged_a_row_resumes_in_its_own_folder():
+    def run(*callbacks, ckpt_path=None):
+        callbacks = [BackgroundAUPR(every_n_steps=10**9), *callbacks]
+        options = {"devices": 1, "max_epochs": 1, "callbacks": callbacks, "ckpt_path": ckpt_path}
+        fit(toys.loader(192), toys.loader(), model=toys.Logistic(), **options, **QUIET)
+
+    with pytest.raises(SIGTERMException):
+        run(sending(signal.SIGTERM))
+    assert Path("run/metrics.csv").read_text() == "step,epoch\n"
+    run(ckpt_path="run/last.ckpt")
+    assert (saved_step(), [*Path("run").glob("earlier-*")]) == (6, [])
+
+
 def test_a_requeued_script_goes_on_by_lightnings_file_and_says_when_that_is_another_jobs(requeued):
     expected = fit_network()
     with pytest.raises(SIGTERMException):
