@@ -18,7 +18,7 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
 import lightning_kan
 from lightning_kan._lightning import loops
-from lightning_kan._lightning.direct import DirectEpochLoop
+from lightning_kan._lightning.direct import DirectEpochLoop, SolverEpochLoop
 from lightning_kan.callbacks import ScalingReport
 from lightning_kan.cli.program import Program
 from lightning_kan.solvers import NMF
@@ -60,6 +60,7 @@ def owners():
     parts += [DeepSpeedStrategy, DeepSpeedZeroOptimizer, DDPStrategy(), gloo, gloo._Options(), lightgbm.basic]
     return [
         *parts,
+        lightgbm.Booster({"verbosity": -1}, lightgbm.Dataset(torch.eye(3).numpy(), [0, 1, 0])),
         pandas.DataFrame,
         torch,
         torch._C,
@@ -101,7 +102,8 @@ def test_no_frame_is_read():
 
 
 def overrides():
-    for kind in (*LOOPS, DirectEpochLoop, loops.FetchProfiler, KANDeepSpeedStrategy, ParameterServerStrategy, Program):
+    direct = DirectEpochLoop, SolverEpochLoop
+    for kind in (*LOOPS, *direct, loops.FetchProfiler, KANDeepSpeedStrategy, ParameterServerStrategy, Program):
         theirs = next(base for base in kind.__mro__ if base.__module__.startswith("lightning."))
         for name, method in vars(kind).items():
             if inspect.isfunction(method) and not name.startswith("__") and hasattr(theirs, name):
@@ -287,6 +289,25 @@ def test_stock_callbacks_that_wait_for_validation_act_after_each_of_a_solvers_st
     )
     assert stopping.stopped_epoch == 3
     assert sorted(path.name for path in tmp_path.iterdir()) == [f"epoch={n}-step={n + 1}.ckpt" for n in range(4)]
+
+
+def test_a_solver_skips_lightnings_hooks_only_where_nothing_watches_and_ends_the_same():
+    class Looking(L.Callback):
+        def on_train_end(self, trainer, module):
+            self.loop = type(trainer.fit_loop.epoch_loop)
+
+    class Watching(Looking):
+        def on_train_batch_end(self, *_):
+            pass
+
+    found, x = {}, torch.rand(9, 8)
+    for callback in (Looking(), Watching()):
+        trainer = toys.trainer(devices=1, max_steps=60, callbacks=[callback])
+        trainer.fit(solver := NMF(3, tolerance=0, seed=0), x)
+        progress = trainer.fit_loop.state_dict()
+        found[callback.loop] = solver.history, trainer.global_step, trainer.callback_metrics, progress
+    assert found[SolverEpochLoop] == found[type(trainer.fit_loop.epoch_loop)]
+    assert len(found) == 2
 
 
 def test_a_solver_refuses_another_strategy_before_that_connects_its_ranks():

@@ -83,6 +83,10 @@ def lightgbm_library(lightgbm: Any) -> Any:
     return lightgbm.basic._LIB
 
 
+def lightgbm_handle(booster: Any) -> Any:
+    return booster._handle
+
+
 def pandas_columns(frame: Any) -> list[Any]:
     """Return the arrays that hold a frame's columns. Each public way builds a Series, which takes 15 times as long."""
     return list(frame._iter_column_arrays())

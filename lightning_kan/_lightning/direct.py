@@ -44,15 +44,20 @@ _SILENT_CALLBACKS = ModelCheckpoint, RichProgressBar, Timer, TQDMProgressBar
 """Lightning's own that have hooks for a batch, but log nothing from them."""
 
 
+def _is_lightnings_turn(loop: _TrainingEpochLoop) -> bool:
+    """Lightning takes the steps that it logs, and the last of an epoch or a fit."""
+    trainer, every = loop.trainer, steps_between_logs(loop.trainer)
+    is_last = loop.batch_idx + 2 >= trainer.num_training_batches or loop.global_step + 1 == loop.max_steps
+    is_logged = every > 0 and (loop._batches_that_stepped + 1) % every == 0
+    return loop.restarting or is_last or is_logged or trainer.should_stop or trainer.accumulate_grad_batches != 1
+
+
 class DirectEpochLoop(_TrainingEpochLoop):
-    """Leaves to Lightning the steps that it logs, and the last of an epoch or a fit."""
+    """Calls a network's `WholeStep` in the place of its hooks."""
 
     def advance(self, data_fetcher: _DataFetcher) -> None:
-        trainer, batches = self.trainer, self.batch_progress
-        every, index = steps_between_logs(trainer), self.batch_idx + 1
-        is_last = index + 1 >= trainer.num_training_batches or self.global_step + 1 == self.max_steps
-        is_logged = every > 0 and (self._batches_that_stepped + 1) % every == 0
-        if self.restarting or is_last or is_logged or trainer.should_stop or trainer.accumulate_grad_batches != 1:
+        trainer, batches, index = self.trainer, self.batch_progress, self.batch_idx + 1
+        if _is_lightnings_turn(self):
             vars(self)["catch_up"]()
             return super().advance(data_fetcher)
         self.val_loop.restarting = False
@@ -91,6 +96,33 @@ class DirectEpochLoop(_TrainingEpochLoop):
         return loss
 
 
+class SolverEpochLoop(_TrainingEpochLoop):
+    """Calls a solver's `training_step`, whose "batch" is only a count, with nothing around it but the callbacks."""
+
+    def advance(self, data_fetcher: _DataFetcher) -> None:
+        if _is_lightnings_turn(self):
+            return super().advance(data_fetcher)
+        trainer, batches, index = self.trainer, self.batch_progress, self.batch_idx + 1
+        batch, module = next(data_fetcher)[0], trainer.lightning_module
+        batches.increment_ready()
+        for callback in callbacks(trainer):
+            callback.on_train_batch_start(trainer, module, batch, index)
+        trainer.strategy.on_train_batch_start(batch, index)
+        batches.increment_started()
+        trainer.strategy.training_step(batch, index)
+        batches.increment_processed()
+        for callback in callbacks(trainer):
+            callback.on_train_batch_end(trainer, module, {}, batch, index)
+        batches.increment_completed()
+
+
+def solve_directly(trainer: Trainer, stock: type[LightningModule], stack: ExitStack) -> None:
+    """Until `stack` closes, have a `stock` solver skip the hooks of its steps, if nothing would notice."""
+    has_collective = torch.distributed.is_available() and torch.distributed.is_initialized()  # Lightning's, at each.
+    if _has_stock_loop(trainer) and not has_collective and not _is_watched(trainer, stock):
+        stack.enter_context(extended(trainer.fit_loop, "epoch_loop", SolverEpochLoop))
+
+
 def may_step_directly(trainer: Trainer, stock: type[LightningModule]) -> bool:
     """Whether nothing would notice if a `stock` module took its own steps, in the precision of the Trainer."""
     return _is_plain(trainer) and not _is_watched(trainer, stock)
@@ -126,18 +158,26 @@ def hook_that_may_change_weights(trainer: Trainer, stock: type[LightningModule])
     return None
 
 
-def _is_plain(trainer: Trainer) -> bool:
-    strategy, loop = trainer.strategy, trainer.fit_loop.epoch_loop
-    is_ours = type(strategy).__module__ == "lightning_kan.strategies.parameter_server"
+def _is_kan_ps(trainer: Trainer) -> bool:
+    return type(trainer.strategy).__module__ == "lightning_kan.strategies.parameter_server"
+
+
+def _has_stock_loop(trainer: Trainer) -> bool:
     return (
-        (is_ours or type(strategy) is SingleDeviceStrategy)
-        and type(trainer.precision_plugin) is (Precision if autocast_type(trainer) is None else MixedPrecision)
+        (_is_kan_ps(trainer) or type(trainer.strategy) is SingleDeviceStrategy)
         and isinstance(vars(trainer)["profiler"], PassThroughProfiler)
-        and type(loop).advance is _TrainingEpochLoop.advance
+        and type(trainer.fit_loop.epoch_loop).advance is _TrainingEpochLoop.advance
+    )
+
+
+def _is_plain(trainer: Trainer) -> bool:
+    return (
+        _has_stock_loop(trainer)
+        and type(trainer.precision_plugin) is (Precision if autocast_type(trainer) is None else MixedPrecision)
         and len(trainer.optimizers) == len(trainer.lr_scheduler_configs) == 1
         and trainer.lr_scheduler_configs[0].interval == "step"
         and not (trainer.gradient_clip_val or torch.is_anomaly_enabled())
-        and (math.isfinite(trainer.num_training_batches) or is_ours)
+        and (math.isfinite(trainer.num_training_batches) or _is_kan_ps(trainer))
     )
 
 

@@ -22,6 +22,7 @@ from lightning_kan._core.precision import exact_products
 from lightning_kan._core.protocols import JobStrategy, ShardedSolver, implements, internal
 from lightning_kan._core.sizes import parse_bytes
 from lightning_kan._lightning import tracking
+from lightning_kan._lightning.direct import solve_directly
 from lightning_kan._lightning.loops import SolverFitLoop, install_solver_loop
 from lightning_kan._lightning.module import BaseModule
 from lightning_kan._lightning.trainer import (
@@ -334,6 +335,9 @@ class Solver(BaseModule, ShardedSolver):
         self._loop.restart_at_step(steps, int(min(steps, driver.max_steps)) if _counts_epochs(trainer) else 0)
         self._stop_if_done(driver)
         return []
+
+    def on_train_start(self) -> None:
+        solve_directly(self.trainer, Solver, self._undo)
 
     def training_step(self, batch: Any, batch_idx: int) -> None:
         trainer, driver = self.trainer, self._driver

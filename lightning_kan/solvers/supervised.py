@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -36,6 +37,11 @@ class Examples:
     def entries(self) -> int | None:
         """The stored entries of the training table, if it is sparse."""
         return self.train.x.entries.nnz if isinstance(self.train.x, EncodedSparse) else None
+
+    @cached_property
+    def val_labels(self) -> Tensor:
+        assert self.val.y is not None
+        return self.val.y[self.val.rows]
 
     def features(self, rows: TableRows, which: slice | Tensor) -> Tensor:
         """Return x (n, width). It is filled in pieces, as rows from shards are."""
@@ -153,10 +159,9 @@ class SupervisedSolver(Solver, TableModel):
 
 def measure(examples: Examples, outputs: Tensor) -> tuple[dict[str, float], float]:
     """Return the validation figures of the outputs (n, outputs) for all validation rows, and their merit."""
-    assert examples.val.y is not None
     if not len(examples.val):
         return {}, np.nan
-    fitted, y = examples.preprocessing, examples.val.y[examples.val.rows]
+    fitted, y = examples.preprocessing, examples.val_labels
     criterion = criterion_for(fitted.task)
     rows = one_against_rest(outputs.cpu().squeeze(1), y)
     metrics = criterion.measure("val", *rows, fitted.output_names)

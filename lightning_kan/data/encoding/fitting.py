@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -84,9 +85,12 @@ class ColumnsInMemory:
 
 def sample_of(rows: np.ndarray) -> np.ndarray:
     """A sorted random sample of up to 8,192 rows. Every n-th row could follow a cycle in the table."""
-    if len(rows) <= _SAMPLE_ROWS:
-        return rows
-    return rows[np.unique(np.random.RandomState(0).randint(len(rows), size=_SAMPLE_ROWS))]
+    return rows if len(rows) <= _SAMPLE_ROWS else rows[_sampled(len(rows), _SAMPLE_ROWS)]
+
+
+@lru_cache(1)
+def _sampled(rows: int, count: int) -> np.ndarray:
+    return np.unique(np.random.RandomState(0).randint(rows, size=count))
 
 
 def standardised(name: str, reading: Reading, rows: np.ndarray | slice) -> Numeric:
@@ -126,8 +130,8 @@ def fit_feature(
     rows: Counter[str] = Counter()
     for spelling, count in zip(spellings, counts.tolist(), strict=True):
         if count:
-            rows[spelling] += count
-    commonest = sorted(rows, key=lambda spelling: (-rows[spelling], spelling))
+            rows[spelling] = rows.get(spelling, 0) + count
+    commonest = sorted(sorted(rows), key=rows.__getitem__, reverse=True)
     if numbers is not None:
         _warn_if_meant_otherwise(numbers[0], commonest)
     its_habits = habits(words, merges is None)

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -179,7 +180,8 @@ class ParquetFile:
             self.values_in_a_row = sum(group.column(i).num_values for i in range(group.num_columns)) // group.num_rows
 
     def whole(self) -> Table:
-        return Table(self._origin, self._names, self.rows, self._column)
+        # Fitting an encoder asks for its column several times running.
+        return Table(self._origin, self._names, self.rows, lru_cache(1)(self._column))
 
     def chunks(self) -> Iterator[Table]:
         return self._chunks_of(lambda: self._file, None)

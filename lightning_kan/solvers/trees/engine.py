@@ -30,7 +30,7 @@ from lightning_kan.solvers.engine import (
 )
 from lightning_kan.solvers.supervised import Examples, measure
 from lightning_kan.solvers.trees import columns
-from lightning_kan.solvers.trees.library import lightgbm, rows_for_bins
+from lightning_kan.solvers.trees.library import held_out_predictions, lightgbm, rows_for_bins
 from lightning_kan.solvers.trees.network import Network
 
 _NOT_LIGHTGBMS = ("tolerance", "memory", "memory_slack")
@@ -192,15 +192,7 @@ class TreesEngine(Engine):
         return float((sums / masses).sum())
 
     def _validation_outputs(self) -> Tensor:
-        """Return the validation rows' outputs, which LightGBM keeps up to date but shows only to a metric."""
-        found: list[np.ndarray] = []
-
-        def take(predictions: np.ndarray, _: object) -> list[Any]:
-            found.append(predictions.reshape(len(predictions), -1))
-            return []
-
-        for booster in self._boosters:
-            booster.eval_valid(take)
+        found = [held_out_predictions(booster, self._examples.classes or 1) for booster in self._boosters]
         outputs = as_outputs(np.concatenate(found, 1), self._examples.preprocessing)
         return outputs if self._validates_alone else self._communicator.all_gather(outputs)
 

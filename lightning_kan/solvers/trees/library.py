@@ -1,4 +1,4 @@
-"""Loads LightGBM, and asks its C library for the names of its parameters and for its sample of rows."""
+"""Loads LightGBM, and asks its C library for its parameters' names, its sample of rows and its running predictions."""
 
 import ctypes
 import difflib
@@ -46,6 +46,16 @@ def rows_for_bins(rows: int, parameters: Mapping[str, Any]) -> np.ndarray:
     chosen = np.empty(count.value, np.int32)
     native().LGBM_SampleIndices(total, text, ctypes.c_void_p(chosen.ctypes.data), ctypes.byref(count))
     return chosen[: count.value].astype(np.int64)
+
+
+def held_out_predictions(booster: Any, outputs: int) -> np.ndarray:
+    """Return what a booster keeps for its validation rows (n, outputs). From Python, that costs its own metric too."""
+    handle, count = internals.lightgbm_handle(booster), ctypes.c_int64()
+    failed = native().LGBM_BoosterGetNumPredict(handle, 1, ctypes.byref(count))
+    found = np.empty(count.value)
+    if failed or native().LGBM_BoosterGetPredict(handle, 1, ctypes.byref(count), ctypes.c_void_p(found.ctypes.data)):
+        raise lightgbm().basic.LightGBMError(native().LGBM_GetLastError().decode())
+    return found.reshape(outputs, count.value // outputs).T
 
 
 def by_main_names(parameters: Mapping[str, Any]) -> dict[str, Any]:
