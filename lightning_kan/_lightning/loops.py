@@ -22,6 +22,7 @@ from lightning.pytorch.trainer.connectors.data_connector import _DataConnector, 
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch.utils.data import DataLoader
 
+from lightning_kan._lightning.patches import is_called_by_hand
 from lightning_kan._lightning.trainer import callbacks_of
 
 T = TypeVar("T")
@@ -289,7 +290,7 @@ class SolverFitLoop(_FitLoop):
         self.epoch_progress.current.completed -= 1
         for kind in (EarlyStopping, ModelCheckpoint):
             for callback in callbacks_of(self.trainer, kind):
-                if "on_validation_end" not in vars(callback):  # Else a background score's monitor has muted it.
+                if not is_called_by_hand(callback):
                     kind.on_validation_end(callback, self.trainer, self.trainer.lightning_module)  # type: ignore[arg-type]
         self.epoch_progress.current.completed += 1
 

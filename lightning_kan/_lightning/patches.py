@@ -31,6 +31,11 @@ def validation_end_by_hand(callback: Callback) -> Iterator[Callable[[Trainer, Li
         yield hook
 
 
+def is_called_by_hand(callback: Callback) -> bool:
+    """Tell whether the callback is within `validation_end_by_hand`."""
+    return "on_validation_end" in vars(callback)
+
+
 def before_transfers(trainer: Trainer, prepare: Callable[[Any], Any]) -> AbstractContextManager[None]:
     """Pass each batch through `prepare` on its way to the device. A module's hook would warn beside a data module."""
     transfer = trainer.strategy.batch_to_device

@@ -69,8 +69,6 @@ class Ids:
 
     def find(self, column: pa.Array) -> np.ndarray:
         """Return the row of each id (n), or -1 for one that is not here as it is written, nor when it is merged."""
-        if len(column) == 1 and column.type == pa.int64():
-            return self.rows_of(column.to_numpy())
         keys, codes = distinct(column)
         return self.find_keys(keys)[codes]
 

@@ -27,6 +27,9 @@ log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_TIDYING = 3.0
 
+Capture = Callable[[], dict[str, Any] | None]
+_nothing: Callable[[], None] = lambda: None  # noqa: E731
+
 
 class ConvergenceWarning(UserWarning):
     """A solver ran out of steps before it reached its tolerance."""
@@ -176,9 +179,7 @@ class Driver:
             self._gathered = self.engine.state()
         return self._gathered | self.record.stored()
 
-    def begin_checkpoints(
-        self, capture: Callable[[], dict[str, Any] | None], paths: Sequence[AnyPath], *, jointly: bool
-    ) -> Callable[[], None]:
+    def begin_checkpoints(self, capture: Capture, paths: Sequence[AnyPath], *, jointly: bool) -> Callable[[], None]:
         """Start to write the checkpoint that `capture` makes of `state` on rank 0. Return the rest of the last write.
 
         If it is done `jointly`, the large tensors are left out of the state, and each rank writes its parts of them.
@@ -187,20 +188,27 @@ class Driver:
         state = (self.engine.state_in_parts() if jointly and communicator.size > 1 else None) or {}
         large = {name: each for name, each in state.items() if isinstance(each, Part) and each.is_large(communicator)}
         if large:
-            self._gathered = collected({name: state[name] for name in state if name not in large}, communicator)
-        try:
-            checkpoint, small = capture(), self._gathered or {}
-        finally:
-            self._gathered = None if large else self._gathered
+            small = collected({name: state[name] for name in state if name not in large}, communicator)
+            return self._begin_jointly(capture, paths, small, large)
+        checkpoint, rest = capture(), _nothing
+        if checkpoint is not None:
+            for path in paths:
+                rest()
+                rest = begin_checkpoint(checkpoint, path)
+        return rest
 
-        rest: Callable[[], None] = lambda: None  # noqa: E731
+    def _begin_jointly(
+        self, capture: Capture, paths: Sequence[AnyPath], small: State, large: dict[str, Part]
+    ) -> Callable[[], None]:
+        self._gathered = small  # `capture` asks for the state, and is to see only this.
+        try:
+            checkpoint, rest = capture(), _nothing
+        finally:
+            self._gathered = None
         for path in paths:
             rest()
-            if large:
-                rest, whole = begin_joint_checkpoint(checkpoint, large, path, communicator)
-                self._gathered = small | whole  # So the end of the fit need not gather them again.
-            elif checkpoint is not None:
-                rest = begin_checkpoint(checkpoint, path)
+            rest, whole = begin_joint_checkpoint(checkpoint, large, path, self.job.communicator)
+            self._gathered = small | whole  # So the end of the fit need not gather them again.
         return rest
 
     def record_final_objective(self) -> None:
