@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from lightning_kan._core.rng import hashed
 from lightning_kan.data.encoding.targets import NumericTarget, Target
 from lightning_kan.data.errors import DataError, quoted
-from lightning_kan.data.io.cells import as_text
+from lightning_kan.data.io.cells import as_text, merged
 from lightning_kan.data.io.shards import StoredTable
 from lightning_kan.data.io.table import Table
 from lightning_kan.data.io.values import interpret
@@ -42,23 +42,26 @@ def read_keys(table: Table, group: str | None, time: str | None, *, merge: bool)
     for name in filter(None, (group, time)):
         if isinstance(table, StoredTable) and not (table.stored(name).is_exact or name == time):
             raise DataError(f"column {name!r} was rounded in {table.origin}; convert it as one of text_columns")
-    groups = times = None
+    groups = None
     if group is not None:
         codes = _group_names(table, group, merge).dictionary_encode().indices.cast(pa.int64())
         groups = np.where(codes.is_valid(), codes.fill_null(0), table.rows + np.arange(table.rows))
-    if time is not None:
-        if (reading := interpret(table, time, 0)) is None or reading.kind == "vector":
-            raise DataError(
-                f"time_column {time!r} holds neither dates nor numbers; name another, or set csv.date_format"
-            )
-        if (empty := np.isnan(times := reading.values[:, 0])).any():
-            raise DataError(f"time_column {time!r} is empty in data row {empty.argmax() + 1}; give every row its time")
-    return RowKeys(groups, times)
+    return RowKeys(groups, None if time is None else _times(table, time))
+
+
+def _times(table: Table, time: str) -> np.ndarray:
+    if (reading := interpret(table, time, 0)) is None or reading.kind == "vector":
+        raise DataError(f"time_column {time!r} holds neither dates nor numbers; name another, or set csv.date_format")
+    if (empty := np.isnan(times := reading.values[:, 0])).any():
+        raise DataError(f"time_column {time!r} is empty in data row {empty.argmax() + 1}; give every row its time")
+    return times
 
 
 def _group_names(table: Table, group: str, merge: bool) -> pa.Array:
     cells = as_text(table.column(group))
-    cells = pc.utf8_lower(pc.utf8_trim_whitespace(cells)) if merge else cells
+    if merge:
+        found = cells.dictionary_encode()
+        cells = pa.array(map(merged, found.dictionary.to_pylist()), cells.type).take(found.indices)
     return pc.if_else(pc.equal(cells, ""), None, cells)
 
 
@@ -74,15 +77,13 @@ def check_apart(
                 f"{other.origin} shares {len(shared):,} groups with the training rows, such as "
                 f"{quoted(shared[:3].to_pylist())}; hold whole groups out, or leave group_column out"
             )
-    if time is not None and (name := other.find(time)) is not None:
-        ours, times = (read_keys(*each, merge=merge).times for each in ((table, None, time), (other, None, name)))
-        assert ours is not None
-        assert times is not None
-        if (early := times < ours[rows].max()).any():
-            raise DataError(
-                f"data row {early.argmax() + 1} of {other.origin} is earlier than a training row; "
-                "hold the latest rows out, or leave time_column out"
-            )
+    if time is None or (name := other.find(time)) is None:
+        return
+    if (early := _times(other, name) < _times(table, time)[rows].max()).any():
+        raise DataError(
+            f"data row {early.argmax() + 1} of {other.origin} is earlier than a training row; "
+            "hold the latest rows out, or leave time_column out"
+        )
 
 
 def check_parts(parts: np.ndarray, keys: RowKeys) -> None:

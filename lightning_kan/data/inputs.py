@@ -30,7 +30,8 @@ from lightning_kan.data.holdout import (
 from lightning_kan.data.io import Source, names_files, open_labels, open_source
 from lightning_kan.data.io.arrays import open_memory_labels
 from lightning_kan.data.io.cells import as_text
-from lightning_kan.data.io.shards import Column, StoredTable
+from lightning_kan.data.io.manifest import Column
+from lightning_kan.data.io.shards import StoredTable
 from lightning_kan.data.io.table import CsvOptions, Table
 from lightning_kan.data.preprocessing import Preprocessing
 from lightning_kan.data.shards.cache import cached_shards, is_large, shards_in_place, storage_for

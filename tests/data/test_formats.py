@@ -111,7 +111,7 @@ def test_shards_are_written_in_format_2_and_read_in_format_1(tmp_path):
         for column, radius in zip(MANIFEST["columns"], ([1.0], [], [0.5]), strict=True)
     ]
     added = {"format": 2, "columns": columns, "csv": CSV | {"missing": None}}
-    added |= {"aside": [], "aside_checksums": [], "lies_in": None}
+    added |= {"aside": [], "aside_checksums": [], "lies_in": None, "piece_rows": 0, "counts": []}
     assert json.loads((tmp_path / "new/shards.json").read_text()) == MANIFEST | added
     (old := tmp_path / "old").mkdir()
     (old / "shards.json").write_text(json.dumps(MANIFEST, sort_keys=True))

@@ -124,6 +124,13 @@ def test_groups_that_differ_in_case_are_apart_on_request(frame):
     assert len(parts(TableDataModule(frame, "y", "part", group_column="customer", merge_spellings=False))[1]) == N // 2
 
 
+@pytest.mark.parametrize("spellings", [["aB3", " Ab3"], ["1", "1.0"]])
+def test_groups_are_spelt_as_categories_are(frame, spellings):
+    frame = frame.assign(customer=spellings * (N // 2), part=["train", "val"] * (N // 2))
+    with pytest.raises(DataError, match="are of one group"):
+        parts(TableDataModule(frame, "y", "part", group_column="customer"))
+
+
 def test_every_fold_has_the_same_positive_class(frame):
     pets = np.where(np.arange(N) < 0.45 * N, "cat", "dog")
     pets[::10] = np.where(pets[::10] == "cat", "dog", "cat")

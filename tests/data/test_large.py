@@ -1,7 +1,9 @@
 """What spares a large table a pass. The sizes from which it applies are lowered."""
 
 import json
+import shutil
 import threading
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,8 +14,8 @@ import torch
 
 from lightning_kan._core.ahead import chained_ahead, mapped_ahead
 from lightning_kan.data import DataError, TableDataModule, convert
-from lightning_kan.data.io import arrow, open_source, shards
-from lightning_kan.data.shards import encoding, kernels
+from lightning_kan.data.io import arrow, manifest, mapped, open_source, pieces
+from lightning_kan.data.shards import encoding, kernels, writing
 
 pytestmark = [pytest.mark.usefixtures("small_pieces"), pytest.mark.timeout(120)]
 
@@ -25,7 +27,7 @@ NORMAL = np.random.default_rng(0).normal(size=(N, 4))
 def _all_are_large(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(shards, "LARGE_BYTES", 0)
+    monkeypatch.setattr(manifest, "LARGE_BYTES", 0)
 
 
 @pytest.fixture
@@ -104,13 +106,13 @@ def test_a_fit_starts_from_the_summary_and_a_sample(monkeypatch):
     frame.loc[1501, "x1"] = np.nan
     monkeypatch.setattr("lightning_kan.data.io.table.CHUNK_VALUES", 1 << 15)
     converted(frame)
-    touched, addresses = set(), shards.Records.addresses
+    touched, addresses = set(), mapped.Records.addresses
     monkeypatch.setattr(encoding, "sample_of", lambda rows: rows[::100])
-    monkeypatch.setattr(shards.Records, "addresses", lambda self, rows: touched.update(rows) or addresses(self, rows))
+    monkeypatch.setattr(mapped.Records, "addresses", lambda self, rows: touched.update(rows) or addresses(self, rows))
     monkeypatch.setattr(kernels, "add_counts", None)
     monkeypatch.setattr("lightning_kan.data.inputs._VALUES_SAMPLED", 1 << 16)
-    checked, crc = [], shards.zlib.crc32
-    monkeypatch.setattr(shards.zlib, "crc32", lambda data, start: checked.append(len(data)) or crc(data, start))
+    checked, crc = [], mapped.zlib.crc32
+    monkeypatch.setattr(mapped.zlib, "crc32", lambda data, start=0: checked.append(len(data)) or crc(data, start))
     table = TableDataModule("shards", "label")
     features = {feature.column: feature for feature in table.preprocessing.features}
     assert len(touched) < 1400
@@ -132,6 +134,97 @@ def test_a_file_that_changes_after_it_was_checked_is_still_refused(name):
         TableDataModule("shards", "label").train_dataloader()
 
 
+@pytest.fixture
+def copied(monkeypatch):
+    """Shards as another machine finds them, with 120 rows to a file and 10 to a piece. Returns their values."""
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 10 * 16)
+    monkeypatch.setattr(writing, "SHARD_BYTES", 125 * 16)
+    converted(pd.DataFrame({"v": [*NORMAL.astype("f4")]}))
+    shutil.copytree("shards", "copy")
+    return np.concatenate([np.load(f"copy/{manifest.shard_name(number)}") for number in range(4)])["values"]
+
+
+def flip_a_bit(name, from_the_end):
+    with open(f"copy/{name}", "r+b") as file:
+        file.seek(-from_the_end, 2)
+        byte = file.read(1)[0]
+        file.seek(-from_the_end, 2)
+        file.write(bytes([byte ^ 128]))
+
+
+def read(*rows, folder="copy"):
+    records = open_source(folder).whole().store.records
+    return kernels.gather(records.addresses(np.array(rows)), records.dtype, "values")["values"]
+
+
+def test_the_pieces_checksums_are_as_the_format_says(copied):
+    values = [
+        (2 * row + 1) * (1 + sum(word * ((2 * j + 1) * 0x9E3779B1 % 2**32) for j, word in enumerate(words)))
+        for row, words in enumerate(copied.view(np.uint32).tolist())
+    ]
+    assert np.load("copy/pieces.npy").tolist() == [sum(values[at : at + 10]) % 2**64 for at in range(0, N, 10)]
+
+
+def test_a_machine_verifies_only_the_pieces_that_it_reads_and_each_once(copied, monkeypatch):
+    checked, check = [], mapped.have_their_sums
+    monkeypatch.setattr(mapped, "have_their_sums", lambda *given: checked.extend(given[-1]) or check(*given))
+    assert np.array_equal(read(399, 3, 125, 4), copied[[399, 3, 125, 4]])
+    read(9, 10, 120)
+    read(*range(N), folder="shards")
+    assert checked == [0, 12, 39, 1]
+
+
+def test_a_damaged_piece_is_refused_whenever_and_however_it_is_read(copied):
+    read(*range(N))
+    flip_a_bit("rows-00001.npy", 15 * 16 + 1)  # The sign of a value in row 224.
+    assert np.array_equal(read(219, 230), copied[[219, 230]])
+    for reading in (lambda: read(0, 229), lambda: read(220), lambda: [*open_source("copy").chunks()]):
+        with pytest.raises(DataError, match=r"rows-00001\.npy.*checksum"):
+            reading()
+
+
+def test_swapped_shards_and_damaged_or_missing_checksums_are_named(copied):
+    shutil.copy("shards/rows-00001.npy", "copy/rows-00000.npy")
+    with pytest.raises(DataError, match=r"rows-00000\.npy.*checksum"):
+        read(0)
+    flip_a_bit("pieces.npy", 1)
+    with pytest.raises(DataError, match=r"pieces\.npy.*checksum"):
+        read(399)
+    Path("copy/pieces.npy").unlink()
+    with pytest.raises(DataError, match=r"pieces\.npy.*missing"):
+        read(399)
+
+
+def test_pieces_are_verified_with_no_cache_to_write_to(copied, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "t.parquet"))
+    flip_a_bit("rows-00003.npy", 1)
+    assert np.array_equal(read(0), copied[:1])
+    with pytest.raises(DataError, match="checksum"):
+        read(399)
+
+
+def test_large_shards_in_a_store_give_the_batches_of_their_table(remote):
+    frame = pd.DataFrame(NORMAL.astype("f4")).add_prefix("x").assign(label=np.arange(N) % 2, kind=[*"abcd"] * (N // 4))
+    convert(frame, remote)
+    found = [next(iter(TableDataModule(source, "label").val_dataloader())) for source in (remote, frame)]
+    torch.testing.assert_close(*found, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_categories_are_counted_from_the_summary_and_the_held_out_rows(suffix, monkeypatch):
+    kinds = np.random.default_rng(0).choice([*"abcdefgh", None], N, p=np.arange(1, 10) / 45)
+    frame = pd.DataFrame({"kind": kinds, "label": np.arange(N) % 2, "split": ["train"] * (N - 50) + ["val"] * 50})
+    frame.loc[N - 1, "kind"] = "late"
+    getattr(frame, f"to_{suffix}")(f"t.{suffix}", index=False)
+    convert(f"t.{suffix}", "shards")
+    counted, count = [], kernels.add_counts
+    monkeypatch.setattr(kernels, "add_counts", lambda *given: counted.append(len(given[0])) or count(*given))
+    cells, counts, _ = encoding.StoredColumns(open_source("shards").whole(), np.arange(N - 50)).tally("kind")
+    expected = frame.kind[: N - 50].fillna("").value_counts().to_dict()
+    assert {cell or "": n for cell, n in zip(cells, counts.tolist(), strict=True) if n} == expected
+    assert sum(counted) == 50
+
+
 @pytest.mark.parametrize(("dtype", "width", "lies"), [("f4", 33, 1), ("f2", 40, 1), ("f2", 33, 0), ("f8", 40, 0)])
 def test_a_matrix_trains_where_it_lies(tmp_path, dtype, width, lies):
     matrix = np.random.default_rng(0).normal(size=(N, width)).astype(dtype)
@@ -139,8 +232,8 @@ def test_a_matrix_trains_where_it_lies(tmp_path, dtype, width, lies):
     np.save("m.npy", matrix)
     found = [next(iter(TableDataModule("m.npy", -1, stream=stream).val_dataloader())) for stream in (True, False)]
     torch.testing.assert_close(*found, atol=1e-4, rtol=0)
-    (manifest,) = tmp_path.glob("cache/lightning-kan/*/shards.json")
-    assert bool(json.loads(manifest.read_text())["lies_in"]) == (not [*manifest.parent.glob("rows-*")]) == bool(lies)
+    (file,) = tmp_path.glob("cache/lightning-kan/*/shards.json")
+    assert bool(json.loads(file.read_text())["lies_in"]) == (not [*file.parent.glob("rows-*")]) == bool(lies)
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4"])

@@ -140,7 +140,7 @@ def test_while_the_disk_is_read_the_next_batch_is_asked_for_ahead(tmp_path, monk
     convert(np.random.default_rng(0).normal(size=(500, 3)), tmp_path / "shards")
     rows, asked = TableDataModule(tmp_path / "shards", target=np.arange(500) % 2).encoded_train_rows(), []
     monkeypatch.setattr(rows.x.records, "ask_for", lambda some: asked.append(some.tolist()) or True)
-    monkeypatch.setattr("lightning_kan.data.io.shards._blocks_read", itertools.count().__next__)
+    monkeypatch.setattr("lightning_kan.data.io.mapped._blocks_read", itertools.count().__next__)
     batches = StratifiedBatches(rows, 64, 0)
     assert len(batches[0, 0][0]) == len(batches[0, 1][0]) == 64
     assert asked[0] == asked[1] != asked[2]

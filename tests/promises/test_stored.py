@@ -15,7 +15,7 @@ from lightning_kan import CheckpointError, KANClassifier, TableDataModule, solve
 from lightning_kan._core import checkpoint
 from lightning_kan.cli.choice import MODELS
 from lightning_kan.data import DataError, MatrixDataModule
-from lightning_kan.data.io import shards
+from lightning_kan.data.io import manifest
 from tests import toys
 from tests.promises.samples import STEPS, STORED, names_in
 from tests.solvers import cases
@@ -52,7 +52,7 @@ def test_every_model_and_format_has_a_sample():
     assert {class_of(sample) for sample in SAMPLES if sample.parent == PRESENT} == set(MODELS.values())
     assert len(list(STORED.iterdir())) == checkpoint.FORMAT
     assert {json.loads(path.read_text())["format"] for path in STORED.glob("*/*/shards.json")} == {
-        *range(1, shards.FORMAT + 1)
+        *range(1, manifest.FORMAT + 1)
     }
 
 
@@ -134,7 +134,7 @@ def test_a_trainer_refuses_to_resume_from_a_newer_checkpoint(name, entry, beside
 
 def test_newer_shards_are_refused(beside):
     manifest = Path(beside(PRESENT / "shards-float32"), "shards.json")
-    manifest.write_text(json.dumps({"format": shards.FORMAT + 1, "layout": "something new"}))
+    manifest.write_text(json.dumps({"format": manifest.FORMAT + 1, "layout": "something new"}))
     with pytest.raises(DataError, match="upgrade lightning-kan"):
         TableDataModule(manifest.parent, "label").train_dataloader()
 

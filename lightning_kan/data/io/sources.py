@@ -30,7 +30,8 @@ from lightning_kan.data.io.cells import as_text
 from lightning_kan.data.io.delimited import read_delimited
 from lightning_kan.data.io.files import File, find_files, open_file
 from lightning_kan.data.io.formats import check_text, format_of
-from lightning_kan.data.io.shards import MANIFEST, Store
+from lightning_kan.data.io.manifest import MANIFEST
+from lightning_kan.data.io.shards import Store
 from lightning_kan.data.io.sparse import SparseRows, is_libsvm, is_sparse, read_libsvm, read_sparse_npz
 from lightning_kan.data.io.table import NO_OPTIONS, CsvOptions, Hints, Table, rows_in_a_chunk, untyped
 from lightning_kan.data.io.text import in_blocks, read_text

@@ -13,7 +13,7 @@ from lightning_kan.data.errors import DataError
 from lightning_kan.data.io import Source
 from lightning_kan.data.io.cache import cache_folder, digest, entry, held, identity, make_room
 from lightning_kan.data.io.cells import as_text
-from lightning_kan.data.io.shards import FORMAT, MANIFEST, Column, Manifest
+from lightning_kan.data.io.manifest import FORMAT, MANIFEST, Column, Manifest
 from lightning_kan.data.io.values import interpret
 from lightning_kan.data.shards.convert import write_shards
 from lightning_kan.data.shards.in_place import UnsuitableError, describe, matrix_of

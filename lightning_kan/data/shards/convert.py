@@ -15,14 +15,15 @@ from lightning_kan._core.files import AnyPath, as_path
 from lightning_kan._core.hyperparameters import as_builtins
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.io import Source, open_source
-from lightning_kan.data.io.shards import ASIDE, MANIFEST, VERBATIM, Column, Manifest, note_as_checked, shard_name
+from lightning_kan.data.io.manifest import ASIDE, MANIFEST, PIECES, VERBATIM, Column, Manifest
+from lightning_kan.data.io.mapped import Records
 from lightning_kan.data.io.table import Columns, CsvOptions, Table
 from lightning_kan.data.shards.one_pass import write_in_one_pass
 from lightning_kan.data.shards.two_passes import write_in_two_passes
 from lightning_kan.data.shards.writing import Create, Kinds
 
 _LOCK, _PARTIAL = ".lock", ".partial"
-_UNFINISHED = re.compile(rf"rows-\d+\.npy|{re.escape(VERBATIM)}|{re.escape(ASIDE)}")
+_UNFINISHED = re.compile(rf"rows-\d+\.npy|{re.escape(VERBATIM)}|{re.escape(ASIDE)}|{re.escape(PIECES)}")
 
 
 def convert(
@@ -140,8 +141,7 @@ def write_shards(
         raise OSError(error.errno, f"could not write {folder}: {error.strerror or error}") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    for number, checksum in enumerate(manifest.checksums):
-        note_as_checked(folder / shard_name(number), checksum)
+    Records(folder, manifest).trust()
     return manifest.rows
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from lightning_kan.data.encoding.encoders import DAY, Numeric, Timestamp
 from lightning_kan.data.encoding.scaling import CLIP, Scaling
-from lightning_kan.data.io.shards import Column
+from lightning_kan.data.io.manifest import Column
 from lightning_kan.data.shards.encoding import EncodedShards
 
 _TYPES = {"<f2": torch.float16, "<f4": torch.float32, "<i4": torch.int32, "<f8": torch.float64}

@@ -20,8 +20,10 @@ from lightning_kan.data.encoding.fitting import sample_of, standardised
 from lightning_kan.data.encoding.scaling import CLIP
 from lightning_kan.data.errors import DataError, Refusals, quoted
 from lightning_kan.data.io.cells import MISSING, Cells, missing_words
+from lightning_kan.data.io.manifest import Column
+from lightning_kan.data.io.mapped import Records
 from lightning_kan.data.io.parsing import NO_VALUE
-from lightning_kan.data.io.shards import Column, Records, StoredTable
+from lightning_kan.data.io.shards import StoredTable
 from lightning_kan.data.io.table import CsvOptions, Table
 from lightning_kan.data.io.values import Reading, read_values
 from lightning_kan.data.shards.order import StratifiedOrder
@@ -276,16 +278,26 @@ class StoredColumns:
 
     @cached_property
     def _counts(self) -> list[np.ndarray]:
-        """For each text column, the training rows of each code from -1 on. It takes a pass over them all."""
+        """For each text column, the training rows of each code from -1 on.
+
+        Where the manifest has those of all rows, only the rows that are held out are read, if they are fewer.
+        """
         from lightning_kan.data.shards import kernels
 
         store, rows = self._table.store, self._all_rows
         texts = [column for column in store.manifest.columns if column.kind == "text"]
         starts = np.cumsum([0, *(len(column.categories) + 1 for column in texts)])
-        counts = np.zeros(starts[-1], np.int64)
+        counts, stored = np.zeros(starts[-1], np.int64), store.manifest.counts
+        if by_the_rest := bool(stored) and 2 * len(rows) > store.manifest.rows:
+            rows = np.delete(np.arange(store.manifest.rows), rows)
         for part in steps(len(rows), _ROWS_AT_A_TIME):
             kernels.add_counts(store.records.addresses(rows[part]), *_layout_of(store.records), starts, counts)
-        return np.split(counts, starts[1:-1])
+        found = np.split(counts, starts[1:-1])
+        if by_the_rest:  # Categories that no row has, as a typed file may list, come last.
+            return [
+                np.pad(every, (0, len(rest) - len(every))) - rest for every, rest in zip(stored, found, strict=True)
+            ]
+        return found
 
     def _completed(self, feature: Numeric, column: Column) -> Numeric:
         """Adds what a sample has missed. A value that never varied in it is scaled by how far any row strays."""

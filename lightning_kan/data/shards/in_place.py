@@ -9,7 +9,7 @@ import numpy as np
 from lightning_kan._core.ahead import mapped_ahead, usable_cores
 from lightning_kan._core.partition import steps
 from lightning_kan.data.io import Source
-from lightning_kan.data.io.shards import MANIFEST, Column, Manifest
+from lightning_kan.data.io.manifest import MANIFEST, Column, Manifest
 from lightning_kan.data.io.table import rows_in_a_chunk
 from lightning_kan.data.shards.survey import SAMPLE_ROWS, Extent
 from lightning_kan.data.shards.writing import AsideWriter, laid_out
@@ -35,7 +35,7 @@ def describe(source: Source, matrix: np.ndarray, folder: Path) -> None:
     columns = [Column(name, "number", offset=[0.0], scale=[1.0], single=single, typed=True) for name in first.names]
     head = matrix[:SAMPLE_ROWS]
     manifest: Manifest = laid_out(columns, (head == head.round()).all(0).tolist(), first, matrix.dtype.name, rows)
-    manifest.shard_rows, manifest.lies_in = rows, str(Path(str(source.files[0])).resolve())
+    manifest.shard_rows, manifest.piece_rows, manifest.lies_in = rows, 0, str(Path(str(source.files[0])).resolve())
     records = matrix.reshape(-1).view(manifest.record)
 
     def survey(part: slice) -> tuple[slice, np.ndarray, np.ndarray]:

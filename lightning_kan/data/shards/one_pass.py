@@ -17,7 +17,7 @@ import pyarrow as pa
 from lightning_kan._core.ahead import mapped_ahead, usable_cores
 from lightning_kan.data.errors import DataError
 from lightning_kan.data.io import Source
-from lightning_kan.data.io.shards import Column, Manifest
+from lightning_kan.data.io.manifest import Column, Manifest
 from lightning_kan.data.io.table import Table
 from lightning_kan.data.shards.survey import SAMPLE_ROWS, ColumnSurvey, Extent, surveys_for
 from lightning_kan.data.shards.writing import Create, Kinds, ShardWriter, laid_out
@@ -58,9 +58,11 @@ def write_in_one_pass(
         try:
             for packed in mapped_ahead(conversion.pack, _numbered(chain([first], chunks)), usable_cores()):
                 writer.write(packed.chunk, conversion.complete(packed))
-            return conversion.finish()
+            manifest = conversion.finish()
         except (DataError, _UnforeseenError):
             return None
+        writer.finish()
+        return manifest
 
 
 def _numbered(chunks: Iterator[Table]) -> Iterator[tuple[int, Table]]:

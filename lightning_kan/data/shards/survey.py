@@ -13,8 +13,8 @@ from lightning_kan.data import errors
 from lightning_kan.data.encoding.outliers import find_bulk
 from lightning_kan.data.errors import DataError, check_categories, quoted
 from lightning_kan.data.io.cells import as_text, dictionary_encoded, placeholders
+from lightning_kan.data.io.manifest import Column
 from lightning_kan.data.io.parsing import parse_dates, parse_numbers
-from lightning_kan.data.io.shards import Column
 from lightning_kan.data.io.table import Table
 from lightning_kan.data.io.values import interpret, read_values, stays_text, words_are_strays
 from lightning_kan.data.shards.writing import Kinds

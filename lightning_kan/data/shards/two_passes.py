@@ -12,7 +12,7 @@ from lightning_kan._core.ahead import usable_cores
 from lightning_kan.data.errors import DataError, Refusals, after_rows
 from lightning_kan.data.io import Source
 from lightning_kan.data.io.arrays import copy_slab
-from lightning_kan.data.io.shards import Column, Manifest
+from lightning_kan.data.io.manifest import Column, Manifest
 from lightning_kan.data.io.table import Table
 from lightning_kan.data.shards.survey import ColumnSurvey, surveys_for
 from lightning_kan.data.shards.writing import Create, Kinds, ShardWriter, laid_out, progress
@@ -74,6 +74,7 @@ def _write(
                 [*pool.map(partial(_fill, chunk, records, by_column), manifest.columns, surveys)]
                 copy_slab(records["values"], by_column)
                 writer.write(chunk, records)
+        writer.finish()
     if rows != manifest.rows:
         raise DataError(f"{source.origin} changed while it was being converted; convert it again")
     for column, survey in zip(manifest.columns, surveys, strict=True):
