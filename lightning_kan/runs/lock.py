@@ -53,15 +53,17 @@ def _with_lease(folder: AnyPath) -> Iterator[Callable[[], None]]:
     No clocks are compared, since those of two machines may differ.
     """
     path, holder, ended = folder / LOCK, uuid.uuid4().hex, threading.Event()
+    assert not isinstance(path, Path)
 
+    # Each is one request. An open file takes several, and fails or is empty if a renewal falls between them.
     def read() -> str:
         with suppress(FileNotFoundError), reaching(path, "read"):
-            return path.read_text()
+            return bytes(path.fs.cat_file(path.path)).decode()
         return ""
 
     def write() -> None:
         with reaching(path, "write"):
-            path.write_text(f"{holder} {uuid.uuid4().hex}")
+            path.fs.pipe_file(path.path, f"{holder} {uuid.uuid4().hex}".encode())
 
     def is_taken_over() -> bool:
         return not read().startswith(holder)

@@ -59,6 +59,14 @@ def test_a_remote_lock_that_is_no_longer_renewed_is_taken_over(remote):
     assert not [path for path in (as_path(remote) / "run").iterdir() if path.name.startswith(".")]
 
 
+def test_a_holder_never_trips_over_its_own_renewals(remote, monkeypatch):
+    monkeypatch.setattr(lock, "_SECONDS_BETWEEN_RENEWALS", 0)
+    with lock.locked(folder := as_path(remote) / "run") as check:
+        for _ in range(40):
+            check()
+    assert not (folder / lock.LOCK).exists()
+
+
 def test_a_fit_that_has_lost_a_remote_folder_reports_no_result(monkeypatch):
     monkeypatch.setattr(lock, "_SECONDS_BETWEEN_RENEWALS", 1000)
     path = as_path("memory://lost/run") / lock.LOCK
