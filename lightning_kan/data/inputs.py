@@ -80,9 +80,6 @@ class Input:
             state |= {"_given": None, "_given_labels": None}
         return state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_keys": RowKeys(), "_key_columns": (None, None)} | state)
-
     @property
     def is_encoded(self) -> bool:
         return self._x is not None

@@ -419,12 +419,6 @@ class TableDataModule(LightningDataModule, SharedData):
                 state[option], state["_labels"][option] = None if option == "path" else (), None
         return state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(
-            {"_device_batches": None, "_max_batch_size": USUAL_SIZE, "_batching": Batching(), "_test_share": 0.0}
-            | state
-        )
-
     def _input(self, option: str = "path") -> Input:
         if option not in self._inputs:
             choices = self._choices

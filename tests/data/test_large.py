@@ -116,7 +116,7 @@ def test_a_fit_starts_from_the_summary_and_a_sample(monkeypatch):
     table = TableDataModule("shards", "label")
     features = {feature.column: feature for feature in table.preprocessing.features}
     assert len(touched) < 1400
-    assert sum(checked) <= 3000 * 8
+    assert sum(checked) <= 3000 * 8 + np.load("shards/pieces.npy").nbytes
     assert (features["x2"].mean, features["x2"].scale) == (pytest.approx([3], abs=0.4), pytest.approx([2], abs=0.3))
     assert features["x1"].gaps == [0]
     assert features["rare"].scale[0] > 0
@@ -172,6 +172,8 @@ def test_a_machine_verifies_only_the_pieces_that_it_reads_and_each_once(copied, 
     read(9, 10, 120)
     read(*range(N), folder="shards")
     assert checked == [0, 12, 39, 1]
+    assert sum(chunk.rows for _ in range(2) for chunk in open_source("copy").chunks()) == 2 * N
+    assert sorted(checked) == [*range(40)]
 
 
 def test_a_damaged_piece_is_refused_whenever_and_however_it_is_read(copied):
@@ -193,6 +195,23 @@ def test_swapped_shards_and_damaged_or_missing_checksums_are_named(copied):
     Path("copy/pieces.npy").unlink()
     with pytest.raises(DataError, match=r"pieces\.npy.*missing"):
         read(399)
+
+
+def test_another_conversions_rows_are_refused_though_they_match_their_own_checksums(copied):
+    convert(pd.DataFrame({"v": [*NORMAL[::-1].astype("f4")]}), "other")
+    shutil.copytree("other", "copy", dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.json"))
+    with pytest.raises(DataError, match=r"pieces\.npy.*checksum"):
+        read(0)
+
+
+def test_a_remote_shard_whose_copy_is_damaged_is_fetched_again(copied, remote, tmp_path):
+    convert("t.parquet", remote)
+    (records := open_source(remote).whole().store.records).verify()
+    (copy,) = tmp_path.glob("cache/**/rows-00003.npy")
+    copy.write_bytes(copy.read_bytes()[:-4] + bytes(4))
+    with pytest.raises(DataError, match="checksum"):
+        records.addresses(last := np.array([N - 1]))
+    assert np.array_equal(kernels.gather(records.addresses(last), records.dtype, "values")["values"], copied[last])
 
 
 def test_pieces_are_verified_with_no_cache_to_write_to(copied, tmp_path, monkeypatch):

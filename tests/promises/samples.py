@@ -8,12 +8,14 @@ import json
 import shutil
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
 
 from lightning_kan._core import checkpoint
 from lightning_kan.cli.choice import load_model
+from lightning_kan.data.io import manifest, pieces
 from lightning_kan.runs.folder import RunFolder
 from lightning_kan.solvers.pet import phantom, simulate
 from tests import toys
@@ -110,6 +112,9 @@ if __name__ == "__main__":
             _write_inputs()
             for dtype in ("float32", "float16"):
                 toys.program(f"convert table.csv shards-{dtype} --dtype {dtype} {_SHARDS}")
+        if not Path("shards-in-pieces").exists():
+            with patch.object(manifest, "LARGE_BYTES", 0), patch.object(pieces, "PIECE_BYTES", 128):
+                toys.program(f"convert table.csv shards-in-pieces {_SHARDS}")
         for name, flags in FITS.items():
             if not Path(name).exists():
                 _write_sample(name, flags)

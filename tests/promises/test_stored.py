@@ -96,7 +96,8 @@ def test_a_fit_resumes_from_its_checkpoint_and_config(sample, beside):
 
 
 @pytest.mark.parametrize("folder", sorted(path.parent for path in STORED.glob("*/*/shards.json")), ids=named)
-def test_shards_hold_their_table(folder):
+def test_shards_hold_their_table(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     table = pd.read_csv(folder.parent / "table.csv", dtype={"id": str}).drop(columns=["kind", "other", "price"])
     table["day"] = pd.to_datetime(table["day"])
     stored, direct = TableDataModule(folder, "label"), TableDataModule(table, "label", id_column="id")
@@ -133,10 +134,10 @@ def test_a_trainer_refuses_to_resume_from_a_newer_checkpoint(name, entry, beside
 
 
 def test_newer_shards_are_refused(beside):
-    manifest = Path(beside(PRESENT / "shards-float32"), "shards.json")
-    manifest.write_text(json.dumps({"format": manifest.FORMAT + 1, "layout": "something new"}))
+    file = Path(beside(PRESENT / "shards-float32"), "shards.json")
+    file.write_text(json.dumps({"format": manifest.FORMAT + 1, "layout": "something new"}))
     with pytest.raises(DataError, match="upgrade lightning-kan"):
-        TableDataModule(manifest.parent, "label").train_dataloader()
+        TableDataModule(file.parent, "label").train_dataloader()
 
 
 @pytest.mark.parametrize("name", ["NMF", "binary"])

@@ -21,6 +21,7 @@ from lightning_kan.data.io.pieces import have_their_sums, note_of, shared_flags
 from lightning_kan.data.io.table import rows_in_a_chunk
 
 _NEAR_ROWS = 8
+_MAPPED = "_shards", "_starts", "_sums", "_is_checked"
 
 
 def _note_as_checked(file: Path, checksum: int) -> None:
@@ -62,21 +63,22 @@ class Records:
         self._checksums = manifest.checksums
         self._piece_rows, self._pieces = manifest.piece_rows, manifest.pieces
         self._sums_file: Path | None = None
+        self._discarded: list[Any] = []
+        """Maps that are no longer used, into which an address may still point."""
         self._name = name
         self._matrix = None if manifest.lies_in is None else Path(manifest.lies_in)
         self._verified: dict[int, Path] = {} if self._matrix is None else {0: self._matrix}
         """The local file of each shard that is kept. Unless it has pieces, it has passed its checksum."""
 
     def __getstate__(self) -> dict[str, Any]:
-        mapped = ("_shards", "_starts", "_sums", "_is_checked")
-        return {name: value for name, value in vars(self).items() if name not in mapped}
+        return {name: value for name, value in vars(self).items() if name not in _MAPPED} | {"_discarded": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        files = state["_verified"] if isinstance(state["_verified"], dict) else {}  # An earlier release kept a flag.
-        vars(self).update(
-            {"_name": None, "_matrix": None, "_piece_rows": 0} | state,
-            _verified={number: file for number, file in files.items() if file.exists()},
-        )
+        vars(self).update(state)
+        self._forget_lost_files()
+
+    def _forget_lost_files(self) -> None:
+        self._verified = {number: file for number, file in self._verified.items() if file.exists()}
 
     def addresses(self, rows: np.ndarray) -> np.ndarray:
         """Where each row's record lies in this process's memory, for as long as this object lives."""
@@ -151,6 +153,8 @@ class Records:
         """The error for one of the folder's files. A copy is removed, since the fault may be in the copy alone."""
         if not isinstance(self.folder, Path):
             file.unlink(missing_ok=True)
+            self._forget_lost_files()
+            self._discarded += [vars(self).pop(name, None) for name in _MAPPED]
         return damaged(self.folder / file.name, cause)
 
     @property
@@ -183,7 +187,11 @@ class Records:
         size, first = self._piece_rows, number * self._shard_rows
         for start in range(0, len(records), step := step + -step % size):
             block = records[start : start + step]
-            self._check(number, file, records, np.arange(first + start, first + start + len(block), size) // size)
+            rows = np.arange(first + start, first + start + len(block), size)
+            if not isinstance(self.folder, Path):  # The notes are of all shards, which would have to be fetched.
+                self._check(number, file, records, rows // size)
+            elif self._is_checked is not None:
+                self._check_pieces_of(rows, self._is_checked)
             yield block
 
     def _check_pieces_of(self, rows: np.ndarray, is_checked: np.ndarray) -> None:
@@ -196,21 +204,23 @@ class Records:
 
     def _check(self, number: int, file: Path, records: np.ndarray, pieces: np.ndarray) -> None:
         if not have_their_sums(records, number * self._shard_rows, self._piece_rows, self._sums, pieces):
-            if zlib.crc32(self._sums.data) != self._checksums[0]:
-                file = self._sums_file or file
             raise self.damaged(file, "its checksum has changed")
 
     @cached_property
     def _sums(self) -> np.ndarray:
         if self._sums_file is None or not self._sums_file.exists():
             self._sums_file = cached_copy(self.folder / PIECES)
-        return self._mapped(self._sums_file, self._pieces, np.dtype("<u8"))[1]
+        sums = self._mapped(self._sums_file, self._pieces, np.dtype("<u8"))[1]
+        if zlib.crc32(sums.data) != self._checksums[0]:
+            raise self.damaged(self._sums_file, "its checksum has changed")
+        return sums
 
     @cached_property
     def _is_checked(self) -> np.ndarray | None:
         """For each piece, whether it has been verified on this machine. None where nothing is left to verify."""
         if not self._piece_rows:
             return None
+        self._forget_lost_files()
         self.verify()
         flags = shared_flags(note_of([self._verified[each] for each in self._numbers], self._checksums), self._pieces)
         return None if flags.all() else flags

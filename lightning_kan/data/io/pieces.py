@@ -5,30 +5,30 @@ checksum is the sum of its records' values, each times (2 * its row in the table
 no change of one word goes unseen, and the sum can be taken in any order.
 """
 
+import platform
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from lightning_kan._core.files import replacing
 from lightning_kan.data.io.cache import cache_folder, digest, identity
 
 PIECE_BYTES = 1 << 14
 
 
 def note_of(files: Sequence[Path], checksums: Sequence[int]) -> Path:
-    """Where the cache says what has been verified of these files. Changing or copying one leads to another place."""
+    """Where the cache says what this machine has verified of these files, until one is changed or copied."""
     marks = [(identity(file), file.stat().st_ctime_ns) for file in files]
-    return cache_folder() / "checked" / digest(marks, [*checksums])
+    return cache_folder() / "checked" / digest(platform.node(), marks, [*checksums])
 
 
 def shared_flags(note: Path, pieces: int) -> np.ndarray:
     """Whether each piece has been verified, which all processes on this machine see and set."""
     with suppress(OSError, ValueError):
-        if not note.exists():
-            with replacing(note) as file:
-                file.write(bytes(pieces))
+        note.parent.mkdir(parents=True, exist_ok=True)
+        with note.open("ab") as file:  # It only ever grows, since another process may have mapped it.
+            file.write(bytes(max(pieces - file.tell(), 0)))
         return np.asarray(np.memmap(note, bool, "r+", shape=pieces))
     return np.zeros(pieces, bool)  # With no cache to write to, each process verifies for itself.
 

@@ -289,7 +289,8 @@ class StoredColumns:
         starts = np.cumsum([0, *(len(column.categories) + 1 for column in texts)])
         counts, stored = np.zeros(starts[-1], np.int64), store.manifest.counts
         if by_the_rest := bool(stored) and 2 * len(rows) > store.manifest.rows:
-            rows = np.delete(np.arange(store.manifest.rows), rows)
+            (is_held_out := np.ones(store.manifest.rows, bool))[rows] = False
+            rows = np.flatnonzero(is_held_out)
         for part in steps(len(rows), _ROWS_AT_A_TIME):
             kernels.add_counts(store.records.addresses(rows[part]), *_layout_of(store.records), starts, counts)
         found = np.split(counts, starts[1:-1])
