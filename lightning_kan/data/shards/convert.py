@@ -3,8 +3,10 @@
 import os
 import re
 import shutil
+import threading
 import uuid
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Literal
@@ -23,6 +25,7 @@ from lightning_kan.data.shards.two_passes import write_in_two_passes
 from lightning_kan.data.shards.writing import Create, Kinds
 
 _LOCK, _PARTIAL = ".lock", ".partial"
+_SECONDS_BETWEEN_FLUSHES = 0.1
 _UNFINISHED = re.compile(rf"rows-\d+\.npy|{re.escape(VERBATIM)}|{re.escape(ASIDE)}|{re.escape(PIECES)}")
 
 
@@ -130,7 +133,7 @@ def write_shards(
         partial.mkdir(parents=True)
 
     try:
-        manifest = _write(source, lambda name: (partial / name).open("wb"), dtype, kinds, max_categories, prepare)
+        manifest = _write(source, lambda name: _flushing(partial / name), dtype, kinds, max_categories, prepare)
         (partial / MANIFEST).write_text(manifest.to_json(), encoding="utf-8")
         for path in partial.iterdir():
             with path.open("ab") as file:
@@ -143,6 +146,24 @@ def write_shards(
         shutil.rmtree(partial, ignore_errors=True)
     Records(folder, manifest).trust()
     return manifest.rows
+
+
+@contextmanager
+def _flushing(path: Path) -> Iterator[IO[bytes]]:
+    """Yields a new file whose bytes go to the disk meanwhile. The system would keep gigabytes for the last `fsync`."""
+    ended = threading.Event()
+
+    def flush() -> None:
+        while not ended.wait(_SECONDS_BETWEEN_FLUSHES):
+            os.fsync(file.fileno())
+
+    with path.open("wb") as file, ThreadPoolExecutor(1) as thread:
+        flushes = thread.submit(flush)
+        try:
+            yield file
+        finally:
+            ended.set()
+        flushes.result()  # A disk reports a failed write only once.
 
 
 def _upload_shards(source: Source, folder: AnyPath, dtype: str, kinds: Kinds) -> int:

@@ -4,7 +4,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import asdict
 from typing import IO, Any
 
@@ -23,7 +23,8 @@ _MOST_ASIDE, _BYTES_TO_ONE_ASIDE = 8, 64
 
 Kinds = Callable[[Table], Sequence[Column | None]]
 """A function of the first chunk that gives what is known of each column: its kind, and its size and style."""
-Create = Callable[[str], IO[bytes]]
+Opened = AbstractContextManager[IO[bytes]]
+Create = Callable[[str], Opened]
 """Opens the folder's file of this name for writing."""
 
 
@@ -54,7 +55,7 @@ def laid_out(columns: list[Column], are_whole: Sequence[bool], first: Table, dty
 class ArrayWriter:
     """Writes records into `.npy` files of `file_rows` each, and keeps their checksums."""
 
-    def __init__(self, create: Callable[[int], IO[bytes]], rows: int, file_rows: int, stack: ExitStack) -> None:
+    def __init__(self, create: Callable[[int], Opened], rows: int, file_rows: int, stack: ExitStack) -> None:
         self.checksums: list[int] = []
         self._create, self._total, self._file_rows = create, rows, file_rows
         self._open = stack.enter_context(ExitStack())
@@ -84,7 +85,7 @@ class ArrayWriter:
 class PieceWriter(ArrayWriter):
     """Writes shards that have a checksum for each piece, in place of one for each file."""
 
-    def __init__(self, create: Callable[[int], IO[bytes]], manifest: Manifest, stack: ExitStack) -> None:
+    def __init__(self, create: Callable[[int], Opened], manifest: Manifest, stack: ExitStack) -> None:
         super().__init__(create, manifest.rows, manifest.shard_rows, stack)
         self.sums, self._piece_rows = np.zeros(manifest.pieces, "<u8"), manifest.piece_rows
 
@@ -149,5 +150,5 @@ class ShardWriter:
                 np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(self._shards.sums))
                 file.write(self._shards.sums.view(np.uint8).data)
 
-    def _create_shard(self, number: int) -> IO[bytes]:
+    def _create_shard(self, number: int) -> Opened:
         return self._create(shard_name(number))
