@@ -118,9 +118,12 @@ def test_the_ready_callback_configs_combine(cli):
 
 @pytest.mark.parametrize("config", sorted((ROOT / "strategies").glob("*.yaml")), ids=lambda path: path.stem)
 def test_each_ready_strategy_config_trains_on_two_workers(config, cli, table):
-    command = [PROGRAM, *FIT.split(), "--config", config, "--trainer.devices", "2", "--trainer.accelerator", "cpu"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
-    assert done.returncode == 0, done.stderr
+    line = f"{FIT} --config {config} --trainer.devices 2 --trainer.accelerator cpu"
+    if config.stem in ("ddp", "deepspeed"):  # These start their ranks by running the command line again.
+        done = subprocess.run([PROGRAM, *line.split()], capture_output=True, text=True, timeout=200)
+        assert done.returncode == 0, done.stderr
+    else:
+        cli(line)
     assert (summary()["workers"], summary()["rows_seen"]) == (2, 3 * 360)
     cli("predict --ckpt_path run/best.ckpt --data.path t.parquet")
     rows = table.split == "val"
