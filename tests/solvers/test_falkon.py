@@ -127,12 +127,12 @@ def test_half_a_million_centres_are_refused_with_a_count_that_fits():
 
 
 def test_units_and_offsets_change_nothing():
-    plain, moved = (
-        fit(Falkon(50), data(), max_steps=30),
-        fit(Falkon(50), data(X * [1e-9, 1, 1e9, 3] + [0, 1e6, 0, 5], Y * 1e6 + 1e12), max_steps=30),
+    plain, moved = (  # Short of the minimum, conjugate gradients magnify each processor's own rounding.
+        fit(Falkon(50, tolerance=1e-10), each, max_steps=300)
+        for each in (data(), data(X * [1e-9, 1, 1e9, 3] + [0, 1e6, 0, 5], Y * 1e6 + 1e12))
     )
     torch.testing.assert_close(
-        (moved.predict(NEW * [1e-9, 1, 1e9, 3] + [0, 1e6, 0, 5]) - 1e12) / 1e6, plain.predict(NEW), rtol=0, atol=0.01
+        (moved.predict(NEW * [1e-9, 1, 1e9, 3] + [0, 1e6, 0, 5]) - 1e12) / 1e6, plain.predict(NEW), rtol=0, atol=1e-3
     )
 
 
