@@ -20,6 +20,7 @@ _MOST_POINTS = 2000
 _MOST_LINES = 10
 _LINE, _MOST_LINES_OF_A_NAME, _MOST_FEATURES = 34, 4, 20
 _MOST_CELLS = 1 << 21
+_ROOM_FOR_A_LABEL = 0.24  # Of an axis.
 
 
 def precision_recall(models: Mapping[str, Tensor], labels: Tensor, title: str) -> Figure:
@@ -146,9 +147,22 @@ def _fit_axis(axes: Axes, curve: Curve) -> None:
             axes.set_xscale("symlog", linthresh=unit, linscale=0.7)
         else:
             return
-        axes.xaxis.get_major_locator().set_params(numticks=6)  # type: ignore[call-arg]
+        axes.set_xticks(_decades_apart(axes, first, last, unit))
         axes.xaxis.set_major_formatter(lambda value, _: f"{value:,.10g}" if abs(value) < 1e7 else f"{value:.0e}")
         axes.minorticks_off()
+
+
+def _decades_apart(axes: Axes, first: float, last: float, unit: float) -> list[float]:
+    """Return 0 and powers of ten, with room for each one's label. matplotlib's own ticks crowd around 0."""
+    least, most = np.log10([first if first > 0 else unit, max(-first, last)])
+    powers = [sign * 10.0**power for power in range(math.floor(least), math.floor(most) + 1) for sign in (1, -1)]
+    ticks = [tick for tick in (0.0, *powers) if first <= tick <= last]
+    start, end, *places = axes.xaxis.get_transform().transform(np.array([first, last, *ticks]))
+    kept: dict[float, float] = {}
+    for tick, place in zip(ticks, places, strict=True):
+        if all(abs(place - other) >= _ROOM_FOR_A_LABEL * (end - start) for other in kept.values()):
+            kept[tick] = place
+    return sorted(kept)
 
 
 def _lines_in(names: list[str]) -> int:

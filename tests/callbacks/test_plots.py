@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -5,6 +7,8 @@ import torch
 from torch import nn
 
 from lightning_kan import KANClassifier, TableDataModule
+from lightning_kan._core import figures
+from lightning_kan._core.explanations import Curve
 from lightning_kan.callbacks import BackgroundAUPR, BestCheckpoint, Plots, effects
 from tests import toys
 
@@ -46,6 +50,21 @@ def test_among_many_features_of_any_module_the_leading_ones_and_their_sizes_are_
     assert list(found)[:2] == ["x250", "x7"]
     # Two standard normal numbers are 2 / sqrt(pi) apart on average.
     assert [found["x250"], found["x7"]] == pytest.approx([6 / np.pi**0.5, 2 / np.pi**0.5], rel=0.08)
+
+
+@pytest.mark.parametrize(("centre", "spread"), [(8.5, 1), (-6, 2), (6, 3.5)])
+def test_the_labels_of_a_skewed_axis_do_not_overlap(centre, spread, tmp_path):
+    rng = np.random.default_rng(0)
+    sizes = rng.lognormal(centre, spread, 2000)
+    rare = sizes * (rng.random(2000) < 0.1)
+    columns = [rare, rare * rng.choice([-1, 1], 2000), sizes**2]
+    found = [Curve("x", np.linspace(each.min(), each.max(), 30), np.ones((30, 1)), each) for each in columns]
+    figures.save(figure := figures.curves(found, ["y"], "mean"), tmp_path / "curves.png")
+    assert [axes.get_xscale() for axes in figure.axes] == ["symlog", "symlog", "log"]
+    for axes in figure.axes:
+        boxes = [label.get_window_extent() for label in axes.get_xticklabels()]
+        assert len(boxes) >= 2
+        assert all(left.x1 < right.x0 for left, right in pairwise(boxes))
 
 
 def test_it_needs_a_best_checkpoint():
