@@ -98,6 +98,14 @@ def test_words_among_labels_that_are_numbers_are_counted(opened, caplog):
     assert len(warned(caplog, "'label' (30 of 120 rows, with 'NA')")) == 1
 
 
+@pytest.mark.parametrize(("classes", "advice"), [(3, "a misspelt label"), (24, "use KANRegressor")])
+def test_classes_of_one_row_are_named_with_their_likely_cause(classes, advice, caplog):
+    labels = np.append(np.arange(N - 1) % classes, 500)
+    TableDataModule(frame := rows(label=labels), "label", val_path=frame).train_dataloader()
+    (message,) = warned(caplog, "only one training row of '500'")
+    assert advice in message
+
+
 def test_merged_spellings_get_one_warning_and_an_option_keeps_them_apart(opened, caplog):
     frame = rows(label=["Yes", "No", "no "], gene=["AA", "Aa", "aa"], code=["1", "1.0", "b"], plain=["P", "q"])
     assert opened(frame, "csv").preprocessing.feature_names[1:4] == ["gene=aa", "code=1", "code=b"]

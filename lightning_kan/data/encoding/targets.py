@@ -206,7 +206,9 @@ def _fit_classes(
         raise DataError(f"{held}, but positive_label is for two; correct or merge them, or leave it out")
     log.info("%s", held)
     if lone := [label for label in classes if counts[label] == 1]:
-        log.warning("target %r has only one training row of %s; a misspelt label counts as a class", name, quoted(lone))
+        are_amounts = are_numbers and len(classes) > _FEW_CLASSES
+        advice = _REGRESSION if are_amounts else "a misspelt label counts as a class"
+        log.warning("target %r has only one training row of %s; %s", name, quoted(lone), advice)
     return replace(blank, classes=classes, written=_as_written(blank, table, name, classes))
 
 
