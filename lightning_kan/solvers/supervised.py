@@ -157,11 +157,8 @@ class SupervisedSolver(Solver, TableModel):
         return 0.0 if self.task == "regression" else _log_loss(outputs, y)
 
 
-def measure(examples: Examples, outputs: Tensor, *, are_probabilities: bool = False) -> tuple[dict[str, float], float]:
-    """Return the validation figures of the outputs (n, outputs) for all validation rows, and their merit.
-
-    Those of binary targets may be probabilities, which rank as their logits do.
-    """
+def measure(examples: Examples, outputs: Tensor) -> tuple[dict[str, float], float]:
+    """Return the validation figures of the outputs (n, outputs) for all validation rows, and their merit."""
     if not len(examples.val):
         return {}, np.nan
     fitted, y = examples.preprocessing, examples.val_labels
@@ -169,13 +166,8 @@ def measure(examples: Examples, outputs: Tensor, *, are_probabilities: bool = Fa
     rows = one_against_rest(outputs.cpu().squeeze(1), y)
     metrics = criterion.measure("val", *rows, fitted.output_names)
     merit = np.nan if np.isnan(score := metrics[criterion.monitor]) else criterion.merit(score)
-    if merit >= 1:  # Easy rows reach an AUPR of 1 long before the probabilities are any good.
-        merit += 1e-9 / (1 + _log_loss(logits_of(rows[0]) if are_probabilities else rows[0], rows[1]))
-    return metrics, merit
-
-
-def logits_of(probabilities: Tensor) -> Tensor:
-    return probabilities.clamp(1e-300, 1 - 2**-53).logit_()
+    # Easy rows reach an AUPR of 1 long before the probabilities are any good.
+    return metrics, merit + 1e-9 / (1 + _log_loss(*rows)) if merit >= 1 else merit
 
 
 def _log_loss(logits: Tensor, labels: Tensor) -> float:

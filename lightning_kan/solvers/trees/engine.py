@@ -28,7 +28,7 @@ from lightning_kan.solvers.engine import (
     relative_fall,
     unpack_json,
 )
-from lightning_kan.solvers.supervised import Examples, logits_of, measure
+from lightning_kan.solvers.supervised import Examples, measure
 from lightning_kan.solvers.trees import columns
 from lightning_kan.solvers.trees.library import held_out_predictions, lightgbm, rows_for_bins
 from lightning_kan.solvers.trees.network import Network
@@ -50,7 +50,7 @@ def as_outputs(predictions: np.ndarray, fitted: Preprocessing) -> Tensor:
     outputs = torch.from_numpy(predictions)
     if fitted.task == "regression":
         return outputs
-    return outputs.clamp(min=1e-300).log_() if fitted.classes else logits_of(outputs)
+    return outputs.clamp(min=1e-300).log_() if fitted.classes else outputs.clamp(1e-300, 1 - 2**-53).logit_()
 
 
 class TreesEngine(Engine):
@@ -110,7 +110,7 @@ class TreesEngine(Engine):
                 # Some objectives, such as Poisson's, drop a constant, and can be negative.
                 change = relative_fall(abs(self._loss), abs(loss)) / (rounds - self._loss_round)
             self._loss, self._loss_round = loss, rounds
-        metrics, score = self._validate()
+        metrics, score = measure(self._examples, self._validation_outputs())
         return Progress(loss, 0.0 if stuck and not self._samples else change, metrics, score)
 
     def final_objective(self) -> float | None:
@@ -191,12 +191,10 @@ class TreesEngine(Engine):
         sums, masses = np.reshape(self._communicator.reduce_numbers([*own, *self._masses]), (2, -1))
         return float((sums / masses).sum())
 
-    def _validate(self) -> tuple[dict[str, float], float]:
-        examples, fitted = self._examples, self._examples.preprocessing
-        found = np.concatenate([held_out_predictions(booster, examples.classes or 1) for booster in self._boosters], 1)
-        outputs = as_outputs(found, fitted) if examples.classes else torch.from_numpy(found)
-        outputs = outputs if self._validates_alone else self._communicator.all_gather(outputs)
-        return measure(examples, outputs, are_probabilities=fitted.task != "regression" and not examples.classes)
+    def _validation_outputs(self) -> Tensor:
+        found = [held_out_predictions(booster, self._examples.classes or 1) for booster in self._boosters]
+        outputs = as_outputs(np.concatenate(found, 1), self._examples.preprocessing)
+        return outputs if self._validates_alone else self._communicator.all_gather(outputs)
 
 
 @contextmanager
