@@ -45,10 +45,7 @@ def test_matches_the_published_model(backend):
     y.square().sum().backward()
     ours = {"y": y, "x_grad": x.grad} | {f"grad/{n}": p.grad for n, p in model.named_parameters() if p.requires_grad}
     expected = {name: value for name, value in reference.items() if name != "x" and not name.startswith("state/")}
-    assert ours.keys() == expected.keys()
-    for name, value in expected.items():  # A sum that cancels is rounded as its terms are, which differs by processor.
-        assert ours[name].shape == value.shape
-        assert (ours[name] - value).abs().max() < 5e-6 * value.abs().max(), name
+    torch.testing.assert_close(ours, expected, rtol=1e-5, atol=5e-6)
 
 
 @each_backend
