@@ -2,6 +2,7 @@ import csv
 import importlib.metadata
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -118,7 +119,7 @@ def test_the_ready_callback_configs_combine(cli):
 
 @pytest.mark.parametrize("config", sorted((ROOT / "strategies").glob("*.yaml")), ids=lambda path: path.stem)
 def test_each_ready_strategy_config_trains_on_two_workers(config, cli, table):
-    line = f"{FIT} --config {config} --trainer.devices 2 --trainer.accelerator cpu"
+    line = f"{FIT} --config {shutil.copy(config, config.name)} --trainer.devices 2 --trainer.accelerator cpu"
     if config.stem in ("ddp", "deepspeed"):  # These start their ranks by running the command line again.
         done = subprocess.run([PROGRAM, *line.split()], capture_output=True, text=True, timeout=200)
         assert done.returncode == 0, done.stderr
