@@ -1,6 +1,7 @@
 """What all estimators share: checking X as scikit-learn does, and a fit that is silent and leaves no trace."""
 
 import inspect
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ from lightning_kan._core.hyperparameters import as_builtins
 from lightning_kan.runs.run import with_default_strategy
 
 M = TypeVar("M", bound=LightningModule)
+_GENERATORS = threading.RLock()  # torch's belong to the whole process, so fits on several threads take turns.
 
 
 class Estimator(BaseEstimator):
@@ -43,7 +45,7 @@ class Estimator(BaseEstimator):
         """Yield the fit's seed, with which torch's generators are seeded until the context ends."""
         given = as_builtins(self.random_state)
         seed = given if isinstance(given, int) else int(check_random_state(given).randint(2**31))
-        with isolate_rng(include_cuda=torch.cuda.is_initialized()), quiet.silent():
+        with _GENERATORS, isolate_rng(include_cuda=torch.cuda.is_initialized()), quiet.silent():
             torch.manual_seed(seed)
             yield seed
 

@@ -61,6 +61,13 @@ def test_they_work_in_a_pipeline_a_search_and_on_threads():
         assert cross_val_score(KANClassifier([4], max_steps=30), X, Y, cv=2, scoring="average_precision").min() > 0.8
 
 
+def test_fits_on_threads_give_what_they_give_in_turn():
+    model = KANClassifier([4], max_steps=30)
+    in_turn = cross_val_score(model, X, Y, cv=4, scoring="neg_log_loss")
+    with joblib.parallel_config("threading", n_jobs=2):
+        np.testing.assert_allclose(cross_val_score(model, X, Y, cv=4, scoring="neg_log_loss"), in_turn, rtol=1e-4)
+
+
 def test_two_devices_train_one_model_and_refit_it():
     model = KANClassifier([4], batch_size=32, max_steps=40, devices=2, refit=True).fit(X, Y)
     assert average_precision_score(Y, model.predict_proba(X)[:, 1]) > 0.85
